@@ -1,0 +1,17 @@
+"""Failures that a user can act on. Their text is shown as it is, with no traceback."""
+
+
+class Failure(Exception):
+    exit_status = 1
+    http_status = 500
+
+
+class UsageError(Failure):
+    """A wrong argument or setting."""
+
+    exit_status = 2
+    http_status = 400
+
+
+class NotFound(Failure):
+    http_status = 404

@@ -1,0 +1,232 @@
+"""Events: what a reader makes of one source record.
+
+These structs are stored as JSON, so they are part of the stored format. Add optional fields freely;
+renaming or removing a field or a class needs a migration. Facts hold no prompts or tool output.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.model.runs import (
+    Breach,
+    Limits,
+    OutcomeStatus,
+    Review,
+    Scalar,
+    StopReason,
+    Tests,
+    ToolStatus,
+)
+
+
+class Stored(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Labels(Stored, frozen=True, kw_only=True):
+    """Whose work a record is."""
+
+    agent: str | None = None
+    deploy: str | None = None
+    tenant: str | None = None
+    ticket: str | None = None
+    other: dict[str, str] = {}
+
+
+NO_LABELS = Labels()
+
+
+class Usage(Stored, frozen=True, kw_only=True):
+    """Four kinds of token that do not overlap. `cache_write_1h` is the dearer part of `cache_write`."""
+
+    input: int | None = None
+    cache_read: int | None = None
+    cache_write: int | None = None
+    output: int | None = None
+    cache_write_1h: int = 0
+
+    @property
+    def cached(self) -> int:
+        return (self.cache_read or 0) + (self.cache_write or 0)
+
+    @property
+    def context(self) -> int:
+        return (self.input or 0) + (self.cache_read or 0) + (self.cache_write or 0)
+
+
+class Spend(Stored, frozen=True, kw_only=True):
+    """What a source says that one model used. `guessed`: the source had no price, and used another's."""
+
+    usage: Usage
+    cost_usd: float | None = None
+    guessed: bool = False
+
+
+class Totals(Stored, frozen=True, kw_only=True):
+    models: dict[str, Spend] = {}
+    cost_usd: float | None = None
+
+
+class Fact(Stored, frozen=True, kw_only=True, tag=True, tag_field="is"):
+    id: str | None = None  # the source's own id: a join key, which several records may share
+    at: datetime | None = None
+    subagent: str | None = None
+    worker: str | None = None
+
+
+class Prompt(Fact, frozen=True, kw_only=True):
+    """The start of a run. A `command` starts one only if the model answers it."""
+
+    command: bool = False
+    cwd: str | None = None
+    model: str | None = None
+
+
+class ModelCall(Fact, frozen=True, kw_only=True):
+    request_id: str | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    partial: bool = False  # the output count is a placeholder from the start of the response
+    finish: str | None = None  # the provider's own word
+    has_text: bool = False
+    side: bool = False  # a title, a compaction or a search: spend, but not a turn
+    cost_usd: float | None = None
+    duration_s: float | None = None
+
+
+class ToolCall(Fact, frozen=True, kw_only=True):
+    """A request (it has a name), a result (it has a status), or both."""
+
+    name: str | None = None
+    status: ToolStatus | None = None
+    call_id: str | None = None
+    edits: str | None = None  # the file that it changes
+    delegates: bool = False  # it starts a subagent
+    unlisted_tokens: int = 0  # of model calls inside it that this view does not list
+    duration_s: float | None = None
+
+
+class Marker(Fact, frozen=True, kw_only=True):
+    kind: str
+    fields: dict[str, Scalar] = {}
+
+
+class Stop(Fact, frozen=True, kw_only=True):
+    """A sign of how the run ended. A later turn overrules it."""
+
+    reason: StopReason
+    detail: str | None = None
+
+
+class Caps(Fact, frozen=True, kw_only=True):
+    """Limits that the agent itself enforces."""
+
+    limits: Limits
+
+
+class TaskDone(Fact, frozen=True, kw_only=True):
+    """A background task ended, so the next start may be a wake-up and not a new run."""
+
+
+class Result(Fact, frozen=True, kw_only=True):
+    """The agent's own end record."""
+
+    reason: StopReason
+    detail: str | None = None
+    duration_s: float | None = None
+    wake: bool | None = None  # it ends a wake-up, not a prompt; None where the version does not say
+    idle: bool = False  # no model answered: /compact, /clear
+    usage: Usage | None = None  # the main loop of this prompt alone
+    own: Totals | None = None  # since the result before
+    running: Totals | None = None  # since some earlier time
+    carries: bool = False  # the running totals may include earlier processes
+    denied: list[str] | None = None
+    subagents: int | None = None
+    limits: Limits | None = None
+
+
+class Exit(Fact, frozen=True, kw_only=True):
+    """A process ended. Exits of one `chain` add to the same running totals, begun at that time."""
+
+    running: Totals
+    chain: datetime | None = None
+
+
+class Declared(Fact, frozen=True, kw_only=True):
+    """What the harness says of a run. It overrules what the trace shows."""
+
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    duration_s: float | None = None
+    stop_reason: StopReason | None = None
+    stop_detail: str | None = None
+    stop_inferred: bool | None = None
+    model: str | None = None
+    turns: int | None = None
+    subagent_turns: int | None = None
+    tool_calls: int | None = None
+    tool_errors: int | None = None
+    denials: int | None = None
+    input_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+    subagent_cost_usd: float | None = None
+    cost_source: Literal["priced", "partial"] | None = None
+    breaches: list[Breach] | None = None
+    max_turns: int | None = None
+    max_budget_usd: float | None = None
+    max_tokens: int | None = None
+    deadline_s: float | None = None
+    scope: list[str] | None = None
+    tests: Tests | None = None
+    review: Review | None = None
+    files_changed: list[str] | None = None
+    files_outside_scope: list[str] | None = None
+
+
+class Outcome(Fact, frozen=True, kw_only=True):
+    status: OutcomeStatus
+    run_id: str | None = None
+    url: str | None = None
+    review_minutes: float | None = None
+
+
+class Deploy(Fact, frozen=True, kw_only=True):
+    note: str | None = None
+
+
+AnyFact = Prompt | ModelCall | ToolCall | Marker | Stop | Caps | TaskDone | Result | Exit | Declared | Outcome | Deploy
+
+
+class Reading(Stored, frozen=True, kw_only=True):
+    """The typed fields of one record."""
+
+    facts: list[AnyFact] = []
+    session: str | None = None
+    run: str | None = None  # the harness's id
+    copied_from: str | None = None  # the session that a fork took this record from
+    labels: Labels = NO_LABELS
+    product: str | None = None  # names the agent where nothing else does
+
+
+class Context(Stored, frozen=True, kw_only=True):
+    """What is known of a record from outside it. A rebuild keeps this and makes the reading again."""
+
+    given: Labels = NO_LABELS
+    session: str | None = None  # from the lines before, for a record that names none
+    key: str | None = None  # stands in for the id of a record that has none
+    thread: str | None = None  # the same for records of one file, wherever it is copied to
+
+
+class Event(Struct, frozen=True, gc=False):
+    id: str
+    batch: int
+    format: str
+    position: int
+    seen_at: datetime  # when it arrived or its file was last written; used only where nothing has a time
+    context: Context
+    reading: Reading

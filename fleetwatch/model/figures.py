@@ -1,0 +1,34 @@
+"""Metrics as they are reported."""
+
+from msgspec import Struct
+
+
+class Measure(Struct, frozen=True):
+    """A value with the count that it rests on and its 95% interval. A bound is None where n is too small."""
+
+    value: float | int | None
+    n: int
+    low: float | None = None
+    high: float | None = None
+
+
+class Figures(Struct):
+    """The metrics of one group of runs."""
+
+    group: dict[str, str | None]
+    measures: dict[str, Measure]
+    stop_reasons: dict[str, int] = {}
+    named_caches: dict[str, Measure] = {}
+
+    def flat(self) -> dict[str, object]:
+        """The form that `--json` and the API give: the group's keys, then every metric."""
+        values = {key: measure.value for key, measure in self.measures.items()}
+        bounded = {key: m for key, m in self.measures.items() if m.low is not None or m.high is not None}
+        return {
+            **self.group,
+            **values,
+            "stop_reasons": self.stop_reasons,
+            "named_caches": self.named_caches,
+            "n": {key: measure.n for key, measure in self.measures.items()},
+            "intervals": {key: [measure.low, measure.high] for key, measure in bounded.items()},
+        }

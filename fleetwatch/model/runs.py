@@ -1,0 +1,146 @@
+"""Runs, steps and tickets, as commands and pages show them. None always means that the source cannot tell."""
+
+from datetime import datetime
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+StopReason = Literal[
+    "completed",
+    "max_turns",
+    "max_budget",
+    "max_tokens",
+    "deadline",
+    "refusal",
+    "blocked",
+    "interrupted",
+    "error",
+    "lost",
+    "running",
+    "unknown",
+]
+Breach = Literal["turns", "tokens", "cost", "time"]
+CostSource = Literal["reported", "priced", "partial", "unknown"]
+ToolStatus = Literal["ok", "error", "denied"]
+Tests = Literal["passed", "failed", "not_run"]
+Review = Literal["approved", "rejected"]
+OutcomeStatus = Literal["open", "rejected", "shipped", "reverted"]
+Scalar = str | float | int | bool
+
+STOP_REASONS: tuple[StopReason, ...] = get_args(StopReason)
+BREACHES: tuple[Breach, ...] = get_args(Breach)
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    max_turns: int | None = None
+    max_budget_usd: float | None = None
+    max_tokens: int | None = None
+    deadline_s: float | None = None
+
+
+class RunFigures(Struct, kw_only=True):
+    """The part of a run that does not depend on the clock."""
+
+    run_id: str
+    session_id: str | None
+    ticket_id: str | None
+    agent: str | None
+    deploy: str | None
+    tenant: str | None
+    model: str | None
+    labels: dict[str, str]
+    started_at: datetime | None
+    ended_at: datetime | None
+    duration_s: float | None
+    stop_detail: str | None
+    turns: int | None
+    subagent_turns: int | None
+    tool_calls: int | None
+    tool_errors: int | None
+    denials: int | None
+    input_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    subagent_cost_usd: float | None
+    cost_source: CostSource
+    priced_cost_usd: float | None
+    reported_cost_usd: float | None
+    unpriced_models: list[str]
+    max_turns: int | None
+    max_budget_usd: float | None
+    max_tokens: int | None
+    deadline_s: float | None
+    breaches: list[Breach]
+    stop_inferred: bool
+    tests: Tests | None
+    review: Review | None
+    files_changed: list[str] | None
+    files_outside_scope: list[str] | None
+    last_event_at: datetime
+
+
+class Run(RunFigures, kw_only=True):
+    stop_reason: StopReason
+    succeeded: bool | None
+    ticket_status: str | None
+    findings: list[str] = []
+
+
+class RunRow(RunFigures, kw_only=True):
+    """A run as the fold leaves it. `Run` is this, seen at a given time."""
+
+    scope: int
+    anchor: str  # an event of the run, by which an id that it loses finds it again
+    last_batch: int
+    placed_at: datetime  # its start, or when its file was written if no record has a time
+    stop: StopReason | None  # None until something says that it is over
+    settled_at: datetime | None
+    silent_stop: StopReason  # what it becomes if nothing more arrives
+    silent_breaches: list[Breach]
+    canned: bool
+    deploy_stated: bool
+    cache_hits: dict[str, int]
+    cache_lookups: dict[str, int]
+
+
+class Step(Struct, kw_only=True):
+    run_id: str = ""
+    seq: int = 0
+    type: Literal["model_call", "tool_call", "marker"]
+    id: str | None = None
+    at: datetime | None = None
+    duration_s: float | None = None
+    name: str | None = None  # the tool, or the marker's kind
+    model: str | None = None
+    turn: int | None = None  # of the main agent, from 1
+    subagent: str | None = None
+    worker: str | None = None
+    side_call: bool = False
+    status: str | None = None
+    input_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    output_tokens: int | None = None
+    context_tokens: int | None = None
+    cost_usd: float | None = None
+    fields: dict[str, str] = {}
+    event_ids: list[str] = []
+
+
+class ShownStep(Step, kw_only=True):
+    """A step with the text from its source records."""
+
+    input: str | None = None
+    output: str | None = None
+
+
+class Ticket(Struct):
+    ticket_id: str
+    status: str
+    runs: int
+    turns: int | None
+    cost_usd: float | None
+    subagent_cost_usd: float | None
+    review_minutes: float | None

@@ -1,0 +1,49 @@
+"""Times and durations as people and programs write them. Every time in fleetwatch is in UTC."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
+LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])\s*")
+_DURATION = re.compile(f"(?:{_PART.pattern})+")
+_LONGEST_S = 100 * 365 * 86_400
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def duration(value: str | float) -> timedelta:
+    """`90s`, `15m`, `1h30m`, `7d`, `2w`, or a number of seconds."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if not _DURATION.fullmatch(text):
+            raise ValueError(f"{value!r} is not a duration such as 90s, 15m, 24h or 7d")
+        value = sum(float(amount) * _SECONDS[unit] for amount, unit in _PART.findall(text))
+    if not 0 < value <= _LONGEST_S:
+        raise ValueError("a duration must be above zero and at most 100 years")
+    return timedelta(seconds=value)
+
+
+def iso_time(text: str) -> datetime:
+    """An ISO 8601 time. One that names no zone is in UTC."""
+    parsed = datetime.fromisoformat(text)
+    parsed = parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    if not EARLIEST <= parsed < LATEST:
+        raise ValueError(f"{text!r} is before 1970 or after 8999")
+    return parsed.astimezone(UTC)
+
+
+def moment(text: str, now: datetime) -> datetime:
+    """An ISO time, or a duration that counts back from `now`."""
+    try:
+        return now - duration(text)
+    except ValueError:
+        pass
+    try:
+        return iso_time(text.strip())
+    except ValueError:
+        raise ValueError(f"{text!r} is neither an ISO time (2026-12-01T09:00Z) nor an age (24h)") from None

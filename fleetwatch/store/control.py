@@ -1,0 +1,39 @@
+"""Control state: alerts, holds and resumes. A rebuild leaves it alone."""
+
+import msgspec
+
+from fleetwatch.model.control import Alert, Hold, Resume
+from fleetwatch.store.database import Database
+from fleetwatch.store.events import as_json
+
+
+class Control:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def firing(self) -> list[Alert]:
+        rows = self._db.column("select alert from alert_rows where not resolved")
+        return sorted((msgspec.json.decode(row, type=Alert) for row in rows), key=lambda a: (a.fired_at, a.id))
+
+    def alert(self, alert_id: str) -> Alert | None:
+        row = self._db.value("select alert from alert_rows where id = $id", {"id": alert_id})
+        return msgspec.json.decode(row, type=Alert) if row else None
+
+    def save_alert(self, alert: Alert) -> None:
+        row = {"id": alert.id, "resolved": alert.resolved_at is not None, "alert": as_json(alert)}
+        self._db.execute("insert or replace into alert_rows values ($id, $resolved, $alert)", row)
+
+    def holds(self) -> list[Hold]:
+        rows = self._db.column("select hold from holds where lifted_by is null")
+        return sorted((msgspec.json.decode(row, type=Hold) for row in rows), key=lambda h: (h.at, h.id))
+
+    def add_hold(self, hold: Hold) -> None:
+        self._db.execute("insert into holds values ($id, $hold, null)", {"id": hold.id, "hold": as_json(hold)})
+
+    def resumes(self) -> list[Resume]:
+        return [msgspec.json.decode(row, type=Resume) for row in self._db.column("from resumes")]
+
+    def add_resume(self, resume: Resume, lifted: list[Hold]) -> None:
+        row = {"resume": as_json(resume), "ids": [hold.id for hold in lifted]}
+        self._db.execute("insert into resumes values ($resume)", row)
+        self._db.execute("update holds set lifted_by = $resume where list_contains($ids::varchar[], id)", row)

@@ -1,0 +1,144 @@
+"""Rows that the fold derives: runs, steps, outcomes and deploys."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from fleetwatch.model.runs import OutcomeStatus, RunRow, Step
+from fleetwatch.store.database import Database, columns_of
+
+_TABLES = ("run_rows", "step_rows", "outcome_rows", "deploy_rows")
+
+
+class OutcomeRow(Struct, frozen=True):
+    scope: int
+    ticket_id: str | None
+    run_id: str | None
+    deploy: str | None
+    url: str | None
+    at: datetime | None
+    status: OutcomeStatus
+    review_minutes: float | None
+
+
+class DeployRow(Struct, frozen=True):
+    scope: int
+    deploy: str
+    agent: str | None
+    at: datetime
+    note: str | None
+
+
+class Attempt(Struct, frozen=True):
+    """A run, as far as its ticket cares."""
+
+    ticket_id: str
+    run_id: str
+    deploy: str | None
+    started_at: datetime | None
+    last_event_at: datetime
+    cost_usd: float | None
+    turns: int | None
+
+
+class Standing(Struct, frozen=True):
+    """Where a run's ticket stands. `ships` marks the run that the ship is credited to."""
+
+    run_id: str
+    ticket_outcome: OutcomeStatus | None
+    ticket_last_at: datetime
+    ticket_cost_usd: float | None
+    ticket_turns: int | None
+    ships: bool
+
+
+# Outcomes with the run that they name under its present id, and that run's ticket if they name none.
+RESOLVED_OUTCOMES = """(
+    select o.* replace (coalesce(o.ticket_id, r.ticket_id) as ticket_id, r.run_id as run_id)
+    from outcome_rows o
+    left join run_aliases a on a.alias = o.run_id
+    left join run_rows r on r.run_id = coalesce(a.run_id, o.run_id)
+)"""
+
+
+class Derived:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def replace(
+        self,
+        scopes: Collection[int],
+        runs: Sequence[RunRow],
+        steps: Sequence[Step],
+        outcomes: Sequence[OutcomeRow],
+        run_of_event: Mapping[str, str],
+    ) -> set[str]:
+        """Swaps the rows of these scopes for new ones. Returns the tickets that this touches."""
+        with self._db.staged("replaced", {"scope": list(scopes)}, like="events"):
+            tickets = self._tickets_of_replaced()
+            self._keep_lost_ids(runs, run_of_event)
+            for table in ("run_rows", "step_rows", "outcome_rows"):
+                self._db.execute(f"delete from {table} where scope in (from replaced)")
+            scope_of = {run.run_id: run.scope for run in runs}
+            self._db.insert("run_rows", columns_of(runs))
+            self._db.insert("step_rows", {**columns_of(steps), "scope": [scope_of[s.run_id] for s in steps]})
+            self._db.insert("outcome_rows", columns_of(outcomes))
+            return tickets | self._tickets_of_replaced()
+
+    def _tickets_of_replaced(self) -> set[str]:
+        sql = f"""select ticket_id from run_rows where scope in (from replaced)
+            union select ticket_id from {RESOLVED_OUTCOMES} where scope in (from replaced)"""
+        return set(self._db.column(sql)) - {None}
+
+    def _keep_lost_ids(self, runs: Sequence[RunRow], run_of_event: Mapping[str, str]) -> None:
+        known = self._db.rows("""
+            select run_id, scope, anchor from run_rows where scope in (from replaced)
+            union select alias, scope, anchor from run_aliases where scope in (from replaced)
+        """)
+        present = {run.run_id for run in runs}
+        lost = {old: (scope, anchor) for old, scope, anchor in known if old not in present}
+        if known:
+            self._db.execute("delete from run_aliases where scope in (from replaced)")
+        self._db.insert(
+            "run_aliases",
+            {
+                "alias": list(lost),
+                "scope": [scope for scope, _ in lost.values()],
+                "anchor": [anchor for _, anchor in lost.values()],
+                "run_id": [run_of_event.get(anchor) for _, anchor in lost.values()],
+            },
+        )
+
+    def attempts(self, tickets: Collection[str]) -> tuple[list[Attempt], list[OutcomeRow]]:
+        with self._db.staged("wanted", {"ticket_id": list(tickets)}, like="run_rows"):
+            columns = ", ".join(Attempt.__struct_fields__)
+            runs = self._db.rows(f"select {columns} from run_rows where ticket_id in (from wanted)")
+            outcomes = self._db.rows(f"from {RESOLVED_OUTCOMES} where ticket_id in (from wanted)")
+        return [Attempt(*row) for row in runs], [OutcomeRow(*row) for row in outcomes]
+
+    def set_standings(self, standings: Sequence[Standing]) -> None:
+        if standings:
+            changes = ", ".join(f"{name} = new.{name}" for name in Standing.__struct_fields__[1:])
+            with self._db.staged("new", columns_of(standings), like="run_rows"):
+                self._db.execute(f"update run_rows set {changes} from new where run_rows.run_id = new.run_id")
+
+    def runs_changed(self, after: int) -> int:
+        """How many runs have events in batches after this one."""
+        return int(self._db.value("select count(*) from run_rows where last_batch > $after", {"after": after}))
+
+    def deploys(self) -> list[DeployRow]:
+        return self._db.structs(DeployRow, 'from deploy_rows order by "at", deploy, agent')
+
+    def set_deploys(self, deploys: Sequence[DeployRow]) -> None:
+        self._db.execute("delete from deploy_rows")
+        self._db.insert("deploy_rows", columns_of(deploys))
+
+    def scopes_without_deploy(self, since: datetime) -> list[int]:
+        sql = "select distinct scope from run_rows where not deploy_stated and placed_at >= $since"
+        return self._db.column(sql, {"since": since})
+
+    def orphaned_scopes(self) -> list[int]:
+        """Scopes that have rows but, since their events were read again, no events."""
+        scopes = " union ".join(f"select scope from {table}" for table in _TABLES)
+        return self._db.column(f"({scopes}) except select scope from events where error is null")

@@ -1,0 +1,186 @@
+"""The event table: append once, find the units that events form, read them back."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+
+from fleetwatch.model.events import Context, Event, Reading
+from fleetwatch.model.runs import Limits
+from fleetwatch.store.database import Database
+
+_encode = msgspec.json.Encoder().encode
+_context = msgspec.json.Decoder(Context).decode
+_reading = msgspec.json.Decoder(Reading).decode
+
+LimitHistory = list[tuple[int, dict[str, Limits]]]
+
+
+class EventRow(NamedTuple):
+    event_id: str
+    scope: int  # the session or run that it is filed under
+    format: str
+    source: str
+    position: int
+    seen_at: datetime
+    context: str
+    reading: str | None  # None where it tells the fold nothing
+    error: str | None  # why it was rejected
+    body: str
+    links: Sequence[int] = ()  # keys by which its scope may belong with another
+
+
+class Extent(NamedTuple):
+    first_batch: int
+    last_batch: int
+    events: int
+
+
+def as_json(value: object) -> str:
+    return _encode(value).decode()
+
+
+class EventLog:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._appending = threading.Lock()  # batches commit in the order of their numbers
+        self.last_batch = db.counter("batch")
+
+    def append(self, rows: Iterable[EventRow], limits: dict[str, Limits]) -> int:
+        """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new."""
+        unique = {row.event_id: row for row in reversed(list(rows))}
+        if not unique:
+            return 0
+        with self._appending:
+            batch = self.last_batch + 1
+            with self._db.transaction():
+                with self._db.staged("offered", {"event_id": list(unique)}):
+                    known = "select event_id from offered where event_id::uuid in (select event_id from events)"
+                    for event_id in self._db.column(known):
+                        del unique[event_id]
+                new = list(reversed(unique.values()))
+                if not new:
+                    return 0
+                self._db.insert("events", {**_columns(new), "batch": [batch] * len(new)})
+                self._link(new)
+                self._db.set_counter("batch", batch)
+                self._note_limits(batch, limits)
+            self.last_batch = batch
+        return sum(row.error is None for row in new)
+
+    def _link(self, rows: Sequence[EventRow]) -> None:
+        pairs = {(row.scope, key) for row in rows for key in row.links}
+        self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
+
+    def _note_limits(self, batch: int, limits: dict[str, Limits]) -> None:
+        history = self.limit_history()
+        if limits != (history[-1][1] if history else {}):
+            row = {"batch": batch, "limits": as_json(limits)}
+            self._db.execute("insert into limit_history values ($batch, $limits)", row)
+
+    def limit_history(self) -> LimitHistory:
+        """The settings' limits, each with the first batch that arrived under them."""
+        rows = self._db.rows("select first_batch, limits from limit_history order by first_batch")
+        return [(batch, msgspec.json.decode(limits, type=dict[str, Limits])) for batch, limits in rows]
+
+    def batch_sizes(self, after: int, through: int) -> list[tuple[int, int]]:
+        sql = "select batch, count(*) from events where batch > $after and batch <= $through group by 1 order by 1"
+        return self._db.rows(sql, {"after": after, "through": through})
+
+    def scopes(self, after: int, through: int) -> list[int]:
+        sql = "select distinct scope from events where batch > $after and batch <= $through and error is null"
+        return self._db.column(sql, {"after": after, "through": through})
+
+    def units(self, scopes: Collection[int]) -> list[set[int]]:
+        """The groups that these scopes are in: scopes that share a link key belong together."""
+        neighbours: dict[int, set[int]] = defaultdict(set)
+        asked: set[int] = set()
+        frontier = set(scopes)
+        while frontier:
+            asked |= frontier
+            with self._db.staged("frontier", {"node": list(frontier)}):
+                sharing = self._db.column("""
+                    select distinct list_sort(list(distinct scope)) from links
+                    where key in (select key from links where scope in (from frontier))
+                    group by key having min(scope) <> max(scope)
+                """)
+            for first, *others in sharing:
+                neighbours[first].update(others)
+                for scope in others:
+                    neighbours[scope].add(first)
+            frontier = {scope for group in sharing for scope in group} - asked
+        return _components(scopes, neighbours)
+
+    def extents(self, scopes: Collection[int]) -> dict[int, Extent]:
+        with self._db.staged("wanted", {"scope": list(scopes)}, like="events"):
+            sql = "select scope, min(batch), max(batch), count(*) from events where scope in (from wanted) group by 1"
+            return {scope: Extent(*extent) for scope, *extent in self._db.rows(sql)}
+
+    def read(self, scopes: Collection[int], first_batch: int, last_batch: int) -> dict[int, list[Event]]:
+        with self._db.staged("wanted", {"scope": list(scopes)}, like="events"):
+            rows = self._db.rows(
+                """select scope, event_id::varchar, batch, format, position, seen_at, context, reading from events
+                where batch between $first and $last and scope in (from wanted) and reading is not null""",
+                {"first": first_batch, "last": last_batch},
+            )
+        events: dict[int, list[Event]] = defaultdict(list)
+        contexts = {text: _context(text) for text in {row[6] for row in rows}}
+        for scope, event_id, batch, format, position, seen_at, context, reading in rows:
+            event = Event(event_id, batch, format, position, seen_at, contexts[context], _reading(reading))
+            events[scope].append(event)
+        return events
+
+    def batch(self, number: int) -> list[EventRow]:
+        return self._whole("batch = $batch", {"batch": number})
+
+    def by_id(self, event_ids: Sequence[str]) -> list[EventRow]:
+        ids = {"ids": list(event_ids)}
+        sql = "select min(batch), max(batch) from events where event_id in (select unnest($ids::uuid[]))"
+        [(first, last)] = self._db.rows(sql, ids)
+        where = "batch between $first and $last and event_id in (select unnest($ids::uuid[]))"
+        return self._whole(where, {**ids, "first": first, "last": last})
+
+    def _whole(self, where: str, params: dict[str, object]) -> list[EventRow]:
+        columns = ", ".join(("event_id::varchar", *EventRow._fields[1:-1]))
+        sql = f"select {columns} from events where {where} order by batch, position"
+        return [EventRow(*row) for row in self._db.rows(sql, params)]
+
+    def reread(self, batch: int, rows: Sequence[EventRow]) -> None:
+        """Stores new readings of stored events. The records themselves stay as they are."""
+        if not rows:
+            return
+        with self._appending, self._db.transaction():
+            with self._db.staged("new", _columns(rows), like="events"):
+                self._db.execute(
+                    """update events set scope = new.scope, format = new.format, context = new.context,
+                        reading = new.reading, error = new.error
+                    from new where batch = $batch and events.event_id = new.event_id::uuid""",
+                    {"batch": batch},
+                )
+            self._link(rows)
+
+    def rejected_count(self) -> int:
+        return int(self._db.value("select count(error) from events"))
+
+
+def _columns(rows: Sequence[EventRow]) -> dict[str, Sequence[object]]:
+    return dict(zip(EventRow._fields[:-1], zip(*rows, strict=True), strict=False))
+
+
+def _components(starts: Iterable[int], neighbours: dict[int, set[int]]) -> list[set[int]]:
+    placed: set[int] = set()
+    groups = []
+    for start in starts:
+        if start in placed:
+            continue
+        group, todo = {start}, [start]
+        while todo:
+            fresh = neighbours.get(todo.pop(), set()) - group
+            group |= fresh
+            todo.extend(fresh)
+        placed |= group
+        groups.append(group)
+    return groups

@@ -1,0 +1,136 @@
+-- The record.
+
+create table events (
+    event_id uuid not null,
+    batch bigint not null,
+    scope bigint not null,
+    format varchar not null,
+    source varchar not null,
+    position bigint not null,
+    seen_at timestamp not null,
+    context varchar not null,
+    reading varchar using compression zstd,
+    error varchar,
+    body varchar not null using compression zstd
+);
+
+create table limit_history (first_batch bigint not null, limits varchar not null);
+
+create table counters (name varchar primary key, value bigint not null);
+
+-- Ids that a run has lost. A rebuild keeps them, since the events alone do not give them back.
+create table run_aliases (alias varchar not null, scope bigint not null, anchor varchar not null, run_id varchar);
+
+-- Derived from events and settings.
+
+create table links (scope bigint not null, key bigint not null);
+
+create table run_rows (
+    run_id varchar not null,
+    scope bigint not null,
+    anchor varchar not null,
+    last_batch bigint not null,
+    session_id varchar,
+    ticket_id varchar,
+    agent varchar,
+    deploy varchar,
+    deploy_stated boolean not null,
+    tenant varchar,
+    model varchar,
+    labels map(varchar, varchar) not null,
+    started_at timestamp,
+    ended_at timestamp,
+    placed_at timestamp not null,
+    last_event_at timestamp not null,
+    settled_at timestamp,
+    duration_s double,
+    stop varchar,
+    silent_stop varchar not null,
+    stop_detail varchar,
+    stop_inferred boolean not null,
+    turns bigint,
+    subagent_turns bigint,
+    tool_calls bigint,
+    tool_errors bigint,
+    denials bigint,
+    input_tokens bigint,
+    cache_read_tokens bigint,
+    cache_write_tokens bigint,
+    output_tokens bigint,
+    cost_usd double,
+    subagent_cost_usd double,
+    cost_source varchar not null,
+    priced_cost_usd double,
+    reported_cost_usd double,
+    unpriced_models varchar[] not null,
+    max_turns bigint,
+    max_budget_usd double,
+    max_tokens bigint,
+    deadline_s double,
+    breaches varchar[] not null,
+    silent_breaches varchar[] not null,
+    tests varchar,
+    review varchar,
+    canned boolean not null,
+    files_changed varchar[],
+    files_outside_scope varchar[],
+    cache_hits map(varchar, bigint) not null,
+    cache_lookups map(varchar, bigint) not null,
+    ticket_outcome varchar,
+    ticket_last_at timestamp,
+    ticket_cost_usd double,
+    ticket_turns bigint,
+    ships boolean
+);
+
+create table step_rows (
+    run_id varchar not null,
+    scope bigint not null,
+    seq integer not null,
+    type varchar not null,
+    id varchar,
+    "at" timestamp,
+    duration_s double,
+    name varchar,
+    model varchar,
+    turn integer,
+    subagent varchar,
+    worker varchar,
+    side_call boolean not null,
+    status varchar,
+    input_tokens bigint,
+    cache_read_tokens bigint,
+    cache_write_tokens bigint,
+    output_tokens bigint,
+    context_tokens bigint,
+    cost_usd double,
+    fields map(varchar, varchar) not null,
+    event_ids uuid[] not null
+);
+
+create table outcome_rows (
+    scope bigint not null,
+    ticket_id varchar,
+    run_id varchar,
+    deploy varchar,
+    url varchar,
+    "at" timestamp,
+    status varchar not null,
+    review_minutes double
+);
+
+create table deploy_rows (
+    scope bigint not null,
+    deploy varchar not null,
+    agent varchar,
+    "at" timestamp not null,
+    note varchar
+);
+
+-- Control state.
+
+create table alert_rows (id varchar primary key, resolved boolean not null, alert varchar not null);
+
+create table holds (id varchar primary key, hold varchar not null, lifted_by varchar);
+
+create table resumes (resume varchar not null);

@@ -1,0 +1,19 @@
+"""One database, with its three kinds of data."""
+
+from pathlib import Path
+
+from fleetwatch.store.control import Control
+from fleetwatch.store.database import Database
+from fleetwatch.store.derived import Derived
+from fleetwatch.store.events import EventLog
+
+
+class Store:
+    def __init__(self, path: Path | str, memory_limit_mb: int = 512) -> None:
+        self.db = Database(path, memory_limit_mb)
+        self.events = EventLog(self.db)
+        self.derived = Derived(self.db)
+        self.control = Control(self.db)
+
+    def close(self) -> None:
+        self.db.close()
