@@ -1,0 +1,145 @@
+"""Keeps the derived rows up with the events, from a stored watermark."""
+
+import threading
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from fleetwatch.config import Settings
+from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.tickets import standings
+from fleetwatch.ingest.fold.unit import Folded, deploys, fold
+from fleetwatch.ingest.parsing import DEPLOYS_SCOPE, key, parse_again
+from fleetwatch.model.events import Context
+from fleetwatch.store.events import Extent
+from fleetwatch.store.store import Store
+
+# Events held in memory at once, unless one unit alone has more.
+_CHUNK_EVENTS = 25_000
+_WATERMARK = "folded_batch"
+_PRICING = "pricing"
+
+Progress = Callable[[int, int], None]  # done, of
+
+
+class Deriver:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folding = threading.RLock()
+        self.watermark = store.db.counter(_WATERMARK)
+
+    def catch_up(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
+        """Folds every unit that has new events."""
+        with self._folding:
+            start, target = self.watermark, self._store.events.last_batch
+            if start == target:
+                return
+            if start == 0:
+                self._store.db.set_counter(_PRICING, _pricing(settings))
+            sizes = self._store.events.batch_sizes(start, target)
+            basis = self._basis(settings, target)
+            total, done = sum(size for _, size in sizes), 0
+            for through, size in _stretches(sizes):
+                scopes = self._store.events.scopes(self.watermark, through)
+                self._refold(scopes, basis, through, target)
+                self._mark(through)
+                progress(done := done + size, total)
+            self._mark(target)
+
+    def rebuild(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
+        """Reads every stored record again and folds everything. Cut short, it goes on at the next start."""
+        events = self._store.events
+        with self._folding:
+            self._mark(0)
+            for batch in range(1, events.last_batch + 1):
+                changed = []
+                for row in events.batch(batch):
+                    again = parse_again(row, msgspec.json.decode(row.context, type=Context))
+                    if again._replace(links=()) != row:
+                        changed.append(again)
+                events.reread(batch, changed)
+                progress(batch, 2 * events.last_batch)
+            if orphans := self._store.derived.orphaned_scopes():
+                self._save(set(orphans), Folded([], [], [], {}))
+            self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
+
+    def priced_under(self, settings: Settings) -> bool:
+        """Whether the stored runs were priced by these settings."""
+        return self.watermark == 0 or self._store.db.counter(_PRICING) == _pricing(settings)
+
+    def _mark(self, batch: int) -> None:
+        if batch != self.watermark:
+            self._store.db.set_counter(_WATERMARK, batch)
+            self.watermark = batch
+
+    def _basis(self, settings: Settings, target: int) -> Basis:
+        """Takes in new deploy records first, since they label the runs that started after them."""
+        events, derived = self._store.events, self._store.derived
+        known = set(derived.deploys())
+        if not events.read([DEPLOYS_SCOPE], self.watermark + 1, target) and self.watermark:
+            return Basis(settings, events.limit_history(), known)
+        recorded = deploys(events.read([DEPLOYS_SCOPE], 0, target)[DEPLOYS_SCOPE], DEPLOYS_SCOPE)
+        basis = Basis(settings, events.limit_history(), recorded)
+        if changed := recorded ^ known:
+            if self.watermark:
+                scopes = derived.scopes_without_deploy(min(row.at for row in changed))
+                self._refold(scopes, basis, target, target)
+            with self._store.db.transaction():
+                derived.set_deploys(list(recorded))
+        return basis
+
+    def _refold(self, scopes: list[int], basis: Basis, through: int, target: int) -> None:
+        units = self._store.events.units(scopes)
+        extents = self._store.events.extents({scope for unit in units for scope in unit})
+        # A unit with events further on waits for its turn there, so a long session is folded once.
+        due = [
+            unit
+            for unit in ({scope for scope in unit if scope in extents} for unit in units)
+            if unit and not through < max(extents[scope].last_batch for scope in unit) <= target
+        ]
+        for chunk in _chunks(due, extents):
+            wanted = {scope for unit in chunk for scope in unit}
+            first = min(extents[scope].first_batch for scope in wanted)
+            events = self._store.events.read(wanted, first, max(extents[s].last_batch for s in wanted))
+            folded = Folded([], [], [], {})
+            for unit in chunk:
+                part = fold({scope: events.pop(scope, []) for scope in unit}, basis)
+                folded.runs.extend(part.runs)
+                folded.steps.extend(part.steps)
+                folded.outcomes.extend(part.outcomes)
+                folded.run_of_event.update(part.run_of_event)
+            self._save(wanted, folded)
+
+    def _save(self, scopes: set[int], folded: Folded) -> None:
+        derived = self._store.derived
+        with self._store.db.transaction():
+            tickets = derived.replace(scopes, folded.runs, folded.steps, folded.outcomes, folded.run_of_event)
+            if tickets:
+                derived.set_standings(list(standings(*derived.attempts(tickets))))
+
+
+def _pricing(settings: Settings) -> int:
+    return key(msgspec.json.encode((settings.prices, settings.prefer_priced_cost), order="sorted"))
+
+
+def _stretches(sizes: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Runs of batches, as the last one's number and their count of events."""
+    events = 0
+    for number, (batch, size) in enumerate(sizes, 1):
+        events += size
+        if events >= _CHUNK_EVENTS // 2 or number == len(sizes):
+            yield batch, events
+            events = 0
+
+
+def _chunks(units: list[set[int]], extents: dict[int, Extent]) -> Iterator[list[set[int]]]:
+    chunk: list[set[int]] = []
+    events = 0
+    for unit in units:
+        chunk.append(unit)
+        events += sum(extents[scope].events for scope in unit)
+        if events >= _CHUNK_EVENTS:
+            yield chunk
+            chunk, events = [], 0
+    if chunk:
+        yield chunk

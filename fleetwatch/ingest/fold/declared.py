@@ -1,0 +1,215 @@
+"""What the harness declares: which episodes each of its runs takes in, and whose word stands."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+import msgspec
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.merging import filled
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Declared, Event, Labels, ModelCall, ToolCall
+from fleetwatch.model.times import EARLIEST, LATEST
+
+# A harness often writes whole seconds.
+_SLACK = timedelta(seconds=1)
+_NOTHING = Declared()
+
+
+@dataclass(eq=False)
+class Draft:
+    """A run before its figures are worked out."""
+
+    name: str | None = None  # the harness's id
+    session: str | None = None
+    episodes: list[Episode] = field(default_factory=list)
+    records: list[Seen] = field(default_factory=list)  # run records
+    steps: list[Seen] = field(default_factory=list)  # step records
+    shared: list[Seen] = field(default_factory=list)  # records for its whole session, which lend their labels
+
+    @property
+    def stated(self) -> Declared:
+        if not self.records:
+            return _NOTHING
+        facts = [item.fact for item in ranked(self.records) if isinstance(item.fact, Declared)]
+        starts = [fact.started_at for fact in facts if fact.started_at]
+        stop = next((fact for fact in facts if fact.stop_reason), _NOTHING)
+        ended = next((fact for fact in facts if has_ended(fact)), _NOTHING)
+        if stop.stop_reason == "running" and ended.ended_at and facts.index(ended) < facts.index(stop):
+            stop = _NOTHING
+        return replace(
+            filled(facts),
+            started_at=min(starts, default=None),
+            stop_reason=stop.stop_reason,
+            stop_detail=stop.stop_detail or filled(facts).stop_detail if stop is _NOTHING else stop.stop_detail,
+        )
+
+    @property
+    def labels(self) -> Labels:
+        """A record's own labels, then those given at ingest. Of these the first stands, so that loading a
+        folder again under a new deploy does not move old runs to it."""
+        own = [item.event for item in (*ranked(self.records), *ranked(self.shared))]
+        own += [event for episode in self.episodes for event in episode.own_events]
+        own += [item.event for item in self.steps]
+        given = (event.context.given for event in sorted(own, key=_arrival))
+        return _overlaid([*(event.reading.labels for event in own), *given])
+
+
+def _arrival(event: Event) -> int:
+    return event.batch
+
+
+def _overlaid(labels: Iterable[Labels]) -> Labels:
+    distinct = list({id(one): one for one in labels}.values())
+    other = {key: value for one in reversed(distinct) for key, value in one.other.items()}
+    return replace(filled(distinct), other=dict(sorted(other.items())))
+
+
+def has_ended(fact: Declared) -> bool:
+    if fact.stop_reason:
+        return fact.stop_reason != "running"
+    return fact.ended_at is not None or fact.duration_s is not None
+
+
+def has_figures(fact: Declared) -> bool:
+    figures = (
+        fact.stop_reason,
+        fact.turns,
+        fact.cost_usd,
+        fact.input_tokens,
+        fact.output_tokens,
+        fact.duration_s,
+    )
+    return any(figure is not None for figure in figures)
+
+
+def ranked(records: list[Seen]) -> list[Seen]:
+    """The record whose word stands comes first: the later, then the ended, then the one further along."""
+
+    def rank(item: Seen) -> tuple[object, ...]:
+        fact = item.fact
+        assert isinstance(fact, Declared)
+        at = fact.at or fact.ended_at or (LATEST if has_ended(fact) else EARLIEST)
+        content = msgspec.json.encode(item.event.reading)
+        return at, has_ended(fact), fact.turns or 0, fact.cost_usd or 0, content
+
+    return sorted(records, key=rank, reverse=True) if len(records) > 1 else records
+
+
+def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> list[Draft]:
+    named: dict[str, Draft] = {}
+    unnamed: dict[str | None, list[Seen]] = defaultdict(list)
+    loose_steps: dict[str | None, list[Seen]] = defaultdict(list)
+    sessions: dict[str | None, list[Draft]] = defaultdict(list)
+    for item in (*ranked(records), *steps):
+        is_record = isinstance(item.fact, Declared)
+        if (name := item.event.reading.run) is None:
+            (unnamed if is_record else loose_steps)[item.session].append(item)
+            continue
+        draft = named.setdefault(name, Draft(name))
+        (draft.records if is_record else draft.steps).append(item)
+        draft.session = draft.session or item.session
+        if item.session and draft not in sessions[item.session]:
+            sessions[item.session].append(draft)
+
+    found = []
+    declared = {session: [(d, *_window(d.stated)) for d in hosts] for session, hosts in sessions.items()}
+    for episode in episodes:
+        if name := next((event.reading.run for event in episode.own_events if event.reading.run), None):
+            draft = named.setdefault(name, Draft(name))
+        elif (draft := _host(episode, declared.get(episode.session, []))) is None:  # type: ignore[assignment]
+            found.append(draft := Draft())
+        draft.episodes.append(episode)
+        draft.session = draft.session or episode.session
+        if episode.session and draft not in sessions[episode.session]:
+            sessions[episode.session].append(draft)
+    found += named.values()
+
+    for session, items in loose_steps.items():
+        if not sessions[session]:
+            found.append(Draft(session=session))
+            sessions[session].append(found[-1])
+        for item in items:
+            _at(item.at, sessions[session]).steps.append(item)
+    for session, items in unnamed.items():
+        found += _apply_unnamed(items, session, sessions[session] if session else [])
+    for draft in found:
+        _adopt_steps(draft)
+    return found
+
+
+def _window(stated: Declared) -> tuple[datetime, datetime]:
+    length = None if stated.duration_s is None else timedelta(seconds=stated.duration_s)
+    start = stated.started_at or (stated.ended_at - length if stated.ended_at and length else EARLIEST)
+    return start, stated.ended_at or (start + length if stated.started_at and length else LATEST)
+
+
+def _host(episode: Episode, hosts: list[tuple[Draft, datetime, datetime]]) -> Draft | None:
+    """The declared run of its session that an episode began in."""
+    if episode.span is None:
+        return min(hosts, key=lambda host: (bool(host[0].episodes), host[1]))[0] if hosts else None
+    began = episode.span[0]
+    inside = [host for host in hosts if host[1] - _SLACK <= began <= host[2] + _SLACK]
+
+    def fit(host: tuple[Draft, datetime, datetime]) -> tuple[object, ...]:
+        draft, start, end = host
+        return not start <= began <= end, LATEST - start, end, bool(draft.episodes), draft.name
+
+    return min(inside, key=fit)[0] if inside else None
+
+
+def start_of(draft: Draft) -> datetime:
+    starts = [episode.span[0] for episode in draft.episodes if episode.span] + [i.at for i in draft.steps if i.at]
+    return draft.stated.started_at or min(starts, default=LATEST)
+
+
+def _at(time: datetime | None, runs: list[Draft]) -> Draft:
+    """The run of a session that was going at a time, else its last."""
+    if len(runs) == 1:
+        return runs[0]
+    runs = sorted(runs, key=start_of)
+    return next((run for run in reversed(runs) if time and start_of(run) <= time), runs[0] if time else runs[-1])
+
+
+def _apply_unnamed(records: list[Seen], session: str | None, runs: list[Draft]) -> list[Draft]:
+    """A record with no run id speaks of its session's runs. Where there are none, it is a run itself."""
+    alike: dict[object, list[Seen]] = defaultdict(list)
+    for item in records:
+        alike[item.event.context.key or item.event.id, msgspec.json.encode(item.event.context.given)].append(item)
+    new = []
+    if not any(run.episodes or run.steps for run in runs):
+        for key, items in list(alike.items()):
+            fact = items[0].fact
+            if isinstance(fact, Declared) and (not session or has_figures(fact) or (fact.ended_at and not runs)):
+                new.append(Draft(session=session, records=alike.pop(key)))
+    runs = runs + new
+    rest = [item for items in alike.values() for item in items]
+    for item in rest if runs else ():
+        assert isinstance(item.fact, Declared)
+        # Several records with figures and times are one for each run; otherwise the last run is meant.
+        own = len(rest) > 1 and has_figures(item.fact)
+        when = item.fact.ended_at or (item.fact.started_at and item.fact.started_at + _SLACK)
+        whole = len(runs) > 1 and not own  # its times are the session's, not the last run's
+        fact = replace(item.fact, started_at=None, duration_s=None) if whole else item.fact
+        _at(when if own else None, runs).records.append(item._replace(fact=fact))
+    for run in runs:
+        run.shared = rest
+    return new
+
+
+def _adopt_steps(draft: Draft) -> None:
+    """Step records become an episode of their own, less those that a trace of the run already shows."""
+    calls = [call for episode in draft.episodes for call, _ in episode.calls]
+    ids = {fact.id for e in draft.episodes for fact, _ in (*e.calls, *e.tools)} - {None}
+    sizes = {call.usage.context for call in calls if call.usage and call.usage.context}
+
+    def is_new(item: Seen) -> bool:
+        if isinstance(item.fact, ModelCall) and item.fact.usage and item.fact.usage.context in sizes:
+            return False
+        return not (isinstance(item.fact, ModelCall | ToolCall) and item.fact.id in ids)
+
+    if own := list(filter(is_new, draft.steps)):
+        draft.episodes.insert(0, Episode(own))

@@ -1,0 +1,138 @@
+"""An episode: one prompt and all that follows from it, in every view that shows it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import chain
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.merging import Merged, merged
+from fleetwatch.ingest.fold.timeline import Seen, by_order
+from fleetwatch.model.events import Event, Marker, ModelCall, Prompt, Result, Stop, ToolCall
+
+# It leaves out a foreground subagent's last call, and always ends in a result.
+STREAM = "claude-stream"
+
+
+class Episode:
+    """`asides` add steps and spend, such as those of a later /compact, and say nothing of start or end."""
+
+    def __init__(self, seen: Iterable[Seen], asides: Iterable[Seen] = ()) -> None:
+        self.seen = sorted(seen, key=by_order)
+        self.asides = list(asides)
+        self.everything = sorted(chain(self.seen, self.asides), key=by_order) if self.asides else self.seen
+        self.order = self.seen[0].order
+        self.session = self.seen[0].session  # the owner, once forks are told from their parents
+
+    @classmethod
+    def joined(cls, parts: list["Episode"]) -> "Episode":
+        if len(parts) == 1:
+            return parts[0]
+        return cls((s for part in parts for s in part.seen), (s for part in parts for s in part.asides))
+
+    @cached_property
+    def calls(self) -> list[Merged[ModelCall]]:
+        return merged(self.everything, ModelCall)
+
+    @cached_property
+    def turns(self) -> list[ModelCall]:
+        return [call.fact for call in self.calls if not (call.fact.subagent or call.fact.side)]
+
+    @cached_property
+    def tools(self) -> list[Merged[ToolCall]]:
+        """A result whose request no record shows is not a call of this episode."""
+        denied = set(self.listed_denials)
+        return [
+            Merged(replace(fact, status="denied") if fact.id in denied else fact, seen)
+            for fact, seen in merged(self.everything, ToolCall)
+            if fact.name
+        ]
+
+    @cached_property
+    def markers(self) -> list[Merged[Marker]]:
+        return merged(self.everything, Marker)
+
+    @cached_property
+    def prompts(self) -> list[Merged[Prompt]]:
+        return merged(self.seen, Prompt)
+
+    @cached_property
+    def stops(self) -> list[Merged[Stop]]:
+        return merged(self.seen, Stop)
+
+    @cached_property
+    def results(self) -> list[Merged[Result]]:
+        return merged(self.everything, Result)
+
+    @cached_property
+    def result(self) -> Result | None:
+        """The one that answers its prompt."""
+        return next((r.fact for r in self.results if not (r.fact.wake or r.fact.idle)), None)
+
+    @property
+    def listed_denials(self) -> list[str]:
+        return [call for result in self.results for call in result.fact.denied or ()]
+
+    @cached_property
+    def views(self) -> set[str]:
+        return {item.event.format for item in self.seen}
+
+    @cached_property
+    def sessions(self) -> set[str | None]:
+        return {item.session for item in self.seen}
+
+    @property
+    def own_events(self) -> list[Event]:
+        """Those of its own session: the copies in a fork carry the fork's labels."""
+        return [i.event for i in self.seen if i.session == self.session] or [i.event for i in self.seen]
+
+    @cached_property
+    def span(self) -> tuple[datetime, datetime] | None:
+        times = []
+        for item in self.seen:
+            if item.at and not (isinstance(item.fact, Stop) and item.fact.reason == "lost"):
+                length = timedelta(seconds=getattr(item.fact, "duration_s", None) or 0)
+                if not isinstance(item.fact, Result):
+                    times += [item.at, item.at + length]
+                else:
+                    times += [item.at] if self.prompts else [item.at, item.at - length]
+        return (min(times), max(times)) if times else None
+
+    @cached_property
+    def model(self) -> str | None:
+        used = Counter(call.model for call in self.turns if call.model)
+        if used:
+            return min(used, key=lambda model: (-used[model], model))
+        for result, _ in self.results:
+            models = result.running.models if result.running else {}
+            for model, spend in models.items():
+                if len(models) == 1 or (result.usage and spend.usage.cached == result.usage.cached):
+                    return model
+        return next((prompt.fact.model for prompt in self.prompts if prompt.fact.model), None)
+
+    @property
+    def shows_turns(self) -> bool:
+        """False for a bare result, for a subagent's file alone, and for lines that do not name their call."""
+        if any(call.id is None and call.partial for call in self.turns):
+            return False
+        unspent = self.result and self.result.usage and not self.result.usage.context
+        return bool(self.turns or (unspent if self.result else self.prompts))
+
+    @cached_property
+    def shows_subagents(self) -> bool:
+        """Whether every call of its subagents is listed."""
+        if not (self.turns or self.calls or self.prompts):
+            return self.shows_turns or (self.result is not None and self.result.subagents == 0)
+        started = sum(tool.delegates and tool.status in ("ok", None) for tool, _ in self.tools)
+        listed = {i.fact.subagent for c in self.calls for i in c.seen if i.fact.subagent and i.event.format != STREAM}
+        if not listed:
+            return not started and not any(call.subagent for call, _ in self.calls)
+        return len(listed) >= started or listed == {"subagent"}  # 1.x does not name them
+
+    @property
+    def shows_tools(self) -> bool:
+        if not (self.shows_turns or self.calls or self.tools):
+            return False
+        return self.shows_subagents or any(item.fact.subagent for item in self.seen) or not self.turns

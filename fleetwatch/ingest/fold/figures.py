@@ -1,0 +1,214 @@
+"""Works out one run. Each figure is the harness's if it states one, else the trace's."""
+
+from collections import Counter
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from fleetwatch.ingest.fold import files, stops
+from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.declared import Draft, has_ended, has_figures
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.merging import filled
+from fleetwatch.ingest.fold.spend import Bill, Charge, combined, spread
+from fleetwatch.ingest.fold.stops import Ending, Used
+from fleetwatch.ingest.fold.usage import known_sum, whole_sum
+from fleetwatch.model.events import Declared, Event, Usage
+from fleetwatch.model.runs import Limits, RunRow, StopReason
+
+T = TypeVar("T")
+
+
+def _first(*choices: T | None) -> T | None:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def events_of(draft: Draft) -> list[Event]:
+    traced = (item for episode in draft.episodes for item in episode.everything)
+    return [item.event for item in (*traced, *draft.records, *draft.steps)]
+
+
+def run_row(
+    run_id: str, draft: Draft, bills: dict[Episode, Bill], exited: set[Episode], basis: Basis
+) -> tuple[RunRow, list[Charge]]:
+    stated, labels, episodes, events = draft.stated, draft.labels, draft.episodes, events_of(draft)
+    agent = labels.agent or next(filter(None, (event.reading.product for event in events)), None)
+    started, heard = _times(draft, stated)
+    last_event_at = heard or max(event.seen_at for event in events)
+    placed_at = started or stated.ended_at or heard or min(event.seen_at for event in events)
+
+    last = episodes[-1] if episodes else None
+    traced = stops.ending(last, bills[last].cost) if last else Ending()
+    prompted = [episode for episode in episodes if episode.turns or episode.prompts or episode.results]
+    model = stated.model or _most_used(episodes)
+    bill, usage = _bill(stated, combined([bills[episode] for episode in episodes]), model, placed_at, basis)
+    turns = _first(stated.turns, whole_sum(len(e.turns) if e.shows_turns else None for e in prompted))
+
+    measured = (heard - started).total_seconds() if started and heard else None
+    own_limits = Limits(stated.max_turns, stated.max_budget_usd, stated.max_tokens, stated.deadline_s)
+    enforced = stops.stated_limits(last) if last and len(prompted) == 1 else []
+    limits = filled([own_limits, *enforced, basis.limits_then(agent, min(event.batch for event in events))])
+    calls = [charge for charge in bill.charges if charge.call]
+    tokens = known_sum([usage.input, usage.cache_read, usage.cache_write, usage.output])
+    used = Used(turns, bill.cost, calls[-1].cost if calls else None, tokens, _first(stated.duration_s, measured))
+    reached = stops.limit_reached(used, filled([limits, basis.limits_now(agent)])) if last else None
+    end = _ending(stated, traced, reached, over=last in exited, timeless=heard is None and not episodes)
+
+    ended_at = stated.ended_at if stated.stop_reason != "running" else None
+    if end.reason not in (None, "lost") and (episodes or stated.at or stated.duration_s is not None):
+        ended_at = ended_at or heard
+    duration = _first(stated.duration_s, _duration(started, ended_at, stated, episodes))
+    used = used._replace(seconds=_first(duration, used.seconds))
+    stopped_by = {end.reason, traced.reason}
+
+    tools = [tool for episode in episodes for tool, _ in episode.tools]
+    shows_tools = bool(tools or prompted) and all(episode.shows_tools for episode in prompted)
+    listed = {call for episode in episodes for call in episode.listed_denials} - {tool.id for tool in tools}
+    lists_denials = any(result.denied is not None for episode in episodes for result, _ in episode.results)
+    denials = sum(tool.status == "denied" for tool in tools) + len(listed)
+    billed = [episode for episode in episodes if episode.calls or episode in prompted]
+    changed = _first(stated.files_changed, files.edited(episodes) if tools or shows_tools else None)
+    outside = files.outside(changed, stated.scope) if changed is not None and stated.scope else None
+    markers = [marker for episode in episodes for marker, _ in episode.markers]
+    lookups = [(str(m.fields.get("name", "cache")), m.fields.get("hit")) for m in markers if m.kind == "cache"]
+
+    row = RunRow(
+        run_id=run_id,
+        scope=0,
+        anchor=events[0].id,
+        last_batch=max(event.batch for event in [*events, *(item.event for item in draft.shared)]),
+        session_id=draft.session,
+        ticket_id=labels.ticket,
+        agent=agent,
+        deploy=labels.deploy or (basis.deploy(agent, placed_at) if heard else None),
+        deploy_stated=labels.deploy is not None,
+        tenant=labels.tenant,
+        model=model,
+        labels=labels.other,
+        started_at=started,
+        ended_at=ended_at,
+        placed_at=placed_at,
+        last_event_at=last_event_at,
+        settled_at=(ended_at or last_event_at) if end.reason else None,
+        duration_s=duration,
+        stop=end.reason,
+        silent_stop=end.if_silent,
+        stop_detail=end.detail,
+        stop_inferred=end.inferred,
+        turns=turns,
+        subagent_turns=_first(stated.subagent_turns, whole_sum(map(_subagent_turns, billed))),
+        tool_calls=_first(stated.tool_calls, len(tools) if shows_tools else None),
+        tool_errors=_first(stated.tool_errors, sum(t.status == "error" for t in tools) if shows_tools else None),
+        denials=_first(stated.denials, denials if tools or shows_tools or lists_denials else None),
+        input_tokens=usage.input,
+        cache_read_tokens=usage.cache_read,
+        cache_write_tokens=usage.cache_write,
+        output_tokens=usage.output,
+        cost_usd=None if bill.source == "unknown" else _tidy(bill.cost),
+        subagent_cost_usd=_tidy(_first(stated.subagent_cost_usd, _subagent_cost(bill, stated))),
+        cost_source=(stated.cost_usd is not None and stated.cost_source) or bill.source,
+        priced_cost_usd=_tidy(bill.priced_cost if bill.complete else None),
+        reported_cost_usd=_tidy(bill.reported_cost),
+        unpriced_models=sorted({charge.model for charge in bill.unpriced if charge.model and charge.usage}),
+        max_turns=limits.max_turns,
+        max_budget_usd=limits.max_budget_usd,
+        max_tokens=limits.max_tokens,
+        deadline_s=limits.deadline_s,
+        breaches=stops.breaches(stopped_by, used, limits, stated.breaches or []),
+        silent_breaches=stops.breaches({*stopped_by, end.if_silent}, used, limits, stated.breaches or []),
+        tests=stated.tests,
+        review=stated.review,
+        canned=any(marker.kind == "fallback" and marker.fields.get("canned") is True for marker in markers),
+        files_changed=changed,
+        files_outside_scope=_first(stated.files_outside_scope, outside),
+        cache_hits=dict(Counter(name for name, hit in sorted(lookups) if hit)),
+        cache_lookups=dict(Counter(name for name, _ in sorted(lookups))),
+    )
+    return row, bill.charges
+
+
+def _tidy(usd: float | None) -> float | None:
+    """Drops the float noise that the order of a sum leaves."""
+    return None if usd is None else round(usd, 10)
+
+
+def _times(draft: Draft, stated: Declared) -> tuple[datetime | None, datetime | None]:
+    """When it started, and the time of its last record."""
+    spans = [episode.span for episode in draft.episodes if episode.span]
+    length = None if stated.duration_s is None else timedelta(seconds=stated.duration_s)
+    started = stated.started_at or (stated.ended_at - length if stated.ended_at and length else None)
+    started = started or min((span[0] for span in spans), default=None)
+    finished = stated.started_at + length if stated.started_at and length and not stated.ended_at else None
+    times = [
+        started,
+        finished,
+        stated.ended_at,
+        *(span[1] for span in spans),
+        *(i.fact.at for i in draft.records),
+    ]
+    return started, max(filter(None, times), default=None)
+
+
+def _duration(
+    started: datetime | None, ended: datetime | None, stated: Declared, episodes: list[Episode]
+) -> float | None:
+    results = [result for episode in episodes for result, _ in episode.results if not result.idle]
+    if results and not (stated.ended_at or all(result.at for result in results)):
+        # Few lines of an old stream have a time, so its own clock is the better one.
+        clocked = whole_sum(result.duration_s for result in results) or 0
+        return max(clocked, (ended - started).total_seconds() if started and ended else 0)
+    return max((ended - started).total_seconds(), 0) if started and ended else None
+
+
+def _most_used(episodes: list[Episode]) -> str | None:
+    used = Counter(call.model for episode in episodes for call in episode.turns if call.model)
+    named = next(filter(None, (episode.model for episode in episodes)), None)
+    return min(used, key=lambda model: (-used[model], model), default=named)
+
+
+def _subagent_turns(episode: Episode) -> int | None:
+    return sum(bool(c.subagent) and not c.side for c, _ in episode.calls) if episode.shows_subagents else None
+
+
+def _subagent_cost(bill: Bill, stated: Declared) -> float | None:
+    has_calls = any(charge.call for charge in bill.charges) or (
+        stated.cost_usd is None and bill.usage.input is not None
+    )
+    if bill.source == "unknown" or (stated.subagent_turns and not any(c.subagent for c in bill.charges)):
+        return None
+    return bill.subagent_cost if has_calls or stated.subagent_turns == 0 else None
+
+
+def _bill(stated: Declared, bill: Bill, model: str | None, at: datetime, basis: Basis) -> tuple[Bill, Usage]:
+    own = Usage(
+        input=stated.input_tokens,
+        cache_read=stated.cache_read_tokens,
+        cache_write=stated.cache_write_tokens,
+        output=stated.output_tokens,
+    )
+    usage = filled([own, bill.usage])
+    sizes = (usage.context, usage.output or 0)
+    if own != Usage() and sizes != (bill.usage.context, bill.usage.output or 0) and bill.source != "reported":
+        priced = basis.prices.cost(model, usage, at, one_call=False)
+        if priced is not None or bill.cost is None:
+            bill = Bill([Charge(model, usage, priced, priced)], complete=None not in (usage.input, usage.output))
+    if stated.cost_usd is not None:
+        bill.reported_cost = stated.cost_usd
+        if not (basis.prefer_priced and bill.complete and bill.priced_cost is not None):
+            bill.charges, bill.complete = spread(stated.cost_usd, bill.charges, stretch=False), True
+    return bill, usage
+
+
+def _ending(stated: Declared, traced: Ending, reached: StopReason | None, *, over: bool, timeless: bool) -> Ending:
+    if stated.stop_reason not in (None, "running", "unknown"):
+        detail = stated.stop_detail or (traced.detail if traced.reason == stated.stop_reason else None)
+        return Ending(stated.stop_reason, detail, bool(stated.stop_inferred))
+    if traced.reason not in (None, "lost"):
+        return traced
+    if stated.stop_reason == "running" and not stated.ended_at:
+        over = False
+    elif has_ended(stated) or (timeless and has_figures(stated)):
+        over = True
+    if over and traced.reason != "lost":
+        reason = reached or (traced.if_silent if traced.if_silent != "lost" else "unknown")
+        return Ending(reason, stated.stop_detail or traced.detail, inferred=reason != "unknown")
+    return traced._replace(if_silent=reached) if reached and not traced.reason else traced

@@ -1,0 +1,35 @@
+"""The files that a run changed, and those outside its scope."""
+
+import posixpath
+import re
+from functools import lru_cache
+
+from fleetwatch.ingest.fold.episode import Episode
+
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def edited(episodes: list[Episode]) -> list[str]:
+    """From edit tools that succeeded, relative to the working directory where that is known."""
+    paths = set()
+    for episode in episodes:
+        root = next((_normal(prompt.cwd) + "/" for prompt, _ in episode.prompts if prompt.cwd), "")
+        paths |= {_normal(t.edits).removeprefix(root) for t, _ in episode.tools if t.edits and t.status == "ok"}
+    return sorted(paths)
+
+
+def outside(paths: list[str], scope: list[str]) -> list[str]:
+    return [path for path in paths if not any(_pattern(glob).fullmatch(_normal(path)) for glob in scope)]
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath(path.replace("\\", "/"))
+
+
+@lru_cache(maxsize=1024)
+def _pattern(glob: str) -> re.Pattern[str]:
+    """A folder stands for all that is under it."""
+    tidy = re.sub(r"(\*\*/)+", "**/", re.sub(r"\*{3,}", "**", _normal(glob)))
+    parts = re.split(r"(\*\*/|\*\*|\*|\?)", "**" if tidy == "." else tidy)
+    within = "" if tidy.startswith("..") else r"(?!\.\./)"
+    return re.compile(within + "".join(_WILDCARDS.get(part) or re.escape(part) for part in parts) + "(?:/.*)?")

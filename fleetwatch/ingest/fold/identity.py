@@ -1,0 +1,137 @@
+"""Finds the episodes of a unit: which segments, of which views and sessions, show the same prompt."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from datetime import timedelta
+
+from fleetwatch.ingest.fold.episode import STREAM, Episode
+from fleetwatch.ingest.fold.merging import distinct_calls
+from fleetwatch.ingest.fold.segments import segments
+from fleetwatch.ingest.fold.timeline import Seen, by_order
+from fleetwatch.model.events import Fact, ModelCall, Prompt, Result, Stop
+
+# How far apart two views may put the same moment.
+_SLACK = timedelta(seconds=2)
+
+
+def episodes(seen: list[Seen]) -> list[Episode]:
+    views: dict[Hashable, list[Seen]] = defaultdict(list)
+    for item in seen:
+        views[item.session, item.event.format, item.event.reading.run].append(item)
+    parts = [segment for view in views.values() for segment in segments(view)]
+    found = _with_asides(_attach_loose(_join_by_ids(parts)))
+    last_heard = {item.session: item.order for item in seen}
+    for episode in found:
+        if len(episode.sessions) > 1:
+            facts = Counter(item.session for item in episode.seen if isinstance(item.fact, ModelCall))
+            printed = {item.session for item in episode.seen if item.event.format == STREAM}
+            episode.session = min(episode.sessions, key=lambda s: (s not in printed, -facts[s], last_heard[s]))
+        named = (item.event.reading.copied_from for item in episode.seen)
+        episode.session = next(filter(None, named), episode.session)
+    return found
+
+
+def _join_by_ids(parts: list[Episode]) -> list[Episode]:
+    """Segments that share a call or a line are one episode."""
+    parent = list(range(len(parts)))
+
+    def root(index: int) -> int:
+        while parent[index] != index:
+            parent[index] = index = parent[parent[index]]
+        return index
+
+    holders: dict[Hashable, list[tuple[int, Fact]]] = defaultdict(list)
+    for index, part in enumerate(parts if len(parts) > 1 else ()):
+        for key, fact in _join_keys(part):
+            other = next((i for i, held in holders[key] if not _conflict(fact, held)), None)
+            if other is None:
+                holders[key].append((index, fact))
+            else:
+                parent[root(other)] = root(index)
+    groups = defaultdict(list)
+    for index, part in enumerate(parts):
+        groups[root(index)].append(part)
+    return sorted(map(Episode.joined, groups.values()), key=by_order)
+
+
+def _join_keys(part: Episode) -> Iterator[tuple[Hashable, Fact]]:
+    # A background subagent outlives its prompt, so its calls do not say whose segment this is.
+    for call, _ in part.calls:
+        if call.id and not (part.turns and (call.subagent or call.side)):
+            yield ((call.id, call.usage.context) if call.usage else (call.id, part.session)), call
+    for item in part.seen:
+        if isinstance(item.fact, Prompt | Result | Stop) and item.fact.id and not item.fact.subagent:
+            # A fork copies a line with its id and its time.
+            copied = isinstance(item.fact, Prompt | Stop) and item.at
+            yield (type(item.fact), item.fact.id, item.session), item.fact
+            if copied and not part.turns:
+                yield (type(item.fact), item.fact.id, item.at), item.fact
+
+
+def _conflict(a: Fact, b: Fact) -> bool:
+    if not (isinstance(a, ModelCall) and isinstance(b, ModelCall)):
+        return False
+    if a.finish and b.finish and a.usage and b.usage and a.usage.output != b.usage.output:
+        return not (a.request_id and a.request_id == b.request_id)
+    return distinct_calls(a, b)
+
+
+def _attach_loose(found: list[Episode]) -> list[Episode]:
+    """A segment with no start, or with no call to match on, finds its episode by session, tokens and time."""
+    loose = [e for e in found if not (e.prompts and e.turns) and not _is_aside(e)]
+    for episode in sorted(loose, key=lambda e: e.result is None):
+        if episode not in found:
+            continue
+        hosts = [host for host in found if host is not episode and host.sessions & episode.sessions]
+        fit, host = max(((_fit(episode, host), host) for host in hosts), key=lambda pair: pair[0], default=((), None))
+        if fit and host:
+            found = [e for e in found if e not in (episode, host)]
+            found.append(Episode.joined([host, episode]))
+    return sorted(found, key=by_order)
+
+
+def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
+    """How well two pieces make one episode; empty if they cannot."""
+    begun_in = [{item.event.format for prompt in e.prompts for item in prompt.seen} for e in (loose, host)]
+    if (loose.result and host.result) or begun_in[0] & begun_in[1] or _is_aside(host):
+        return ()
+    if loose.turns and host.turns and loose.views.isdisjoint(host.views):
+        return ()  # two views of one episode would have shared a call
+    gap = None
+    if loose.span and host.span:
+        gap = max(loose.span[0] - host.span[1], host.span[0] - loose.span[1]).total_seconds()
+    result = loose.result or host.result
+    turns = sorted(loose.turns + host.turns, key=lambda call: call.usage.context if call.usage else 0)
+    sizes = [call.usage.context for call in turns if call.usage]
+    if result and result.usage and result.usage.context and sizes:
+        # The call that broke a budget, or was interrupted, is not in a result's usage.
+        counted = {sum(sizes), sum(sizes if result.reason == "completed" else sizes[:-1])}
+        if result.usage.context in counted:
+            return (2, -(gap or 0))
+        if min(counted) > result.usage.context:
+            return ()
+    if gap is not None:
+        apart = loose.turns and host.turns and gap > 0
+        return () if apart or gap > _SLACK.total_seconds() else (1, -gap)
+    return (0, host.order < loose.order, host.order[0].timestamp())
+
+
+def _is_aside(episode: Episode) -> bool:
+    """No model answered and nobody asked one to: /compact, /clear, a subagent's file ahead of its parent."""
+    if episode.turns or episode.result or any(not stop.subagent for stop, _ in episode.stops):
+        return False
+    return bool(episode.results) or all(prompt.command for prompt, _ in episode.prompts)
+
+
+def _with_asides(found: list[Episode]) -> list[Episode]:
+    """An aside goes to the episode before it in its session, or else to the one after."""
+    kept = [episode for episode in found if not _is_aside(episode)]
+    extra: dict[Episode, list[Seen]] = defaultdict(list)
+    for aside in filter(_is_aside, found):
+        neighbours = [episode for episode in kept if episode.sessions & aside.sessions]
+        before = [episode for episode in neighbours if episode.order <= aside.order]
+        if neighbours:
+            extra[before[-1] if before else neighbours[0]] += aside.seen
+        elif any(call.subagent for call, _ in aside.calls):
+            kept.append(aside)  # its spend counts, though its parent has not come
+    return sorted((Episode(e.seen, extra[e]) if e in extra else e for e in kept), key=by_order)

@@ -1,0 +1,99 @@
+"""Many records, one thing: merges the lines and views of each model call, tool call and marker."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import astuple, replace
+
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Fact, ModelCall, ToolCall
+from fleetwatch.model.times import EARLIEST
+
+F = TypeVar("F", bound=Fact)
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+class Merged(NamedTuple, Generic[F]):
+    fact: F
+    seen: list[Seen]  # in order
+
+
+def identity(seen: Seen) -> Hashable:
+    return seen.fact.id or seen.event.context.key or seen.event.id
+
+
+def filled(ranked: Sequence[S]) -> S:
+    """The first struct, with each field that it lacks taken from the first that has it."""
+    first = ranked[0]
+    if len(ranked) == 1:
+        return first
+    columns = zip(first.__struct_fields__, *map(astuple, ranked), strict=True)
+    gaps = {name: next((v for v in rest if v is not None), None) for name, own, *rest in columns if own is None}
+    return replace(first, **gaps)
+
+
+def merged(seen: Iterable[Seen], kind: type[F]) -> list[Merged[F]]:
+    """Facts of one kind, once each, in the order in which they first appear."""
+    groups: list[list[Seen]] = []
+    by_id: dict[Hashable, list[list[Seen]]] = defaultdict(list)
+    for item in seen:
+        if isinstance(item.fact, kind):
+            alike = by_id[identity(item)]
+            group = next((g for g in reversed(alike) if not any(_differ(item, other) for other in g)), None)
+            if group is None:
+                groups.append(group := [])
+                alike.append(group)
+            group.append(item)
+    return [Merged(_merge(group, kind), group) for group in groups]
+
+
+def _differ(one: Seen, other: Seen) -> bool:
+    """Whether two facts with one id are two things all the same. Some gateways repeat ids."""
+    a, b = one.fact, other.fact
+    if isinstance(a, ModelCall) and isinstance(b, ModelCall):
+        return distinct_calls(a, b)
+    if isinstance(a, ToolCall) and isinstance(b, ToolCall):
+        return bool(a.call_id and b.call_id and a.call_id != b.call_id)
+    return False
+
+
+def distinct_calls(a: ModelCall, b: ModelCall) -> bool:
+    if a.request_id and b.request_id:
+        return a.request_id != b.request_id
+    if a.finish and b.finish and a.usage and b.usage and a.usage.context and b.usage.context:
+        return a.usage.context != b.usage.context
+    return False
+
+
+def _merge(group: list[Seen], kind: type[F]) -> F:
+    facts = [item.fact for item in group if isinstance(item.fact, kind)]
+    at = min((item.at for item in group if item.at), default=None)
+    if len(facts) == 1:
+        return facts[0] if facts[0].at == at else replace(facts[0], at=at)
+    facts.sort(key=_rank, reverse=True)
+    fact = replace(filled(facts), at=at)
+    if calls := [call for call in facts if isinstance(call, ModelCall)]:
+        usages = [call.usage for call in calls if call.usage]
+        usage = replace(filled(usages), cache_write_1h=max(u.cache_write_1h for u in usages)) if usages else None
+        return replace(fact, usage=usage, has_text=any(call.has_text for call in calls))
+    if tools := [tool for tool in facts if isinstance(tool, ToolCall)]:
+        answered = max((tool.at for tool in tools if tool.at and tool.status and not tool.name), default=None)
+        asked = min((tool.at for tool in tools if tool.at and tool.name), default=None)
+        measured = (answered - asked).total_seconds() if answered and asked and answered >= asked else None
+        return replace(
+            fact,
+            delegates=any(tool.delegates for tool in tools),
+            unlisted_tokens=max(tool.unlisted_tokens for tool in tools),
+            duration_s=next((tool.duration_s for tool in tools if tool.duration_s is not None), measured),
+        )
+    return fact
+
+
+def _rank(fact: Fact) -> tuple[object, ...]:
+    """The final over the partial, then the later. The content settles a tie, so that order never does."""
+    at, content = fact.at or EARLIEST, msgspec.json.encode(fact)
+    if isinstance(fact, ModelCall):
+        return not fact.partial, fact.finish is not None, at, (fact.usage and fact.usage.output) or 0, content
+    return isinstance(fact, ToolCall) and fact.status == "denied", at, content

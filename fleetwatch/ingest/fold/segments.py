@@ -1,0 +1,93 @@
+"""Cuts one view of a session where its prompts begin."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Caps, ModelCall, Prompt, Result, TaskDone, ToolCall
+
+# Several user lines can make up one prompt.
+_SAME_PROMPT = timedelta(seconds=2)
+# The CLI stamps a prompt's budget note a moment before the prompt itself.
+_CAPS_LEAD = timedelta(milliseconds=250)
+
+
+@dataclass
+class _Segment:
+    seen: list[Seen] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    answered: bool = False
+    after_task: bool = False
+
+
+def segments(view: list[Seen]) -> list[Episode]:
+    cut: list[_Segment] = []
+    placed: dict[Hashable, _Segment] = {}
+    task_done = False
+    for item in view:
+        fact = item.fact
+        same = _same(item)
+        if same in placed:  # a later line of a call, or the same line from another file
+            placed[same].seen.append(item)
+            continue
+        if not cut or _begins(item, cut[-1]):
+            caps = _leading_caps(item, cut[-1]) if cut else []
+            cut.append(_Segment(caps, after_task=task_done and isinstance(fact, Prompt)))
+        current = cut[-1]
+        current.seen.append(item)
+        if same:
+            placed[same] = current
+        if isinstance(fact, Result):
+            current.results.append(fact)
+        if not isinstance(fact, Prompt | Caps):
+            current.answered = True
+        if isinstance(fact, TaskDone | Prompt | ModelCall | ToolCall) and not fact.subagent:
+            task_done = isinstance(fact, TaskDone)
+    return [Episode(segment.seen) for segment in _without_wake_ups(cut) if segment.seen]
+
+
+def _same(item: Seen) -> Hashable | None:
+    fact = item.fact
+    if isinstance(fact, Prompt | Result | TaskDone):
+        return (type(fact), name) if (name := fact.id or item.event.context.key) else None
+    if isinstance(fact, ModelCall) and fact.id:
+        return fact.id, fact.usage and fact.usage.context
+    return None
+
+
+def _begins(item: Seen, current: _Segment) -> bool:
+    fact, last = item.fact, current.seen[-1]
+    if item.adrift and item.event.context.thread != last.event.context.thread:
+        return True
+    if isinstance(fact, Prompt):
+        return current.answered or item.order[0] - last.order[0] > _SAME_PROMPT
+    if isinstance(fact, Result):
+        # A result that began after all this ended is that of a later process which printed nothing else.
+        began = item.at and fact.duration_s and item.at - timedelta(seconds=fact.duration_s)
+        return not fact.wake and bool(current.results or (began and last.at and began > last.at and current.answered))
+    return isinstance(fact, ModelCall) and not (fact.subagent or fact.side) and bool(current.results)
+
+
+def _leading_caps(item: Seen, before: _Segment) -> list[Seen]:
+    moved = []
+    while before.seen and isinstance(before.seen[-1].fact, Caps) and isinstance(item.fact, Prompt):
+        if item.order[0] - before.seen[-1].order[0] > _CAPS_LEAD or not before.seen[-1].fact.limits.max_budget_usd:
+            break
+        moved.append(before.seen.pop())
+    return moved
+
+
+def _without_wake_ups(cut: list[_Segment]) -> list[_Segment]:
+    """When a background subagent ends, the CLI starts again with no prompt. That is the same run."""
+    kept: list[_Segment] = []
+    for segment in cut:
+        answers_prompt = any(result.wake is False for result in segment.results)
+        wakes = bool(segment.results) and all(result.wake for result in segment.results)
+        if kept and (wakes or (segment.after_task and not (answers_prompt and kept[-1].results))):
+            kept[-1].seen += segment.seen
+            kept[-1].results += segment.results
+        else:
+            kept.append(segment)
+    return kept

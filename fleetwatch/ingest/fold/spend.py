@@ -1,0 +1,193 @@
+"""Tokens and cost: of each call, of what no record lists, and so of the whole."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.merging import Merged
+from fleetwatch.ingest.fold.usage import known_sum, minus, total, whole_sum
+from fleetwatch.ingest.prices import Prices, base_name
+from fleetwatch.model.events import ModelCall, Spend, Totals, Usage
+from fleetwatch.model.runs import CostSource
+
+_ROUNDING = 1e-9
+_NO_TOKENS = Usage(input=0, cache_read=0, cache_write=0, output=0)
+
+
+@dataclass(slots=True)
+class Charge:
+    """One model call, or (with no `call`) spend that the source reports and does not list."""
+
+    model: str | None
+    usage: Usage | None
+    priced: float | None
+    cost: float | None
+    call: Merged[ModelCall] | None = None
+    reported: bool = False
+    subagent: bool = False
+
+
+@dataclass(slots=True)
+class Bill:
+    charges: list[Charge] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    reported_cost: float | None = None
+    complete: bool = True  # False if it is known to leave spend out
+    splits_subagents: bool = True
+
+    @property
+    def cost(self) -> float | None:
+        return known_sum(charge.cost for charge in self.charges)
+
+    @property
+    def priced_cost(self) -> float | None:
+        return whole_sum(charge.priced for charge in self.charges if charge.call or charge.usage)
+
+    @property
+    def subagent_cost(self) -> float | None:
+        if self.cost is None or not self.splits_subagents:
+            return None
+        return whole_sum([0.0, *(charge.cost for charge in self.charges if charge.subagent)])
+
+    @property
+    def unpriced(self) -> list[Charge]:
+        if any(charge.reported and not charge.call and not charge.model for charge in self.charges):
+            return []  # a reported total covers them
+        covered = {charge.model for charge in self.charges if charge.reported and not charge.call}
+        return [charge for charge in self.charges if charge.cost is None and charge.model not in covered]
+
+    @property
+    def source(self) -> CostSource:
+        if self.cost is None or (self.unpriced and not self.cost):
+            return "unknown"
+        if self.unpriced or not self.complete:
+            return "partial"
+        return "reported" if all(c.reported for c in self.charges if c.cost is not None) else "priced"
+
+
+def spread(cost: float, charges: list[Charge], model: str | None = None, *, stretch: bool) -> list[Charge]:
+    """Makes charges sum to a reported cost: scaled to it, or with one more for what they leave unexplained."""
+    listed = sum(charge.cost or 0 for charge in charges)
+    all_known = all(charge.cost is not None for charge in charges)
+    scale = cost / listed if listed > cost or (listed and stretch and all_known) else 1
+    for charge in charges:
+        charge.cost = None if charge.cost is None else charge.cost * scale
+        charge.reported = True
+    left = cost - listed * scale
+    if left > _ROUNDING or not (all_known and charges):
+        only_subagents = bool(model) and all(charge.subagent for charge in charges)
+        return [*charges, Charge(model, None, None, max(left, 0), reported=True, subagent=only_subagents)]
+    return charges
+
+
+def bill(
+    episode: Episode, totals: Totals | None, last: bool, prices: Prices, prefer_priced: bool, at: datetime
+) -> Bill:
+    """`last`: no later episode of its session will report the calls made after its result."""
+    charges = [_charge(call, episode.model, prices, prefer_priced, at) for call in episode.calls]
+    ended = max((result.at for result, _ in episode.results if result.at), default=None)
+    late = [c for c in charges if last and ended and c.call and (c.call.fact.at or ended) > ended]
+    charges = [charge for charge in charges if not any(charge is other for other in late)] if late else charges
+    main_loop = total(result.usage for result, _ in episode.results if result.usage)
+
+    if totals and totals.models:
+        found = _by_model(charges, totals, episode, prices, prefer_priced, at)
+    else:
+        found = Bill(charges, complete=episode.shows_subagents, splits_subagents=episode.shows_subagents)
+        turns = [c.usage for c in charges if c.usage and c.call and not (c.subagent or c.call.fact.side)]
+        rest = minus(main_loop, total(turns))
+        if rest.context or rest.output:
+            priced = prices.cost(episode.model, rest, at, one_call=False)
+            charges.append(Charge(episode.model, rest, priced, priced))
+        found.usage = total(charge.usage for charge in charges if charge.usage)
+        found.reported_cost = whole_sum(c.call.fact.cost_usd for c in charges if c.call)
+        counted = main_loop.context >= total(turns).context > 0
+        if any(c.call and c.call.fact.partial and (c.subagent or not counted) for c in charges):
+            found.usage, found.complete = replace(found.usage, output=None), False
+        if not charges and episode.shows_turns:
+            found.usage, found.charges = _NO_TOKENS, [Charge(None, _NO_TOKENS, 0.0, 0.0)]
+
+    if totals and totals.cost_usd is not None:
+        found.reported_cost = totals.cost_usd
+        guessed = any(spend.guessed for spend in totals.models.values())
+        if not guessed and not (prefer_priced and found.complete and found.priced_cost is not None):
+            if found.source != "reported" or abs(totals.cost_usd - (found.cost or 0)) > _ROUNDING:
+                found.charges = spread(totals.cost_usd, found.charges, stretch=bool(totals.models))
+            found.complete = True
+    if late:
+        found.charges += late
+        found.usage = total([found.usage, *(charge.usage for charge in late if charge.usage)])
+        if any(charge.call and charge.call.fact.partial for charge in late):
+            found.usage, found.complete = replace(found.usage, output=None), False
+    return found
+
+
+def _charge(merged: Merged[ModelCall], usual: str | None, prices: Prices, prefer_priced: bool, at: datetime) -> Charge:
+    call = merged.fact
+    model = call.model or (usual if call.side else None)
+    priced = prices.cost(model, call.usage, call.at or at) if call.usage else None
+    reported = call.cost_usd is not None and not (prefer_priced and priced is not None)
+    return Charge(
+        model,
+        call.usage,
+        priced,
+        call.cost_usd if reported else priced,
+        merged,
+        reported,
+        bool(call.subagent),
+    )
+
+
+def _by_model(
+    charges: list[Charge], totals: Totals, episode: Episode, prices: Prices, prefer_priced: bool, at: datetime
+) -> Bill:
+    spends: dict[str, list[tuple[str, Spend]]] = defaultdict(list)
+    for name, spend in totals.models.items():
+        spends[base_name(name)].append((name, spend))
+    # Bedrock and gateways name a model one way in its responses and another in the totals.
+    dearest = max(spends, key=lambda name: sum(spend.usage.context for _, spend in spends[name]))
+    listed: dict[str, list[Charge]] = defaultdict(list)
+    for charge in charges:
+        name = base_name(charge.model or "")
+        similar = (other for other in spends if name and name in other)
+        listed[name if name in spends else next(similar, dearest)].append(charge)
+
+    found = Bill(usage=total(spend.usage for spend in totals.models.values()))
+    for name, named in spends.items():
+        group = listed[name]
+        model = (group[0].model if group else None) or named[0][0]
+        rest = minus(total(spend.usage for _, spend in named), total(c.usage for c in group if c.usage))
+        theirs = bool(group) and all(charge.subagent for charge in group)
+        if rest.context or rest.output:
+            priced = prices.cost(model, rest, at, one_call=False)
+            # What is missing of a model that only subagents used is theirs; of a shared one, who can say.
+            group.append(Charge(model, rest, priced, priced, subagent=theirs and not episode.shows_subagents))
+            shared = any(charge.subagent for charge in group) and not theirs
+            placeholders = any(charge.call and charge.call.fact.partial and charge.subagent for charge in group)
+            if theirs and placeholders:
+                group[-1].subagent = True
+            if shared and (placeholders or not episode.shows_subagents):
+                found.splits_subagents = False
+        cost = whole_sum(spend.cost_usd for _, spend in named if not spend.guessed)
+        if cost is not None and not (prefer_priced and all(charge.priced is not None for charge in group)):
+            group = spread(cost, group, model, stretch=True) if group or cost else group
+        found.charges += group
+    if not (episode.shows_subagents or any(charge.subagent for charge in found.charges)):
+        found.splits_subagents = False
+    return found
+
+
+def combined(bills: list[Bill]) -> Bill:
+    if len(bills) == 1:
+        return bills[0]
+    usage = total(bill.usage for bill in bills)
+    return Bill(
+        [charge for bill in bills for charge in bill.charges],
+        replace(usage, output=whole_sum(bill.usage.output for bill in bills if bill.charges)),
+        whole_sum(bill.reported_cost for bill in bills if bill.charges),
+        all(bill.complete for bill in bills),
+        all(bill.splits_subagents for bill in bills if bill.charges),
+    )

@@ -1,0 +1,79 @@
+"""A run's steps, in order, with costs that sum to the run's."""
+
+from fleetwatch.ingest.fold.episode import STREAM, Episode
+from fleetwatch.ingest.fold.merging import Merged
+from fleetwatch.ingest.fold.spend import Charge
+from fleetwatch.model.events import Fact, Marker, ModelCall, Prompt, Stop, ToolCall, Usage
+from fleetwatch.model.runs import Step
+
+
+def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> list[Step]:
+    charge_of = {id(charge.call): charge for charge in charges if charge.call}
+    listed: list[Merged[Fact]] = []
+    for episode in episodes:
+        typed = [prompt for prompt in episode.prompts if prompt.seen[0].event.format != STREAM]
+        signs = [stop for stop in episode.stops if stop.fact.reason != "lost"]
+        listed += [*typed, *episode.calls, *episode.tools, *episode.markers, *signs]  # type: ignore[list-item]
+    # At one instant a call comes before the tools that it asks for.
+    listed.sort(key=lambda m: (m.fact.at or m.seen[0].order[0], _tie(m), m.seen[0].order))
+    found = [_step(merged, charge_of.get(id(merged))) for merged in listed]
+    for charge in charges:
+        if not charge.call and (charge.cost or (charge.usage and (charge.usage.context or charge.usage.output))):
+            step = Step(type="marker", name="unlisted_spend", subagent="subagent" if charge.subagent else None)
+            found.append(_charged(step, charge))
+    turn = 0
+    for seq, step in enumerate(found):
+        step.run_id, step.seq = run_id, seq
+        if step.type == "model_call" and not (step.subagent or step.side_call):
+            step.turn = turn = turn + 1
+    return found
+
+
+def _tie(merged: Merged[Fact]) -> tuple[int, str]:
+    if all(item.fact.at is None for item in merged.seen):
+        return 9, ""  # only its place in the file is known
+    return (Prompt, ModelCall, ToolCall, Marker, Stop).index(type(merged.fact)), merged.fact.id or ""
+
+
+def _step(merged: Merged[Fact], charge: Charge | None) -> Step:
+    fact = merged.fact
+    events = sorted({item.event.id for item in merged.seen})
+    step = Step(type="marker", id=fact.id, at=fact.at, subagent=fact.subagent, worker=fact.worker, event_ids=events)
+    match fact:
+        case ModelCall():
+            step.type, step.status, step.side_call, step.duration_s = (
+                "model_call",
+                fact.finish,
+                fact.side,
+                fact.duration_s,
+            )
+            if charge:
+                _charged(step, charge)
+                step.context_tokens = fact.usage.context if fact.usage else None
+        case ToolCall():
+            step.type, step.name, step.status, step.duration_s = (
+                "tool_call",
+                fact.name,
+                fact.status,
+                fact.duration_s,
+            )
+        case Marker():
+            step.name = fact.kind
+            step.fields = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in fact.fields.items()}
+        case Stop():
+            step.name, step.status, step.fields = "stop", fact.reason, {"detail": fact.detail or fact.reason}
+        case Prompt():
+            step.name = "prompt"
+    return step
+
+
+def _charged(step: Step, charge: Charge) -> Step:
+    usage = charge.usage or Usage()
+    step.model, step.cost_usd = charge.model, charge.cost
+    step.input_tokens, step.cache_read_tokens, step.cache_write_tokens = (
+        usage.input,
+        usage.cache_read,
+        usage.cache_write,
+    )
+    step.output_tokens = None if charge.call and charge.call.fact.partial else usage.output
+    return step

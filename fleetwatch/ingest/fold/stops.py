@@ -1,0 +1,110 @@
+"""How a run ended, and which budgets it breached."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from fleetwatch.ingest.fold.episode import STREAM, Episode
+from fleetwatch.model.events import Caps, ModelCall
+from fleetwatch.model.runs import BREACHES, Breach, Limits, StopReason
+
+_FINISHES: dict[str | None, StopReason] = {
+    "end_turn": "completed",
+    "stop_sequence": "completed",
+    "refusal": "refusal",
+    "model_context_window_exceeded": "max_tokens",
+}
+_BREACH_OF: dict[StopReason | None, Breach] = {"max_turns": "turns", "max_budget": "cost", "deadline": "time"}
+_ROUNDING = 1e-9
+
+
+class Ending(NamedTuple):
+    reason: StopReason | None = None  # None: nothing says that it is over
+    detail: str | None = None
+    inferred: bool = False
+    if_silent: StopReason = "lost"
+
+
+class Used(NamedTuple):
+    turns: int | None
+    cost: float | None
+    last_call_cost: float | None
+    tokens: int | None
+    seconds: float | None
+
+
+def stated_limits(episode: Episode) -> list[Limits]:
+    caps = [item.fact.limits for item in episode.seen if isinstance(item.fact, Caps)]
+    caps.sort(key=lambda limits: -(limits.max_budget_usd or 0))  # what was left at the start
+    return [*caps, *(result.limits for result, _ in episode.results if result.limits)]
+
+
+def ending(episode: Episode, cost: float | None) -> Ending:
+    last = episode.turns[-1] if episode.turns else None
+    signs = [stop for stop, _ in episode.stops if not (stop.subagent or _turn_after(stop.at, last))]
+    sign = next((stop for stop in reversed(signs) if stop.reason != "lost"), signs[-1] if signs else None)
+    results = [result for result, _ in episode.results if not result.idle]
+    if results and not _turn_after(results[-1].at, last):
+        result = results[-1]
+        # 2.1.81 has only `error_during_execution` for an interrupt.
+        return Ending(
+            sign.reason if sign and result.reason == "error" and sign.reason != "lost" else result.reason,
+            result.detail,
+        )
+    if sign:
+        return Ending(sign.reason, sign.detail, inferred=sign.reason == "lost")
+    budget = next((limits.max_budget_usd for limits in stated_limits(episode) if limits.max_budget_usd), None)
+    if budget and cost is not None and cost >= budget:
+        # The CLI stops here even when the call that crossed the line finished the task.
+        return Ending("max_budget", f"spend reached the budget of ${budget:g}", inferred=True)
+    if last is None:
+        return Ending(if_silent="lost" if episode.prompts or not episode.calls or episode.tools else "unknown")
+    if last.finish == "max_tokens":  # the CLI carries on after one
+        return Ending(detail=last.finish, if_silent="max_tokens")
+    if any(tool.call_id == last.id for tool, _ in episode.tools) or _subagent_goes_on(episode, last):
+        return Ending()
+    if last.finish in _FINISHES:
+        return Ending(_FINISHES[last.finish], last.finish, inferred=True)
+    if last.finish is None and last.has_text and STREAM not in episode.views:
+        # Older transcripts record no stop reason. An answer with no tool request is how a run ends.
+        return Ending("completed", inferred=True)
+    return Ending()
+
+
+def _turn_after(at: datetime | None, last: ModelCall | None) -> bool:
+    return bool(at and last and last.at and last.at > at)
+
+
+def _subagent_goes_on(episode: Episode, last: ModelCall) -> bool:
+    latest = episode.calls[-1].fact
+    return bool(latest.subagent) and latest is not last and any(t.call_id == latest.id for t, _ in episode.tools)
+
+
+def limit_reached(used: Used, limits: Limits) -> StopReason | None:
+    """The limit that explains why a run with no end record went no further."""
+    if limits.max_turns and used.turns == limits.max_turns:
+        return "max_turns"
+    budget = limits.max_budget_usd
+    if budget and used.cost is not None and used.cost - (used.last_call_cost or used.cost) < budget <= used.cost:
+        return "max_budget"
+    if limits.max_tokens and (used.tokens or 0) >= limits.max_tokens:
+        return "max_tokens"
+    if limits.deadline_s and (used.seconds or 0) >= limits.deadline_s:
+        return "deadline"
+    return None
+
+
+def breaches(stops: set[StopReason | None], used: Used, limits: Limits, stated: list[Breach]) -> list[Breach]:
+    found = {*stated, *(_BREACH_OF[stop] for stop in stops if stop in _BREACH_OF)}
+    measured: dict[Breach, tuple[float | None, float | None]] = {
+        "turns": (used.turns, limits.max_turns),
+        "tokens": (used.tokens, limits.max_tokens),
+        "cost": (used.cost, limits.max_budget_usd),
+        "time": (used.seconds, limits.deadline_s),
+    }
+    for kind, (amount, limit) in measured.items():
+        if amount is not None and limit is not None and amount > limit + _ROUNDING:
+            found.add(kind)
+    # `max_tokens` is also the model's own output or context limit, which is no budget.
+    if "max_tokens" in stops and limits.max_tokens and (used.tokens is None or used.tokens >= limits.max_tokens):
+        found.add("tokens")
+    return [kind for kind in BREACHES if kind in found]

@@ -1,0 +1,209 @@
+"""An episode's own share of the running totals that Claude Code reports.
+
+Those totals carry across prompts, resumes and forks, and restart after a kill or on any resume in 2.1.81,
+so neither their sum nor their largest is right. Token counts decide which earlier total to subtract.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.merging import Merged
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.fold.usage import minus, total
+from fleetwatch.ingest.prices import base_name
+from fleetwatch.model.events import Exit, Result, Spend, Totals, Usage
+from fleetwatch.model.times import EARLIEST
+
+_NOTHING = Totals(cost_usd=0)
+_BASES_TRIED = 20
+
+
+class Accounts(NamedTuple):
+    own: dict[Episode, Totals]
+    exited: set[Episode]  # the process that ran it left an exit marker
+
+
+def accounts(episodes: list[Episode], exits: list[Seen]) -> Accounts:
+    found = Accounts({}, set())
+    earlier: list[Merged[Result]] = []
+    for episode in episodes:
+        if (totals := _from_results(episode, earlier[-_BASES_TRIED:])) is not None:
+            found.own[episode] = totals
+        earlier += [result for result in episode.results if result.fact.running]
+
+    chains: dict[tuple[object, object], list[Exit]] = defaultdict(list)
+    for item in exits:
+        if isinstance(item.fact, Exit) and item.fact not in chains[item.session, item.fact.chain]:
+            chains[item.session, item.fact.chain].append(item.fact)
+    for (session, _), chain in sorted(chains.items(), key=lambda pair: min(map(_size, pair[1]))):
+        chain.sort(key=_size)
+        begun = chain[0].chain or EARLIEST
+        ran = [e for e in episodes if session in e.sessions and not (e.span and e.span[1] < begun)]
+        _share_out(chain, ran, found)
+    return found
+
+
+def _size(exit: Exit) -> tuple[float, int]:
+    return exit.running.cost_usd or 0, _usage(exit.running).context
+
+
+def _usage(totals: Totals) -> Usage:
+    return total(spend.usage for spend in totals.models.values())
+
+
+def _listed(episode: Episode) -> Usage:
+    return total(call.usage for call, _ in episode.calls if call.usage)
+
+
+def _covers(whole: Usage, part: Usage) -> bool:
+    """Output is left out: a stream's counts of it are placeholders."""
+    pairs = (
+        (whole.input, part.input),
+        (whole.cache_read, part.cache_read),
+        (whole.cache_write, part.cache_write),
+    )
+    return all(have is None or have >= (need or 0) for have, need in pairs)
+
+
+def _difference(later: Totals, base: Totals) -> Totals | None:
+    """None if `later` cannot have grown from `base`."""
+    if (later.cost_usd or 0) < (base.cost_usd or 0) - 1e-9 or not base.models.keys() <= later.models.keys():
+        return None
+    models = {}
+    for name, spend in later.models.items():
+        before = base.models.get(name) or Spend(usage=Usage())
+        if not _covers(spend.usage, before.usage):
+            return None
+        cost = spend.cost_usd and max(spend.cost_usd - (before.cost_usd or 0), 0)
+        models[name] = replace(spend, usage=minus(spend.usage, before.usage), cost_usd=cost)
+    return Totals(models=models, cost_usd=later.cost_usd and max(later.cost_usd - (base.cost_usd or 0), 0))
+
+
+def _added(parts: Iterable[Totals]) -> Totals:
+    by_model: dict[str, list[Spend]] = defaultdict(list)
+    cost = 0.0
+    for part in parts:
+        cost += part.cost_usd or 0
+        for name, spend in part.models.items():
+            by_model[name].append(spend)
+    models = {
+        name: Spend(
+            usage=total(spend.usage for spend in spends),
+            cost_usd=sum(spend.cost_usd or 0 for spend in spends),
+            guessed=any(spend.guessed for spend in spends),
+        )
+        for name, spends in by_model.items()
+    }
+    return Totals(models=models, cost_usd=cost)
+
+
+def _from_results(episode: Episode, earlier: list[Merged[Result]]) -> Totals | None:
+    reporting = [result for result in episode.results if result.fact.running]
+    if not reporting:
+        return None
+    last = max(reporting, key=lambda result: (result.fact.running or _NOTHING).cost_usd or 0)
+    running = last.fact.running or _NOTHING
+    deltas = [result.own for result, _ in reporting if result.own]
+    if episode.turns and running.cost_usd == 0 and not running.models:
+        return None  # a crashed CLI reports zeros for calls that were paid for
+    if len(deltas) == len(reporting):
+        return _added(deltas)
+
+    threads = {item.event.context.thread for item in last.seen}
+    same_file = [result for result in earlier if any(i.event.context.thread in threads for i in result.seen)]
+    candidates = []
+    for base in [*earlier, None]:
+        own = _difference(running, (base and base.fact.running) or _NOTHING)
+        if own is None or not _covers(_usage(own), _least(episode)):
+            continue
+        if base is None:
+            # 2.1.81 starts from zero in each process. A bare result has nothing else to go by.
+            trusted = not (last.fact.carries and episode.turns) or _explained(own, episode)
+        else:
+            trusted = same_file[-1:] == [base] or (bool(own.models) and _explained(own, episode, exactly=True))
+        if trusted:
+            candidates.append(own)
+    return min(candidates, key=lambda own: own.cost_usd or 0, default=None)
+
+
+def _least(episode: Episode) -> Usage:
+    """What the episode is known to have used, up to its last result."""
+    ended = max((result.at for result, _ in episode.results if result.at), default=None)
+    calls = [call for call, _ in episode.calls if call.usage and not (ended and call.at and call.at > ended)]
+    listed = total(call.usage for call in calls if call.usage)
+    main_loop = total(result.usage for result, _ in episode.results if result.usage)
+    return max(listed, main_loop, key=lambda usage: usage.context)
+
+
+def _explained(own: Totals, episode: Episode, *, exactly: bool = False) -> bool:
+    """Whether what `own` holds beyond the listed calls is side calls and subagents, not an earlier run.
+
+    Titles and searches use no cache, while an earlier run cached about as much as this one began with.
+    """
+    main = base_name(episode.model or "")
+    if any(base_name(name) == main for name in own.models) and episode.turns:
+        cached = sum(spend.usage.cached for name, spend in own.models.items() if base_name(name) == main)
+        listed = sum(c.usage.cached for c, _ in episode.calls if c.usage and base_name(c.model or main) == main)
+        listed = max(listed, sum(result.usage.cached for result, _ in episode.results if result.usage))
+    else:
+        cached, listed = _usage(own).cached, _least(episode).cached
+    compacted = sum(float(m.fields.get("tokens", 0)) for m, _ in episode.markers if m.kind == "compaction")
+    allowed = 1.1 * (compacted + sum(tool.unlisted_tokens for tool, _ in episode.tools))
+    first = next((call.usage.context for call in episode.turns if call.usage), 0)
+    return cached - listed <= allowed + (0 if exactly else first / 2)
+
+
+def _share_out(chain: list[Exit], ran: list[Episode], found: Accounts) -> None:
+    """Gives each exit's growth to the episodes of its process."""
+    before = _NOTHING
+    for exit in chain:
+        grown = _difference(exit.running, before)
+        if grown is None:
+            continue
+        start, end = _process(_usage(grown), ran)
+        process, ran, before = ran[start:end], ran[end:], exit.running
+        found.exited.update(process)
+        lacking = [episode for episode in process if episode not in found.own]
+        left = _difference(grown, _added(found.own[episode] for episode in process if episode in found.own))
+        if left is None or not lacking:
+            continue
+        # Calls that no line lists go to the episode likeliest to have made them; a title comes first.
+        heir = next(
+            (e for e in lacking if not e.shows_subagents or any(t.name == "WebSearch" for t, _ in e.tools)),
+            lacking[0],
+        )
+        for other in lacking:
+            if other is not heir and left is not None:
+                left = _without_listed(left, other)
+        if left is not None and (len(lacking) == 1 or _usage(left).context > _listed(heir).context):
+            found.own[heir] = left
+
+
+def _without_listed(totals: Totals, episode: Episode) -> Totals | None:
+    """Takes away the tokens of an episode that is priced from its own calls. The cost is then unknown."""
+    models = {base_name(name): replace(spend, cost_usd=None) for name, spend in totals.models.items()}
+    for call, _ in episode.calls:
+        name = base_name(call.model or episode.model or "")
+        if name not in models:
+            return None
+        models[name] = replace(models[name], usage=minus(models[name].usage, call.usage or Usage()))
+    return Totals(models=models)
+
+
+def _process(used: Usage, ran: list[Episode]) -> tuple[int, int]:
+    """The stretch of episodes that one process ran. Those before it were killed, and left no exit."""
+    sums = list(accumulate(map(_listed, ran), lambda a, b: total((a, b)), initial=Usage()))
+    ends = {usage.cached: end for end, usage in enumerate(sums)}
+    for start, usage in enumerate(sums):
+        if used.cached and (end := ends.get(usage.cached + used.cached)):
+            return start, end
+    start = next((i for i, e in enumerate(ran) if all(stop.reason != "lost" for stop, _ in e.stops)), len(ran))
+    end = start
+    while end < len(ran) and _covers(used, minus(sums[end + 1], sums[start])):
+        end += 1
+    return start, end

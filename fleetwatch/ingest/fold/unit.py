@@ -1,0 +1,121 @@
+"""The fold: a pure function from the events of one unit to its runs. It knows no clock."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+
+from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.declared import Draft, drafts
+from fleetwatch.ingest.fold.figures import events_of, run_row
+from fleetwatch.ingest.fold.identity import episodes
+from fleetwatch.ingest.fold.spend import bill
+from fleetwatch.ingest.fold.steps import steps
+from fleetwatch.ingest.fold.timeline import Seen, in_order
+from fleetwatch.ingest.fold.totals import accounts
+from fleetwatch.ingest.parsing import digest
+from fleetwatch.model.events import Declared, Deploy, Event, Exit, Outcome
+from fleetwatch.model.runs import RunRow, Step
+from fleetwatch.store.derived import DeployRow, OutcomeRow
+
+
+class Folded(NamedTuple):
+    runs: list[RunRow]
+    steps: list[Step]
+    outcomes: list[OutcomeRow]
+    run_of_event: dict[str, str]
+
+
+def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
+    """`unit` holds the events of each scope."""
+    scope_of = {event.id: scope for scope, events in unit.items() for event in events}
+    folded = Folded([], [], [], {})
+    traces: list[Seen] = []
+    records: list[Seen] = []
+    own_steps: list[Seen] = []
+    exits: list[Seen] = []
+    for item in in_order(event for events in unit.values() for event in events):
+        match item.fact:
+            case Outcome():
+                folded.outcomes.append(_outcome(item.fact, item.event, scope_of[item.event.id]))
+            case Declared():
+                records.append(item)
+            case Exit():
+                exits.append(item)
+            case Deploy():
+                pass
+            case _:
+                (own_steps if item.event.format == "records" else traces).append(item)
+    folded.outcomes[:] = dict.fromkeys(folded.outcomes)
+
+    prompted = episodes(traces) if traces else []
+    own, exited = accounts(prompted, exits)
+    last_in_session = {episode.session: episode for episode in prompted}
+    taken: set[str] = set()
+    for draft in drafts(prompted, records, own_steps):
+        events = events_of(draft)
+        bills = {
+            episode: bill(
+                episode,
+                own.get(episode),
+                last_in_session.get(episode.session) is episode,
+                basis.prices,
+                basis.prefer_priced,
+                episode.span[0] if episode.span else episode.seen[0].event.seen_at,
+            )
+            for episode in draft.episodes
+        }
+        run_id = draft.name or next(name for name in _names(draft) if name not in taken)
+        row, charges = run_row(run_id, draft, bills, exited, basis)
+        row.scope = scope_of[row.anchor]
+        folded.runs.append(row)
+        folded.steps.extend(steps(run_id, draft.episodes, charges))
+        folded.run_of_event.update((event.id, run_id) for event in events)
+        taken.add(run_id)
+    _settle_the_overtaken(folded.runs)
+    return folded
+
+
+def _names(draft: Draft) -> Iterator[str]:
+    """Ids for a run that the harness did not name, drawn from its first response."""
+    first: object = None
+    if draft.episodes:
+        episode = draft.episodes[-1]
+        for facts in (episode.turns, [r.fact for r in episode.results], [i.fact for i in episode.seen]):
+            first = first or next((fact.id for fact in facts if fact.id), None)
+    if first is None:
+        event = events_of(draft)[0]
+        first = event.context.key or event.id, msgspec.json.encode(event.context.given)
+    for clash in range(10**9):
+        yield f"run-{digest(draft.session, first, clash)[:16]}"
+
+
+def _settle_the_overtaken(runs: list[RunRow]) -> None:
+    """A run with no end is over once the next one in its session has begun."""
+    sessions = defaultdict(list)
+    for run in runs:
+        if run.session_id:
+            sessions[run.session_id].append(run)
+    for session in sessions.values():
+        for run, later in pairwise(sorted(session, key=lambda run: run.placed_at)):
+            if run.stop in (None, "lost") and run.placed_at < later.placed_at >= run.last_event_at:
+                run.stop = run.stop or run.silent_stop
+                run.breaches, run.stop_inferred = run.silent_breaches, run.stop != "unknown"
+                run.settled_at = later.placed_at if run.stop == "lost" else run.last_event_at
+
+
+def _outcome(fact: Outcome, event: Event, scope: int) -> OutcomeRow:
+    own, given = event.reading.labels, event.context.given
+    deploy = own.deploy or given.deploy
+    return OutcomeRow(scope, own.ticket, fact.run_id, deploy, fact.url, fact.at, fact.status, fact.review_minutes)
+
+
+def deploys(events: list[Event], scope: int) -> set[DeployRow]:
+    return {
+        DeployRow(scope, labels.deploy, labels.agent or event.context.given.agent, fact.at, fact.note)
+        for event in events
+        for fact in event.reading.facts
+        if isinstance(fact, Deploy) and (labels := event.reading.labels).deploy and fact.at
+    }

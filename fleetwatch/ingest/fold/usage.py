@@ -1,0 +1,43 @@
+"""Arithmetic on token counts, where a kind that nobody reports stays unknown."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from fleetwatch.model.events import Usage
+
+N = TypeVar("N", int, float)
+
+
+def known_sum(amounts: Iterable[N | None]) -> N | None:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
+
+
+def whole_sum(amounts: Iterable[N | None]) -> N | None:
+    """Unknown if any part is."""
+    parts = list(amounts)
+    return None if None in parts else known_sum(parts)
+
+
+def total(usages: Iterable[Usage]) -> Usage:
+    parts = list(usages)
+    return Usage(
+        input=known_sum(part.input for part in parts),
+        cache_read=known_sum(part.cache_read for part in parts),
+        cache_write=known_sum(part.cache_write for part in parts),
+        output=known_sum(part.output for part in parts),
+        cache_write_1h=sum(part.cache_write_1h for part in parts),
+    )
+
+
+def minus(whole: Usage, part: Usage) -> Usage:
+    def left(have: int | None, used: int | None) -> int | None:
+        return None if have is None else max(have - (used or 0), 0)
+
+    return Usage(
+        input=left(whole.input, part.input),
+        cache_read=left(whole.cache_read, part.cache_read),
+        cache_write=left(whole.cache_write, part.cache_write),
+        output=left(whole.output, part.output),
+        cache_write_1h=max(whole.cache_write_1h - part.cache_write_1h, 0),
+    )

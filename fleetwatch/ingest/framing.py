@@ -1,0 +1,283 @@
+"""Cuts a file into records, whatever its name: JSON Lines, JSON documents and arrays, CSV or Parquet."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from datetime import date, timedelta
+from decimal import Decimal
+from itertools import chain
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from fleetwatch.ingest.readers.records import KNOWN_FIELDS, field_name
+
+LINE_LIMIT = 128 * 2**20  # characters in one record
+_CHUNK = 2**20
+_HEAD_LINES = 50
+_TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
+_BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
+_decoder = json.JSONDecoder(strict=False)
+
+
+class Record(NamedTuple):
+    line: int
+    body: str
+    data: object = None
+    error: str | None = None
+    unfinished: bool = False  # the file ends inside it, so its writer may not be done
+
+
+def records(stream: IO[bytes]) -> Iterator[Record]:
+    line = 0
+    try:
+        for record in _records(stream):
+            line = record.line
+            yield record
+    except EOFError:
+        yield Record(line + 1, "", unfinished=True)
+    except (gzip.BadGzipFile, zlib.error) as error:
+        yield Record(line + 1, "", error=f"the compressed data is damaged from here on: {error}")
+
+
+def _records(stream: IO[bytes]) -> Iterator[Record]:
+    buffered: io.BufferedReader[Any] = io.BufferedReader(stream, _CHUNK)
+    if buffered.peek(2)[:2] == b"\x1f\x8b":
+        buffered = io.BufferedReader(_Unzipped(buffered), _CHUNK)
+    start = buffered.peek(1024)[:1024]
+    if start.startswith(b"PAR1"):
+        yield from _parquet(buffered)
+        return
+    encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    text = io.TextIOWrapper(buffered, encoding, errors="replace")
+    head = _head(text)
+    first = "".join(head)[:4096].lstrip()
+    if re.match(r"\[\s*([{\]]|$)|\{[ \t]*\n", first) or _is_spread_out(head):
+        yield from _documents("".join(head), text)
+    elif not first.startswith("{") and (header := _csv_header(head)):
+        yield from _csv(chain(head, _lines(text)), *header)
+    else:
+        yield from _json_lines(chain(head, _lines(text)))
+
+
+class _Unzipped(io.RawIOBase):
+    """Hands over all that precedes a cut or a fault, where one large read would lose it."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        self._zipped = gzip.GzipFile(fileobj=source)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._zipped.readinto1(buffer)
+
+
+def _head(text: IO[str]) -> list[str]:
+    """Enough lines to tell the layout. Only an array may end it in the middle of a line."""
+    head = [text.readline(_CHUNK)]
+    while head[-1] and len(head) < _HEAD_LINES:
+        if not head[-1].endswith("\n"):
+            if not re.match(r"\s*\[\s*\{", "".join(head)):
+                head[-1] = _whole_line(head[-1], text)
+            break
+        if head[-1].startswith('{"') and head[-1].rstrip().endswith("}"):
+            break
+        head.append(text.readline(_CHUNK))
+    return head
+
+
+def _is_spread_out(head: list[str]) -> bool:
+    """Whether the first object starts on its first line and goes on over the next."""
+    return len(head) > 1 and head[0].startswith("{") and bool(re.match(r'\s+"', head[1]))
+
+
+def _lines(text: IO[str]) -> Iterator[str]:
+    while line := text.readline(_CHUNK):
+        yield line if line[-1] == "\n" else _whole_line(line, text)
+
+
+def _whole_line(start: str, text: IO[str]) -> str:
+    """Past the limit, the rest of the line is passed over without being held in memory."""
+    line = start + text.readline(LINE_LIMIT + 1 - len(start))
+    if len(line) > LINE_LIMIT and line[-1] != "\n":
+        while (rest := text.readline(_CHUNK)) and rest[-1] != "\n":
+            pass
+    return line
+
+
+def parse_json(body: str) -> object:
+    try:
+        return msgspec.json.decode(body)
+    except msgspec.DecodeError:
+        # Python writes NaN, and JavaScript cuts strings in the middle of a surrogate pair.
+        return _encodable(_decoder.decode(body))
+
+
+def _encodable(data: object) -> object:
+    return _decoder.decode(json.dumps(data, ensure_ascii=False).encode(errors="replace").decode())
+
+
+def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > LINE_LIMIT:
+            yield Record(number, line[:1000], error=_TOO_LONG)
+        elif body := line.strip("\ufeff\x00 \t\n"):
+            try:
+                yield Record(number, body, parse_json(body))
+            except (ValueError, RecursionError) as error:
+                if line[-1] != "\n" and body[0] == "{":
+                    yield Record(number, body, unfinished=True)
+                else:
+                    yield Record(number, body, error=_not_json(error))
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON: {error.msg.removesuffix(' at').lower()} at column {error.colno}"
+    return "the JSON is nested too deeply" if isinstance(error, RecursionError) else f"not JSON: {error}"
+
+
+def _documents(buffer: str, text: IO[str]) -> Iterator[Record]:
+    """Objects that span lines, in an array or back to back, read one at a time."""
+    line, start, more = 1, 0, True
+    while True:
+        gap = _BETWEEN_ITEMS.match(buffer, start)
+        assert gap
+        line += gap[0].count("\n")
+        start = gap.end()
+        try:
+            data, end = _decoder.raw_decode(buffer, start)
+            body = buffer[start:end]
+            yield Record(line, body, _encodable(data) if "\\ud" in body.lower() else data)
+        except (ValueError, RecursionError) as error:
+            end = _next_item(buffer, start, gap[0], getattr(error, "pos", start))
+            if end == len(buffer) and more and len(buffer) - start <= LINE_LIMIT:
+                chunk = text.read(max(_CHUNK, len(buffer) - start))
+                line -= gap[0].count("\n")
+                buffer, start, more = buffer[gap.start() :] + chunk, 0, bool(chunk)
+                continue
+            body = buffer[start:end]
+            if not body:
+                return
+            if len(body) > LINE_LIMIT:
+                yield Record(line, body[:1000], error=f"{_TOO_LONG}, or broken; the rest of the file is not read")
+                return
+            cut = end == len(buffer) and _ran_out(error)
+            yield Record(line, body.rstrip(), error=None if cut else _not_json(error), unfinished=cut)
+        line += body.count("\n")
+        start = end
+
+
+def _next_item(buffer: str, start: int, gap: str, fault: int) -> int:
+    """Where the object after a broken one begins: at the same indent, or with the same first key."""
+    if "\n" in gap or not gap:
+        opening = re.escape(gap[gap.rfind("\n") :].replace(",", "") or "\n") + r"\{"
+        found = re.compile(opening).search(buffer, start)
+    else:
+        first_key = re.escape(buffer[start : start + 40].partition(":")[0])
+        found = re.compile(rf"(?<=\}}),\s*{first_key}:").search(buffer, max(fault, start + 1))
+    return found.start() if found else len(buffer)
+
+
+def _ran_out(error: Exception) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated string") or not re.search(r"[,}\]]", error.doc[error.pos :])
+
+
+def _csv_header(head: list[str]) -> tuple[int, str] | None:
+    """The header's line and its separator. A title may stand above it."""
+    found = []
+    for number, line in enumerate(head):
+        for separator in ",;\t|":
+            cells = [cell.strip(" \"'") for cell in line[:100_000].split(separator)]
+            known = len(KNOWN_FIELDS.intersection(map(field_name, cells)))
+            if known and len(cells) > 1 and not line.lstrip().startswith("{"):
+                found.append((-known, number, separator))
+    return min(found)[1:] if found else None
+
+
+def _csv(lines: Iterator[str], header_line: int, separator: str) -> Iterator[Record]:
+    csv.field_size_limit(LINE_LIMIT)
+    taken: list[str] = []  # the lines of the row in hand
+    again: list[str] = []  # lines that a stray quote swallowed, last first
+
+    def feed() -> Iterator[str]:
+        while line := again.pop() if again else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    for _ in range(header_line):
+        next(lines)
+    header = [cell.strip() for cell in next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))]
+    names = [field_name(cell) for cell in header if cell]
+    if doubled := next((name for name in names if names.count(name) > 1), None):
+        yield Record(header_line + 1, separator.join(header), error=f"two columns are named `{doubled}`")
+        return
+    width = max(i for i, cell in enumerate(header) if cell) + 1
+    line = header_line + 2
+    while True:
+        taken.clear()
+        try:
+            cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=separator != "\t", strict=True))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            again.extend(reversed(taken[1:]))
+            del taken[1:]
+            cut = not taken[0].endswith("\n")
+            yield Record(line, taken[0], error=None if cut else f"a quote is out of place: {error}", unfinished=cut)
+        else:
+            if len(cells) < width and not taken[-1].endswith("\n"):
+                yield Record(line, "".join(taken), unfinished=True)
+            elif not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
+                pass
+            elif len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
+                yield Record(line, "".join(taken), error=f"the row has {len(cells)} cells and the header {width}")
+            else:
+                yield _row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
+        line += len(taken)
+
+
+def _parquet(stream: IO[bytes]) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = 0
+    with tempfile.TemporaryFile() as file:  # its index is at the end, which a pipe cannot seek to
+        shutil.copyfileobj(stream, file)
+        try:
+            for batch in pq.ParquetFile(file).iter_batches(batch_size=2048):
+                for row in batch.to_pylist(maps_as_pydicts="lossy"):
+                    number += 1
+                    yield _row(number, {key: _plain(value) for key, value in row.items() if value is not None})
+        except (pa.ArrowException, OSError) as error:
+            yield Record(number + 1, "", error=f"the Parquet file is damaged: {error}")
+
+
+def _plain(value: object) -> object:
+    match value:
+        case date():
+            return value.isoformat()
+        case timedelta():
+            return value.total_seconds()
+        case Decimal():
+            return float(value)
+        case bytes():
+            return value.decode(errors="replace")
+        case dict():
+            return {str(key): _plain(item) for key, item in value.items() if item is not None}
+        case list():
+            return [_plain(item) for item in value]
+    return value
+
+
+def _row(line: int, cells: dict[str, Any]) -> Record:
+    return Record(line, json.dumps(cells, ensure_ascii=False, default=str), cells)

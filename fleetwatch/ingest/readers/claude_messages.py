@@ -1,0 +1,227 @@
+"""What Claude Code's streams and transcripts share: API messages, usage and error texts."""
+
+import re
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, MOST_TOKENS, Text
+from fleetwatch.model.events import AnyFact, Marker, ModelCall, Spend, Stop, ToolCall, Usage
+from fleetwatch.model.runs import Scalar, StopReason, ToolStatus
+from fleetwatch.model.times import iso_time
+
+PRODUCT = "claude-code"
+SUBAGENT_TOOLS = {"Agent", "Task"}
+
+Tokens = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
+Amount = Annotated[float, Meta(ge=0, le=1e13)]
+
+_EDIT_TOOLS = {"Edit", "MultiEdit", "Write", "NotebookEdit"}
+# Up to 2.1.81 only its text tells a denial from a failure, and the Python SDK drops the field that does.
+_DENIAL = re.compile(
+    r"(<tool_use_error>)?(PreToolUse:\S+ hook|Hook PreToolUse:\S+ denied|Permission (to|for) (?s:.*?)denied"
+    r"|Claude requested permissions? to|The user doesn't want to (proceed|take this action)"
+    r"|File is in a directory that is denied)"
+)
+_OUT_OF_ROOM = re.compile(r"output token maximum|prompt is too long|context (window )?limit", re.IGNORECASE)
+
+
+class CacheWrites(Struct):
+    ephemeral_1h_input_tokens: Tokens | None = None
+
+
+class ApiUsage(Struct):
+    input_tokens: Tokens | None = None
+    cache_read_input_tokens: Tokens | None = None
+    cache_creation_input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    cache_creation: CacheWrites | None = None
+
+    def usage(self) -> Usage:
+        return Usage(
+            input=self.input_tokens,
+            cache_read=self.cache_read_input_tokens,
+            cache_write=self.cache_creation_input_tokens,
+            output=self.output_tokens,
+            cache_write_1h=(self.cache_creation or CacheWrites()).ephemeral_1h_input_tokens or 0,
+        )
+
+
+class ModelUsage(Struct, rename="camel"):
+    input_tokens: Tokens | None = None
+    cache_read_input_tokens: Tokens | None = None
+    cache_creation_input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    writes_1h: Tokens = msgspec.field(default=0, name="cacheCreationEphemeral1hInputTokens")
+    cost_usd: Amount | None = msgspec.field(default=None, name="costUSD")
+    cost_basis: str | None = None
+
+
+class Block(Struct):
+    type: str | None = None
+    text: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None
+    is_error: bool | None = None
+
+    @property
+    def is_request(self) -> bool:
+        # The Python SDK's blocks have no type.
+        return self.type in ("tool_use", None) and self.id is not None and self.name is not None
+
+    @property
+    def is_result(self) -> bool:
+        return self.type in ("tool_result", None) and self.tool_use_id is not None
+
+
+class Message(Struct):
+    content: str | list[Block] = ""
+    id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    usage: ApiUsage | None = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block("text", self.content)] if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        return "\n".join(block.text for block in self.blocks if block.text)
+
+
+def time_of(text: str | None) -> datetime | None:
+    try:
+        return iso_time(text) if text else None
+    except ValueError:
+        raise ValueError(f"timestamp {text[:40] if text else ''!r} is not an ISO time") from None
+
+
+def spend_by_model(models: dict[str, ModelUsage], some_unknown: bool | None = None) -> dict[str, Spend]:
+    """The CLI prices a model that it does not know as its default one. 2.1.81 does not say when."""
+    spend = {}
+    for name, used in models.items():
+        if used.cost_basis is not None:
+            guessed = used.cost_basis == "unknown"
+        elif all("claude" in other.lower() for other in models):
+            guessed = bool(some_unknown)
+        else:
+            guessed = some_unknown is not False and "claude" not in name.lower()
+        usage = Usage(
+            input=used.input_tokens,
+            cache_read=used.cache_read_input_tokens,
+            cache_write=used.cache_creation_input_tokens,
+            output=used.output_tokens,
+            cache_write_1h=used.writes_1h,
+        )
+        spend[name] = Spend(usage=usage, cost_usd=used.cost_usd, guessed=guessed)
+    return spend
+
+
+def error_reason(text: str, finish: str | None) -> StopReason:
+    if finish == "refusal":
+        return "refusal"
+    return "max_tokens" if _OUT_OF_ROOM.search(text[:DETAIL_CHARS]) else "error"
+
+
+def marker(kind: str, line: str | None, at: datetime | None, by: str | None, **fields: Scalar | None) -> Marker:
+    stated = {key: value for key, value in fields.items() if value is not None}
+    return Marker(kind=kind, id=line, at=at, subagent=by, fields=stated)
+
+
+def assistant_facts(
+    message: Message,
+    at: datetime | None,
+    subagent: str | None,
+    request_id: str | None,
+    *,
+    partial: bool,
+    failed: bool,
+) -> Iterator[AnyFact]:
+    if message.model == "<synthetic>":
+        # Written by the CLI, not a model. A refusal's reuses the request id of the paid call before it.
+        if failed or message.text.startswith("API Error"):
+            reason = error_reason(message.text, message.stop_reason)
+            yield Stop(id=message.id, at=at, subagent=subagent, reason=reason, detail=message.text[:DETAIL_CHARS])
+        return
+    call_id = message.id or request_id
+    yield ModelCall(
+        id=call_id,
+        at=at,
+        subagent=subagent,
+        request_id=request_id,
+        model=message.model,
+        usage=message.usage.usage() if message.usage else None,
+        partial=partial,
+        finish=message.stop_reason,
+        has_text=any(block.text for block in message.blocks),
+    )
+    for block in message.blocks:
+        if block.is_request:
+            yield ToolCall(
+                id=block.id,
+                at=at,
+                subagent=subagent,
+                name=block.name,
+                call_id=call_id,
+                edits=_edited_file(block),
+                delegates=block.name in SUBAGENT_TOOLS,
+            )
+
+
+def user_facts(
+    message: Message,
+    line: str | None,
+    at: datetime | None,
+    subagent: str | None,
+    detail: object,
+    rejected: Collection[str | None] | None,
+) -> Iterator[AnyFact]:
+    """`rejected` holds the denied calls where the line says which they are; None leaves it to their text."""
+    # A subagent's total describes its last call alone, the one that never reaches the stream.
+    last_call = detail.get("totalTokens") if isinstance(detail, dict) else None
+    unlisted = last_call if isinstance(last_call, int) and 0 <= last_call <= MOST_TOKENS else 0
+    for block in message.blocks:
+        if block.is_result:
+            status = _status(block, rejected)
+            yield ToolCall(id=block.tool_use_id, at=at, subagent=subagent, status=status, unlisted_tokens=unlisted)
+    if message.text.startswith("[Request interrupted"):
+        yield Stop(id=line, at=at, subagent=subagent, reason="interrupted", detail=message.text[:DETAIL_CHARS])
+
+
+def message_texts(message: Message, line: str | None, from_model: bool) -> Iterator[Text]:
+    if message.text:
+        yield Text(message.id, output=message.text) if from_model else Text(line, input=message.text)
+    for block in message.blocks:
+        if block.is_request:
+            yield Text(block.id, input=msgspec.json.encode(block.input).decode())
+        elif block.is_result:
+            yield Text(block.tool_use_id, output=_result_text(block.content))
+
+
+def _edited_file(block: Block) -> str | None:
+    if block.name in _EDIT_TOOLS and isinstance(block.input, dict):
+        path = block.input.get("file_path") or block.input.get("notebook_path")
+        return path if isinstance(path, str) else None
+    return None
+
+
+def _status(block: Block, rejected: Collection[str | None] | None) -> ToolStatus:
+    if not block.is_error:
+        return "ok"
+    if rejected is not None:
+        return "denied" if block.tool_use_id in rejected else "error"
+    return "denied" if _DENIAL.match(_result_text(block.content)[:20_000]) else "error"
+
+
+def _result_text(content: object) -> str:
+    if isinstance(content, list):
+        parts = (part.get("text") or f"[{part.get('type')}]" for part in content if isinstance(part, dict))
+        return "\n".join(map(str, parts))
+    return "" if content is None else str(content)

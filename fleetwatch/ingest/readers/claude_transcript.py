@@ -1,0 +1,174 @@
+"""Claude Code's session transcripts, with their subagent and side-call files."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from fleetwatch.ingest.readers import claude_messages as claude
+from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Message, ModelUsage, Tokens
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.model.events import AnyFact, Caps, Exit, ModelCall, Prompt, Reading, Stop, Totals
+from fleetwatch.model.runs import Limits
+from fleetwatch.model.times import EARLIEST
+
+_WITH_FACTS = ("user", "assistant", "system", "attachment", "cost-state")
+_ATTACHMENTS = ("budget_usd", "max_turns_reached", "model_call", "hook_stopped_continuation")
+_COMMAND = ("<command-name>", "<command-message>", "<bash-input>")
+_NOT_TYPED = ("<local-command-", "<bash-std", "<task-notification>", "[Request interrupted")
+# Before 2.1 nearly every line has a null stop reason, so there it does not mark a placeholder count.
+_BEFORE_2_1 = re.compile(r"[01]\.|2\.0\.")
+
+
+class Answer(Struct):
+    requestId: str | None = None
+    usage: ApiUsage | None = None
+
+
+class Attachment(Struct, rename="camel"):
+    type: str
+    remaining: float | None = None
+    max_turns: Tokens | None = None
+    came: Answer | None = None
+    message: Any = None
+
+
+class Decision(Struct):
+    decision: str | None = None
+
+
+class Compaction(Struct, rename="camel"):
+    trigger: str | None = None
+    pre_tokens: Tokens | None = None
+
+
+class Line(Struct, rename="camel"):
+    type: str
+    subtype: str | None = None
+    uuid: str | None = None
+    timestamp: str | None = None
+    version: str | None = None
+    cwd: str | None = None
+    is_sidechain: bool | None = None
+    agent_id: str | None = None
+    request_id: str | None = None
+    request_session_id: str | None = None
+    message: Message | None = None
+    attachment: Attachment | None = None
+    is_meta: bool | None = None
+    is_compact_summary: bool | None = None
+    is_api_error_message: bool | None = None
+    turn_origin: str | None = None
+    tool_use_result: Any = None
+    tool_call_ended: str | None = None
+    tool_denial_kind: str | None = None
+    permission_decision: Decision | None = None
+    compact_metadata: Compaction | None = None
+    error: Any = None
+    total_cost: Amount | None = field(default=None, name="totalCostUSD")
+    model_usage: dict[str, ModelUsage] = {}
+    has_unknown_model_cost: bool | None = None
+    start_time: Annotated[float, Meta(ge=0, le=1e14)] | None = None
+
+
+def matches(record: Json) -> bool:
+    if record.get("type") in ("summary", "file-history-snapshot"):
+        return "leafUuid" in record or "snapshot" in record
+    if "agentType" in record and "description" in record:  # a subagent's .meta.json
+        return True
+    return "sessionId" in record and isinstance(record.get("type"), str) and record["type"] != "run"
+
+
+def read(record: Json) -> Reading:
+    session = msgspec.convert(record.get("sessionId"), str | None)
+    attachment = record.get("attachment")
+    silent = isinstance(attachment, dict) and attachment.get("type") not in _ATTACHMENTS
+    if silent or record.get("type") not in _WITH_FACTS:
+        return Reading(session=session)
+    line = msgspec.convert(record, Line)
+    owner = line.request_session_id if line.request_session_id != session else None
+    return Reading(facts=list(_facts(line)), session=session, copied_from=owner, product=claude.PRODUCT)
+
+
+def _facts(line: Line) -> Iterator[AnyFact]:
+    at = claude.time_of(line.timestamp)
+    subagent = (line.agent_id or "subagent") if line.is_sidechain else None
+    match line:
+        case Line(type="assistant", message=Message() as message):
+            partial = message.stop_reason is None and not _BEFORE_2_1.match(line.version or "0.")
+            failed = bool(line.is_api_error_message)
+            yield from claude.assistant_facts(message, at, subagent, line.request_id, partial=partial, failed=failed)
+        case Line(type="user", tool_call_ended="end_unknown"):
+            # Written by the next process, long after; the call itself never got a result.
+            yield Stop(id=line.uuid, at=at, subagent=subagent, reason="lost")
+        case Line(type="user", message=Message() as message):
+            yield from claude.user_facts(message, line.uuid, at, subagent, line.tool_use_result, _rejected(line))
+            if not subagent and _is_typed(line, message):
+                yield Prompt(id=line.uuid, at=at, cwd=line.cwd, command=message.text.lstrip().startswith(_COMMAND))
+        case Line(type="user" | "assistant"):
+            raise ValueError(f"a line of type {line.type} needs a `message`")
+        case Line(subtype="compact_boundary"):
+            done = line.compact_metadata or Compaction()
+            yield claude.marker("compaction", line.uuid, at, subagent, trigger=done.trigger, tokens=done.pre_tokens)
+        case Line(subtype="api_error"):
+            status = line.error.get("status") if isinstance(line.error, dict) else None
+            yield claude.marker("retry", line.uuid, at, subagent, status=status and str(status))
+        case Line(attachment=Attachment() as attachment):
+            yield from _attachment_facts(attachment, line.uuid, at, subagent)
+        case Line(type="cost-state"):
+            models = claude.spend_by_model(line.model_usage, line.has_unknown_model_cost)
+            chain = EARLIEST + timedelta(milliseconds=line.start_time) if line.start_time else None
+            yield Exit(running=Totals(models=models, cost_usd=line.total_cost), chain=chain)
+
+
+def _attachment_facts(
+    attachment: Attachment, line: str | None, at: datetime | None, subagent: str | None
+) -> Iterator[AnyFact]:
+    match attachment:
+        case Attachment(came=Answer(usage=ApiUsage() as usage) as came):
+            yield ModelCall(id=came.requestId or line, request_id=came.requestId, at=at, usage=usage.usage(), side=True)
+        case _ if subagent:
+            pass
+        case Attachment(type="budget_usd", remaining=float(remaining)) if remaining > 0:
+            # The limit is per process, so a later prompt has what the earlier ones left.
+            yield Caps(id=line, at=at, limits=Limits(max_budget_usd=remaining))
+        case Attachment(type="max_turns_reached"):
+            yield Caps(id=line, at=at, limits=Limits(max_turns=attachment.max_turns))
+            yield Stop(id=line, at=at, reason="max_turns", detail=attachment.type)
+        case Attachment(type="hook_stopped_continuation"):
+            yield Stop(
+                id=line,
+                at=at,
+                reason="blocked",
+                detail=str(attachment.message or attachment.type)[:DETAIL_CHARS],
+            )
+
+
+def _rejected(line: Line) -> list[str | None] | None:
+    if line.permission_decision is None and line.tool_denial_kind != "interrupted":
+        return None
+    denied = line.permission_decision is not None and line.permission_decision.decision == "reject"
+    return [block.tool_use_id for block in line.message.blocks] if denied and line.message else []
+
+
+def _is_typed(line: Line, message: Message) -> bool:
+    """Whether a person or a harness wrote this user line, and not the CLI."""
+    return not (
+        line.is_meta
+        or line.is_compact_summary
+        or line.turn_origin == "task_notification"
+        or any(block.is_result for block in message.blocks)
+        or message.text.lstrip().startswith(_NOT_TYPED)
+    )
+
+
+def texts(record: Json) -> Iterator[Text]:
+    if record.get("type") in ("user", "assistant"):
+        line = msgspec.convert(record, Line)
+        yield from claude.message_texts(line.message or Message(), line.uuid, line.type == "assistant")
+
+
+FORMAT = Format("claude-transcript", matches, read, texts, inherits_session=True)

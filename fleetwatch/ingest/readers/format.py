@@ -1,0 +1,28 @@
+"""What a log format provides."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from fleetwatch.model.events import Reading
+
+Json = dict[str, Any]
+
+# Above any real count, and low enough that sums over a fleet stay inside 64 bits.
+MOST_TOKENS = 10**12
+DETAIL_CHARS = 300
+
+
+class Text(NamedTuple):
+    """The words of one step, read from its source record when someone looks at it."""
+
+    step_id: str | None  # None where the record is one step and nothing else
+    input: str | None = None
+    output: str | None = None
+
+
+class Format(NamedTuple):
+    name: str  # stored with each event
+    matches: Callable[[Json], bool]
+    read: Callable[[Json], Reading]  # raises ValueError, with the cause, for a bad record
+    texts: Callable[[Json], Iterable[Text]]
+    inherits_session: bool = False  # a record with no session belongs to that of the lines before it

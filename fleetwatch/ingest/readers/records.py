@@ -1,0 +1,252 @@
+"""Our own records, for any harness: runs, steps, markers, outcomes and deploys. See docs/records.md."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, TypeVar, get_args
+
+from fleetwatch.ingest.readers import values
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
+from fleetwatch.model.events import (
+    AnyFact,
+    Declared,
+    Deploy,
+    Labels,
+    Marker,
+    ModelCall,
+    Outcome,
+    Reading,
+    ToolCall,
+    Usage,
+)
+from fleetwatch.model.runs import BREACHES, OutcomeStatus, Review, Scalar, Tests, ToolStatus
+
+T = TypeVar("T")
+
+MOST_LABELS = 200
+LABEL_CHARS = 1000
+
+
+def _choices(kind: object, **synonyms: str) -> Callable[[object], Any]:
+    return values.one_of({**{word: word for word in get_args(kind)}, **synonyms})
+
+
+_COUNTS = "turns subagent_turns tool_calls tool_errors denials max_turns max_tokens"
+_TOKENS = "input_tokens cache_read_tokens cache_write_tokens output_tokens"
+_RUN_FIELDS: dict[str, Callable[[object], Any]] = {
+    **dict.fromkeys(f"{_COUNTS} {_TOKENS}".split(), values.count),
+    **dict.fromkeys(("cost_usd", "subagent_cost_usd", "max_budget_usd"), values.amount),
+    **dict.fromkeys(("duration_s", "deadline_s"), values.seconds),
+    **dict.fromkeys(("at", "started_at", "ended_at"), values.time),
+    **dict.fromkeys(("scope", "files_changed", "files_outside_scope"), values.names),
+    "breaches": lambda value: [values.one_of({kind: kind for kind in BREACHES})(b) for b in values.names(value)],
+    "stop_inferred": values.flag,
+    "tests": _choices(Tests, true="passed", false="failed", fail="failed", **{"pass": "passed"}),
+    "review": _choices(Review),
+}
+# Keys of `runs --json` that are worked out again, so that its output loads back without stray labels.
+_DERIVED = "succeeded findings priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
+_IDS = {"run_id", "session_id", "ticket_id"}
+KNOWN_FIELDS = {*_RUN_FIELDS, *_IDS, "stop_reason", "agent", "deploy", "tenant", "model"}
+_TELLING = {"stop_reason", "turns", "cost_usd", "started_at", "ended_at", "agent", "deploy"}
+_EDIT_TOOLS = {"edit", "multiedit", "write", "notebookedit", "edit_file", "write_file", "create_file"}
+_tool_status = _choices(ToolStatus, success="ok", failed="error")
+_outcome_status = _choices(OutcomeStatus, merged="shipped")
+
+
+@lru_cache(maxsize=4096)
+def field_name(written: str) -> str:
+    return values.word(written)
+
+
+class Fields:
+    """A record whose fields are taken one by one. What is left at the end are its labels."""
+
+    def __init__(self, record: Json) -> None:
+        self._left = {field_name(key): (key.strip(), value) for key, value in record.items()}
+
+    def take(self, key: str, parse: Callable[[object], T]) -> T | None:
+        _, value = self._left.pop(key, (key, None))
+        # "None" and "NA" are fair names, but in place of a figure they mean that there is none.
+        if values.is_missing(value) and not (parse is values.name and isinstance(value, str) and value.strip()):
+            return None
+        try:
+            return parse(value)
+        except ValueError as expected:
+            raise ValueError(f"`{key}` is {values.text(value)[:60]!r}; expected {expected}") from None
+
+    def need(self, key: str, parse: Callable[[object], T], kind: str) -> T:
+        if (value := self.take(key, parse)) is None:
+            raise ValueError(f"{kind} needs `{key}`")
+        return value
+
+    def rest(self) -> dict[str, object]:
+        stated = {**(self.take("labels", _mapping) or {}), **dict(self._left.values())}
+        self._left = {}
+        if len(stated) > MOST_LABELS:
+            raise ValueError(f"the record has {len(stated)} labels; the limit is {MOST_LABELS}")
+        return {key: value for key, value in stated.items() if key and _has_value(value)}
+
+
+def _has_value(value: object) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else not values.is_missing(value)
+
+
+def _mapping(value: object) -> Json:
+    parsed = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+    if not isinstance(parsed, dict):
+        raise ValueError("an object of names and values")
+    return parsed
+
+
+def matches(record: Json) -> bool:
+    keys = {field_name(key): value for key, value in record.items()}
+    if not values.is_missing(kind := keys.get("type")):
+        return values.word(kind) in _READERS or "run_id" in keys
+    if "messages" in keys or "history" in keys:  # another agent's whole log, which only shares a key with ours
+        return False
+    return not _IDS.isdisjoint(keys) or len(_TELLING.intersection(keys)) > 1
+
+
+def read(record: Json) -> Reading:
+    if KNOWN_FIELDS.isdisjoint(map(field_name, record)):
+        raise ValueError("the record has none of the format's fields, such as `run_id`")
+    fields = Fields(record)
+    stated = {field_name(key) for key, value in record.items() if not values.is_missing(value)}
+    reader = fields.take("type", _reader) or (_outcome if "status" in stated else _run)
+    run, session = fields.take("run_id", values.name), fields.take("session_id", values.name)
+    agent, deploy, tenant, ticket = (fields.take(k, values.name) for k in ("agent", "deploy", "tenant", "ticket_id"))
+    fact = reader(fields, run)
+    match fact:
+        case Outcome():
+            if not (ticket or run):
+                raise ValueError("an outcome needs `ticket_id` or `run_id`")
+            run = session = None
+        case Deploy():
+            if not deploy:
+                raise ValueError("a deploy needs `deploy`")
+            run = session = None
+        case ModelCall() | ToolCall() | Marker() if not (run or session):
+            raise ValueError("a step needs `run_id`")
+    other = {key: values.text(value)[:LABEL_CHARS] for key, value in fields.rest().items()}
+    labels = Labels(agent=agent, deploy=deploy, tenant=tenant, ticket=ticket, other=other)
+    return Reading(facts=[fact], run=run, session=session, labels=labels)
+
+
+def _run(fields: Fields, run: str | None) -> Declared:
+    stated = {key: fields.take(key, parse) for key, parse in _RUN_FIELDS.items()}
+    started, ended = stated["started_at"], stated["ended_at"]
+    if started and ended and ended < started:
+        raise ValueError("`ended_at` is before `started_at`")
+    words, detail = fields.take("stop_reason", values.text), fields.take("stop_detail", values.text)
+    reason = stop_reason(words) if words else None
+    if words and values.word(words) in TOKEN_BUDGET_WORDS:
+        stated["breaches"] = [*(stated["breaches"] or ()), "tokens"]
+    source = fields.take("cost_source", values.word)
+    for key in _DERIVED.split():
+        fields.take(key, values.text)
+    own_words = detail or (words if words != reason else None)
+    return Declared(
+        id=run,
+        stop_reason=reason,
+        stop_detail=own_words and own_words[:DETAIL_CHARS],
+        model=fields.take("model", values.name),
+        cost_source="priced" if source == "priced" else "partial" if source == "partial" else None,
+        **stated,
+    )
+
+
+def _step(fields: Fields) -> dict[str, Any]:
+    subagent = fields.take("subagent", values.text)
+    return {
+        "id": fields.take("id", values.name),
+        "at": fields.take("at", values.time),
+        "subagent": None if subagent and subagent.lower() == "false" else subagent,
+        "worker": fields.take("worker", values.name),
+    }
+
+
+def _model_call(fields: Fields, run: str | None) -> ModelCall:
+    uncached, read, written, output = (fields.take(key, values.count) for key in _TOKENS.split())
+    for_an_hour = fields.take("cache_write_1h_tokens", values.count) or 0
+    if for_an_hour > (written or 0):
+        raise ValueError("`cache_write_1h_tokens` is a part of `cache_write_tokens`, and cannot exceed it")
+    usage = Usage(input=uncached, cache_read=read, cache_write=written, output=output, cache_write_1h=for_an_hour)
+    for key in ("input", "output"):
+        fields.take(key, values.text)
+    return ModelCall(
+        **_step(fields),
+        model=fields.take("model", values.name),
+        usage=None if usage == Usage() else usage,
+        cost_usd=fields.take("cost_usd", values.amount),
+        duration_s=fields.take("duration_s", values.seconds),
+        side=bool(fields.take("side_call", values.flag)),
+    )
+
+
+def _tool_call(fields: Fields, run: str | None) -> ToolCall:
+    name = fields.take("name", values.name) or "tool"
+    given, _ = fields.take("input", values.text), fields.take("output", values.text)
+    return ToolCall(
+        **_step(fields),
+        name=name,
+        status=fields.take("status", _tool_status),
+        edits=_edited_file(given) if given and name.lower() in _EDIT_TOOLS else None,
+        duration_s=fields.take("duration_s", values.seconds),
+    )
+
+
+def _edited_file(given: str) -> str | None:
+    try:
+        arguments = _mapping(given)
+    except ValueError:
+        return None
+    paths = (arguments.get(key) for key in ("file_path", "notebook_path", "path"))
+    return next((path for path in paths if isinstance(path, str)), None)
+
+
+def _marker(fields: Fields, run: str | None) -> Marker:
+    step, kind = _step(fields), fields.need("kind", values.word, "a marker")
+    typed: dict[str, Scalar | None] = {key: fields.take(key, values.flag) for key in ("hit", "granted", "canned")}
+    if kind == "cache" and typed["hit"] is None:
+        raise ValueError("a cache marker needs `hit`")
+    rest = {key: values.text(value)[:LABEL_CHARS] for key, value in fields.rest().items()}
+    return Marker(**step, kind=kind, fields={**rest, **{k: v for k, v in typed.items() if v is not None}})
+
+
+def _outcome(fields: Fields, run: str | None) -> Outcome:
+    return Outcome(
+        status=fields.need("status", _outcome_status, "an outcome"),
+        at=fields.take("at", values.time),
+        run_id=run,
+        url=fields.take("url", values.name),
+        review_minutes=fields.take("review_minutes", values.amount),
+    )
+
+
+def _deploy(fields: Fields, run: str | None) -> Deploy:
+    note = fields.take("note", values.text)
+    return Deploy(at=fields.need("at", values.time, "a deploy"), note=note and note[:LABEL_CHARS])
+
+
+_READERS: dict[str, Callable[[Fields, str | None], AnyFact]] = {
+    "run": _run,
+    "model_call": _model_call,
+    "tool_call": _tool_call,
+    "marker": _marker,
+    "outcome": _outcome,
+    "deploy": _deploy,
+}
+
+
+def _reader(value: object) -> Callable[[Fields, str | None], AnyFact]:
+    return _READERS[values.one_of({kind: kind for kind in _READERS})(value)]
+
+
+def texts(record: Json) -> Iterator[Text]:
+    fields = Fields(record)
+    yield Text(None, fields.take("input", values.text), fields.take("output", values.text))
+
+
+FORMAT = Format("records", matches, read, texts)
