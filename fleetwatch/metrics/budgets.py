@@ -1,0 +1,29 @@
+"""Runs that hit or passed a limit."""
+
+from fleetwatch.metrics.metric import Metric, Share
+
+# With no stop reason and no limit, a source cannot tell a breach from none.
+_TOLD = """settled and (stop_reason <> 'unknown' or len(breaches) > 0
+    or coalesce(max_turns, max_tokens, max_budget_usd, deadline_s) is not null)"""
+
+METRICS: list[Metric] = [
+    Share(
+        "budget_breach_rate",
+        "Budget breaches",
+        "Settled runs that were stopped by, or went past, a turn, token, cost or time limit.",
+        of="len(breaches) > 0",
+        among=_TOLD,
+        worse="higher",
+    ),
+    *(
+        Share(
+            f"{kind}_breach_rate",
+            f"{noun.capitalize()} breaches",
+            f"Settled runs that were stopped by, or went past, their {noun} limit.",
+            of=f"list_contains(breaches, '{kind}')",
+            among=_TOLD,
+            worse="higher",
+        )
+        for kind, noun in (("turns", "turn"), ("tokens", "token"), ("cost", "cost"), ("time", "time"))
+    ),
+]

@@ -1,0 +1,49 @@
+"""What runs cost."""
+
+from fleetwatch.metrics.metric import Count, Metric, Ratio, Total, percentiles
+
+METRICS: list[Metric] = [
+    *percentiles("cost", "Cost per run", "the cost of a settled run.", of="cost_usd", among="settled", unit="usd"),
+    Total(
+        "cost_usd",
+        "Spend",
+        "All spend, on failed and running runs too.",
+        of="cost_usd",
+        unit="usd",
+        worse="higher",
+    ),
+    Total(
+        "pending_cost_usd",
+        "Pending spend",
+        "The part of spend that is on tickets still open.",
+        of="cost_usd",
+        among="ticket_status = 'open'",
+        unit="usd",
+    ),
+    Total(
+        "unattributed_cost_usd",
+        "Unattributed spend",
+        "The part of spend that is on runs with no ticket.",
+        of="cost_usd",
+        among="ticket_id is null",
+        unit="usd",
+        worse="higher",
+    ),
+    Ratio(
+        "subagent_cost_share",
+        "Subagents' share",
+        "Subagents' part of spend, over runs whose source tells it.",
+        of="subagent_cost_usd",
+        per="cost_usd",
+        among="subagent_cost_usd is not null and cost_usd is not null",
+        unit="share",
+        opens="subagent_cost_usd > 0",
+    ),
+    Count(
+        "unpriced_runs",
+        "Unpriced runs",
+        "Runs whose cost is unknown or only partly known, so that spend is too low.",
+        of="cost_source in ('unknown', 'partial')",
+        worse="higher",
+    ),
+]

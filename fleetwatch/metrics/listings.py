@@ -1,0 +1,86 @@
+"""Runs, tickets and steps as lists."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Literal
+
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.runs import Run, ShownStep, Ticket
+from fleetwatch.store.database import Database
+from fleetwatch.store.derived import RESOLVED_OUTCOMES
+
+Order = Literal["oldest", "newest", "dearest", "longest"]
+
+_ORDERS: dict[Order, str] = {
+    "oldest": "placed_at",
+    "newest": "placed_at desc",
+    "dearest": "cost_usd desc nulls last",
+    "longest": "turns desc nulls last",
+}
+_RUN_COLUMNS = ", ".join(name for name in Run.__struct_fields__ if name != "findings")
+_CLOCK_SKEW = timedelta(minutes=5)
+_SHORTEST_PREFIX = 4
+
+
+def runs(db: Database, selection: Selection, order: Order = "oldest", limit: int | None = None) -> list[Run]:
+    most = "" if limit is None else f"limit {int(limit)}"
+    sql = f"select {_RUN_COLUMNS} from {selection.sql} order by {_ORDERS[order]}, run_id {most}"
+    return db.structs(Run, sql, selection.params)
+
+
+def tickets(db: Database, selection: Selection) -> list[Ticket]:
+    """Each ticket's figures are over its selected runs. A sum with an unknown part is unknown."""
+    sums = ", ".join(
+        f"case when count({column}) = count(*) then round(sum({column}), 9) end as {column}"
+        for column in ("turns", "cost_usd", "subagent_cost_usd")
+    )
+    sql = f"""
+        select * from (
+            select ticket_id, count(*) as runs, min(placed_at) as first_at, {sums},
+                case when bool_or(ticket_status = 'shipped') then 'shipped'
+                    else arg_max(ticket_status, placed_at) end as status
+            from {selection.sql} where ticket_id is not null group by ticket_id
+        ) left join (
+            select ticket_id, sum(minutes) as review_minutes from (
+                select ticket_id, max(review_minutes) as minutes from {RESOLVED_OUTCOMES} o
+                where deploy is null or (ticket_id, deploy) in (select ticket_id, deploy from {selection.sql})
+                group by ticket_id, deploy, url, status, case when url is null then "at" end
+            ) group by ticket_id
+        ) using (ticket_id)
+        order by first_at, ticket_id
+    """
+    return db.structs(Ticket, sql, selection.params)
+
+
+def steps(db: Database, run_ids: Sequence[str]) -> list[ShownStep]:
+    sql = """select * replace (event_ids::varchar[] as event_ids) from step_rows
+        where run_id in (select unnest($ids::varchar[]))"""
+    place = {run_id: number for number, run_id in enumerate(run_ids)}
+    return sorted(db.structs(ShownStep, sql, {"ids": list(run_ids)}), key=lambda s: (place[s.run_id], s.seq))
+
+
+def named(db: Database, name: str) -> list[tuple[str, str]]:
+    """The columns and ids that a name stands for: a run, a session or a ticket, whole or by its start."""
+    alias = db.value("select run_id from run_aliases where alias = $name", {"name": name})
+    params = {"name": name, "run": alias or name}
+    for column, value in (("run_id", "$run"), ("session_id", "$name"), ("ticket_id", "$name")):
+        if found := db.value(f"select {column} from run_rows where {column} = {value} limit 1", params):
+            return [(column, found)]
+    starting = "select distinct '{0}', {0} from run_rows where starts_with({0}, $name)"
+    sql = f"{starting.format('run_id')} union all {starting.format('session_id')} order by 2 limit 6"
+    return db.rows(sql, params) if len(name) >= _SHORTEST_PREFIX else []
+
+
+def last_event_at(db: Database, now: datetime) -> datetime | None:
+    """A record dated in the future does not make the data look fresh."""
+    sql = "select max(last_event_at) from run_rows where last_event_at <= $latest"
+    latest: datetime | None = db.value(sql, {"latest": now + _CLOCK_SKEW})
+    return latest
+
+
+def label_keys(db: Database) -> list[str]:
+    return db.column("select distinct unnest(map_keys(labels)) from run_rows order by 1")
+
+
+def unpriced_models(db: Database, selection: Selection) -> list[str]:
+    return db.column(f"select distinct unnest(unpriced_models) from {selection.sql} order by 1", selection.params)

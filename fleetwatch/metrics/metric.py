@@ -1,0 +1,153 @@
+"""The kinds of metric. Each gives SQL aggregates over runs or tickets, and makes a Measure of their values."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from fleetwatch.display import Unit
+from fleetwatch.metrics import intervals
+from fleetwatch.model.figures import Measure
+
+
+@dataclass(frozen=True)
+class Metric:
+    key: str
+    title: str
+    meaning: str
+    _: KW_ONLY
+    of: str  # SQL over one row
+    among: str = "true"  # the rows that can tell
+    unit: Unit = "count"
+    worse: Literal["higher", "lower"] | None = None
+    rows: Literal["runs", "tickets"] = "runs"
+    opens: str | None = None  # the runs behind it, where `of` and `among` do not say
+
+    @property
+    def behind(self) -> str:
+        return self.opens or f"({self.among}) and ({self.of}) is not null"
+
+    def aggregates(self) -> list[str]:
+        raise NotImplementedError
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Count(Metric):
+    @property
+    def behind(self) -> str:
+        return self.opens or f"({self.among}) and ({self.of})"
+
+    def aggregates(self) -> list[str]:
+        return [
+            f"count(case when ({self.among}) and ({self.of}) then 1 end)",
+            f"count(case when {self.among} then 1 end)",
+        ]
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        return Measure(*values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share(Count):
+    unit: Unit = "share"
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        hits, n = values
+        return Measure(hits / n, n, *intervals.wilson(hits / n, n)) if n else Measure(None, 0)
+
+
+@dataclass(frozen=True)
+class Total(Metric):
+    """Zero over no rows, and unknown over rows of which none can tell."""
+
+    def aggregates(self) -> list[str]:
+        amount = f"case when {self.among} then {self.of} end"
+        return [f"sum({amount})", f"count({amount})", f"count(case when {self.among} then 1 end)"]
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        total, n, rows = values
+        return Measure(total and round(total, 9), n) if rows else Measure(0.0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Percentile(Metric):
+    q: float
+
+    def aggregates(self) -> list[str]:
+        amount = f"case when {self.among} then {self.of} end"
+        n, ranked = f"count({amount})", f"list_sort(list({amount}))"
+        # The order statistics that hold the true percentile 95% of the time, whatever the distribution.
+        reach = f"{intervals.Z} * sqrt({n} * {self.q} * (1 - {self.q}))"
+        place = f"1 + ({n} - 1) * {self.q}"
+        ranks = (
+            f"floor({place})",
+            f"ceil({place})",
+            f"floor({n} * {self.q} + 0.5 - {reach})",
+            f"ceil({n} * {self.q} + 0.5 + {reach})",
+        )
+        return [n, *(f"{ranked}[greatest({rank}, 0)::bigint]" for rank in ranks)]
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        n, below, above, low, high = values
+        if not n:
+            return Measure(None, 0)
+        return Measure(round(below + (above - below) * ((n - 1) * self.q % 1), 9), n, low, high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ratio(Metric):
+    """A ratio of sums. Its interval takes rows as the independent units, not tokens or tool calls."""
+
+    per: str
+    n_is_divisor: bool = False
+
+    def aggregates(self) -> list[str]:
+        top, bottom = (f"(case when {self.among} then {part} end)::double" for part in (self.of, self.per))
+        sums = (top, bottom, f"{top} * {top}", f"{top} * {bottom}", f"{bottom} * {bottom}")
+        return [f"count(case when {self.among} then 1 end)", *(f"sum({part})" for part in sums)]
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        rows, top, bottom, *squares = values
+        n = int(bottom or 0) if self.n_is_divisor else rows
+        if top is None or not bottom:
+            return Measure(None, n)
+        ratio = top / bottom
+        variance = intervals.ratio_variance(rows, top, bottom, *(square or 0 for square in squares))
+        if self.unit == "share" and ratio <= 1:
+            effective = ratio * (1 - ratio) / variance if variance and 0 < ratio < 1 else rows
+            return Measure(ratio, n, *intervals.wilson(ratio, effective))
+        return (
+            Measure(ratio, n, *intervals.positive_ratio(ratio, variance, rows))
+            if variance and ratio
+            else Measure(ratio, n)
+        )
+
+
+def percentiles(
+    key: str,
+    title: str,
+    meaning: str,
+    *,
+    of: str,
+    among: str,
+    unit: Unit,
+    rows: Literal["runs", "tickets"] = "runs",
+    opens: str | None = None,
+) -> list[Metric]:
+    return [
+        Percentile(
+            f"{key}_p{p}",
+            f"{title}, p{p}",
+            f"{name} of {meaning}",
+            of=of,
+            among=among,
+            unit=unit,
+            worse="higher",
+            rows=rows,
+            opens=opens,
+            q=p / 100,
+        )
+        for p, name in ((50, "The median"), (90, "The 90th percentile"))
+    ]

@@ -1,0 +1,112 @@
+"""A set of runs as seen at a given time. Text from users and traces reaches SQL only as parameters."""
+
+from datetime import datetime, timedelta
+from typing import Self
+
+from fleetwatch.config import Settings, suggestion
+from fleetwatch.metrics import metric_named
+from fleetwatch.model.control import Scope
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import STOP_REASONS
+from fleetwatch.model.times import duration, moment
+from fleetwatch.store.store import Store
+
+COLUMNS = {
+    **{
+        name: name for name in ("agent", "deploy", "tenant", "model", "stop_reason", "tests", "review", "ticket_status")
+    },
+    **{name: f"{name.removesuffix('_id')}_id" for name in ("ticket", "ticket_id", "session", "session_id")},
+    "hour": "strftime(placed_at, '%Y-%m-%dT%H:00:00Z')",
+    "day": "strftime(placed_at, '%Y-%m-%d')",
+    "week": "strftime(date_trunc('week', placed_at), '%Y-%m-%d')",
+}
+
+# `running`, `lost` and `abandoned` depend on the time of asking, so they are derived here and never stored.
+_RUNS = """(
+    select *,
+        stop_reason <> 'running' as settled,
+        case when stop_reason not in ('running', 'unknown') then stop_reason = 'completed'
+            and len(breaches) = 0 and tests is distinct from 'failed' and not canned end as succeeded
+    from (
+        select * replace (
+                case when silent then silent_breaches else breaches end as breaches,
+                case when silent then silent_stop <> 'unknown' else stop_inferred end as stop_inferred,
+                case when silent or stop = 'lost' and stop_inferred
+                    then least(settled_at, last_event_at + $silence) else settled_at end as settled_at
+            ),
+            case when silent then silent_stop else coalesce(stop, 'running') end as stop_reason,
+            case when ticket_id is not null then coalesce(
+                ticket_outcome, case when ticket_last_at < $abandoned_before then 'abandoned' else 'open' end
+            ) end as ticket_status
+        from (select *, stop is null and last_event_at <= $silent_before as silent from run_rows)
+    )
+)"""
+
+
+class Selection:
+    def __init__(self, settings: Settings, now: datetime) -> None:
+        self.now = now
+        self.params: dict[str, object] = {
+            "silence": settings.silence,
+            "silent_before": now - settings.silence,
+            "abandoned_before": now - duration(settings.abandon_after),
+        }
+        self._conditions = ["true"]
+
+    @property
+    def sql(self) -> str:
+        """A table of the selected runs."""
+        return f"(select * from {_RUNS} where {' and '.join(self._conditions)})"
+
+    def bind(self, value: object) -> str:
+        name = f"p{len(self.params)}"
+        self.params[name] = value
+        return f"${name}"
+
+    def where(self, condition: str) -> Self:
+        self._conditions.append(f"({condition})")
+        return self
+
+    def column(self, key: str) -> str:
+        """The SQL for a key to group or filter by. Any that is not built in is a label."""
+        return COLUMNS.get(key) or f"labels[{self.bind(label_name(key))}]"
+
+    def matching(self, scope: Scope) -> str:
+        tests = [
+            f"{self.column(key)} is not distinct from {self.bind(value or None)}::varchar"
+            for key, value in scope.items()
+        ]
+        return " and ".join(tests) or "true"
+
+    def settled_between(self, start: datetime, end: datetime) -> Self:
+        return self.where(f"settled_at > {self.bind(start)} and settled_at <= {self.bind(end)}")
+
+
+def label_name(key: str) -> str:
+    return key.removeprefix("label.").removeprefix("labels.")
+
+
+def select(store: Store, settings: Settings, now: datetime, filters: Filters) -> Selection:
+    selection = Selection(settings, now)
+    for flag, text, sign in (("since", filters.since, ">="), ("until", filters.until, "<")):
+        try:
+            if text:
+                selection.where(f"placed_at {sign} {selection.bind(moment(text, now))}")
+        except ValueError as error:
+            raise UsageError(f"{flag}: {error}") from None
+    if filters.stop_reason is not None and filters.stop_reason not in STOP_REASONS:
+        raise UsageError(
+            f"unknown stop reason `{filters.stop_reason}`{suggestion(filters.stop_reason, [*STOP_REASONS])}"
+        )
+    keys = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason")
+    scope: Scope = {key: value for key in keys if (value := getattr(filters, key)) is not None}
+    selection.where(selection.matching(scope | {f"label.{key}": value for key, value in filters.labels.items()}))
+    if filters.behind:
+        selection.where(metric_named(filters.behind).behind)
+    if filters.alert:
+        if (alert := store.control.alert(filters.alert)) is None:
+            raise NotFound(f"no alert has the id {filters.alert}")
+        selection.where(selection.matching(alert.group))
+        selection.settled_between(alert.since, alert.resolved_at or now + timedelta(days=1))
+    return selection

@@ -1,0 +1,57 @@
+"""How runs end."""
+
+from fleetwatch.metrics.metric import Count, Metric, Share
+
+_TOLD = "settled and stop_reason <> 'unknown'"
+
+METRICS: list[Metric] = [
+    Count("runs", "Runs", "All runs, running ones too.", of="true"),
+    Share(
+        "success_rate",
+        "Success rate",
+        "Settled runs that completed with no breach, no failed tests and no canned fallback.",
+        of="succeeded",
+        among=_TOLD,
+        worse="lower",
+    ),
+    Share(
+        "max_turns_share",
+        "Turn-limit share",
+        "Settled runs that were stopped by their turn limit.",
+        of="stop_reason = 'max_turns'",
+        among=_TOLD,
+        worse="higher",
+    ),
+    Share(
+        "error_rate",
+        "Error rate",
+        "Settled runs that ended in an error.",
+        of="stop_reason = 'error'",
+        among=_TOLD,
+        worse="higher",
+    ),
+    Share(
+        "lost_rate",
+        "Lost rate",
+        "Settled runs that went silent with no end record.",
+        of="stop_reason = 'lost'",
+        among=_TOLD,
+        worse="higher",
+    ),
+    Share(
+        "unknown_rate",
+        "Unknown stops",
+        "Settled runs whose source does not say how they ended. They are in no other share of stop reasons.",
+        of="stop_reason = 'unknown'",
+        among="settled",
+        worse="higher",
+    ),
+    Share(
+        "tests_run_share",
+        "Tests run",
+        "Settled runs whose tests were run, of those for which the harness says.",
+        of="tests <> 'not_run'",
+        among="settled and tests is not null",
+        worse="lower",
+    ),
+]
