@@ -1,0 +1,26 @@
+"""The `fleetwatch` command. Each subcommand parses, calls an operation and prints."""
+
+import os
+import sys
+
+from cyclopts import CycloptsError
+
+from fleetwatch import display
+from fleetwatch.cli import gating, loading, reading, serving, showing  # noqa: F401  (each adds its commands)
+from fleetwatch.cli.options import app
+from fleetwatch.model.errors import Failure, UsageError
+
+
+def main() -> None:
+    try:
+        status = app(exit_on_error=False, result_action="return_value")
+        sys.stdout.flush()
+    except CycloptsError:
+        status = UsageError.exit_status
+    except Failure as failure:
+        print(f"fleetwatch: {display.printable(str(failure))}", file=sys.stderr)
+        status = failure.exit_status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        status = 141
+    sys.exit(status or 0)

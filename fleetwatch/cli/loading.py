@@ -1,0 +1,139 @@
+"""`ingest`, `rebuild` and `init`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import resources
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fleetwatch import display
+from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.output import note, one_line, print_json, say
+from fleetwatch.config import DEFAULT_FILE
+from fleetwatch.ingest.loader import LoadReport, sources
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.filters import label_pairs
+from fleetwatch.operations import loading
+from fleetwatch.operations.access import Local, Remote
+
+_NAMED = 20  # files or lines, before "and so many more"
+
+
+@contextmanager
+def _progress(access: Local | Remote, where: Where, size: int | None) -> Iterator[Callable[[int], None]]:
+    """Bars on a terminal, and nothing in a pipe. Yields what advances the bar for `size` bytes."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    if isinstance(access, Remote) and where.config:
+        note(f"A server owns the database, so its settings apply, not those of {where.config}.")
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+        reading = bars.add_task("Reading", total=size or None, visible=size is not None)
+        folding = bars.add_task("Folding", total=None, visible=size is None)
+        if isinstance(access, Local):
+            access.service.progress = lambda done, total: bars.update(
+                folding, completed=done, total=total, visible=True
+            )
+        yield lambda read: bars.advance(reading, read)
+
+
+@app.command(group=START)
+def ingest(
+    *paths: Annotated[str, Parameter(name="PATH", allow_leading_hyphen=True)],
+    agent: str | None = None,
+    deploy: str | None = None,
+    tenant: str | None = None,
+    label: list[str] | None = None,
+    ticket: str | None = None,
+    ticket_pattern: str | None = None,
+    json: Json = False,
+    where: Where = HERE,
+) -> int:
+    """Load agent logs and records. Formats are told by content, and loading a file again changes nothing.
+
+    Parameters
+    ----------
+    paths
+        Files (plain or .gz), folders, or - for standard input.
+    agent
+        The agent of runs that name none.
+    deploy
+        The deploy of runs and outcomes that name none.
+    tenant
+        The tenant of runs that name none.
+    label
+        KEY=VALUE, to filter and group by; may be repeated.
+    ticket
+        The ticket of runs that name none.
+    ticket_pattern
+        A regular expression that finds the ticket in each file's path: its first group, else the whole match.
+    """
+    if not paths:
+        raise UsageError("name a file or a folder to load, or - for standard input")
+    if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
+        raise UsageError(f"unknown option {option}: see `fleetwatch ingest --help`")
+    request = loading.IngestRequest(
+        agent=agent,
+        deploy=deploy,
+        tenant=tenant,
+        ticket=ticket,
+        ticket_pattern=ticket_pattern,
+        labels=label_pairs(label or ()),
+    )
+    files = sources(paths)
+    with (
+        where.opened(create=True) as access,
+        _progress(access, where, sum(file.size for file in files)) as advance,
+    ):
+        report = access.ingest(request, files, advance)
+    _explain(report)
+    if json:
+        print_json(report)
+    else:
+        counts = (report.files, "file"), (report.events, "new event"), (report.runs, "run")
+        loaded, events, runs = (display.counted(*count) for count in counts)
+        say(f"Loaded {loaded}: {events} in {runs}, {report.repeats:,} already stored, {report.rejected:,} rejected.")
+    return 1 if report.rejected or (report.skipped and not report.files) else 0
+
+
+def _explain(report: LoadReport) -> None:
+    errors = [f"{e.file}{'' if e.line is None else f':{e.line}'}: {e.cause}" for e in report.errors]
+    skipped = [f"{file}: skipped, since it is in no format that fleetwatch reads" for file in report.skipped]
+    waiting = [f"{file}: its last record is not complete; load the file again once it is" for file in report.unfinished]
+    for lines, count in ((errors, report.rejected), (skipped, len(skipped)), (waiting, len(waiting))):
+        for line in lines[:_NAMED]:
+            note(one_line(line))
+        if count > _NAMED:
+            note(f"and {count - _NAMED:,} more")
+
+
+@app.command(group=START)
+def rebuild(*, json: Json = False, where: Where = HERE) -> None:
+    """Read and fold the stored records again, with today's readers and prices. Holds and alerts stay."""
+    with where.opened() as access, _progress(access, where, None):
+        rebuilt = access.call(loading.rebuild, None)
+    if json:
+        return print_json(rebuilt)
+    return say(
+        f"Rebuilt {display.counted(rebuilt.runs, 'run')}; {display.counted(rebuilt.rejected, 'record')} still rejected."
+    )
+
+
+@app.command(group=START)
+def init(*, json: Json = False, where: Where = HERE) -> None:
+    """Write a settings file to start from. It never overwrites one."""
+    path = where.config or DEFAULT_FILE
+    try:
+        with path.open("x") as file:
+            file.write((resources.files("fleetwatch.cli") / "settings_template.toml").read_text())
+    except FileExistsError:
+        raise Failure(f"{path} exists already, and is left as it is") from None
+    except OSError as error:
+        raise Failure(f"{path}: {error.strerror}") from None
+    return (
+        print_json({"config": str(path)})
+        if json
+        else say(f"Wrote {path}. Next: fleetwatch ingest PATH, then fleetwatch serve")
+    )

@@ -1,0 +1,1 @@
+"""The pages. They call operations and draw the replies: no SQL and no arithmetic."""

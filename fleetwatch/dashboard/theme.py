@@ -1,0 +1,3 @@
+"""Colours and Streamlit's own options."""
+
+STREAMLIT_OPTIONS: dict[str, object] = {"client.toolbarMode": "minimal"}

@@ -1,0 +1,124 @@
+"""Runs an operation wherever the database is: in this process, or in the server that owns it."""
+
+import http.client
+import os
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, TypeVar
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+
+from fleetwatch.config import Settings
+from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations import gating, loading, uploads
+from fleetwatch.operations.loading import IngestRequest
+from fleetwatch.operations.ownership import turn
+from fleetwatch.operations.service import OPERATIONS, Service
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+
+_GATE_TIMEOUT_S = 10
+_TIMEOUT_S = 3600
+
+
+class Local:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
+        if not isinstance(request, gating.GateRequest):
+            self.service.catch_up()  # a load that was killed may have left events unfolded
+        return function(self.service, request)
+
+    def ingest(self, request: IngestRequest, files: list[Source], advance: Callable[[int], None]) -> LoadReport:
+        return loading.ingest(self.service, request, files, advance)
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise UsageError(f"--url takes an address such as http://127.0.0.1:4318, not {url!r}")
+        self.url = url.rstrip("/")
+        proxies: dict[str, str] | None = {} if parts.hostname in ("127.0.0.1", "localhost", "::1") else None
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+
+    def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
+        name = function.__name__
+        timeout = _GATE_TIMEOUT_S if name in ("gate", "claim") else _TIMEOUT_S
+        body = msgspec.json.encode(request)
+        reply: R = self._post(f"operations/{name}", body, "application/json", OPERATIONS[name].reply, timeout)
+        return reply
+
+    def ingest(self, request: IngestRequest, files: list[Source], advance: Callable[[int], None]) -> LoadReport:
+        params = msgspec.to_builtins(request)
+        labels = [f"{key}={value}" for key, value in params.pop("labels", {}).items()]
+        path = f"ingest?{urlencode({**params, 'label': labels}, doseq=True)}"
+        report = LoadReport()
+        for archive, size in uploads.bundles(files, report):
+            report.add(self._post(path, archive, uploads.MEDIA_TYPE, LoadReport, _TIMEOUT_S))
+            advance(size)
+        return report
+
+    def _post(self, path: str, body: bytes | IO[bytes], media_type: str, reply: type[R], timeout: float) -> R:
+        size = len(body) if isinstance(body, bytes) else os.fstat(body.fileno()).st_size
+        headers = {"Content-Type": media_type, "Content-Length": str(size)}
+        request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
+        if token := os.environ.get("FLEETWATCH_TOKEN", "").strip():
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        try:
+            with self._opener.open(request, timeout=timeout) as response:
+                return msgspec.json.decode(response.read(), type=reply)
+        except urllib.error.HTTPError as error:
+            raise self._refusal(error) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise Failure(f"cannot reach fleetwatch at {self.url}: {getattr(error, 'reason', error)}") from None
+        except msgspec.DecodeError:
+            raise Failure(f"{self.url} did not answer as a fleetwatch server does") from None
+
+    def _refusal(self, error: urllib.error.HTTPError) -> Failure:
+        try:
+            message = str(msgspec.json.decode(error.read())["error"])
+        except (msgspec.DecodeError, KeyError, TypeError):
+            return Failure(f"{self.url} answered {error.code} {error.reason}")
+        return UsageError(message) if error.code == UsageError.http_status else Failure(message)
+
+    def answers(self) -> bool:
+        try:
+            self._opener.open(f"{self.url}/healthz", timeout=_GATE_TIMEOUT_S).close()
+        except urllib.error.URLError as error:
+            return not isinstance(error.reason, ConnectionError)
+        except (OSError, http.client.HTTPException) as error:
+            return isinstance(error, TimeoutError)
+        return True
+
+
+@contextmanager
+def local_or_served(db: Path, settings: Settings, *, create: bool) -> Iterator[Local | Remote]:
+    """Without `create`, a database that does not exist is an empty one, and leaves no file."""
+    if not (create or db.exists()):
+        with closing(Service(":memory:", settings)) as service:
+            yield Local(service)
+        return
+    for _ in range(300):
+        with turn(db) as url:
+            if url is None:
+                with closing(Service(db, settings)) as service:
+                    yield Local(service)
+                return
+            if (remote := Remote(url)).answers():
+                yield remote
+                return
+        time.sleep(0.1)  # the server is starting or stopping
+    raise Failure(f"the server that owns {db} does not answer at {url}")

@@ -1,0 +1,66 @@
+"""Getting data in, and deriving it again."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from fleetwatch.ingest import loader
+from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.events import Labels
+from fleetwatch.operations.service import Service, operation
+
+
+class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Labels for records that have none of their own."""
+
+    agent: str | None = None
+    deploy: str | None = None
+    tenant: str | None = None
+    ticket: str | None = None
+    ticket_pattern: str | None = None
+    labels: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.ticket_pattern or "")
+        except re.error as error:
+            raise UsageError(f"the ticket pattern is not a regular expression: {error}") from None
+
+    def labels_for(self, path: str) -> Labels:
+        ticket = None
+        for found in re.finditer(self.ticket_pattern, path) if self.ticket_pattern else ():
+            ticket = next(filter(None, found.groups()), found[0]) or ticket  # the match nearest to the file
+        return Labels(
+            agent=self.agent or None,
+            deploy=self.deploy or None,
+            tenant=self.tenant or None,
+            ticket=ticket or self.ticket or None,
+            other={key: value for key, value in sorted(self.labels.items()) if value},
+        )
+
+
+class Rebuilt(Struct):
+    runs: int
+    rejected: int
+
+
+def ingest(
+    service: Service,
+    request: IngestRequest,
+    files: Iterable[Source],
+    advance: Callable[[int], None] = lambda size: None,
+) -> LoadReport:
+    """Returns when the files' runs can be queried."""
+    before = service.store.events.last_batch
+    report = loader.load(service.store, service.settings, files, request.labels_for, service.clock(), advance)
+    service.catch_up()
+    report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
+    return report
+
+
+@operation
+def rebuild(service: Service, request: None) -> Rebuilt:
+    service.deriver.rebuild(service.settings, service.progress)
+    return Rebuilt(service.store.derived.runs_changed(after=0), service.store.events.rejected_count())

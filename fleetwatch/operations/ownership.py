@@ -1,0 +1,74 @@
+"""One process at a time owns a database file. The others ask its server, or wait their turn."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fleetwatch.model.errors import Failure, UsageError
+
+_POLL_S = 0.05
+_SAY_SO_AFTER_S = 2
+
+
+def database_path(written: str) -> Path:
+    if "://" in written:
+        raise UsageError(
+            f"--db takes the path of a DuckDB file, not {written.partition('://')[0]}://. For a server, use --url"
+        )
+    path = Path(written).expanduser().resolve()
+    if path.is_dir():
+        raise UsageError(f"--db takes the path of a file, and {path} is a folder")
+    return path
+
+
+def _address_file(db: Path) -> Path:
+    return db.with_name(f"{db.name}.server")
+
+
+@contextmanager
+def turn(db: Path) -> Iterator[str | None]:
+    """Owns the database and yields None, or yields the URL of the server that owns it."""
+    lock = FileLock(db.with_name(f"{db.name}.lock"), thread_local=False)
+    polls = 0
+    while True:
+        try:
+            lock.acquire(blocking=False)
+            break
+        except Timeout:
+            pass
+        except OSError as error:
+            raise Failure(f"cannot write beside {db}: {error.strerror}") from None
+        try:
+            url = _address_file(db).read_text()
+        except FileNotFoundError:
+            url = ""
+        except PermissionError:
+            raise Failure(f"another user's server owns {db}: name it with --url") from None
+        if url:
+            yield url
+            return
+        if (polls := polls + 1) == _SAY_SO_AFTER_S / _POLL_S:
+            print(f"Waiting for another fleetwatch command to finish with {db.name}.", file=sys.stderr)
+        time.sleep(_POLL_S)
+    try:
+        _address_file(db).unlink(missing_ok=True)  # a killed server left it
+        yield None
+    finally:
+        lock.release()
+
+
+@contextmanager
+def advertised(db: Path, url: str) -> Iterator[None]:
+    """Tells other commands where the owner of the database listens."""
+    file = _address_file(db)
+    with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
+        out.write(url)
+    try:
+        yield
+    finally:
+        file.unlink(missing_ok=True)

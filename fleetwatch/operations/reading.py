@@ -1,0 +1,78 @@
+"""Listings and figures."""
+
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from fleetwatch import display
+from fleetwatch.config import suggestion
+from fleetwatch.metrics import METRICS, listings, metric_named
+from fleetwatch.metrics.listings import Order
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.selection import COLUMNS, label_name
+from fleetwatch.model.control import Alert, GateAnswer
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import Run, Ticket
+from fleetwatch.operations.service import Service, operation
+
+
+class RunsRequest(Struct, frozen=True):
+    filters: Filters = Filters()
+    order: Order = "oldest"
+    limit: Annotated[int, Meta(ge=0, le=10**12)] | None = None
+
+
+class MetricsRequest(Struct, frozen=True):
+    filters: Filters = Filters()
+    by: tuple[str, ...] = ()
+    keys: tuple[str, ...] | None = None  # the metrics wanted; None for all
+
+
+class Status(Struct):
+    now: datetime
+    gate: GateAnswer
+    alerts: list[Alert]
+    last_event_at: datetime | None
+    metrics: Figures
+    warnings: list[str]
+
+
+@operation
+def runs(service: Service, request: RunsRequest) -> list[Run]:
+    return listings.runs(service.store.db, service.select(request.filters), request.order, request.limit)
+
+
+@operation
+def tickets(service: Service, request: Filters) -> list[Ticket]:
+    return listings.tickets(service.store.db, service.select(request))
+
+
+@operation
+def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
+    db, selection = service.store.db, service.select(request.filters)
+    for key in request.by:
+        if key in METRICS or key in ("n", "intervals", "stop_reasons", "named_caches"):
+            raise UsageError(f"`{key}` is a metric; to group by a label of that name, use `label.{key}`")
+        unknown = key not in COLUMNS and label_name(key) not in (labels := listings.label_keys(db))
+        if unknown and listings.runs(db, service.select(Filters()), limit=1):
+            raise UsageError(f"no run has a label `{key}` to group by{suggestion(key, [*COLUMNS, *labels])}")
+    wanted = METRICS.values() if request.keys is None else map(metric_named, request.keys)
+    return measure(db, selection, wanted, {key: selection.column(key) for key in request.by}, breakdowns=True)
+
+
+@operation
+def status(service: Service, request: Filters) -> Status:
+    now = service.clock()
+    [figures] = metrics(service, MetricsRequest(request))
+    warnings = list(service.problems.values())
+    if unpriced := int(figures.measures["unpriced_runs"].value or 0):
+        models = listings.unpriced_models(service.store.db, service.select(request))
+        fix = f"Set [prices] for {', '.join(models[:3])}, then rebuild." if models else "Send their usage or results."
+        warnings.append(f"Spend is too low: the cost of {display.counted(unpriced, 'run')} is not fully known. {fix}")
+    if service.settings.prices and not service.deriver.priced_under(service.settings):
+        warnings.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
+    last = listings.last_event_at(service.store.db, now)
+    return Status(now, service.gate.ask({}), service.store.control.firing(), last, figures, warnings)

@@ -1,0 +1,63 @@
+"""An open database with its settings: what every operation works on."""
+
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+from fleetwatch.alerts import rules
+from fleetwatch.alerts.gate import Gate
+from fleetwatch.config import Settings, load_settings
+from fleetwatch.ingest.deriver import Deriver
+from fleetwatch.metrics.selection import Selection, select
+from fleetwatch.model import times
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.store.store import Store
+
+
+class Service:
+    def __init__(self, db: Path | str, settings: Settings, clock: Callable[[], datetime] = times.now) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.store = Store(db, settings.memory_limit_mb)
+        self.deriver = Deriver(self.store)
+        self.progress: Callable[[int, int], None] = lambda done, total: None
+        self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
+        self.gate = Gate(self.store, clock)
+
+    def select(self, filters: Filters) -> Selection:
+        return select(self.store, self.settings, self.clock(), filters)
+
+    def catch_up(self) -> None:
+        self.deriver.catch_up(self.settings, self.progress)
+
+    def close(self) -> None:
+        self.store.close()
+
+
+def checked_settings(path: Path | None) -> Settings:
+    settings = load_settings(path)
+    try:
+        rules.validate(settings)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return settings
+
+
+class Operation(NamedTuple):
+    function: Callable[[Service, Any], Any]
+    request: Any
+    reply: Any
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+F = TypeVar("F", bound=Callable[[Service, Any], Any])
+
+
+def operation(function: F) -> F:
+    """Makes a function callable through a server, under its own name."""
+    hints = get_type_hints(function, include_extras=True)
+    OPERATIONS[function.__name__] = Operation(function, hints["request"], hints["return"])
+    return function

@@ -1,0 +1,1 @@
+"""The one process: HTTP API, dashboard and background work, on one port."""

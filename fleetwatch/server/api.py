@@ -1,0 +1,171 @@
+"""The HTTP API. Each route parses a request, calls an operation and encodes its reply."""
+
+import logging
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fleetwatch.ingest.loader import Source
+from fleetwatch.model.errors import Failure, NotFound, UsageError
+from fleetwatch.model.filters import filters_from, label_pairs
+from fleetwatch.operations import gating, loading, reading, showing, uploads  # noqa: F401  (each registers its own)
+from fleetwatch.operations.service import OPERATIONS, Service
+
+T = TypeVar("T")
+Handler = Callable[[Service, Request], Awaitable[object]]
+
+JSON_LIMIT = 2**20
+UPLOAD_LIMIT = 16 * 2**30
+
+log = logging.getLogger(__name__)
+
+
+class TooLarge(Failure):
+    http_status = 413
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, {"Cache-Control": "no-store"}, "application/json")
+
+
+def routes(service: Callable[[], Service]) -> list[Route]:
+    def route(method: str, path: str, handler: Handler) -> Route:
+        async def endpoint(request: Request) -> Response:
+            try:
+                reply = await handler(service(), request)
+                return reply if isinstance(reply, Response) else json_response(reply)
+            except Failure as failure:
+                return json_response({"error": str(failure)}, failure.http_status)
+            except ClientDisconnect:
+                return json_response({"error": "the request was cut off"}, 400)
+            except Exception as error:
+                log.exception("%s %s failed", method, path)
+                return json_response({"error": f"the server failed: {error}"}, 500)
+
+        return Route(path, endpoint, methods=method.split())
+
+    return [
+        route("GET", "/healthz", _health),
+        route("GET", "/api/v1/gate", _gate),
+        route("POST", "/api/v1/gate/claim", _claim),
+        *(route("POST", f"/api/v1{under}/pause", _pause) for under in ("", "/gate")),
+        *(route("POST", f"/api/v1{under}/resume", _resume) for under in ("", "/gate")),
+        route("GET", "/api/v1/runs", _runs),
+        route("GET", "/api/v1/metrics", _metrics),
+        route("POST", "/api/v1/ingest", _ingest),
+        route("POST", "/api/v1/operations/{name}", _operation),
+        # Otherwise the dashboard's page would answer a mistyped route with 200.
+        route("GET POST PUT PATCH DELETE", "/api/{rest:path}", _no_route),
+    ]
+
+
+def _params(request: Request, *without: str) -> dict[str, str]:
+    return {key: value for key, value in request.query_params.items() if key not in ("label", *without)}
+
+
+def _parsed(fields: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(str(error).replace("Object", "the request").replace("`$.", "`")) from None
+
+
+def _from_query(request: Request, *without: str) -> dict[str, object]:
+    return {**_params(request, *without), "labels": label_pairs(request.query_params.getlist("label"))}
+
+
+def _within(size: int | str, limit: int) -> None:
+    if int(size) > limit:
+        raise TooLarge(f"the body is larger than the limit of {limit // 2**20:,} MB")
+
+
+async def _json(request: Request) -> object:
+    _within(request.headers.get("content-length", 0), JSON_LIMIT)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _within(len(body), JSON_LIMIT)
+    try:
+        return msgspec.json.decode(body) if body else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"the body is not JSON: {error}") from None
+
+
+async def _from_query_and_body(request: Request, kind: type[T]) -> T:
+    body = await _json(request) or {}
+    if not isinstance(body, dict):
+        raise UsageError("the body is not a JSON object")
+    return _parsed(_from_query(request) | body, kind)
+
+
+async def _health(service: Service, request: Request) -> object:
+    problems = list(service.problems.values())
+    return json_response({"ok": not problems, "problems": problems}, 503 if problems else 200)
+
+
+async def _gate(service: Service, request: Request) -> object:
+    return gating.gate(service, _parsed(_from_query(request), gating.GateRequest))
+
+
+async def _claim(service: Service, request: Request) -> object:
+    return gating.claim(service, await _from_query_and_body(request, gating.ClaimRequest))
+
+
+async def _pause(service: Service, request: Request) -> object:
+    return await run_in_threadpool(gating.pause, service, await _from_query_and_body(request, gating.ChangeRequest))
+
+
+async def _resume(service: Service, request: Request) -> object:
+    return await run_in_threadpool(gating.resume, service, await _from_query_and_body(request, gating.ChangeRequest))
+
+
+async def _runs(service: Service, request: Request) -> object:
+    filters = filters_from(_params(request, "order", "limit"), request.query_params.getlist("label"))
+    options = {key: value for key, value in request.query_params.items() if key in ("order", "limit")}
+    asked = msgspec.structs.replace(_parsed(options, reading.RunsRequest), filters=filters)
+    return await run_in_threadpool(lambda: json_response(reading.runs(service, asked)))
+
+
+async def _metrics(service: Service, request: Request) -> object:
+    filters = filters_from(_params(request, "by"), request.query_params.getlist("label"))
+    by = tuple(key.strip() for keys in request.query_params.getlist("by") for key in keys.split(",") if key.strip())
+    groups = await run_in_threadpool(reading.metrics, service, reading.MetricsRequest(filters, by))
+    return [figures.flat() for figures in groups]
+
+
+async def _ingest(service: Service, request: Request) -> object:
+    asked = _parsed(_from_query(request, "name"), loading.IngestRequest)
+    media_type = request.headers.get("content-type", "")
+    if media_type.startswith("multipart/"):
+        raise UsageError("send the file as the body, not as a form: curl --data-binary @FILE")
+    _within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
+    with tempfile.TemporaryFile() as body:
+        async for chunk in request.stream():
+            body.write(chunk)
+            _within(body.tell(), UPLOAD_LIMIT)
+        body.seek(0)
+        if media_type == uploads.MEDIA_TYPE:
+            return await run_in_threadpool(loading.ingest, service, asked, uploads.unbundled(body))
+        file = Source(request.query_params.get("name", "upload"), lambda: nullcontext(body))
+        report = await run_in_threadpool(loading.ingest, service, asked, [file])
+    if report.skipped:
+        raise UsageError("the body is in no format that fleetwatch reads")
+    return report
+
+
+async def _operation(service: Service, request: Request) -> object:
+    if (operation := OPERATIONS.get(request.path_params["name"])) is None:
+        raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
+    asked = _parsed(await _json(request), operation.request)
+    return await run_in_threadpool(lambda: json_response(operation.function(service, asked)))
+
+
+async def _no_route(service: Service, request: Request) -> object:
+    raise NotFound(f"there is no route {request.method} {request.url.path}")

@@ -1,0 +1,127 @@
+"""Joins the API, the background work and the dashboard into one Streamlit app, and serves it."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+import uvicorn
+from starlette.middleware import Middleware
+from streamlit.web.bootstrap import load_config_options
+
+from fleetwatch.config import DEFAULT_DB, settings_file
+from fleetwatch.dashboard import app as dashboard
+from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations.access import Remote
+from fleetwatch.operations.ownership import advertised, database_path, turn
+from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.server import api, background
+from fleetwatch.server.background import Job
+from fleetwatch.server.guard import SameSiteOnly, is_loopback
+
+_OPTIONS = {
+    "browser.gatherUsageStats": False,
+    "server.headless": True,
+    "server.fileWatcherType": "none",
+    # Streamlit's own check of a websocket's origin asks an outside service for this machine's address.
+    "server.enableCORS": False,
+    "server.enableXsrfProtection": False,
+    **STREAMLIT_OPTIONS,
+}
+
+
+class Server:
+    """`prepare` runs once the database is open, and returns any background jobs of its own."""
+
+    def __init__(
+        self,
+        db: Path | None = None,
+        config: Path | None = None,
+        prepare: Callable[[Service], list[Job]] = lambda _: [],
+    ) -> None:
+        self._db = db or database_path(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
+        self._config = settings_file(config)
+        self._prepare = prepare
+        self._host = "127.0.0.1"
+        self._service: Service | None = None
+        self._stack = ExitStack()
+
+    def service(self) -> Service:
+        if self._service is None:
+            raise Failure("the server is not running")
+        return self._service
+
+    def page(self) -> None:
+        dashboard.render(self.service())
+
+    def parts(self) -> dict[str, Any]:
+        """The arguments of `st.App` that make a dashboard the whole product."""
+        guard = Middleware(SameSiteOnly, lambda: self._host, lambda: self.service().settings.public_url)
+        return {"routes": api.routes(self.service), "lifespan": self._lifespan, "middleware": [guard]}
+
+    def serve(self, host: str, port: int) -> None:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        with ExitStack() as stack:
+            listener = stack.enter_context(_listen(host, port))
+            port = listener.getsockname()[1]
+            load_config_options({**_OPTIONS, "server.address": host, "server.port": port})
+            url = stack.enter_context(self._owning(host, port))
+            print(f"fleetwatch is serving {self._db.name} at {url}", file=sys.stderr)
+            self._stack = stack
+            app = st.App(self.page, **self.parts())
+            config = uvicorn.Config(app, access_log=False, log_level="warning", timeout_graceful_shutdown=10)
+            uvicorn.Server(config).run(sockets=[listener])
+
+    @asynccontextmanager
+    async def _lifespan(self, app: object) -> AsyncIterator[None]:
+        # Closing happens here, since uvicorn ends the process with the signal that stopped it.
+        with self._stack if self._service else ExitStack() as stack:
+            if self._service is None:  # under `streamlit run`
+                for name, value in _OPTIONS.items():
+                    st.config.set_option(name, value)
+                host, port = st.get_option("server.address") or "0.0.0.0", st.get_option("server.port")
+                stack.enter_context(self._owning(host, port))
+            yield
+
+    @contextmanager
+    def _owning(self, host: str, port: int) -> Iterator[str]:
+        settings = checked_settings(self._config)
+        self._host = host
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+        if not is_loopback(host):
+            print(
+                f"Warning: there is no sign-in. Whoever can reach {host}:{port} can read traces and move the gate.",
+                file=sys.stderr,
+            )
+        if any(rule.notify for rule in settings.rules):
+            print(
+                "Warning: `notify` sends nothing. Alerts show in `status`, on the Fleet page and in this log.",
+                file=sys.stderr,
+            )
+        with turn(self._db) as owner:
+            if owner:
+                state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
+                raise Failure(f"another fleetwatch {state} {self._db} at {owner}")
+            with closing(Service(self._db, settings)) as service:
+                self._service = service
+                jobs = [*self._prepare(service), *background.standard_jobs(service, self._config)]
+                with background.running(service, jobs), advertised(self._db, url):
+                    yield url
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, OverflowError) as error:
+        raise Failure(f"cannot listen on {host}:{port}: {error}. Choose another with --port") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets of its own making
+    return listener

@@ -1,0 +1,61 @@
+"""Work that goes on with no browser open: the fold, the rules, and picking up changed settings."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetwatch import display
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations.service import Service, checked_settings
+
+log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    name: str
+    every_s: float
+    work: Callable[[], object]
+
+
+def standard_jobs(service: Service, config: Path | None) -> list[Job]:
+    def rules() -> None:
+        for alert in service.gate.evaluate(service.settings):
+            what = "pauses intake" if alert.action == "pause" else "fires"
+            log.warning(display.printable(f"{alert.rule} {what} for {display.scope(alert.group)}: {alert.message}"))
+
+    def settings() -> None:
+        service.settings = checked_settings(config)
+
+    jobs = [Job("fold", 0.25, service.catch_up), Job("rules", 1, rules)]
+    return [*jobs, Job("settings", 2, settings)] if config else jobs
+
+
+@contextmanager
+def running(service: Service, jobs: list[Job]) -> Iterator[None]:
+    stopping = threading.Event()
+    threads = [threading.Thread(target=_repeat, args=(job, service, stopping), name=job.name) for job in jobs]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        for thread in threads:
+            thread.join()
+
+
+def _repeat(job: Job, service: Service, stopping: threading.Event) -> None:
+    """A failure shows in `status`, on the Fleet page and at /healthz until the job works again."""
+    while not stopping.is_set():
+        try:
+            job.work()
+            service.problems.pop(job.name, None)
+        except Exception as error:
+            problem = f"The server's {job.name} job is failing: {error}"
+            if service.problems.get(job.name) != problem:
+                log.error(problem, exc_info=not isinstance(error, Failure))
+            service.problems[job.name] = problem
+        stopping.wait(job.every_s)

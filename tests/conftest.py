@@ -1,0 +1,17 @@
+from contextlib import closing
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness import Fleet
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def fleet():
+    with closing(Fleet()) as fleet:
+        yield fleet

@@ -1,0 +1,136 @@
+"""What tests share: a database in memory with a clock that they set, the real command, and a real server."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from fleetwatch.config import Settings
+from fleetwatch.ingest import loader
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import loading, reading, showing
+from fleetwatch.operations.service import Service
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "sample_traces"
+SHARED = ROOT.parent / "shared"
+NOW = datetime(2027, 1, 1, tzinfo=UTC)
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared, with the recorded traces, is absent")
+
+
+def missing(program):
+    """Skips a test for want of a program, except in CI, where that is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed; `make test` fetches it")
+
+
+def jsonl(records):
+    return "".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in records).encode()
+
+
+class Fleet:
+    """A service on a database of its own. Set `now` to move its clock."""
+
+    def __init__(self, db=":memory:", now=NOW, **settings):
+        self.now = now
+        self.service = Service(db, msgspec.convert(settings, Settings), lambda: self.now)
+
+    def configure(self, **settings):
+        self.service.settings = msgspec.convert(settings, Settings)
+
+    def load(self, *files, **labels):
+        """Each file is a path, its bytes, or a list of records."""
+        sources = []
+        for number, file in enumerate(files):
+            if isinstance(file, Path):
+                sources += loader.sources([str(file)])
+            else:
+                content = file if isinstance(file, bytes) else jsonl(file)
+                sources.append(loader.Source(f"file{number}", lambda content=content: io.BytesIO(content)))
+        return loading.ingest(self.service, loading.IngestRequest(**labels), sources)
+
+    def runs(self, **filters):
+        return reading.runs(self.service, reading.RunsRequest(Filters(**filters)))
+
+    def run(self):
+        [run] = self.runs()
+        return run
+
+    def tickets(self, **filters):
+        return {ticket.ticket_id: ticket for ticket in reading.tickets(self.service, Filters(**filters))}
+
+    def metrics(self, *by, **filters):
+        """As `metrics --json` gives them: a list when grouped, else the one group."""
+        groups = [f.flat() for f in reading.metrics(self.service, reading.MetricsRequest(Filters(**filters), by))]
+        return groups if by else groups[0]
+
+    def show(self, name):
+        return showing.show(self.service, showing.ShowRequest(name))
+
+    def rebuild(self):
+        return loading.rebuild(self.service, None)
+
+    def close(self):
+        self.service.close()
+
+
+def environment(**extra):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("FLEETWATCH_", "OTEL_"))}
+    return inherited | extra
+
+
+def command(*args, cwd, stdin=None, **env):
+    """Runs `fleetwatch` as a user does."""
+    argv = [sys.executable, "-m", "fleetwatch", *map(str, args)]
+    return subprocess.run(
+        argv, cwd=cwd, input=stdin, env=environment(**env), capture_output=True, text=True, timeout=120
+    )
+
+
+@contextmanager
+def serving(*args, cwd, argv=(sys.executable, "-m", "fleetwatch"), **env):
+    """Runs `fleetwatch ARGS --port 0` and yields the process, with its address as `url` and its output as `log`."""
+    log = Path(cwd) / f"server-{time.monotonic_ns()}.log"
+    port = () if "--port" in args else ("--port", "0")
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*argv, *map(str, args), *port],
+            cwd=cwd,
+            env=environment(HOME=str(cwd), **env),
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        deadline = time.monotonic() + 120
+        while not (found := re.search(r" at (http://\S+)\n", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+        process.url, process.log = found[1], log
+        urllib.request.urlopen(f"{process.url}/api/v1/gate", timeout=60).close()
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        finally:
+            process.kill()
+
+
+def eventually(probe, seconds=30):
+    """The first true value that `probe` gives."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
+        time.sleep(0.1)
+    return value
