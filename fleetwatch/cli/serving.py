@@ -1,7 +1,63 @@
 """`serve` and `demo`."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 from fleetwatch.cli.options import HERE, START, Where, app
 from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.service import Service
+
+_ADVICE = """
+The fleet is simulated. Its latest deploy runs into the turn limit, so a rule has paused the coder agent.
+Open the address above, or try these in another terminal:
+
+  fleetwatch status --url {url}
+  fleetwatch metrics --agent coder --by deploy --url {url}
+  fleetwatch resume --agent coder --reason "rolled back" --url {url}
+
+Ctrl-C stops the demo and removes its database.
+"""
+
+
+@app.command(group=START)
+def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
+    """Serve a simulated fleet, in a temporary database of its own.
+
+    Parameters
+    ----------
+    host
+        The address to listen on; by default, loopback.
+    port
+        The port; by default 4318, and 0 takes a free one.
+    seed
+        Another number gives another fleet, with the same incidents.
+    """
+    print("Simulating a month of a fleet's work…", file=sys.stderr)
+    from fleetwatch.operations.demo.traffic import SETTINGS, Traffic
+    from fleetwatch.server.app import Server
+    from fleetwatch.server.background import Job
+
+    def prepare(service: Service) -> list[Job]:
+        traffic = Traffic(service, seed)
+        traffic.load_month()
+        return [Job("simulation", 2, traffic.move_on), Job("past steps", 2, traffic.fill_in_steps)]
+
+    with _temporary_folder() as folder:
+        Server(folder / "demo.duckdb", SETTINGS, prepare).serve(host, port, lambda url: _ADVICE.format(url=url))
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    # Left to their defaults, these signals end the process without unwinding, and the folder would stay.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # `nohup` ignores it
+        signal.signal(signal.SIGHUP, lambda number, frame: signal.raise_signal(signal.SIGTERM))
+    with TemporaryDirectory(prefix="fleetwatch-demo-") as folder:
+        yield Path(folder)
 
 
 @app.command(group=START)

@@ -65,14 +65,15 @@ class Server:
         guard = Middleware(SameSiteOnly, lambda: self._host, lambda: self.service().settings.public_url)
         return {"routes": api.routes(self.service), "lifespan": self._lifespan, "middleware": [guard]}
 
-    def serve(self, host: str, port: int) -> None:
+    def serve(self, host: str, port: int, advice: Callable[[str], str] = lambda url: "") -> None:
+        """`advice` gets the server's address, and returns lines to print under it."""
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         with ExitStack() as stack:
             listener = stack.enter_context(_listen(host, port))
             port = listener.getsockname()[1]
             load_config_options({**_OPTIONS, "server.address": host, "server.port": port})
             url = stack.enter_context(self._owning(host, port))
-            print(f"fleetwatch is serving {self._db.name} at {url}", file=sys.stderr)
+            print(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}", end="", file=sys.stderr)
             self._stack = stack
             app = st.App(self.page, **self.parts())
             config = uvicorn.Config(app, access_log=False, log_level="warning", timeout_graceful_shutdown=10)

@@ -1,0 +1,145 @@
+"""The simulation: tickets arrive, workers that the gate lets through take them, and pull requests are reviewed."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+from fleetwatch.model.control import GateAnswer
+from fleetwatch.model.runs import OutcomeStatus
+from fleetwatch.operations.demo import records
+from fleetwatch.operations.demo.plans import Plan, plan_run
+from fleetwatch.operations.demo.records import Record
+from fleetwatch.operations.demo.roster import AGENTS, CI_FIXER, CODER, DIFFICULTY, FAULTS, Agent, Ticket
+from fleetwatch.operations.demo.story import DAY, HOUR, MINUTE, Story
+from fleetwatch.operations.gating import GateRequest
+
+Ask = Callable[[GateRequest], GateAnswer]
+
+_ATTEMPTS = 3
+_BATCH_BEFORE_RESTART = 18  # tickets, so that the restart finds the workers busy
+
+
+class Fleet:
+    """One course of events serves for the past month and for what follows it. It knows no clock but `advance`."""
+
+    def __init__(self, seed: int, now: float) -> None:
+        self.story = story = Story(now)
+        self.unsent: list[Plan] = []  # past runs whose totals were given without their steps, oldest first
+        self._rng = Random(seed)
+        self._now = story.start
+        self._due: list[tuple[float, int, Callable[[], object]]] = []
+        self._order, self._tickets, self._pulls = itertools.count(), itertools.count(1001), itertools.count(301)
+        self._written: list[Record] = []
+        self._waiting: dict[Agent, list[Ticket]] = {agent: [] for agent in AGENTS}
+        self._idle = {agent: [f"{agent.name}-{n + 1}" for n in range(agent.workers)] for agent in AGENTS}
+        self._ask: Ask | None = None
+        self._paused_by_rule = False
+        for release in story.releases:
+            self._write(release.at, records.deploy(release))
+        self._at(story.start, self._arrive)
+        self._at(story.sweep, partial(self._arrive, sweep=True))
+        self._at(story.loop, partial(self._queue, self._ticket(CI_FIXER)._replace(size=1, loops=True)))
+        for _ in range(_BATCH_BEFORE_RESTART):
+            self._at(story.restart - self._rng.uniform(15, 45), partial(self._queue, self._ticket()))
+
+    def advance(self, until: float, ask: Ask | None = None) -> list[Record]:
+        """The records written up to a time. With no gate to ask, as in the past, every ticket is taken."""
+        self._ask = ask
+        if ask:
+            self._follow_the_pause(ask)
+        while self._due and self._due[0][0] <= until:
+            self._now, _, happen = heapq.heappop(self._due)
+            happen()
+        self._now = max(self._now, until)
+        for agent in AGENTS:
+            self._take_tickets(agent)
+        written, self._written = self._written, []
+        return written
+
+    def _at(self, time: float, happen: Callable[[], object]) -> None:
+        heapq.heappush(self._due, (time, next(self._order), happen))
+
+    def _write(self, time: float, record: Record) -> None:
+        self._at(time, lambda: self._written.append(record))
+
+    def _follow_the_pause(self, ask: Ask) -> None:
+        """On-call rolls the bad deploy back as they lift the rule's hold."""
+        paused = any(hold.alert_id for hold in ask(GateRequest(agent=CODER.name)).holds)
+        if self._paused_by_rule and not paused and (rollback := self.story.roll_back(self._now)):
+            self._written.append(records.deploy(rollback))
+        self._paused_by_rule = paused
+
+    def _ticket(self, agent: Agent | None = None) -> Ticket:
+        rng = self._rng
+        agent = agent or rng.choices(AGENTS, [agent.share for agent in AGENTS])[0]
+        fault = rng.choice(FAULTS)
+        name = None if agent.review_s is None else f"{fault.repo[:3].upper()}-{next(self._tickets)}"
+        return Ticket(name, agent, fault, DIFFICULTY[fault.repo] * rng.lognormvariate(0, 0.42))
+
+    def _arrive(self, *, sweep: bool = False) -> None:
+        if self._now >= self.story.sweep and not sweep:
+            return
+        self._queue(self._ticket())
+        # People file tickets at random; a backlog is fed in at a steady pace.
+        gap = self._rng.uniform(0.4, 1.6) if sweep else self._rng.expovariate(1)
+        self._at(self._now + gap * HOUR / self.story.tickets_an_hour(self._now), partial(self._arrive, sweep=sweep))
+
+    def _queue(self, ticket: Ticket) -> None:
+        self._waiting[ticket.agent].append(ticket)
+        self._take_tickets(ticket.agent)
+
+    def _take_tickets(self, agent: Agent) -> None:
+        waiting, idle = self._waiting[agent], self._idle[agent]
+        if not (waiting and idle):
+            return
+        allowed = {repo for repo in DIFFICULTY if self._is_open(agent, repo)}
+        for ticket in [ticket for ticket in waiting if ticket.fault.repo in allowed][: len(idle)]:
+            waiting.remove(ticket)
+            self._start(plan_run(self._rng, self.story, ticket, idle.pop(0), self._now))
+
+    def _is_open(self, agent: Agent, repo: str) -> bool:
+        if self._ask is None:
+            return True
+        deploy = self.story.release(agent, self._now).name
+        return self._ask(GateRequest(agent=agent.name, deploy=deploy, labels={"repo": repo})).open
+
+    def _start(self, plan: Plan) -> None:
+        if plan.end <= self.story.now and plan.stop != "lost":
+            self.unsent.append(plan)
+        else:
+            self._written.append(records.started(plan))
+            for time, step in records.steps(plan):
+                self._write(time, step)
+        self._at(plan.end, partial(self._finish, plan))
+
+    def _finish(self, plan: Plan) -> None:
+        ticket = plan.ticket
+        if plan.stop != "lost":
+            self._written.append(records.ended(plan))
+        if plan.stop != "completed" or plan.tests == "failed":
+            self._retry(ticket, after=45 * MINUTE if plan.stop == "lost" else self._rng.uniform(5, 40) * MINUTE)
+        elif ticket.agent.review_s is not None:
+            self._review(plan, ticket.agent.review_s)
+        self._idle[ticket.agent].append(plan.worker)
+        self._take_tickets(ticket.agent)
+
+    def _retry(self, ticket: Ticket, after: float) -> None:
+        if ticket.attempt < _ATTEMPTS and self._rng.random() < 0.85:
+            self._at(self._now + after, partial(self._queue, ticket._replace(attempt=ticket.attempt + 1, loops=False)))
+
+    def _review(self, plan: Plan, usual_wait: float) -> None:
+        rng, number = self._rng, next(self._pulls)
+        wait = min(usual_wait * rng.lognormvariate(0, 0.9), 6 * DAY)
+        decided = self._now + wait
+        if decided > self.story.now:  # for the others, the verdict says all
+            self._written.append(records.outcome(plan, "open", self._now, number))
+        status: OutcomeStatus = "rejected" if rng.random() < (0.12 if plan.tests == "passed" else 0.45) else "shipped"
+        minutes = 1 + round(7 * rng.lognormvariate(0, 0.7)) if usual_wait > HOUR else 0
+        self._write(decided, records.outcome(plan, status, decided, number, minutes))
+        if status == "rejected" and rng.random() < 0.4:
+            self._retry(plan.ticket, after=wait + HOUR)
+        elif status == "shipped" and rng.random() < 0.03:
+            reverted = decided + rng.uniform(2 * HOUR, 3 * DAY)
+            self._write(reverted, records.outcome(plan, "reverted", reverted, number))

@@ -1,0 +1,55 @@
+"""Feeds the simulated fleet to a service: the past month at once, then whatever happens as the clock moves."""
+
+import io
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from fleetwatch.ingest.loader import Source
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import gating, loading
+from fleetwatch.operations.demo import records
+from fleetwatch.operations.demo.fleet import Fleet
+from fleetwatch.operations.demo.plans import Plan
+from fleetwatch.operations.demo.records import Record
+from fleetwatch.operations.service import Service
+
+SETTINGS = Path(__file__).with_name("settings.toml")
+
+# Steps are thirty times as many records as runs are, so few are loaded before the first page.
+_RUNS_WITH_STEPS_AT_FIRST = 30
+_RUNS_FILLED_AT_ONCE = 25
+
+
+def send(service: Service, written: Iterable[Record]) -> None:
+    """The one way by which simulated records reach fleetwatch."""
+    if content := msgspec.json.Encoder().encode_lines(written):
+        report = loading.ingest(service, loading.IngestRequest(), [Source("simulated", lambda: io.BytesIO(content))])
+        if report.errors:
+            raise Failure(f"a simulated record was rejected: {report.errors[0].cause}")
+
+
+class Traffic:
+    def __init__(self, service: Service, seed: int) -> None:
+        self._service = service
+        self.fleet = Fleet(seed, service.clock().timestamp())
+
+    def load_month(self) -> None:
+        month = self.fleet.advance(self.fleet.story.now)
+        self.fleet.unsent.sort(key=lambda plan: plan.ticket.loops)  # the run that people will open first
+        send(self._service, [*month, *self._steps_of_latest(_RUNS_WITH_STEPS_AT_FIRST)])
+
+    def move_on(self) -> None:
+        now = self._service.clock().timestamp()
+        send(self._service, self.fleet.advance(now, partial(gating.gate, self._service)))
+
+    def fill_in_steps(self, runs: int = _RUNS_FILLED_AT_ONCE) -> None:
+        """Sends the steps of some past runs, newest first. No figure changes by it."""
+        send(self._service, self._steps_of_latest(runs))
+
+    def _steps_of_latest(self, runs: int) -> list[Record]:
+        latest: list[Plan] = self.fleet.unsent[-runs:]
+        del self.fleet.unsent[-runs:]
+        return [step for plan in latest for _, step in records.steps(plan)]
