@@ -1,9 +1,67 @@
-"""Navigation between the pages."""
+"""Navigation between the pages, and what they all do: the first line, the filters, and saying what went wrong."""
+
+from collections.abc import Callable
+from functools import partial
 
 import streamlit as st
 
+from fleetwatch.dashboard import deploys, filters, fleet, health, runs, session
+from fleetwatch.dashboard.address import DEPLOYS, FLEET, RUNS, SESSION, Address, server_url
+from fleetwatch.dashboard.markup import link, show, tag, with_code
+from fleetwatch.dashboard.parts import notice
+from fleetwatch.dashboard.theme import SCRIPT, STYLE
+from fleetwatch.model.errors import Failure, NotFound, UsageError
+from fleetwatch.operations import pages
 from fleetwatch.operations.service import Service
+
+_BODIES: dict[str, Callable[[Service, Address], None]] = {
+    FLEET: fleet.render,
+    DEPLOYS: deploys.render,
+    RUNS: runs.render,
+    SESSION: session.render,
+}
+# Listings hold still while they are read.
+_REFRESH_S = {FLEET: 10, DEPLOYS: 30}
 
 
 def render(service: Service) -> None:
-    st.text("OPEN" if service.gate.ask({}).open else "PAUSED")
+    every = [
+        st.Page(partial(_page, service, path), title=title, url_path=title.lower(), default=path == FLEET)
+        for path, title in health.TITLES.items()
+    ]
+    st.navigation(every, position="hidden").run()
+
+
+def _page(service: Service, path: str) -> None:
+    st.set_page_config(page_title=f"{health.TITLES[path]} · fleetwatch", layout="wide")
+    st.html(STYLE)
+    health.render(service, path)
+    st.fragment(_body, run_every=_REFRESH_S.get(path))(service, path)
+    st.html(SCRIPT, unsafe_allow_javascript=True)
+
+
+def _body(service: Service, path: str) -> None:
+    at = Address.current()
+    try:
+        if not pages.has_runs(service):
+            return _first_steps()
+        if path != SESSION:
+            filters.render(at, path, pages.choices(service))
+        _BODIES[path](service, at)
+    except Failure as error:
+        asked_wrongly = isinstance(error, UsageError | NotFound)
+        title = "This view cannot be opened: " if asked_wrongly else "The figures cannot be read: "
+        again = link(path, "Start again")
+        show(notice(tag("b", title), with_code(str(error).rstrip(".")), " · ", again, kind="bad.failure"))
+    return None
+
+
+def _first_steps() -> None:
+    url = server_url()
+    ways = {
+        "Load Claude Code or Agent SDK logs, or your harness's records:": f"fleetwatch ingest PATH --url {url}",
+        "Send a file from another program:": f"curl --data-binary @runs.jsonl {url}/api/v1/ingest",
+        "Or look round a simulated fleet first:": "fleetwatch demo --port 0",
+    }
+    steps = ((tag("p", what), tag("pre", tag("code.command", command))) for what, command in ways.items())
+    show(tag("div.empty", tag("h2", "No runs yet"), steps, tag("p.dim", "The Fleet page fills in as runs arrive.")))

@@ -1,3 +1,45 @@
 """Colours and Streamlit's own options."""
 
-STREAMLIT_OPTIONS: dict[str, object] = {"client.toolbarMode": "minimal"}
+from importlib import resources
+from typing import NamedTuple
+
+STREAMLIT_OPTIONS: dict[str, object] = {
+    "client.toolbarMode": "minimal",
+    # A traceback belongs in the server's log, and Streamlit's links under one lead to outside services.
+    "client.showErrorDetails": "none",
+    "client.showErrorLinks": False,
+    # A full collection after each refresh would stall the gate and the fold, which share the interpreter.
+    "runner.postScriptGC": False,
+    "logger.enableRich": False,
+    "theme.light.primaryColor": "#1f66c1",
+    "theme.dark.primaryColor": "#6aa9f4",
+}
+
+_FILES = resources.files("fleetwatch.dashboard")
+STYLE = f"<style>{(_FILES / 'style.css').read_text(encoding='utf-8')}</style>"
+SCRIPT = f"<script>{(_FILES / 'links.js').read_text(encoding='utf-8')}</script>"
+
+# Middle tones, which read on a light and on a dark page alike.
+BLUE, AMBER, GREY = "#4c86d1", "#dd9a1f", "#8a909a"
+
+
+class Look(NamedTuple):
+    name: str
+    colour: str
+
+
+# In stacking order: failures sit on the axis, where their heights can be compared.
+STOPS = {
+    "max_turns": Look("Turn limit", "#ee8a12"),
+    "error": Look("Error", "#d6353f"),
+    "lost": Look("Lost", "#8a5cd6"),
+    "max_budget": Look("Cost limit", "#d9c22b"),
+    "max_tokens": Look("Out of tokens", "#9c6644"),
+    "deadline": Look("Deadline", "#ef8fc0"),
+    "refusal": Look("Refusal", "#b02a86"),
+    "blocked": Look("Blocked", "#2f55c9"),
+    "interrupted": Look("Interrupted", "#86993a"),
+    "unknown": Look("Unknown", GREY),
+    "completed": Look("Completed", "#58b0a2"),
+    "running": Look("Running", "#7cc0f5"),
+}

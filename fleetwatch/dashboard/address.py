@@ -1,0 +1,96 @@
+"""The URL, which holds all of a page's state, so that a link opens the same view."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from urllib.parse import urlencode, urlsplit
+
+import streamlit as st
+
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.filters import filters_from
+from fleetwatch.model.times import moment, now
+from fleetwatch.operations.pages import View
+
+FLEET, DEPLOYS, RUNS, SESSION = "./", "deploys", "runs", "session"
+
+_REPEATED = ("label", "behind", "lacks")
+_PLACE = ("order", "page", "id", "run", "runs_page", "step", "records")  # where on a page, not which runs
+_DRILL_DOWN = ("behind", "lacks", "turns", "cost", "stop_reason")
+
+
+@dataclass(frozen=True)
+class Address:
+    pairs: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def current(cls) -> "Address":
+        return cls(tuple((key, value) for key in st.query_params for value in st.query_params.get_all(key)))
+
+    def get(self, key: str) -> str | None:
+        return dict(self.pairs).get(key)
+
+    def all(self, key: str) -> tuple[str, ...]:
+        return tuple(value for name, value in self.pairs if name == key)
+
+    def number(self, key: str) -> int | None:
+        if (text := self.get(key)) is not None and not re.fullmatch("[0-9]{1,9}", text):
+            raise UsageError(f"{key}: {text!r} is not a whole number")
+        return None if text is None else int(text)
+
+    def view(self) -> View:
+        single = [(key, value) for key, value in self.filters().pairs if key not in _REPEATED]
+        named = dict(single)
+        for key, value in single:
+            if named[key] != value:
+                raise UsageError(f"`{key}` is given twice, and takes one value")
+        turns, cost = named.pop("turns", None), named.pop("cost", None)
+        if "labels" in named:
+            raise UsageError("unknown parameter `labels`: write each as `label=KEY=VALUE`")
+        filters = filters_from(named, self.all("label"))
+        return View(filters=filters, behind=self.all("behind"), lacks=self.all("lacks"), turns=turns, cost=cost)
+
+    def filters(self) -> "Address":
+        return self.without(_PLACE)
+
+    def scope(self) -> "Address":
+        """The filters that follow the reader from page to page."""
+        return self.filters().without(_DRILL_DOWN)
+
+    def without(self, keys: Iterable[str]) -> "Address":
+        return Address(tuple(pair for pair in self.pairs if pair[0] not in keys))
+
+    def dropping(self, key: str, value: str) -> "Address":
+        return Address(tuple(pair for pair in self.pairs if pair != (key, value) and pair[0] != "page"))
+
+    def and_(self, **changes: str | int | None) -> "Address":
+        """Sets parameters; None removes one. One that may be repeated is added to."""
+        kept = self.without([key for key, value in changes.items() if value is None or key not in _REPEATED])
+        added = ((key, str(value)) for key, value in changes.items() if value is not None)
+        return Address(tuple(dict.fromkeys((*kept.pairs, *added))))
+
+    def during(self, start: datetime, end: datetime) -> "Address":
+        """The part of a period that lies in the window, since the first and last bars are cut by it."""
+        since, until = self.get("since"), self.get("until")
+        start = max(start, moment(since, now())) if since else start
+        end = min(end, moment(until, now())) if until else end
+        return self.and_(since=_iso(start), until=_iso(end))
+
+    def to(self, path: str, /, **changes: str | int | None) -> str:
+        """A relative link, which also holds behind a proxy's prefix."""
+        query = urlencode(self.and_(**changes).pairs, safe=":")
+        return f"{path}?{query}" if query else path
+
+
+NOWHERE = Address()
+
+
+def server_url() -> str:
+    """The server as this browser reaches it, for commands that a page suggests."""
+    parts = urlsplit(st.context.url or "")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rpartition('/')[0]}"
+
+
+def _iso(at: datetime) -> str:
+    return at.isoformat().replace("+00:00", "Z")

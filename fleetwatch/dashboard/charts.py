@@ -1,0 +1,184 @@
+"""The Fleet page's charts. Every mark opens onto its runs."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import altair as alt
+import polars as pl
+import streamlit as st
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import DEPLOYS, RUNS, Address
+from fleetwatch.dashboard.theme import BLUE, STOPS
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.charts import Bin, Period, Timeline
+from fleetwatch.model.figures import Figures
+
+INK = "currentColor"  # the page's own text colour, light or dark
+_LANE_HEIGHTS = (-7, -19)
+DOLLARS = "format(datum.value, abs(datum.value * 100 - round(datum.value * 100)) < 1e-9 ? '$,.2f' : '$.6~f')"
+
+
+def chart_of(rows: Sequence[Mapping[str, object]]) -> alt.Chart:
+    return alt.Chart(pl.DataFrame(rows, infer_schema_length=None))
+
+
+def tips(*titles: str) -> dict[str, Any]:
+    """The channels that make a mark explain itself and open its `href`. The fields hold finished text."""
+    return {"tooltip": [alt.Tooltip(field=title, type="nominal") for title in titles], "href": "href:N"}
+
+
+def draw(layers: Sequence[Any], height: int, description: str) -> None:
+    padding = {"left": 0, "top": 4, "right": 8, "bottom": 0}
+    chart = (
+        alt.layer(*layers)
+        .properties(height=height, padding=padding)
+        .configure_axis(
+            labelColor=INK, titleColor=INK, labelOpacity=0.75, titleOpacity=0.75, labelPadding=6, titlePadding=6
+        )
+    )
+    st.altair_chart(chart, width="stretch", alt=description)
+
+
+def stop_reasons(timeline: Timeline, at: Address) -> None:
+    order = {reason: place for place, reason in enumerate(STOPS)}
+    rows = [
+        {
+            **_when(period),
+            "Stop": STOPS[reason].name,
+            "Runs": f"{count:,}",
+            "count": count,
+            "place": order[reason],
+            "href": at.during(period.start, period.end).to(RUNS, stop_reason=reason),
+        }
+        for period in timeline.periods
+        for reason, count in period.stop_reasons.items()
+    ]
+    colours = alt.Scale(domain=[look.name for look in STOPS.values()], range=[look.colour for look in STOPS.values()])
+    bars = (
+        chart_of(rows)
+        .transform_stack(stack="count", groupby=["start"], sort=[alt.SortField("place")], as_=["bottom", "top"])
+        .mark_rect(x2Offset=-1)
+        .encode(
+            x=_time("start", timeline),
+            x2="end:T",
+            y=alt.Y("bottom:Q", title="Runs", axis=alt.Axis(tickMinStep=1, tickCount=4, format=",d")),
+            y2="top:Q",
+            color=alt.Color("Stop:N", scale=colours, legend=None),
+            **tips("Stop", "Runs", "From", "To"),
+        )
+    )
+    draw([bars, *_deploys(timeline, at)], 235, "Runs over time by stop reason, with deploys marked")
+
+
+def cache_hit_rate(timeline: Timeline, at: Address) -> None:
+    rows = [
+        {
+            **_when(period),
+            "rate": rate.value,
+            "low": rate.low,
+            "high": rate.high,
+            "spell": period.spell,
+            "Cache hit rate": display.share(rate.value),
+            "95% interval": display.interval(rate.low, rate.high, "share"),
+            "Runs": f"{rate.n:,}",
+            "href": at.during(period.start, period.end).to(RUNS, behind="cache_hit_rate"),
+        }
+        for period in timeline.periods
+        if (rate := period.cache_hit_rate).value is not None
+    ]
+    base = chart_of(rows).transform_calculate(middle="(datum.start + datum.end) / 2")
+    scale, axis = alt.Scale(domain=[0, 1]), alt.Axis(format="%", tickCount=4, title=None)
+    x, y = "middle:T", alt.Y("rate:Q", scale=scale, axis=axis)
+    layers = [
+        base.mark_rule(color=BLUE, opacity=0.3, strokeWidth=3, aria=False).encode(x=x, y="low:Q", y2="high:Q"),
+        base.mark_line(color=BLUE, aria=False).encode(x=_time("middle", timeline), y=y, detail="spell:N"),
+        base.mark_circle(color=BLUE, size=28, opacity=1).encode(
+            x=x, y=y, **tips("Cache hit rate", "95% interval", "Runs", "From", "To")
+        ),
+    ]
+    draw([*layers, *_deploys(timeline, at)], 235, "Cache hit rate over time, with deploys marked")
+
+
+def distribution(bins: list[Bin], figures: Figures, kind: str, at: Address) -> None:
+    """`kind` is `turns` or `cost`."""
+    unit = METRICS[f"{kind}_p50"].unit
+    rows = [
+        {
+            "low": low,
+            "high": high,
+            "count": runs,
+            "From": display.figure(low, unit),
+            "To under": "no limit" if open_ended else display.figure(high, unit),
+            "Runs": f"{runs:,}",
+            "tail": f"{display.figure(low, unit)}+" if open_ended else "",
+            "href": at.to(RUNS, **{kind: f"{_plain(low)}..{'' if open_ended else _plain(high)}"}),
+        }
+        for low, high, runs, open_ended in bins
+    ]
+    axis = (
+        alt.Axis(labelExpr=DOLLARS, tickCount=6) if unit == "usd" else alt.Axis(format=",d", tickMinStep=1, tickCount=6)
+    )
+    x = alt.X("low:Q", title=None, axis=axis, scale=alt.Scale(zero=True, nice=False))
+    y = alt.Y("count:Q", title="Runs", axis=alt.Axis(tickMinStep=1, tickCount=3, format=",d"))
+    base = chart_of(rows).encode(x=x, y=y, **tips("From", "To under", "Runs"))
+    layers = [
+        base.mark_bar(color=BLUE, orient="vertical", minBandSize=2).encode(x2="high:Q", y2=alt.datum(0)),
+        base.mark_text(color=INK, align="right", dx=8, dy=-8, aria=False).encode(text="tail:N"),
+    ]
+    for name, align in (("p50", "right"), ("p90", "left")):
+        value = figures.measures[f"{kind}_{name}"].value
+        mark = chart_of([{"low": value, "text": f"{name} {display.figure(value, unit)}"}]).encode(x=x)
+        layers += [
+            mark.mark_rule(color=INK, strokeDash=[4, 3], aria=False),
+            mark.mark_text(color=INK, align=align, y=-7, aria=False).encode(text="text:N"),  # type: ignore[arg-type]
+        ]
+    draw(layers, 170, f"Settled runs by {kind}, with the median and the 90th percentile marked")
+
+
+def _plain(amount: float) -> str:
+    return f"{amount:.9f}".rstrip("0").rstrip(".")
+
+
+def _when(period: Period) -> dict[str, object]:
+    return {
+        "start": _instant(period.start),
+        "end": _instant(period.end),
+        "From": display.time(period.start),
+        "To": display.time(period.end),
+    }
+
+
+def _instant(at: datetime) -> float:
+    """As a number, since Streamlit moves a column of times into the browser's zone."""
+    return at.timestamp() * 1000
+
+
+def _time(field: str, timeline: Timeline) -> alt.X:
+    """For one layer of a chart; the others share its scale."""
+    label = "utcFormat(datum.value, utchours(datum.value) || utcminutes(datum.value) ? '%H:%M' : '%b %-d')"
+    scale = alt.Scale(type="utc", domain=[_instant(timeline.start), _instant(timeline.end)])
+    return alt.X(f"{field}:T", title=None, scale=scale, axis=alt.Axis(labelExpr=label, tickCount=7, grid=False))
+
+
+def _deploys(timeline: Timeline, at: Address) -> list[Any]:
+    rows = [
+        {
+            "at": _instant(mark.at),
+            "height": _LANE_HEIGHTS[mark.lane or 0],
+            "name": "" if mark.lane is None else display.printable(mark.deploy),
+            "Deploy": display.printable(mark.deploy),
+            "At": display.time(mark.at),
+            "Note": display.printable(mark.note or "no note"),
+            "href": at.to(DEPLOYS),
+        }
+        for mark in timeline.deploys
+    ]
+    if not rows:
+        return []
+    base = chart_of(rows).encode(x="at:T", **tips("Deploy", "At", "Note"))
+    return [
+        base.mark_rule(color=INK, opacity=0.6, strokeDash=[3, 3]),
+        base.mark_text(color=INK, fontSize=11, limit=70, y=alt.ExprRef("datum.height")).encode(text="name:N"),
+    ]

@@ -1,0 +1,103 @@
+"""The filter bar. The URL is the truth: widgets show it, and write to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import streamlit as st
+
+from fleetwatch.dashboard.address import Address
+from fleetwatch.dashboard.markup import Html, link, show, tag
+from fleetwatch.dashboard.theme import STOPS
+from fleetwatch.metrics import METRICS
+
+_WINDOWS = {"1h": "Last hour", "6h": "Last 6 hours", "24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days"}
+_IN_THE_BAR = ("since", "agent", "deploy", "model")
+_WIDTH = 190
+
+
+def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
+    with st.container(horizontal=True, vertical_alignment="center", key="filters"):
+        _choice(at, "since", "Window", "All data", [*_WINDOWS], lambda text: _WINDOWS.get(text, f"Since {text}"))
+        for key in ("agent", "deploy", "model"):
+            _choice(at, key, key.capitalize(), f"All {key}s", choices[key], _namer(key))
+        with st.popover("More filters", key="more"):
+            text_box(at, "since", "Since", "24h or 2026-12-01T09:00Z")
+            text_box(at, "until", "Until", "1h or 2026-12-02")
+            text_box(at, "ticket", "Ticket", "Its whole id")
+            st.text_input("Add a label", key="label", placeholder="KEY=VALUE", on_change=_add_label)
+            _choice(at, "tenant", "Tenant", "All tenants", choices["tenant"], _namer("tenant"))
+            _choice(at, "stop_reason", "Stop reason", "All stop reasons", [*STOPS], _stop_name)
+        if active := at.filters().pairs:
+            chips = (_chip(at, path, key, value) for key, value in active if key not in _IN_THE_BAR)
+            show(tag("div.chips", chips, link(path, "Clear filters")))
+
+
+def _namer(key: str) -> Callable[[str], str]:
+    return lambda value: value or f"(no {key})"
+
+
+def _stop_name(reason: str) -> str:
+    return STOPS[reason].name if reason in STOPS else reason
+
+
+def _choice(at: Address, key: str, label: str, unset: str, values: Sequence[str], name: Callable[[str], str]) -> None:
+    """Options are the one place where Streamlit shows a string as plain text."""
+    chosen, widget = at.get(key), f"choose-{key}"
+    _follow(widget, chosen)
+    st.selectbox(
+        label,
+        values if chosen is None or chosen in values else [chosen, *values],
+        index=None,
+        format_func=name,
+        key=widget,
+        placeholder=unset,
+        label_visibility="collapsed",
+        width=_WIDTH if key in _IN_THE_BAR else "stretch",
+        on_change=lambda: _write(Address.current().and_(**{key: st.session_state[widget]}, page=None)),
+    )
+
+
+def text_box(at: Address, key: str, label: str, example: str, *, alone: bool = False) -> None:
+    """With `alone`, a new value starts the page afresh."""
+    widget = f"type-{key}"
+
+    def changed() -> None:
+        rest = Address.current().scope() if alone else Address.current()
+        _write(rest.and_(**{key: st.session_state[widget].strip() or None}, page=None))
+
+    _follow(widget, at.get(key) or "")
+    shown: Literal["collapsed", "visible"] = "collapsed" if alone else "visible"
+    st.text_input(label, key=widget, placeholder=example, on_change=changed, label_visibility=shown)
+
+
+def _follow(widget: str, value: str | None) -> None:
+    # Setting it on every refresh would wipe what is being typed.
+    if st.session_state.get(widget) != value:
+        st.session_state[widget] = value
+
+
+def _add_label() -> None:
+    if pair := st.session_state["label"].strip():
+        at, key = Address.current(), pair.partition("=")[0].strip()
+        for old in at.all("label"):
+            at = at.dropping("label", old) if old.partition("=")[0].strip() == key else at
+        _write(at.and_(label=pair, page=None))
+        st.session_state["label"] = ""
+
+
+def _write(at: Address) -> None:
+    st.query_params.from_dict({key: list(at.all(key)) for key, _ in at.pairs})
+
+
+def _chip(at: Address, path: str, key: str, value: str) -> Html:
+    title = METRICS[value].title if value in METRICS else value
+    low, _, high = value.partition("..")
+    named = {
+        "behind": f"Behind: {title}",
+        "lacks": f"Cannot tell: {title}",
+        "stop_reason": f"Stop: {_stop_name(value)}",
+        "turns": f"Turns: {low} to under {high}" if high else f"Turns: {low} or more",
+        "cost": f"Cost: ${low} to under ${high}" if high else f"Cost: ${low} or more",
+    }
+    text = named.get(key, f"{key.capitalize()}: {value}" if value else f"No {key}")
+    return tag("a.chip", tag("span", text), "✕", href=at.dropping(key, value).to(path), title=f"Remove “{text}”")

@@ -1,0 +1,58 @@
+"""HTML in which text stays text. Streamlit reads most strings as Markdown, so nothing from a trace goes to it bare."""
+
+import html
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import streamlit as st
+
+from fleetwatch import display
+
+
+class Html(str):
+    """Markup made by this module. Any other string is escaped."""
+
+
+Content: TypeAlias = "str | Iterable[Content] | None"
+
+
+def _escaped(text: str) -> str:
+    # Streamlit strips the common indent of its HTML, which would reach into a tool's output.
+    return html.escape(display.printable(text.replace("\r\n", "\n"))).replace("\n", "&#10;")
+
+
+def joined(*parts: Content, between: str = "") -> Html:
+    return Html(_escaped(between).join(filter(None, map(_markup, parts))))
+
+
+def _markup(part: Content) -> str:
+    if isinstance(part, str):
+        return part if isinstance(part, Html) else _escaped(part)
+    return "" if part is None else joined(*part)
+
+
+def tag(name: str, /, *content: Content, **attributes: str | None) -> Html:
+    """`tag("td.number.dim", …)` gives the element those classes. An attribute's `_` is written as `-`."""
+    name, *classes = name.split(".")
+    attributes["class"] = " ".join(filter(None, classes)) or None
+    written = "".join(f' {k.replace("_", "-")}="{_escaped(v)}"' for k, v in attributes.items() if v is not None)
+    return Html(f"<{name}{written}>{joined(*content)}</{name}>")
+
+
+def link(href: str, *content: Content, title: str | None = None) -> Html:
+    return tag("a", *content, href=href, title=title)
+
+
+def with_code(text: str) -> Html:
+    """A message of ours, with what it puts between backticks set as code."""
+    parts = re.split(r"(`[^`]+`)", text)
+    return joined(tag("code", part[1:-1]) if re.fullmatch("`[^`]+`", part) else part for part in parts)
+
+
+def table(name: str, head: Iterable[Content], rows: Iterable[Content]) -> Html:
+    return tag("div.scroll", tag(f"table.{name}", tag("thead", tag("tr", head)), tag("tbody", rows)))
+
+
+def show(*content: Content) -> None:
+    st.html(tag("div.fw", *content))

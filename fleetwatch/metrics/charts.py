@@ -1,0 +1,157 @@
+"""Aggregates for charts. Their size depends on the chart, never on the number of runs."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from math import ceil
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.figures import Measure
+from fleetwatch.model.runs import Step
+from fleetwatch.store.database import Database
+
+Spread = Literal["turns", "cost_usd"]
+
+_ORIGIN = datetime(1969, 12, 29, tzinfo=UTC)  # a Monday, so that weeks start on one
+_PERIOD_MINUTES = (1, 5, 15, 30, 60, 180, 360, 720, 1440, 10_080)
+_MOST_PERIODS = 96
+_MOST_BINS = 40
+_MOST_TURN_BARS = 200
+_MOST_MARKS = 40
+_NAMES_A_LANE = 7
+_NANO = 10**9  # bins are cut in whole billionths, so that a bar and its listing agree on a value at its edge
+
+
+class Period(Struct):
+    start: datetime
+    end: datetime
+    stop_reasons: dict[str, int]
+    cache_hit_rate: Measure
+    spell: int  # rises after each gap in the cache hit rate, so that no line is drawn across one
+
+
+class DeployMark(Struct):
+    deploy: str
+    at: datetime
+    note: str | None
+    lane: int | None = None  # the row for its name; None where newer names leave no room
+
+
+class Timeline(Struct):
+    start: datetime
+    end: datetime
+    period: timedelta
+    periods: list[Period]  # those with runs
+    deploys: list[DeployMark]
+
+
+class Bin(NamedTuple):
+    low: float
+    high: float
+    runs: int
+    open_ended: bool  # it also holds every run above `high`
+
+
+class TurnBar(Struct):
+    """One turn, or several in a long run. `peak` is the one with the largest context."""
+
+    first: int
+    last: int
+    cost_usd: float | None
+    other_cost_usd: float | None  # of subagents and side calls, until the next turn
+    peak: Step
+
+
+def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeline | None:
+    [(first, last)] = db.rows(f"select min(placed_at), max(placed_at) from {selection.sql}", selection.params)
+    if first is None:
+        return None
+    last = max(last, selection.now) if through_now else last
+    needed = (last - first) / _MOST_PERIODS
+    sizes = (timedelta(minutes=minutes) for minutes in _PERIOD_MINUTES)
+    size = next((s for s in sizes if s >= needed), timedelta(weeks=ceil(needed / timedelta(weeks=1))))
+    place = f"(epoch_us(placed_at) - epoch_us({selection.bind(_ORIGIN)})) // {size // timedelta(microseconds=1)}"
+    periods: list[Period] = []
+    for figures in measure(db, selection, [METRICS["cache_hit_rate"]], {"place": place}, breakdowns=True):
+        start = _ORIGIN + size * int(figures.group["place"] or 0)
+        joined = periods and periods[-1].end == start and periods[-1].cache_hit_rate.value is not None
+        spell = periods[-1].spell if joined else len(periods)
+        periods.append(Period(start, start + size, figures.stop_reasons, figures.measures["cache_hit_rate"], spell))
+    start, end = first - (first - _ORIGIN) % size, last - (last - _ORIGIN) % size + size
+    return Timeline(start, end, size, periods, _deploy_marks(db, selection, start, end))
+
+
+def _deploy_marks(db: Database, selection: Selection, start: datetime, end: datetime) -> list[DeployMark]:
+    """A deploy with no record is marked at its first run of all, so that a filter cannot move it."""
+    sql = f"""
+        select deploy, "at", max(note) as note from (
+            select deploy, "at", note from deploy_rows
+            where agent is null or agent in (select agent from {selection.sql})
+            union all
+            select deploy, min(placed_at), null from run_rows
+            where deploy in (select deploy from {selection.sql}) and deploy not in (select deploy from deploy_rows)
+            group by deploy
+        ) where "at" >= $start and "at" < $end group by deploy, "at" order by "at" desc, deploy limit {_MOST_MARKS}
+    """
+    marks = db.structs(DeployMark, sql, {**selection.params, "start": start, "end": end})
+    free_until = [end, end]
+    for mark in marks:
+        mark.lane = next((lane for lane, until in enumerate(free_until) if mark.at <= until), None)
+        if mark.lane is not None:
+            free_until[mark.lane] = mark.at - (end - start) / _NAMES_A_LANE
+    return marks[::-1]
+
+
+def histogram(db: Database, selection: Selection, column: Spread) -> list[Bin]:
+    """Over the runs that the column's percentiles count. The last bin takes the far tail."""
+    values = f"(select {_whole(column)} as v from {selection.sql} where settled and {column} is not null)"
+    reach = db.value(f"select least(max(v), 2 * quantile_disc(v, 0.95)) from {values}", selection.params)
+    if reach is None:
+        return []
+    widths = (digit * 10**power for power in range(9 if column == "turns" else 5, 30) for digit in (1, 2, 5))
+    width = next(width for width in widths if reach // width < _MOST_BINS)
+    tail = reach // width + 1
+    sql = f"select least(v // {width}, {tail}), count(*) from {values} group by 1 order by 1"
+    return [Bin(i * width / _NANO, (i + 1) * width / _NANO, n, i == tail) for i, n in db.rows(sql, selection.params)]
+
+
+def within(selection: Selection, column: Spread, low: float, high: float | None) -> None:
+    """Narrows a selection to the runs of one bin."""
+    selection.where(f"settled and {_whole(column)} >= {_whole(selection.bind(low))}")
+    if high is not None:
+        selection.where(f"{_whole(column)} < {_whole(selection.bind(high))}")
+
+
+def _whole(amount: str) -> str:
+    return f"round({amount}::double * {_NANO})::hugeint"
+
+
+def turn_bars(steps: Sequence[Step]) -> list[TurnBar]:
+    turns = max((step.turn or 0 for step in steps), default=0)
+    size = ceil(turns / _MOST_TURN_BARS)
+    groups: dict[int, list[Step]] = {}
+    turn = 1
+    for step in steps if turns else ():
+        if step.type == "model_call":
+            turn = step.turn or turn
+            groups.setdefault((turn - 1) // size, []).append(step)
+    return [
+        TurnBar(
+            first=place * size + 1,
+            last=min((place + 1) * size, turns),
+            cost_usd=_cost([call for call in calls if call.turn]),
+            other_cost_usd=_cost([call for call in calls if not call.turn]),
+            peak=max((call for call in calls if call.turn), key=lambda call: call.context_tokens or 0),
+        )
+        for place, calls in groups.items()
+    ]
+
+
+def _cost(calls: list[Step]) -> float | None:
+    """A sum with an unknown part is unknown."""
+    known = [call.cost_usd for call in calls if call.cost_usd is not None]
+    return sum(known) if len(known) == len(calls) else None

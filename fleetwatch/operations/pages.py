@@ -1,0 +1,210 @@
+"""What each page of the dashboard shows."""
+
+import re
+from datetime import datetime
+from math import ceil
+
+from msgspec import Struct
+
+from fleetwatch.alerts.rules import active_rules
+from fleetwatch.metrics import METRICS, charts, listings, metric_named
+from fleetwatch.metrics.charts import Bin, Timeline, TurnBar
+from fleetwatch.metrics.listings import Order
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.control import Alert, GateAnswer
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import Run, ShownStep
+from fleetwatch.operations import showing
+from fleetwatch.operations.service import Service
+from fleetwatch.operations.showing import SourceRecord
+
+RUNS_A_PAGE, DEPLOYS_A_PAGE, STEPS_A_PAGE, RECORDS_A_PAGE, SIBLINGS_A_PAGE = 50, 20, 100, 20, 10
+_MOST_CHOICES = 500
+_STEP_CHARS = 1500
+_BAND = re.compile(r"(\d{1,18}(?:\.\d+)?)\.\.(\d{1,18}(?:\.\d+)?)?")
+
+
+class View(Struct, frozen=True, kw_only=True):
+    """The commands' filters, and the further ones that open a part of a chart onto its runs."""
+
+    filters: Filters = Filters()
+    behind: tuple[str, ...] = ()  # metrics that all count the run
+    lacks: tuple[str, ...] = ()  # metrics that leave it out, since its source cannot tell
+    turns: str | None = None  # LOW..HIGH, without HIGH itself; or LOW..
+    cost: str | None = None
+
+
+class Page(Struct, frozen=True):
+    """A part of a listing. `first` and `last` count from 1; `previous` and `next` are pages' numbers."""
+
+    first: int
+    last: int
+    total: int
+    previous: int | None
+    next: int | None
+
+    @property
+    def part(self) -> slice:
+        return slice(self.first - 1, self.last)
+
+
+class Health(Struct):
+    now: datetime
+    gate: GateAnswer
+    alerts: list[Alert]
+    rules: int
+    last_event_at: datetime | None
+    stale: bool  # silent for as long as makes a run lost
+    problems: list[str]
+
+
+class Overview(Struct):
+    figures: Figures
+    timeline: Timeline
+    turns: list[Bin]
+    costs: list[Bin]
+    gaps: dict[str, int]  # runs that lack a ticket, a deploy, or what a metric needs
+    unpriced_models: list[str]
+
+
+class Deploy(Struct):
+    name: str | None
+    agents: list[str]
+    first_at: datetime
+    note: str | None
+    figures: Figures
+
+
+class Session(Struct):
+    run: Run
+    runs: list[Run]  # a page of all that the id names
+    runs_page: Page
+    bars: list[TurnBar]
+    unlisted_cost_usd: float | None  # spend that belongs to no turn
+    steps: list[ShownStep]
+    steps_page: Page
+
+
+def health(service: Service) -> Health:
+    now, settings = service.clock(), service.settings
+    problems = list(service.problems.values())
+    if settings.prices and not service.deriver.priced_under(settings):
+        problems.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
+    last = listings.last_event_at(service.store.db, now)
+    stale = last is not None and now - last > settings.silence
+    alerts = service.store.control.firing()
+    return Health(now, service.gate.ask({}), alerts, len(active_rules(settings)), last, stale, problems)
+
+
+def has_runs(service: Service) -> bool:
+    return bool(service.store.db.value("select true from run_rows limit 1"))
+
+
+def choices(service: Service) -> dict[str, list[str]]:
+    """The values to offer for each filter, the most recent first."""
+    sql = "select {0} from run_rows where {0} is not null group by 1 order by max(placed_at)::date desc, 1 limit {1}"
+    keys = ("agent", "deploy", "model", "tenant")
+    return {key: service.store.db.column(sql.format(key, _MOST_CHOICES)) for key in keys}
+
+
+def overview(service: Service, view: View) -> Overview | None:
+    db, selection = service.store.db, _select(service, view)
+    recent = bool(re.search(r"[smhdw]\s*$", view.filters.since or "", re.IGNORECASE)) and not view.filters.until
+    if (timeline := charts.timeline(db, selection, through_now=recent)) is None:
+        return None
+    [figures] = measure(db, selection, METRICS.values(), {}, breakdowns=True)
+    gaps = {"ticket": "ticket_id is null", "deploy": "deploy is null"}
+    gaps |= {key: _lacking(key) for key in ("turns_p50", "cache_hit_rate", "denial_rate")}
+    counts = ", ".join(f"count(case when {test} then 1 end)" for test in gaps.values())
+    [found] = db.rows(f"select {counts} from {selection.sql}", selection.params)
+    turns, costs = charts.histogram(db, selection, "turns"), charts.histogram(db, selection, "cost_usd")
+    unpriced = listings.unpriced_models(db, selection)
+    return Overview(figures, timeline, turns, costs, dict(zip(gaps, found, strict=True)), unpriced)
+
+
+def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Page]:
+    """The newest first, and the runs with no deploy last."""
+    db, selection = service.store.db, _select(service, view)
+    sql = f"""select deploy, list_sort(list(distinct agent)), min(placed_at) from {selection.sql}
+        group by deploy order by deploy is null, 3 desc, deploy"""
+    found = db.rows(sql, selection.params)
+    page = _page(number, len(found), DEPLOYS_A_PAGE)
+    names = selection.bind([name or "" for name, _, _ in found[page.part]])
+    selection.where(f"list_contains({names}::varchar[], coalesce(deploy, ''))")
+    groups = measure(db, selection, METRICS.values(), {"deploy": "deploy"}, breakdowns=True)
+    figures = {group.group["deploy"]: group for group in groups}
+    notes = {row.deploy: row.note for row in service.store.derived.deploys() if row.note}
+    return [
+        Deploy(name, list(filter(None, agents)), first, notes.get(name), figures[name])
+        for name, agents, first in found[page.part]
+        if name in figures  # the fold may have moved its runs since
+    ], page
+
+
+def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[Run], Page]:
+    db, selection = service.store.db, _select(service, view)
+    with db.transaction():
+        page = _page(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
+        return listings.runs(db, selection, order, page.last)[page.part], page
+
+
+def session(service: Service, name: str, run_id: str | None, number: int, runs_number: int | None) -> Session:
+    """One run of those that `name` stands for: the one asked for, else the latest."""
+    shown = showing.show(service, showing.ShowRequest(name, text_chars=0))
+    ids = [run.run_id for run in shown.runs]
+    if run_id and run_id not in ids:  # an id that the run has since lost still finds it
+        run_id = next((found for _, found in listings.named(service.store.db, run_id) if found in ids), None)
+        if run_id is None:
+            raise NotFound(f"{name} has no such run")
+    place = ids.index(run_id or ids[-1])
+    steps = [step for step in shown.steps if step.run_id == ids[place]]
+    runs_page = _page(runs_number or place // SIBLINGS_A_PAGE + 1, len(ids), SIBLINGS_A_PAGE)
+    page = _page(number, len(steps), STEPS_A_PAGE)
+    if listed := steps[page.part]:
+        events = service.store.events.by_id([event for step in listed for event in step.event_ids])
+        showing._add_texts(listed, events, _STEP_CHARS)
+    unlisted = sum(step.cost_usd or 0 for step in steps if step.type != "model_call") or None
+    bars = charts.turn_bars(steps)
+    return Session(shown.runs[place], shown.runs[runs_page.part], runs_page, bars, unlisted, listed, page)
+
+
+def records(service: Service, run_id: str, number: int) -> tuple[list[SourceRecord], Page]:
+    """Every record that was folded with a run, so also those that are no step: its result, or its row of a CSV."""
+    db = service.store.db
+    units = service.store.events.units(db.column("select scope from run_rows where run_id = $id", {"id": run_id}))
+    params = {"scopes": [scope for unit in units for scope in unit]}
+    events = "from events where scope in (select unnest($scopes::bigint[])) and error is null"
+    page = _page(number, db.value(f"select count(*) {events}", params), RECORDS_A_PAGE)
+    part = f"order by batch, source, position limit {RECORDS_A_PAGE} offset {page.first - 1}"
+    rows = db.rows(f"select source, position, format, body {events} {part}", params)
+    return [SourceRecord(*row) for row in rows], page
+
+
+def _select(service: Service, view: View) -> Selection:
+    selection = service.select(view.filters)
+    for condition in (*(metric_named(key).behind for key in view.behind), *map(_lacking, view.lacks)):
+        selection.where(condition)
+    for name, band in (("turns", view.turns), ("cost", view.cost)):
+        if band is not None:
+            if not (ends := _BAND.fullmatch(band)):
+                raise UsageError(f"{name}: {band!r} is not a range such as 10..20 or 10..")
+            high = None if ends[2] is None else float(ends[2])
+            charts.within(selection, "turns" if name == "turns" else "cost_usd", float(ends[1]), high)
+    return selection
+
+
+def _lacking(key: str) -> str:
+    if (metric := metric_named(key)).rows != "runs":
+        raise UsageError(f"lacks: `{key}` is measured over tickets, not over runs")
+    return f"settled and not coalesce(({metric.among}) and ({metric.of}) is not null, false)"
+
+
+def _page(number: int, total: int, size: int) -> Page:
+    """A page past the end is the last one, since a listing can shrink under a link."""
+    pages = max(ceil(total / size), 1)
+    number = min(max(number, 1), pages)
+    following = number + 1 if number < pages else None
+    return Page((number - 1) * size + 1, min(number * size, total), total, number - 1 or None, following)
