@@ -52,12 +52,24 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
 
 @contextmanager
 def _temporary_folder() -> Iterator[Path]:
-    # Left to their defaults, these signals end the process without unwinding, and the folder would stay.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    """Removed however the process is asked to stop: left to their defaults, most signals end it without unwinding."""
+    status = 0
+
+    def stop(number: int, frame: object) -> None:
+        nonlocal status
+        sys.exit(status := 128 + number)
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # `nohup` ignores it
         signal.signal(signal.SIGHUP, lambda number, frame: signal.raise_signal(signal.SIGTERM))
     with TemporaryDirectory(prefix="fleetwatch-demo-") as folder:
-        yield Path(folder)
+        try:
+            yield Path(folder)
+        except Exception:
+            if status:  # DuckDB 2.0 turns an exit during a query into an error of its own
+                sys.exit(status)
+            raise
 
 
 @app.command(group=START)

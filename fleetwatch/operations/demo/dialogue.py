@@ -19,8 +19,9 @@ def request(ticket: Ticket) -> str:
     return ticket.agent.request.format(function=fault.function, path=fault.path, test=fault.test, symptom=fault.symptom)
 
 
-def words(rng: Random, plan: Plan, move: Move) -> Words:
-    fault = plan.ticket.fault
+def words(rng: Random, plan: Plan, index: int) -> Words:
+    """Those of the plan's call at an index."""
+    fault, move = plan.ticket.fault, plan.calls[index].move
     line = rng.randint(12, 240)
     match move.action:
         case "search":
@@ -33,7 +34,7 @@ def words(rng: Random, plan: Plan, move: Move) -> Words:
             text = f"def {fault.function}(" if path == fault.path else f"def test_{fault.function}():"
             return Words(f"Reading {path}.", "Read", {"file_path": path, "offset": line}, f"{line}  {text} …")
         case "edit":
-            return _edit(rng, fault, move)
+            return _edit(rng, fault, move, last=all(call.move.action != "edit" for call in plan.calls[index + 1 :]))
         case "test":
             passed = f"{len(fault.symptom)} passed in {rng.uniform(2, 14):.1f}s"
             failure = f"FAILED {fault.test}::test_{fault.function} - AssertionError\n1 failed, {passed}"
@@ -55,10 +56,13 @@ def words(rng: Random, plan: Plan, move: Move) -> Words:
             return Words(_answer(plan, move))
 
 
-def _edit(rng: Random, fault: Fault, move: Move) -> Words:
-    old, new = rng.choice(
-        [(fault.wrong, fault.right)] * 3 + [(f"def {fault.function}(", f"@checked\ndef {fault.function}(")]
-    )
+def _edit(rng: Random, fault: Fault, move: Move, *, last: bool) -> Words:
+    on_the_way = [
+        ("import logging", "import logging\nfrom datetime import UTC"),
+        (f"def {fault.function}(", f"@traced\ndef {fault.function}("),
+        ("    return result", f'    log.debug("{fault.function}: %r", result)\n    return result'),
+    ]
+    old, new = (fault.wrong, fault.right) if last else rng.choice(on_the_way)
     result = f"Updated {fault.path}." if move.status == "ok" else "The text to replace was not found in the file."
     arguments: dict[str, object] = {"file_path": fault.path, "old_string": old, "new_string": new}
     return Words(f"Changing {fault.function}.", "Edit", arguments, result)

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from random import Random
 
@@ -18,15 +18,16 @@ from fleetwatch.operations.gating import GateRequest
 Ask = Callable[[GateRequest], GateAnswer]
 
 _ATTEMPTS = 3
-_BATCH_BEFORE_RESTART = 18  # tickets, so that the restart finds the workers busy
+_TRIAL_TICKETS = 3
+_BATCH = 18  # more tickets, so that the outage and the restart find the fleet busy even on a Sunday
 
 
 class Fleet:
-    """One course of events serves for the past month and for what follows it. It knows no clock but `advance`."""
+    """One course of events serves for the past month and for what follows it. It reads no clock."""
 
     def __init__(self, seed: int, now: float) -> None:
         self.story = story = Story(now)
-        self.unsent: list[Plan] = []  # past runs whose totals were given without their steps, oldest first
+        self.unsent: list[Plan] = []  # past runs whose totals were given without their steps
         self._rng = Random(seed)
         self._now = story.start
         self._due: list[tuple[float, int, Callable[[], object]]] = []
@@ -34,27 +35,40 @@ class Fleet:
         self._written: list[Record] = []
         self._waiting: dict[Agent, list[Ticket]] = {agent: [] for agent in AGENTS}
         self._idle = {agent: [f"{agent.name}-{n + 1}" for n in range(agent.workers)] for agent in AGENTS}
-        self._ask: Ask | None = None
+        self._guarded = False
         self._paused_by_rule = False
         for release in story.releases:
             self._write(release.at, records.deploy(release))
         self._at(story.start, self._arrive)
         self._at(story.sweep, partial(self._arrive, sweep=True))
         self._at(story.loop, partial(self._queue, self._ticket(CI_FIXER)._replace(size=1, loops=True)))
-        for _ in range(_BATCH_BEFORE_RESTART):
+        for _ in range(_BATCH):
+            self._at(self._rng.uniform(*story.outage), partial(self._queue, self._ticket()))
             self._at(story.restart - self._rng.uniform(15, 45), partial(self._queue, self._ticket()))
 
-    def advance(self, until: float, ask: Ask | None = None) -> list[Record]:
-        """The records written up to a time. With no gate to ask, as in the past, every ticket is taken."""
-        self._ask = ask
-        if ask:
-            self._follow_the_pause(ask)
+    def past(self) -> list[Record]:
+        """The month up to the start of the demo. Nothing guarded its intake."""
+        self._pass_time(self.story.now)
+        return self._flush()
+
+    def advance(self, until: float, ask: Ask) -> list[Record]:
+        """What has happened since the last call. Workers take tickets only now, when the gate can be asked."""
+        self._guarded = True
+        self._pass_time(until)
+        self._follow_the_pause(ask)
+        for agent in AGENTS:
+            deploy = self.story.release(agent, self._now).name
+            asked = {repo: GateRequest(agent=agent.name, deploy=deploy, labels={"repo": repo}) for repo in DIFFICULTY}
+            self._take_tickets(agent, {repo for repo, request in asked.items() if ask(request).open})
+        return self._flush()
+
+    def _pass_time(self, until: float) -> None:
         while self._due and self._due[0][0] <= until:
             self._now, _, happen = heapq.heappop(self._due)
             happen()
         self._now = max(self._now, until)
-        for agent in AGENTS:
-            self._take_tickets(agent)
+
+    def _flush(self) -> list[Record]:
         written, self._written = self._written, []
         return written
 
@@ -65,10 +79,12 @@ class Fleet:
         self._at(time, lambda: self._written.append(record))
 
     def _follow_the_pause(self, ask: Ask) -> None:
-        """On-call rolls the bad deploy back as they lift the rule's hold."""
+        """On-call rolls the bad deploy back as they lift the rule's hold, and tries it on a few tickets."""
         paused = any(hold.alert_id for hold in ask(GateRequest(agent=CODER.name)).holds)
         if self._paused_by_rule and not paused and (rollback := self.story.roll_back(self._now)):
             self._written.append(records.deploy(rollback))
+            for _ in range(_TRIAL_TICKETS):
+                self._queue(self._ticket(CODER))
         self._paused_by_rule = paused
 
     def _ticket(self, agent: Agent | None = None) -> Ticket:
@@ -88,28 +104,21 @@ class Fleet:
 
     def _queue(self, ticket: Ticket) -> None:
         self._waiting[ticket.agent].append(ticket)
-        self._take_tickets(ticket.agent)
+        if not self._guarded:
+            self._take_tickets(ticket.agent, DIFFICULTY)
 
-    def _take_tickets(self, agent: Agent) -> None:
+    def _take_tickets(self, agent: Agent, repos: Container[str]) -> None:
         waiting, idle = self._waiting[agent], self._idle[agent]
-        if not (waiting and idle):
-            return
-        allowed = {repo for repo in DIFFICULTY if self._is_open(agent, repo)}
-        for ticket in [ticket for ticket in waiting if ticket.fault.repo in allowed][: len(idle)]:
+        for ticket in [ticket for ticket in waiting if ticket.fault.repo in repos][: len(idle)]:
             waiting.remove(ticket)
             self._start(plan_run(self._rng, self.story, ticket, idle.pop(0), self._now))
-
-    def _is_open(self, agent: Agent, repo: str) -> bool:
-        if self._ask is None:
-            return True
-        deploy = self.story.release(agent, self._now).name
-        return self._ask(GateRequest(agent=agent.name, deploy=deploy, labels={"repo": repo})).open
 
     def _start(self, plan: Plan) -> None:
         if plan.end <= self.story.now and plan.stop != "lost":
             self.unsent.append(plan)
-        else:
-            self._written.append(records.started(plan))
+        elif plan.calls:
+            # With its first call: until then the run would count as one of unknown cost.
+            self._write(plan.calls[0].at + plan.calls[0].model_s, records.started(plan))
             for time, step in records.steps(plan):
                 self._write(time, step)
         self._at(plan.end, partial(self._finish, plan))
@@ -123,7 +132,8 @@ class Fleet:
         elif ticket.agent.review_s is not None:
             self._review(plan, ticket.agent.review_s)
         self._idle[ticket.agent].append(plan.worker)
-        self._take_tickets(ticket.agent)
+        if not self._guarded:
+            self._take_tickets(ticket.agent, DIFFICULTY)
 
     def _retry(self, ticket: Ticket, after: float) -> None:
         if ticket.attempt < _ATTEMPTS and self._rng.random() < 0.85:

@@ -28,6 +28,7 @@ _SIZES: dict[Action, tuple[int, int, float]] = {
     "answer": (340, 0, 0),
 }
 _OUTPUT_TOKENS_A_SECOND = 70
+_HARNESS_S = 0.05  # between one turn and the next
 _RARE_STOPS: list[tuple[float, StopReason, str]] = [
     (0.018, "error", "API error 500: internal server error"),
     (0.010, "interrupted", "the ticket was reassigned"),
@@ -107,11 +108,12 @@ def plan_run(rng: Random, story: Story, ticket: Ticket, worker: str, start: floa
         tokens = (context - read - written, read, written, output)
         cost = tokens[0] * rates[0] + read * rates[1] + written * rates[2] + output * rates[3]
         call = Call(move, plan.end, 1.2 + output / _OUTPUT_TOKENS_A_SECOND, tool_s * scale, tokens, cost)
-        if plan.end <= story.restart < plan.end + call.model_s + call.tool_s:
+        over = plan.end + call.model_s + call.tool_s + _HARNESS_S
+        if plan.end <= story.restart < over:
             plan.stop, plan.end = "lost", story.restart
             break
         plan.calls.append(call)
-        plan.end += call.model_s + call.tool_s
+        plan.end = over
         contexts[move.by_subagent] = (context, output + round(result * scale))
         turns, spent = turns + (not move.by_subagent), spent + cost
     return plan

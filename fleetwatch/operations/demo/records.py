@@ -81,7 +81,7 @@ def steps(plan: Plan) -> Iterator[tuple[float, Record]]:
     """Each step, with the time at which it is over and can be sent."""
     rng = Random(plan.run_id)  # of its own, so that wording a run, early or late, changes no other
     for number, call in enumerate(plan.calls, 1):
-        words = dialogue.words(rng, plan, call.move)
+        words = dialogue.words(rng, plan, number - 1)
         shared: Record = {"run_id": plan.run_id, "worker": plan.worker}
         if call.move.by_subagent:
             shared["subagent"] = "explorer"

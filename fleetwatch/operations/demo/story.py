@@ -40,7 +40,7 @@ class Story:
             Release(TRIAGER, "triager-v2", self.start, HAIKU, "Links similar reports"),
             Release(CODER, "coder-v39", self._day(23, 10), SONNET, "Adds a map of the repository to the prompt"),
             Release(CI_FIXER, "ci-fixer-v8", self._day(16, 11), SONNET, "Runs only the failing tests", pace=0.8),
-            Release(CODER, "coder-v40", self._day(12, 9), SONNET, "Puts the time in the prompt", cache_misses=0.5),
+            Release(CODER, "coder-v40", self._day(12, 9), SONNET, "Puts the time in the prompt", cache_misses=0.53),
             Release(CODER, "coder-v41", self._day(9, 16), SONNET, "Takes the time out of the prompt"),
             Release(CODER, "coder-v42", now - 50 * MINUTE, SONNET, "Re-checks every edit", never_done=0.7),
         ]

@@ -12,7 +12,6 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating, loading
 from fleetwatch.operations.demo import records
 from fleetwatch.operations.demo.fleet import Fleet
-from fleetwatch.operations.demo.plans import Plan
 from fleetwatch.operations.demo.records import Record
 from fleetwatch.operations.service import Service
 
@@ -37,19 +36,21 @@ class Traffic:
         self.fleet = Fleet(seed, service.clock().timestamp())
 
     def load_month(self) -> None:
-        month = self.fleet.advance(self.fleet.story.now)
-        self.fleet.unsent.sort(key=lambda plan: plan.ticket.loops)  # the run that people will open first
-        send(self._service, [*month, *self._steps_of_latest(_RUNS_WITH_STEPS_AT_FIRST)])
+        month, unsent = self.fleet.past(), self.fleet.unsent
+        # Sent from the end: the loop, the newest runs, those that went wrong, then the rest, each newest first.
+        newest = {plan.run_id for plan in unsent[-_RUNS_WITH_STEPS_AT_FIRST:]}
+        unsent.sort(key=lambda plan: (plan.ticket.loops, plan.run_id in newest, plan.stop != "completed"))
+        send(self._service, [*month, *self._next_steps(_RUNS_WITH_STEPS_AT_FIRST + 1)])
 
     def move_on(self) -> None:
         now = self._service.clock().timestamp()
         send(self._service, self.fleet.advance(now, partial(gating.gate, self._service)))
 
     def fill_in_steps(self, runs: int = _RUNS_FILLED_AT_ONCE) -> None:
-        """Sends the steps of some past runs, newest first. No figure changes by it."""
-        send(self._service, self._steps_of_latest(runs))
+        """Sends the steps of some more past runs. No figure changes by it."""
+        send(self._service, self._next_steps(runs))
 
-    def _steps_of_latest(self, runs: int) -> list[Record]:
-        latest: list[Plan] = self.fleet.unsent[-runs:]
+    def _next_steps(self, runs: int) -> list[Record]:
+        plans = self.fleet.unsent[-runs:]
         del self.fleet.unsent[-runs:]
-        return [step for plan in latest for _, step in records.steps(plan)]
+        return [step for plan in plans for _, step in records.steps(plan)]

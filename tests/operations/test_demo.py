@@ -1,0 +1,233 @@
+import json
+import signal
+import subprocess
+import sys
+import urllib.request
+from collections import Counter
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import pytest
+
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import gating
+from fleetwatch.operations.demo import fleet as simulation
+from fleetwatch.operations.demo.traffic import SETTINGS, Traffic, send
+from fleetwatch.operations.service import checked_settings
+from harness import NOW, Fleet, command, environment, eventually, serving
+
+# A test run under `nohup` inherits SIGHUP as ignored.
+AS_IN_A_TERMINAL = (
+    sys.executable,
+    "-c",
+    "from signal import *; signal(SIGHUP, SIG_DFL); from fleetwatch.cli import main; main()",
+)
+
+
+@contextmanager
+def simulated(seed=1, now=NOW):
+    with closing(Fleet(now=now)) as fleet:
+        fleet.service.settings = checked_settings(SETTINGS)
+        fleet.traffic = Traffic(fleet.service, seed)
+        fleet.traffic.load_month()
+        fleet.story = fleet.traffic.fleet.story
+        yield fleet
+
+
+# The incidents must not depend on a lucky seed, nor on the day or hour at which the demo starts.
+@pytest.fixture(scope="module", params=[(1, NOW), (7, datetime(2026, 12, 18, 15, 20, tzinfo=UTC))], ids=["1", "7"])
+def month(request):
+    with simulated(*request.param) as fleet:
+        yield fleet
+
+
+def iso(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def by(fleet, key, **filters):
+    return {group[key]: group for group in fleet.metrics(key, **filters)}
+
+
+def live(fleet, minutes):
+    """Lets time pass as the server does, and returns the runs that started in it."""
+    since = fleet.now + timedelta(milliseconds=1)
+    for _ in range(minutes // 2):
+        fleet.now += timedelta(minutes=2)
+        fleet.traffic.move_on()
+        fleet.service.gate.evaluate(fleet.service.settings)
+    return fleet.runs(since=since.isoformat())
+
+
+def test_a_seed_and_a_start_give_one_fleet():
+    first, again, other = (simulation.Fleet(seed, NOW.timestamp()).past() for seed in (1, 1, 2))
+    assert first == again
+    assert first != other
+
+
+def test_the_month_loads_whole_and_priced(month):
+    assert month.service.store.events.rejected_count() == 0
+    runs, figures = month.runs(), month.metrics()
+    assert len(runs) > 2500
+    assert timedelta(days=29) < month.now - runs[0].started_at <= timedelta(days=30)
+    assert max(run.last_event_at for run in runs) <= month.now
+    assert figures["unpriced_runs"] == 0
+    assert {run.cost_source for run in runs if run.turns} == {"priced"}
+    assert {key for run in runs for key in run.labels} == {"repo"}
+
+
+def test_a_rejected_record_is_not_passed_over(fleet):
+    with pytest.raises(Failure, match="rejected"):
+        send(fleet.service, [{"type": "run", "run_id": "r", "turns": "many"}])
+
+
+def test_the_fleet_is_varied(month):
+    figures, tickets = month.metrics(), month.tickets().values()
+    assert len(by(month, "agent")) == len(by(month, "repo")) == 4
+    assert {ticket.status for ticket in tickets} == {"shipped", "open", "rejected", "reverted", "abandoned"}
+    assert 0.1 < sum(ticket.runs > 1 for ticket in tickets) / len(tickets) < 0.4
+    assert figures["cost_p90"] > 3 * figures["cost_p50"]
+    assert figures["turns_p90"] > 2 * figures["turns_p50"]
+    assert figures["stop_reasons"]["running"] > 0
+    for key in ("subagent_cost_share", "denial_rate", "pending_cost_usd", "unattributed_cost_usd"):
+        assert figures[key] > 0, key
+    hours = Counter(run.started_at.hour for run in month.runs(until="2h"))
+    assert hours[13] + hours[14] > 3 * (hours[1] + hours[2])
+
+
+def test_a_deploy_halves_the_cache_hit_rate(month):
+    before, during, after = (by(month, "deploy")[f"coder-v{number}"] for number in (39, 40, 41))
+    assert during["cache_hit_rate"] / before["cache_hit_rate"] == pytest.approx(0.5, abs=0.06)
+    assert after["cache_hit_rate"] > 0.9
+    assert during["cost_p50"] > 2 * before["cost_p50"]
+
+
+def test_a_deploy_runs_into_the_turn_limit(month):
+    deploys = by(month, "deploy")
+    assert deploys["coder-v41"]["max_turns_share"] < 0.1 < 0.5 < deploys["coder-v42"]["max_turns_share"]
+    [alert] = gating.check(month.service, gating.CheckRequest())
+    assert (alert.rule, alert.group, alert.action) == ("turn-limit-share", {"agent": "coder"}, "pause")
+
+
+def test_the_costliest_run_is_a_loop_of_four_dollars(month):
+    run = max(month.runs(), key=lambda run: run.cost_usd or 0)
+    assert 4 <= run.cost_usd < 4.1
+    assert (run.agent, run.stop_reason) == ("ci-fixer", "max_budget")
+    calls = Counter((step.input, step.status) for step in month.show(run.run_id).steps if step.type == "tool_call")
+    [((repeated, status), times)] = calls.most_common(1)
+    assert (json.loads(repeated), status) == ({"command": "pytest -x"}, "error")
+    assert times > 60
+
+
+def test_an_outage_fails_the_runs_of_one_provider(month):
+    start, end = month.story.outage
+    assert month.metrics(since=iso(start), until=iso(end - 60), model="claude-sonnet-4-5")["error_rate"] == 1
+    assert month.metrics(since=iso(start), until=iso(end))["stop_reasons"]["error"] >= 15
+    assert month.metrics(until=iso(start))["error_rate"] < 0.04
+    assert not [run for run in month.runs(model="gpt-5") if "529" in (run.stop_detail or "")]
+
+
+def test_a_restart_loses_the_runs_in_flight(month):
+    lost = month.runs(stop_reason="lost")
+    assert len(lost) >= 10
+    assert all(0 <= month.story.restart - run.last_event_at.timestamp() < 120 for run in lost)
+
+
+def test_steps_that_arrive_later_change_no_figure():
+    with simulated() as fleet:
+        before, later = fleet.runs(), fleet.traffic.fleet.unsent[-500:]
+        assert "model_call" not in {step.type for step in fleet.show(later[0].run_id).steps}
+        fleet.traffic.fill_in_steps(len(later))
+        assert fleet.service.store.events.rejected_count() == 0
+        for old, new in zip(before, fleet.runs(), strict=True):
+            for key, value in msgspec.structs.asdict(old).items():
+                expected = pytest.approx(value, abs=1e-8) if isinstance(value, float) else value
+                assert getattr(new, key) == expected, (old.run_id, key)
+
+        shown = fleet.show(next(plan.run_id for plan in later if any(c.move.by_subagent for c in plan.calls)))
+        [run], calls = shown.runs, [step for step in shown.steps if step.type == "model_call"]
+        assert len(calls) == run.turns + run.subagent_turns
+        assert sum(step.cost_usd for step in calls) == pytest.approx(run.cost_usd)
+        assert sum(step.cost_usd for step in calls if step.subagent) == pytest.approx(run.subagent_cost_usd)
+        assert all(step.output for step in shown.steps)
+
+
+def test_workers_obey_the_gate_and_a_resume_brings_the_rollback():
+    with simulated() as fleet:
+        service = fleet.service
+        service.gate.evaluate(service.settings)
+        running = {run.run_id for run in fleet.runs(stop_reason="running")}
+        shipped = fleet.metrics()["shipped_tickets"]
+
+        started = live(fleet, 16)
+        assert len(started) > 5
+        assert "coder" not in {run.agent for run in started}
+        assert running.isdisjoint(run.run_id for run in fleet.runs(stop_reason="running"))
+        assert fleet.metrics()["shipped_tickets"] > shipped
+
+        gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back"))
+        assert {run.deploy for run in live(fleet, 20) if run.agent == "coder"} == {"coder-v43"}
+        rollback = fleet.metrics(deploy="coder-v43")
+        assert rollback["runs"] > 30
+        assert rollback["max_turns_share"] < 0.2
+        assert service.gate.ask({}).open
+
+        gating.pause(service, gating.ChangeRequest(labels={"repo": "payments"}, reason="a freeze"))
+        assert {run.labels["repo"] for run in live(fleet, 10)} == {"storefront", "search", "notifications"}
+        assert service.store.events.rejected_count() == 0
+
+
+def get(url):
+    with urllib.request.urlopen(url, timeout=60) as response:
+        return json.load(response)
+
+
+def test_the_command_serves_pauses_moves_on_and_leaves_nothing(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    own = {tmp_path / "fleetwatch.toml": "not = [valid", tmp_path / "fleetwatch.duckdb": "not a database"}
+    for path, text in own.items():
+        path.write_text(text)
+    with serving("demo", cwd=tmp_path, TMPDIR=str(temporary), FLEETWATCH_DB="fleetwatch.duckdb") as demo:
+        assert list(temporary.glob("fleetwatch-demo-*/demo.duckdb"))
+        assert f"fleetwatch status --url {demo.url}\n" in demo.log.read_text()
+        [hold] = eventually(lambda: get(f"{demo.url}/api/v1/gate")["holds"])
+        assert (hold["by"], hold["scope"]) == ("rule turn-limit-share", {"agent": "coder"})
+
+        def status():
+            return json.loads(command("status", "--json", "--url", demo.url, cwd=temporary).stdout)
+
+        newest = status()["last_event_at"]
+        eventually(lambda: status()["last_event_at"] > newest, 60)
+        resumed = command("resume", "--agent", "coder", "--reason", "rolled back", "--url", demo.url, cwd=temporary)
+        assert resumed.returncode == 0, resumed.stderr
+        eventually(lambda: get(f"{demo.url}/api/v1/runs?deploy=coder-v43"), 90)
+        assert status()["warnings"] == []
+    assert "Traceback" not in demo.log.read_text()
+    assert list(temporary.iterdir()) == []
+    assert {path: path.read_text() for path in tmp_path.glob("fleetwatch.*")} == own
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+def test_ctrl_c_or_a_closed_terminal_removes_the_database(tmp_path, stop):
+    (temporary := tmp_path / "tmp").mkdir()
+    with serving("demo", cwd=tmp_path, argv=AS_IN_A_TERMINAL, TMPDIR=str(temporary)) as demo:
+        assert list(temporary.iterdir())
+        demo.send_signal(stop)
+        demo.wait(60)
+    assert "Traceback" not in demo.log.read_text()
+    assert list(temporary.iterdir()) == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_it_while_it_loads_removes_the_database(tmp_path, stop):
+    argv, env = [*AS_IN_A_TERMINAL, "demo", "--port", "0"], environment(HOME=str(tmp_path), TMPDIR=str(tmp_path))
+    with subprocess.Popen(argv, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as demo:
+        try:
+            eventually(lambda: list(tmp_path.glob("fleetwatch-demo-*/demo.duckdb")), 60)
+            demo.send_signal(stop)
+            _, said = demo.communicate(timeout=60)
+        finally:
+            demo.kill()
+    assert "Traceback" not in said
+    assert list(tmp_path.glob("fleetwatch-demo-*")) == []
