@@ -1,0 +1,106 @@
+"""Installs fleetwatch as a user does, away from the checkout, and runs it there."""
+
+import json
+import shutil
+import subprocess
+import sys
+import urllib.request
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, SAMPLES, command, environment, eventually, missing, serving
+
+UV = Path(sys.executable).with_name("uv")
+# Without PYTHONPATH and the like, nothing leads back to the checkout.
+CLEAN = {key: value for key, value in environment().items() if not key.startswith(("PYTHON", "VIRTUAL_ENV", "GIT_"))}
+
+
+def run(*argv, cwd):
+    done = subprocess.run(list(map(str, argv)), cwd=cwd, env=CLEAN, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def files_under(folder):
+    found = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix() for path in found}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, ROOT, cwd=folder)  # by way of an sdist
+    [built] = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def git_url(tmp_path_factory):
+    """A repository of the working tree as it is, less what .gitignore would keep out of a commit."""
+    if not shutil.which("git"):
+        missing("git")
+    repository = tmp_path_factory.mktemp("git") / "fleetwatch"
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "*.duckdb*"))
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+    for step in (("init",), ("add", "."), ("commit", "--no-verify", "-m", "The working tree")):
+        run(*git, *step, cwd=repository)
+    return f"git+{repository.as_uri()}"
+
+
+@pytest.fixture(scope="module", params=["wheel", "git_url"])
+def venv(request, tmp_path_factory):
+    """Holds fleetwatch and what it declares, at the locked versions, and nothing else."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(UV, "venv", "--quiet", "--python", sys.executable, folder, cwd=folder)
+    source, locked = request.getfixturevalue(request.param), ROOT / "requirements.lock"
+    run(UV, "pip", "install", "--quiet", "--python", folder, "--constraint", locked, source, cwd=folder)
+    yield folder
+    shutil.rmtree(folder)  # most of a gigabyte
+
+
+def package_in(venv, cwd):
+    return Path(run(venv / "bin/python", "-c", "import fleetwatch; print(fleetwatch.__path__[0])", cwd=cwd).strip())
+
+
+def test_the_wheel_claims_one_import_name(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        tops = {name.partition("/")[0] for name in archive.namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"fleetwatch"}
+
+
+def test_every_file_is_installed_and_none_is_read_from_the_checkout(venv, tmp_path):
+    package = package_in(venv, tmp_path)
+    assert package.resolve().is_relative_to(venv.resolve())
+    samples = {f"sample_traces/{name}" for name in files_under(SAMPLES)}
+    assert files_under(package) == files_under(ROOT / "fleetwatch") | samples
+    search_path = json.loads(run(venv / "bin/python", "-c", "import json, sys; print(json.dumps(sys.path))", cwd=venv))
+    assert not any(Path(entry).resolve().is_relative_to(ROOT) for entry in search_path if entry)
+
+
+def test_ingest_loads_the_shipped_samples_as_the_checkout_does(venv, tmp_path):
+    fleetwatch, samples = venv / "bin/fleetwatch", package_in(venv, tmp_path) / "sample_traces"
+    report = json.loads(run(fleetwatch, "ingest", samples, "--json", cwd=tmp_path))
+    assert report["runs"] >= 5
+    assert report["rejected"] == 0
+    assert command("ingest", SAMPLES, "--db", "checkout.duckdb", cwd=tmp_path).returncode == 0
+    expected = json.loads(command("runs", "--json", "--db", "checkout.duckdb", cwd=tmp_path).stdout)
+    found = json.loads(run(fleetwatch, "runs", "--json", cwd=tmp_path))
+    assert {r["run_id"]: (r["turns"], r["cost_usd"]) for r in found} == {
+        r["run_id"]: (r["turns"], r["cost_usd"]) for r in expected
+    }
+
+
+def test_the_demo_serves(venv, tmp_path):
+    fleetwatch = venv / "bin/fleetwatch"
+
+    def status():
+        return json.loads(run(fleetwatch, "status", "--json", "--url", demo.url, cwd=tmp_path))
+
+    with serving("demo", cwd=tmp_path, argv=[fleetwatch], PYTHONPATH="") as demo:
+        with urllib.request.urlopen(demo.url, timeout=60) as page:
+            assert page.headers.get_content_type() == "text/html"
+        assert eventually(lambda: status()["gate"]["holds"])
+        assert status()["metrics"]["runs"] > 2500
+    assert "Traceback" not in demo.log.read_text()
