@@ -14,18 +14,24 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def money(usd: float | None) -> str:
     if usd is None:
         return UNKNOWN
+    if 0 < usd < 0.00005:
+        return "<$0.0001"
     return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:,.2f}"
 
 
 def share(part: float | None) -> str:
     if part is None:
         return UNKNOWN
+    if 0.9995 <= part < 1:
+        return ">99.9%"
     return "<0.1%" if 0 < part < 0.0005 else f"{part:.1%}".replace(".0%", "%")
 
 
 def number(amount: float | None) -> str:
     if amount is None:
         return UNKNOWN
+    if 0 < amount < 0.005:
+        return "<0.01"
     return f"{amount:,.{2 if amount < 10 else 1}f}".rstrip("0").rstrip(".")
 
 
@@ -34,13 +40,13 @@ def span(seconds: float | None) -> str:
         return UNKNOWN
     for limit, size, unit in ((120, 1, "s"), (7200, 60, "min"), (172_800, 3600, "h")):
         if seconds < limit:
-            return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}"
+            return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}".replace(".0 ", " ")
     return f"{seconds / 86_400:.0f} days"
 
 
 def age(then: datetime, now: datetime) -> str:
     seconds = (now - then).total_seconds()
-    return "just now" if seconds < 1 else f"{span(round(seconds)).replace('.0 ', ' ')} ago"
+    return "just now" if seconds < 1 else f"{span(round(seconds))} ago"
 
 
 def time(at: datetime | None) -> str:

@@ -2,9 +2,11 @@
 
 from fleetwatch.metrics.metric import Metric, Share
 
-# With no stop reason and no limit, a source cannot tell a breach from none.
-_TOLD = """settled and (stop_reason <> 'unknown' or len(breaches) > 0
-    or coalesce(max_turns, max_tokens, max_budget_usd, deadline_s) is not null)"""
+# With no stop reason, a source can tell a breach from none only by a limit and the figure that it bounds.
+_TOLD = """settled and (stop_reason <> 'unknown' or len(breaches) > 0 or coalesce(
+    turns > max_turns, cost_usd > max_budget_usd, duration_s > deadline_s,
+    coalesce(input_tokens, output_tokens) > max_tokens
+) is not null)"""
 
 METRICS: list[Metric] = [
     Share(

@@ -38,7 +38,8 @@ def tickets(db: Database, selection: Selection) -> list[Ticket]:
         select * from (
             select ticket_id, count(*) as runs, min(placed_at) as first_at, {sums},
                 case when bool_or(ticket_status = 'shipped') then 'shipped'
-                    else arg_max(ticket_status, placed_at) end as status
+                    when bool_or(ticket_status = 'open') then 'open'
+                    else last(ticket_status order by placed_at, run_id) end as status
             from {selection.sql} where ticket_id is not null group by ticket_id
         ) left join (
             select ticket_id, sum(minutes) as review_minutes from (

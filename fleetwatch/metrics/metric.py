@@ -116,8 +116,7 @@ class Ratio(Metric):
         ratio = top / bottom
         variance = intervals.ratio_variance(rows, top, bottom, *(square or 0 for square in squares))
         if self.unit == "share" and ratio <= 1:
-            effective = ratio * (1 - ratio) / variance if variance and 0 < ratio < 1 else rows
-            return Measure(ratio, n, *intervals.wilson(ratio, effective))
+            return Measure(ratio, n, *intervals.share_of_sums(ratio, variance, rows))
         return (
             Measure(ratio, n, *intervals.positive_ratio(ratio, variance, rows))
             if variance and ratio

@@ -6,11 +6,11 @@ from fleetwatch.metrics.metric import Count, Metric, Ratio, percentiles
 TICKET_COLUMNS = """
     ticket_id is not null as is_ticket,
     coalesce(bool_or(ships), false) as shipped,
-    coalesce(bool_and(ticket_status = 'open'), false) as still_open,
+    coalesce(bool_or(ticket_status = 'open') and not bool_or(ticket_status = 'shipped'), false) as still_open,
     sum(cost_usd) as cost_usd,
     sum(case when ticket_status <> 'open' then cost_usd end) as settled_cost_usd,
-    sum(ticket_cost_usd) as ticket_cost_usd,
-    sum(ticket_turns) as ticket_turns
+    case when count(ticket_cost_usd) = count(case when ships then 1 end) then sum(ticket_cost_usd) end as whole_cost,
+    case when count(ticket_turns) = count(case when ships then 1 end) then sum(ticket_turns) end as whole_turns
 """
 
 METRICS: list[Metric] = [
@@ -62,7 +62,7 @@ METRICS: list[Metric] = [
         "ticket_cost",
         "Shipped ticket's cost",
         "a shipped ticket's cost, summed over all its runs.",
-        of="ticket_cost_usd",
+        of="whole_cost",
         among="shipped",
         rows="tickets",
         unit="usd",
@@ -72,7 +72,7 @@ METRICS: list[Metric] = [
         "ticket_turns",
         "Shipped ticket's turns",
         "a shipped ticket's turns, summed over all its runs.",
-        of="ticket_turns",
+        of="whole_turns",
         among="shipped",
         rows="tickets",
         unit="number",

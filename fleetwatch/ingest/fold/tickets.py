@@ -20,35 +20,37 @@ def standings(attempts: list[Attempt], outcomes: list[OutcomeRow]) -> Iterator[S
     for outcome in sorted(outcomes, key=_in_order):
         outcomes_of[outcome.ticket_id].append(outcome)
     for ticket, runs in runs_of.items():
-        # An outcome that names a deploy makes that deploy's runs a ticket of their own.
-        named = {outcome.deploy for outcome in outcomes_of[ticket]}
-        parts = defaultdict(list)
-        for run in runs:
-            parts[run.deploy if run.deploy in named else None].append(run)
-        for deploy, part in parts.items():
-            heard = [outcome for outcome in outcomes_of[ticket] if outcome.deploy in (None, deploy)]
-            yield from _stand(part, heard, runs)
+        yield from _stand(runs, outcomes_of[ticket])
 
 
 def _in_order(outcome: OutcomeRow) -> tuple[object, ...]:
-    # With no time, an opening comes before all else, and a revert after.
-    at = outcome.at or (LATEST if outcome.status == "reverted" else EARLIEST)
+    # With no time, an opening or a ship comes before all else, and a rejection or a revert after.
+    at = outcome.at or (LATEST if outcome.status in ("rejected", "reverted") else EARLIEST)
     return at, _UNTIMED_ORDER.index(outcome.status), outcome.url or "", outcome.run_id or ""
 
 
-def _stand(runs: list[Attempt], outcomes: list[OutcomeRow], all_runs: list[Attempt]) -> Iterator[Standing]:
-    ships = _standing_ships(outcomes)
-    others = [outcome.status for outcome in outcomes if outcome.status != "shipped"]
-    status: OutcomeStatus | None = "shipped" if ships else others[-1] if others else None
-    credited = _credited(ships[0], runs if ships[0].deploy else all_runs) if ships else None
-    last_at = max(run.last_event_at for run in runs)
-    whole = runs if ships and ships[0].deploy else all_runs
+def _stand(runs: list[Attempt], outcomes: list[OutcomeRow]) -> Iterator[Standing]:
+    # An outcome that names a deploy makes that deploy's runs a ticket of their own.
+    named = {outcome.deploy for outcome in outcomes}
+    part_of = {run.run_id: run.deploy if run.deploy in named else None for run in runs}
+    verdicts = {part: _verdict([o for o in outcomes if o.deploy in (None, part)]) for part in set(part_of.values())}
+    last_at = {part_of[run.run_id]: run.last_event_at for run in sorted(runs, key=lambda run: run.last_event_at)}
+    shipped_by: dict[OutcomeRow, list[Attempt]] = defaultdict(list)
     for run in runs:
-        if run is credited:
-            cost, turns = whole_sum(run.cost_usd for run in whole), whole_sum(run.turns for run in whole)
-            yield Standing(run.run_id, status, last_at, cost, turns, ships=True)
-        else:
-            yield Standing(run.run_id, status, last_at, None, None, ships=False)
+        if ship := verdicts[part_of[run.run_id]][1]:
+            shipped_by[ship].append(run)
+    paid_for = {_credited(ship, own).run_id: own for ship, own in shipped_by.items()}
+    for run in runs:
+        part, own = part_of[run.run_id], paid_for.get(run.run_id, [])
+        cost, turns = whole_sum(r.cost_usd for r in own), whole_sum(r.turns for r in own)
+        yield Standing(run.run_id, verdicts[part][0], last_at[part], cost, turns, ships=bool(own))
+
+
+def _verdict(outcomes: list[OutcomeRow]) -> tuple[OutcomeStatus | None, OutcomeRow | None]:
+    """The status, with the ship that it rests on."""
+    if ships := _standing_ships(outcomes):
+        return "shipped", ships[0]
+    return next((outcome.status for outcome in reversed(outcomes) if outcome.status != "shipped"), None), None
 
 
 def _standing_ships(outcomes: list[OutcomeRow]) -> list[OutcomeRow]:

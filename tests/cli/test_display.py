@@ -1,0 +1,26 @@
+import pytest
+
+from fleetwatch import display
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        (None, "usd", "n/a"),
+        (0, "usd", "$0.00"),
+        (0.00002, "usd", "<$0.0001"),
+        (0.0164, "usd", "$0.0164"),
+        (1234.5, "usd", "$1,234.50"),
+        (0, "share", "0%"),
+        (0.0001, "share", "<0.1%"),
+        (0.9998, "share", ">99.9%"),
+        (1, "share", "100%"),
+        (0, "number", "0"),
+        (0.002, "number", "<0.01"),
+        (1200, "count", "1,200"),
+        (300, "seconds", "5 min"),
+        (9000, "seconds", "2.5 h"),
+    ],
+)
+def test_rounding_never_turns_some_into_none_or_all(value, unit, text):
+    assert display.figure(value, unit) == text
