@@ -6,7 +6,8 @@ import re
 import tomllib
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,9 +23,21 @@ Duration = str | float
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Count = Annotated[int, Meta(ge=1, le=10**15)]
 
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "a text in quotes",
+    "bool": "true or false",
+    "array": "a list in [brackets]",
+    "object": "a table of keys",
+}
+
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
+
+
+S = TypeVar("S", bound=Section)
 
 
 class AgentLimits(Section, frozen=True, kw_only=True):
@@ -67,7 +80,7 @@ class Rule(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         _check_durations(self, "window")
         if self.enabled and (self.metric is None or (self.above is None) == (self.below is None)):
-            raise ValueError(f"rule {self.name!r} needs a `metric` and exactly one of `above` and `below`")
+            raise ValueError("a rule needs a `metric` and exactly one of `above` and `below`")
 
 
 class Settings(Section, frozen=True, kw_only=True):
@@ -78,12 +91,14 @@ class Settings(Section, frozen=True, kw_only=True):
     memory_limit_mb: Annotated[int, Meta(ge=200)] = 512
     limits: dict[str, AgentLimits] = {}
     prices: dict[str, Price] = {}
-    default_rules: bool = True
+    default_rules: bool | None = None
     rules: tuple[Rule, ...] = ()
     notifiers: dict[str, dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
         _check_durations(self, "lost_after", "abandon_after")
+        if self.public_url and not (urlsplit(self.public_url).scheme and urlsplit(self.public_url).hostname):
+            raise ValueError(f"`public_url` is {self.public_url!r}, not an address such as https://fleet.example.com")
         names = [rule.name for rule in self.rules]
         for name in names:
             if names.count(name) > 1:
@@ -93,11 +108,26 @@ class Settings(Section, frozen=True, kw_only=True):
     def silence(self) -> timedelta:
         return duration(self.lost_after)
 
+    @property
+    def warnings(self) -> list[str]:
+        """On keys that are accepted and do nothing, so that nobody relies on them."""
+        idle = {
+            "`default_rules` changes nothing: there are no built-in rules.": self.default_rules is not None,
+            "`notify` sends nothing: alerts show in `status`, on the Fleet page and in the server's log.": any(
+                rule.notify for rule in self.rules
+            ),
+            "`[notifiers]` are not used.": bool(self.notifiers),
+        }
+        return [warning for warning, applies in idle.items() if applies]
+
 
 def _check_durations(section: Section, *keys: str) -> None:
     for key in keys:
+        value = getattr(section, key)
+        if isinstance(value, str) and value.isdecimal():  # seconds from the environment arrive as text
+            msgspec.structs.force_setattr(section, key, value := float(value))
         try:
-            if (value := getattr(section, key)) is not None:
+            if value is not None:
                 duration(value)
         except ValueError as error:
             raise ValueError(f"`{key}`: {error}") from None
@@ -116,11 +146,14 @@ def load_settings(path: Path | None) -> Settings:
         written = tomllib.loads(content.decode(encoding))
         # A notifier's secret is not needed, and often not set, in the shell that asks the gate.
         expanded = {key: value if key == "notifiers" else _expand(value) for key, value in written.items()}
-        return msgspec.convert(expanded, Settings, strict=False)
+        _check_entries(expanded)
+        return _convert(expanded, Settings)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
-    except (ValueError, msgspec.ValidationError) as error:
-        raise UsageError(f"{path}: {_in_plain_words(str(error))}") from None
+    except UnicodeError:
+        raise UsageError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
 
 
 def _expand(value: object) -> object:
@@ -140,14 +173,46 @@ def _variable(name: str) -> str:
     return os.environ[name]
 
 
-def _in_plain_words(message: str) -> str:
-    message = message.replace(" - at `$.", " in `").replace("Object missing required field", "missing key")
-    if unknown := re.match(r"Object contains unknown field `(.*?)`(.*)", message):
-        keys = [key for section in Section.__subclasses__() for key in section.__struct_fields__]
-        if unknown[1] in keys:
-            return f"`{unknown[1]}` does not belong{unknown[2] or ' at the top level'}"
-        return f"unknown key `{unknown[1]}`{unknown[2]}{suggestion(unknown[1], keys)}"
-    return message
+def _check_entries(written: dict[str, Any]) -> None:
+    """One by one, since msgspec's own path to a mistake leaves out their names."""
+    kinds: dict[str, type[Section]] = {"limits": AgentLimits, "prices": Price}
+    for table, kind in kinds.items():
+        for name, entry in written[table].items() if isinstance(written.get(table), dict) else ():
+            for rest, inner in entry.items() if isinstance(entry, dict) else ():
+                if isinstance(inner, dict):
+                    raise ValueError(f'a name with a dot needs quotes: [{table}."{name}.{rest}"]')
+            _convert(entry, kind, f"[{table}.{name}]")
+    if not isinstance(rules := written.get("rules", []), list):
+        raise ValueError("each rule begins with [[rules]], in double brackets")
+    for number, rule in enumerate(rules, 1):
+        _convert(rule, Rule, f"rule {rule.get('name', number) if isinstance(rule, dict) else number!r}")
+
+
+def _convert(written: Any, kind: type[S], place: str = "") -> S:
+    try:
+        return msgspec.convert(written, kind, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$.")
+        cause = _in_plain_words(cause, kind, place)
+        if key := re.match(r"\w+", path):
+            cause = f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] != "notifiers" else f"`notifiers`: {cause}"
+        raise ValueError(f"{place}: {cause}" if place else cause) from None
+
+
+def _in_plain_words(cause: str, kind: type[Section], place: str) -> str:
+    if unknown := re.match(r"Object contains unknown field `(.*)`", cause):
+        if unknown[1] in Settings.__struct_fields__:
+            return f"`{unknown[1]}` does not belong here: move it above the first [table]"
+        if any(unknown[1] in section.__struct_fields__ for section in Section.__subclasses__()):
+            return f"`{unknown[1]}` does not belong {'here' if place else 'at the top level'}"
+        return f"unknown key `{unknown[1]}`{suggestion(unknown[1], [*kind.__struct_fields__])}"
+    if expected := re.match(r"Expected `(.*?)`([^,]*)", cause):
+        return (
+            f"expected {' or '.join(_KINDS[name] for name in expected[1].split(' | ') if name in _KINDS)}{expected[2]}"
+        )
+    if cause.startswith("Invalid enum value"):  # `action` is the only choice
+        return 'expected "pause" or "notify"'
+    return cause.replace("Object missing required field", "missing key")
 
 
 def suggestion(word: str, choices: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from difflib import get_close_matches
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from fleetwatch import display
 from fleetwatch.config import Rule, Settings
 from fleetwatch.metrics import METRICS, metric_named
 from fleetwatch.metrics.measuring import measure
-from fleetwatch.metrics.selection import Selection, label_name
+from fleetwatch.metrics.metric import Total
+from fleetwatch.metrics.selection import COLUMNS, Selection, label_name
 from fleetwatch.model.control import Alert, Resume, Scope
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.times import duration
@@ -29,7 +31,8 @@ def active_rules(settings: Settings) -> list[Rule]:
 
 
 def group_keys(rule: Rule) -> list[str]:
-    return [label_name(key) for key in rule.by]
+    """As a request to the gate names them."""
+    return ["ticket" if key == "ticket_id" else label_name(key) for key in rule.by]
 
 
 def validate(settings: Settings) -> None:
@@ -40,6 +43,12 @@ def validate(settings: Settings) -> None:
             raise UsageError(f"rule {rule.name!r}: {error}") from None
         if metric.unit == "share" and _threshold(rule) > 1:
             raise UsageError(f"rule {rule.name!r}: {metric.key} is a share from 0 to 1, so 15% is 0.15")
+        for key in rule.by:
+            # Any other key is a label, so a slip of the pen would make one group of the whole fleet.
+            if key not in COLUMNS and (close := get_close_matches(key.lower(), COLUMNS, n=1, cutoff=0.8)):
+                raise UsageError(
+                    f"rule {rule.name!r}: `by` has `{key}`; did you mean `{close[0]}`? For a label, write `label.{key}`"
+                )
 
 
 def verdicts(db: Database, settings: Settings, resumes: Sequence[Resume], now: datetime) -> Iterator[Verdict]:
@@ -47,12 +56,13 @@ def verdicts(db: Database, settings: Settings, resumes: Sequence[Resume], now: d
         metric, keys, since = metric_named(rule.metric or ""), group_keys(rule), now - duration(rule.window)
         selection = Selection(settings, now).settled_between(since, now)
         if rule.action == "pause":
-            for scope, at in _latest_resumes(resumes, keys, now):
-                selection.where(f"not ({selection.matching(scope)} and placed_at < {selection.bind(at)})")
+            selection.begun_after(resumes, keys)
         by = {key: selection.column(key) for key in keys}
         for figures in measure(db, selection, [metric, METRICS["runs"]], by):
             found = figures.measures[metric.key]
-            runs = found.n if metric.rows == "runs" else figures.measures["runs"].n
+            # A total's n is the runs that add to it, but the others show as much that it is low.
+            of_all = metric.rows == "tickets" or isinstance(metric, Total)
+            runs = figures.measures["runs"].n if of_all else found.n
             if found.value is None or runs < rule.min_runs:
                 continue
             threshold, value = _threshold(rule), round(found.value, 9)
@@ -82,13 +92,3 @@ def verdicts(db: Database, settings: Settings, resumes: Sequence[Resume], now: d
 
 def _threshold(rule: Rule) -> float:
     return rule.above if rule.above is not None else rule.below or 0
-
-
-def _latest_resumes(resumes: Sequence[Resume], keys: list[str], now: datetime) -> list[tuple[Scope, datetime]]:
-    """Those that can cover a group of these keys: a narrower resume does not lift its hold either."""
-    latest = {
-        tuple(sorted(resume.scope.items())): resume.at
-        for resume in sorted(resumes, key=lambda resume: resume.at)
-        if resume.at <= now and set(resume.scope) <= set(keys)
-    }
-    return [(dict(scope), at) for scope, at in latest.items()]

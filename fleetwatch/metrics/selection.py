@@ -1,11 +1,12 @@
 """A set of runs as seen at a given time. Text from users and traces reaches SQL only as parameters."""
 
-from datetime import datetime, timedelta
+from collections.abc import Collection, Iterable
+from datetime import datetime
 from typing import Self
 
 from fleetwatch.config import Settings, suggestion
 from fleetwatch.metrics import metric_named
-from fleetwatch.model.control import Scope
+from fleetwatch.model.control import Resume, Scope
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import STOP_REASONS
@@ -82,6 +83,16 @@ class Selection:
     def settled_between(self, start: datetime, end: datetime) -> Self:
         return self.where(f"settled_at > {self.bind(start)} and settled_at <= {self.bind(end)}")
 
+    def begun_after(self, resumes: Iterable[Resume], keys: Collection[str]) -> Self:
+        """Leaves out the runs from before a resume that covers a whole group of these keys.
+
+        A narrower resume forgives nothing, as it does not lift that group's hold either.
+        """
+        covering = sorted((r for r in resumes if set(r.scope) <= set(keys)), key=lambda resume: resume.at)
+        for resume in {frozenset(resume.scope.items()): resume for resume in covering}.values():
+            self.where(f"not ({self.matching(resume.scope)} and placed_at < {self.bind(resume.at)})")
+        return self
+
 
 def label_name(key: str) -> str:
     return key.removeprefix("label.").removeprefix("labels.")
@@ -106,7 +117,9 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         selection.where(metric_named(filters.behind).behind)
     if filters.alert:
         if (alert := store.control.alert(filters.alert)) is None:
-            raise NotFound(f"no alert has the id {filters.alert}")
+            raise NotFound(f"no alert has the id {filters.alert}; `status` lists those that fire")
         selection.where(selection.matching(alert.group))
-        selection.settled_between(alert.since, alert.resolved_at or now + timedelta(days=1))
+        selection.settled_between(alert.since, alert.resolved_at or now)
+        if alert.action == "pause":
+            selection.begun_after((r for r in store.control.resumes() if r.at < alert.fired_at), alert.group)
     return selection

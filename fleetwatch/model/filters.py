@@ -1,11 +1,14 @@
 """Which runs a listing, a metric or a page is about."""
 
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from fleetwatch.model.errors import UsageError
+
+V = TypeVar("V")
 
 
 class Filters(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -24,14 +27,23 @@ class Filters(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     behind: str | None = None  # a metric: the runs that it counts
 
 
+def each_once(pairs: Iterable[tuple[str, V]]) -> dict[str, V]:
+    """Refuses a key with two values, since keeping either would answer another question than the one asked."""
+    found: dict[str, V] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise UsageError(f"`{key}` is given twice, as {found[key]!r} and as {value!r}")
+    return found
+
+
 def label_pairs(written: Iterable[str]) -> dict[str, str]:
-    labels = {}
+    pairs = []
     for pair in written:
         key, equals, value = pair.partition("=")
         if not (key.strip() and equals):
             raise UsageError(f"a label is KEY=VALUE, not {pair!r}")
-        labels[key.strip()] = value.strip()
-    return labels
+        pairs.append((key.strip(), value.strip()))
+    return each_once(pairs)
 
 
 def filters_from(params: Mapping[str, str], labels: Iterable[str]) -> Filters:

@@ -7,8 +7,10 @@ EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])\s*")
-_DURATION = re.compile(f"(?:{_PART.pattern})+")
+# A capital M alone is left out: it means a month to as many people as it means a minute.
+_UNIT = r"(?!(?-i:M)(?![a-z]))(sec(?:ond)?s?|min(?:ute)?s?|hours?|days?|weeks?|[smhdw])"
+_PART = re.compile(rf"(\d+(?:\.\d+)?)\s*{_UNIT}\s*", re.IGNORECASE | re.ASCII)
+_DURATION = re.compile(f"(?:{_PART.pattern})+", _PART.flags)
 _LONGEST_S = 100 * 365 * 86_400
 
 
@@ -17,12 +19,12 @@ def now() -> datetime:
 
 
 def duration(value: str | float) -> timedelta:
-    """`90s`, `15m`, `1h30m`, `7d`, `2w`, or a number of seconds."""
+    """`90s`, `15m`, `1h30m`, `7d`, `2 weeks`, or a number of seconds."""
     if isinstance(value, str):
-        text = value.strip().lower()
+        text = value.strip()
         if not _DURATION.fullmatch(text):
             raise ValueError(f"{value!r} is not a duration such as 90s, 15m, 24h or 7d")
-        value = sum(float(amount) * _SECONDS[unit] for amount, unit in _PART.findall(text))
+        value = sum(float(amount) * _SECONDS[unit[0].lower()] for amount, unit in _PART.findall(text))
     if not 0 < value <= _LONGEST_S:
         raise ValueError("a duration must be above zero and at most 100 years")
     return timedelta(seconds=value)

@@ -8,6 +8,7 @@ from fleetwatch.alerts.gate import continued
 from fleetwatch.config import Rule
 from fleetwatch.model.control import Alert, GateAnswer, Hold, Scope
 from fleetwatch.model.errors import UsageError
+from fleetwatch.model.filters import each_once
 from fleetwatch.model.times import moment
 from fleetwatch.operations.service import Service, operation
 
@@ -21,7 +22,7 @@ class GateRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     @property
     def scope(self) -> Scope:
         named = {"agent": self.agent, "deploy": self.deploy, "tenant": self.tenant}
-        scope = {**self.labels, **{key: value for key, value in named.items() if value is not None}}
+        scope = each_once([*((key, value) for key, value in named.items() if value is not None), *self.labels.items()])
         # An unset shell variable must not widen a resume, nor slip a request past a hold.
         if empty := next((key for key, value in scope.items() if not value.strip()), None):
             raise UsageError(f"`{empty}` is empty: give it a value, or leave it out")
@@ -39,6 +40,8 @@ class ChangeRequest(GateRequest, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not self.reason.strip():
             raise UsageError("`reason` is empty: say why")
+        if not self.by.strip():
+            raise UsageError("`by` is empty: say who")
 
 
 class Resumed(GateAnswer):
@@ -84,8 +87,9 @@ def check(service: Service, request: CheckRequest) -> list[Alert]:
         raise UsageError(f"at: {error}") from None
     control = service.store.control
     firing = [alert for alert in control.firing() if alert.fired_at <= now]
+    resumes = [resume for resume in control.resumes() if not request.at or resume.at <= now]
     alerts = []
-    for verdict in rules.verdicts(service.store.db, settings, control.resumes(), now):
+    for verdict in rules.verdicts(service.store.db, settings, resumes, now):
         if alert := verdict.alert:
             known = next((a for a in firing if (a.rule, a.group) == (alert.rule, alert.group)), None)
             alerts.append(continued(known, alert) if known else alert)

@@ -1,0 +1,237 @@
+from contextlib import closing
+from datetime import timedelta
+from itertools import count
+
+import pytest
+
+from fleetwatch.metrics import METRICS
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import gating
+from harness import NOW, Fleet
+
+RULE = {"name": "turn-limit", "metric": "max_turns_share", "above": 0.5, "min_runs": 2, "action": "pause"}
+ids = count()
+
+
+def runs(fleet, *stops, ago=0, took=1, **fields):
+    """Loads runs that ended `ago` minutes before the fleet's present."""
+    ended = fleet.now - timedelta(minutes=ago)
+    times = {"started_at": (ended - timedelta(minutes=took)).isoformat(), "ended_at": ended.isoformat()}
+    records = [{"run_id": f"r{next(ids)}", "agent": "coder", "stop_reason": s, **times, **fields} for s in stops]
+    assert not fleet.load(records).rejected
+    return [record["run_id"] for record in records]
+
+
+def check(fleet, at=None):
+    return gating.check(fleet.service, gating.CheckRequest(at))
+
+
+def tick(fleet, minutes=0):
+    fleet.now += timedelta(minutes=minutes)
+    return fleet.service.gate.evaluate(fleet.service.settings)
+
+
+def gate(fleet, **scope):
+    return gating.gate(fleet.service, gating.GateRequest(**scope))
+
+
+def pause(fleet, **scope):
+    return gating.pause(fleet.service, gating.ChangeRequest(**scope, reason="looking", by="ops"))
+
+
+def resume(fleet, **scope):
+    return gating.resume(fleet.service, gating.ChangeRequest(**scope, reason="mended", by="ops"))
+
+
+def firing(fleet):
+    return fleet.service.store.control.firing()
+
+
+@pytest.fixture
+def tripped(fleet):
+    fleet.configure(rules=[RULE])
+    runs(fleet, "max_turns", "max_turns")
+    assert len(tick(fleet)) == 1
+    return fleet
+
+
+@pytest.mark.parametrize(
+    ("rule", "stops", "fires"),
+    [
+        ({}, "max_turns max_turns completed", True),
+        ({}, "max_turns completed", False),  # exactly on the threshold
+        ({}, "max_turns", False),
+        ({}, "max_turns unknown unknown", False),  # min_runs counts the runs that can tell
+        ({"min_runs": 1}, "max_turns", True),
+        ({"enabled": False}, "max_turns max_turns", False),
+        ({"metric": "success_rate", "above": None, "below": 0.5}, "error error completed", True),
+        ({"metric": "success_rate", "above": None, "below": 0.5}, "error completed", False),
+        ({"metric": "cache_hit_rate", "above": None, "below": 0.5}, "completed completed", False),  # unknown is not 0
+        ({"metric": "error_rate", "above": 0}, "completed error", True),
+    ],
+)
+def test_thresholds(fleet, rule, stops, fires):
+    fleet.configure(rules=[RULE | rule])
+    runs(fleet, *stops.split())
+    assert bool(check(fleet)) == fires
+
+
+def test_any_metric_can_be_a_rule(fleet):
+    fleet.configure(rules=[{"name": key, "metric": key, "above": 0} for key in METRICS])
+    runs(fleet, "completed", turns=3, cost_usd=2, ticket_id="T")
+    fleet.load([{"ticket_id": "T", "status": "shipped"}])
+    values = fleet.metrics()
+    assert {alert.rule: alert.value for alert in check(fleet)} == {key: values[key] for key in METRICS if values[key]}
+
+
+def test_the_window_goes_by_when_runs_settled(fleet):
+    fleet.configure(rules=[RULE])
+    runs(fleet, "max_turns", "max_turns", ago=29, took=300)
+    runs(fleet, "completed", "completed", "completed", ago=30)
+    [alert] = check(fleet)
+    assert (alert.value, alert.n, alert.group) == (1, 2, {"agent": "coder"})
+    assert alert.message == "Turn-limit share is 100%, above 50%, over 2 runs in 30 min"
+    assert check(fleet, at="1m") == check(fleet, at="2027-01-01T00:01Z") == []
+
+
+def test_a_silent_run_settles_when_it_becomes_lost(fleet):
+    fleet.configure(rules=[{"name": "lost", "metric": "lost_rate", "above": 0.5, "window": "10m"}])
+    fleet.load([{"run_id": "r", "started_at": NOW.isoformat()}])
+    assert [bool(check(fleet, f"2027-01-01T00:{minute}Z")) for minute in (29, 30, 39, 40)] == [False, True, True, False]
+
+
+def test_check_changes_nothing(fleet):
+    fleet.configure(rules=[RULE])
+    runs(fleet, "max_turns", "max_turns")
+    assert check(fleet)
+    assert (gate(fleet).open, firing(fleet)) == (True, [])
+
+
+def test_a_rule_holds_its_own_group_once_and_says_who_when_and_why(tripped):
+    runs(tripped, "completed", "completed", agent="fixer")
+    assert tick(tripped, 1) == []
+    [hold], [alert] = gate(tripped).holds, firing(tripped)
+    assert (hold.by, hold.at, hold.reason, hold.alert_id) == ("rule turn-limit", NOW, alert.message, alert.id)
+    assert [a.id for a in check(tripped)] == [alert.id]
+    assert (gate(tripped, agent="coder").open, gate(tripped, agent="fixer").open) == (False, True)
+
+
+def test_a_notify_rule_leaves_the_gate_open(fleet):
+    fleet.configure(rules=[RULE | {"action": "notify"}])
+    runs(fleet, "max_turns", "max_turns")
+    assert (len(tick(fleet)), gate(fleet).open) == (1, True)
+
+
+def test_silence_lifts_nothing(tripped):
+    tick(tripped, 60 * 24 * 30)
+    assert (gate(tripped).open, len(firing(tripped))) == (False, 1)
+
+
+def test_health_resolves_the_alert_and_leaves_the_hold(tripped):
+    runs(tripped, *["completed"] * 3)
+    tick(tripped, 1)
+    assert (gate(tripped).open, firing(tripped)) == (False, [])
+    runs(tripped, *["max_turns"] * 3)
+    assert (len(tick(tripped, 1)), len(gate(tripped).holds)) == (1, 1)
+
+
+def test_removing_the_rule_or_rebuilding_leaves_the_hold(tripped):
+    tripped.rebuild()
+    assert len(firing(tripped)) == 1
+    tripped.configure()
+    tick(tripped, 1)
+    assert (gate(tripped).open, firing(tripped)) == (False, [])
+
+
+def test_an_alert_on_a_part_of_spend_resolves_when_that_part_is_gone(fleet):
+    fleet.configure(rules=[{"name": "loose", "metric": "unattributed_cost_usd", "above": 1}])
+    runs(fleet, "completed", cost_usd=2)
+    assert tick(fleet)
+    tick(fleet, 40)
+    runs(fleet, "completed", cost_usd=2, ticket_id="T")
+    tick(fleet)
+    assert firing(fleet) == []
+
+
+@pytest.mark.parametrize("scope", [{}, {"agent": "coder"}])
+def test_runs_from_before_a_resume_never_pause_again_but_new_ones_do(tripped, scope):
+    assert resume(tripped, **scope).open
+    assert tick(tripped, 5) == []
+    runs(tripped, "max_turns", "max_turns", took=6)  # they were running at the resume
+    assert tick(tripped, 1) == check(tripped) == []
+    fresh = runs(tripped, "max_turns", "max_turns")
+    [alert] = tick(tripped)
+    assert (alert.n, gate(tripped).open) == (2, False)
+    assert {run.run_id for run in tripped.runs(alert=alert.id)} == set(fresh)
+
+
+def test_a_clock_that_steps_back_does_not_undo_a_resume(tripped):
+    tick(tripped, 5)
+    resume(tripped)
+    assert tick(tripped, -1) == []
+
+
+def test_check_at_an_earlier_time_ignores_a_later_resume(tripped):
+    tick(tripped, 5)
+    resume(tripped)
+    assert (len(check(tripped, "1m")), check(tripped)) == (1, [])
+
+
+def test_a_resume_of_one_agent_forgives_no_other(tripped):
+    runs(tripped, "max_turns", "max_turns", agent="fixer")
+    resume(tripped, agent="coder")
+    assert [alert.group for alert in tick(tripped, 1)] == [{"agent": "fixer"}]
+
+
+@pytest.mark.parametrize(
+    ("by", "blocked", "free"),
+    [
+        (["team"], {"labels": {"team": "web"}}, {"labels": {"team": "infra"}}),
+        (["label.team", "agent"], {"agent": "coder"}, {"agent": "coder", "labels": {"team": "infra"}}),
+        (["ticket"], {"ticket": "T"}, {"ticket": "U"}),
+        (["ticket_id"], {"ticket": "T"}, {"ticket": "U"}),
+        (["deploy"], {}, {"deploy": "v2"}),  # the runs have no deploy
+    ],
+)
+def test_a_hold_has_the_keys_of_its_rule(fleet, by, blocked, free):
+    fleet.configure(rules=[RULE | {"by": by}])
+    runs(fleet, "max_turns", "max_turns", team="web", ticket_id="T")
+    tick(fleet)
+    assert [gating.claim(fleet.service, gating.ClaimRequest(**s)).open for s in (blocked, free)] == [False, True]
+
+
+def test_a_hold_blocks_unless_the_request_names_a_different_value(fleet):
+    pause(fleet, agent="coder", deploy="v2")
+    for scope in ({}, {"agent": "coder"}, {"tenant": "acme"}, {"agent": "coder", "deploy": "v2", "tenant": "acme"}):
+        assert not gate(fleet, **scope).open, scope
+    for scope in ({"agent": "fixer"}, {"agent": "coder", "deploy": "v1"}):
+        assert gate(fleet, **scope).open, scope
+    pause(fleet)
+    assert not gate(fleet, agent="fixer").open
+
+
+def test_resume_lifts_the_holds_inside_its_scope_and_lists_those_left(fleet):
+    for scope in ({}, {"agent": "coder"}, {"agent": "coder", "deploy": "v2"}, {"agent": "fixer"}):
+        fleet.now += timedelta(seconds=1)
+        pause(fleet, **scope)
+    resumed = resume(fleet, agent="coder")
+    assert (len(resumed.lifted), [hold.scope for hold in resumed.holds]) == (2, [{}, {"agent": "fixer"}])
+    assert resume(fleet).open
+
+
+def test_an_empty_value_neither_widens_a_resume_nor_slips_past_a_hold(fleet):
+    for ask in (gate, resume):
+        with pytest.raises(UsageError, match="`agent` is empty"):
+            ask(fleet, agent="")
+
+
+def test_holds_and_resumes_survive_a_restart(tmp_path):
+    with closing(Fleet(tmp_path / "f.duckdb", rules=[RULE])) as fleet:
+        runs(fleet, "max_turns", "max_turns")
+        tick(fleet)
+        resume(fleet)
+        held = pause(fleet, tenant="acme")
+    with closing(Fleet(tmp_path / "f.duckdb", rules=[RULE])) as fleet:
+        assert (tick(fleet, 1), gate(fleet)) == ([], held)
+        [resumed] = fleet.service.store.control.resumes()
+        assert (resumed.by, resumed.at, resumed.reason) == ("ops", NOW, "mended")
