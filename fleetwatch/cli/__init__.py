@@ -1,5 +1,6 @@
 """The `fleetwatch` command. Each subcommand parses, calls an operation and prints."""
 
+import io
 import os
 import sys
 
@@ -12,6 +13,8 @@ from fleetwatch.model.errors import Failure, UsageError
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
     try:
         status = app(exit_on_error=False, result_action="return_value")
         sys.stdout.flush()

@@ -9,10 +9,10 @@ from cyclopts import Parameter
 from fleetwatch import display
 from fleetwatch.cli.options import GATE, HERE, Json, Where, app
 from fleetwatch.cli.output import note, one_line, print_json, say
-from fleetwatch.config import settings_file
 from fleetwatch.model.control import GateAnswer
 from fleetwatch.model.filters import label_pairs
 from fleetwatch.operations import gating
+from fleetwatch.operations.access import Local
 
 RULE_FIRES = 3
 PAUSED = 75
@@ -120,8 +120,12 @@ def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> 
     at
         As of this time: an ISO time, or an age such as 2h.
     """
-    rules = where.settings.rules if settings_file(where.config) else None
-    alerts = where.call(gating.check, gating.CheckRequest(at, rules))
+    where.warn_of_idle_settings()
+    rules = where.settings.rules
+    with where.opened() as access:
+        alerts = access.call(gating.check, gating.CheckRequest(at, rules or None))
+    if not rules and isinstance(access, Local):
+        note("No rules are set. `fleetwatch init` writes a settings file with one to start from.")
     if json:
         print_json(alerts)
     for alert in () if json else alerts:

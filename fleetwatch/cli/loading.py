@@ -1,7 +1,10 @@
 """`ingest`, `rebuild` and `init`."""
 
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import resources
 from typing import Annotated
 
@@ -11,7 +14,7 @@ from fleetwatch import display
 from fleetwatch.cli.options import HERE, START, Json, Where, app
 from fleetwatch.cli.output import note, one_line, print_json, say
 from fleetwatch.config import DEFAULT_FILE
-from fleetwatch.ingest.loader import LoadReport, sources
+from fleetwatch.ingest.loader import LoadReport, Source, sources
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.filters import label_pairs
 from fleetwatch.operations import loading
@@ -37,6 +40,25 @@ def _progress(access: Local | Remote, where: Where, size: int | None) -> Iterato
                 folding, completed=done, total=total, visible=True
             )
         yield lambda read: bars.advance(reading, read)
+
+
+@contextmanager
+def _drained(files: list[Source]) -> Iterator[list[Source]]:
+    """Reads pipes to their end first: one may stay open for a whole run, and other commands need the database."""
+    with ExitStack() as copies:
+
+        def drain(pipe: Source) -> Source:
+            copy = copies.enter_context(tempfile.TemporaryFile())
+            try:
+                with pipe.open() as stream:
+                    shutil.copyfileobj(stream, copy)
+            except OSError as error:
+                raise Failure(f"{pipe.name}: {error.strerror}") from None
+            size = copy.tell()
+            copy.seek(0)
+            return Source(pipe.name, lambda: nullcontext(copy), size)
+
+        yield [file if file.size or os.path.isfile(file.name) else drain(file) for file in files]
 
 
 @app.command(group=START)
@@ -82,8 +104,8 @@ def ingest(
         ticket_pattern=ticket_pattern,
         labels=label_pairs(label or ()),
     )
-    files = sources(paths)
     with (
+        _drained(sources(paths)) as files,
         where.opened(create=True) as access,
         _progress(access, where, sum(file.size for file in files)) as advance,
     ):

@@ -55,7 +55,13 @@ class Where:
 
     @property
     def path(self) -> Path:
+        if self.db == "":  # an unset shell variable must not pick another database
+            raise UsageError("--db is empty: give it a path, or leave it out")
         return database_path(self.db or os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
+
+    def warn_of_idle_settings(self) -> None:
+        for warning in self.settings.warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
 
     @contextmanager
     def opened(self, *, create: bool = False) -> Iterator[Local | Remote]:
@@ -63,7 +69,7 @@ class Where:
             raise UsageError("give --db or --url, not both")
         settings = self.settings
         # A flag says more than the environment does.
-        url = self.url if self.url is not None or self.db else os.environ.get("FLEETWATCH_URL") or None
+        url = self.url if self.url is not None or self.db is not None else os.environ.get("FLEETWATCH_URL") or None
         if url is not None:
             yield Remote(url)
             return

@@ -1,6 +1,7 @@
 """Prints JSON, CSV and tables. Text from traces stays text in each."""
 
 import csv
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,9 +10,16 @@ import msgspec
 
 from fleetwatch import display
 
+# JSON allows these unescaped, and a terminal obeys them.
+_OBEYED = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _escaped(document: bytes) -> str:
+    return _OBEYED.sub(lambda found: f"\\u{ord(found[0]):04x}", document.decode())
+
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    sys.stdout.buffer.write(_escaped(msgspec.json.format(msgspec.json.encode(value))).encode() + b"\n")
 
 
 def say(text: str = "") -> None:
@@ -37,7 +45,7 @@ def print_csv(rows: Iterable[object], columns: Sequence[str]) -> None:
 
 def _cell(value: object) -> object:
     if isinstance(value, list | dict | bool):
-        return msgspec.json.encode(value).decode()
+        return _escaped(msgspec.json.encode(value))
     if isinstance(value, str):
         # A spreadsheet would run it as a formula.
         return display.printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)

@@ -15,6 +15,8 @@ from fleetwatch.model.runs import Run, Ticket
 from fleetwatch.operations import reading
 
 _LISTED = 3  # holds or alerts, so that `status` fits one screen
+_LINE_CHARS = 230
+_CERTAINTY = ("n", "low", "high")
 
 
 def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> bool:
@@ -32,6 +34,7 @@ def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> b
 @app.command(group=LOOK)
 def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Say whether the fleet is healthy: the gate, alerts and headline figures."""
+    where.warn_of_idle_settings()
     found = where.call(reading.status, which.filters)
     figures = found.metrics
     if json:
@@ -43,11 +46,13 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
 
     fresh = f"newest data {display.age(found.last_event_at, found.now)}" if found.last_event_at else "no data yet"
     say(f"{'OPEN' if found.gate.open else 'PAUSED'} · {fresh}")
-    alerts = [f"{a.rule} for {display.scope(a.group)}: {a.message} (--alert {a.id})" for a in found.alerts]
+    alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts]
     for kind, lines in (("Hold", found.gate.reasons), ("Alert", alerts), ("Note", found.warnings)):
         shown = lines if len(lines) <= _LISTED else [*lines[: _LISTED - 1], f"and {len(lines) - _LISTED + 1} more"]
         for line in shown:
-            say(f"{kind}: {one_line(line)}")
+            say(f"{kind}: {one_line(line, _LINE_CHARS)}")
+    if not figures.stop_reasons and found.last_event_at:
+        return say("No run matches these filters.")
     if not figures.stop_reasons:
         return say("No runs. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`.")
     stops = ", ".join(f"{count:,} {reason}" for reason, count in figures.stop_reasons.items())
@@ -140,6 +145,10 @@ def tickets(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, 
         print_table(("Ticket", "Status", "Runs", "Turns", "Cost", "Review min"), rows, numbers_from=2)
 
 
+def _certainties(figures: Figures) -> dict[str, object]:
+    return {f"{key}_{part}": getattr(m, part) for key, m in figures.measures.items() for part in _CERTAINTY}
+
+
 @app.command(group=LOOK)
 def metrics(
     *,
@@ -158,7 +167,8 @@ def metrics(
     """
     keys = tuple(dict.fromkeys(key.strip() for keys in by or () for key in keys.split(",") if key.strip()))
     groups = where.call(reading.metrics, reading.MetricsRequest(which.filters, keys))
-    if _printed([figures.flat() for figures in groups], [*keys, *METRICS, "stop_reasons"], json, csv):
+    columns = [*keys, *METRICS, "stop_reasons", *(f"{key}_{part}" for key in METRICS for part in _CERTAINTY)]
+    if _printed([figures.flat() | (_certainties(figures) if csv else {}) for figures in groups], columns, json, csv):
         return
     for figures in groups:
         if keys:
@@ -169,5 +179,5 @@ def metrics(
             (key, display.figure(m.value, unit), f"{m.n:,}", display.interval(m.low, m.high, unit))
             for key, unit, m in measured
         ]
-        rows[1:1] = [(f"  {reason}", f"{count:,}", "", "") for reason, count in figures.stop_reasons.items()]
+        rows[1:1] = [(f"· {reason}", f"{count:,}", "", "") for reason, count in figures.stop_reasons.items()]
         print_table(("Metric", "Value", "n", "95% interval"), rows, numbers_from=1)

@@ -45,7 +45,7 @@ class Remote:
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and parts.path.isascii()
         except ValueError:
             valid = False
         if not valid:
@@ -76,6 +76,8 @@ class Remote:
         headers = {"Content-Type": media_type, "Content-Length": str(size)}
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
         if token := os.environ.get("FLEETWATCH_TOKEN", "").strip():
+            if not (token.isascii() and token.isprintable()):
+                raise UsageError("FLEETWATCH_TOKEN holds a character that no token has")
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         try:
             with self._opener.open(request, timeout=timeout) as response:

@@ -17,10 +17,10 @@ _BUNDLE_BYTES = 64 * 2**20
 
 
 def bundles(files: Iterable[Source], report: LoadReport) -> Iterator[tuple[IO[bytes], int]]:
-    """Yields archives with the size of the files in each. One that cannot be read goes in `report`."""
+    """Yields at least one archive, with the size of the files in each. One that cannot be read goes in `report`."""
     remaining = iter(files)
     file = next(remaining, None)
-    while file:
+    while True:
         size = 0
         with tempfile.TemporaryFile() as archive:
             with tarfile.open(fileobj=archive, mode="w") as tar:
@@ -33,6 +33,8 @@ def bundles(files: Iterable[Source], report: LoadReport) -> Iterator[tuple[IO[by
                     file = next(remaining, None)
             archive.seek(0)
             yield archive, size
+        if file is None:
+            return
 
 
 def _add(tar: tarfile.TarFile, file: Source) -> None:

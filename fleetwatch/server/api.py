@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from fleetwatch.ingest.loader import Source
 from fleetwatch.model.errors import Failure, NotFound, UsageError
-from fleetwatch.model.filters import filters_from, label_pairs
+from fleetwatch.model.filters import each_once, filters_from, label_pairs
 from fleetwatch.operations import gating, loading, reading, showing, uploads  # noqa: F401  (each registers its own)
 from fleetwatch.operations.service import OPERATIONS, Service
 
@@ -23,6 +23,7 @@ Handler = Callable[[Service, Request], Awaitable[object]]
 
 JSON_LIMIT = 2**20
 UPLOAD_LIMIT = 16 * 2**30
+_ANY_METHOD = "GET POST PUT PATCH DELETE"
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +62,15 @@ def routes(service: Callable[[], Service]) -> list[Route]:
         route("GET", "/api/v1/metrics", _metrics),
         route("POST", "/api/v1/ingest", _ingest),
         route("POST", "/api/v1/operations/{name}", _operation),
-        # Otherwise the dashboard's page would answer a mistyped route with 200.
-        route("GET POST PUT PATCH DELETE", "/api/{rest:path}", _no_route),
+        # Otherwise the dashboard's page would answer a mistyped route, or a scraper, with 200.
+        *(route(_ANY_METHOD, path, _no_route) for path in ("/api/{rest:path}", "/v1/{rest:path}", "/metrics")),
     ]
 
 
 def _params(request: Request, *without: str) -> dict[str, str]:
-    return {key: value for key, value in request.query_params.items() if key not in ("label", *without)}
+    if "labels" in request.query_params:
+        raise UsageError("unknown parameter `labels`: give each as label=KEY=VALUE")
+    return each_once(pair for pair in request.query_params.multi_items() if pair[0] not in ("label", *without))
 
 
 def _parsed(fields: object, kind: type[T]) -> T:
@@ -99,10 +102,16 @@ async def _json(request: Request) -> object:
 
 
 async def _from_query_and_body(request: Request, kind: type[T]) -> T:
-    body = await _json(request) or {}
+    body = await _json(request)
+    if body is None:
+        return _parsed(_from_query(request), kind)
     if not isinstance(body, dict):
         raise UsageError("the body is not a JSON object")
-    return _parsed(_from_query(request) | body, kind)
+    if not isinstance(in_body := body.pop("labels", {}), dict):
+        raise UsageError("`labels` is an object of names and values")
+    in_query = label_pairs(request.query_params.getlist("label"))
+    fields = each_once([*_params(request).items(), *body.items()])
+    return _parsed({**fields, "labels": each_once([*in_query.items(), *in_body.items()])}, kind)
 
 
 async def _health(service: Service, request: Request) -> object:
@@ -164,6 +173,8 @@ async def _operation(service: Service, request: Request) -> object:
     if (operation := OPERATIONS.get(request.path_params["name"])) is None:
         raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
     asked = _parsed(await _json(request), operation.request)
+    if operation.function in (gating.gate, gating.claim):  # from memory, so that busy threads never delay them
+        return operation.function(service, asked)
     return await run_in_threadpool(lambda: json_response(operation.function(service, asked)))
 
 

@@ -1,0 +1,43 @@
+import json
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from fleetwatch.cli import main
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def fw(tmp_path, monkeypatch, capfd):
+    """Runs the command in an empty folder, in this process, which spares a second of imports each time."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("FLEETWATCH_")]:
+        monkeypatch.delenv(name)
+
+    def fw(*args):
+        monkeypatch.setattr(sys, "argv", ["fleetwatch", *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Done(stop.value.code, *capfd.readouterr())
+
+    return fw
+
+
+@pytest.fixture
+def load(fw, tmp_path):
+    def load(*records):
+        (tmp_path / "records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        assert fw("ingest", "records.jsonl").status == 0
+
+    return load
