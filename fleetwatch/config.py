@@ -7,7 +7,6 @@ import tomllib
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, Struct
@@ -79,6 +78,8 @@ class Rule(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check_durations(self, "window")
+        if not self.name.strip():
+            raise ValueError("`name` is empty")
         if self.enabled and (self.metric is None or (self.above is None) == (self.below is None)):
             raise ValueError("a rule needs a `metric` and exactly one of `above` and `below`")
 
@@ -97,7 +98,7 @@ class Settings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check_durations(self, "lost_after", "abandon_after")
-        if self.public_url and not (urlsplit(self.public_url).scheme and urlsplit(self.public_url).hostname):
+        if self.public_url and not re.match(r"https?://(\w|\[[\da-f:]+\])", self.public_url, re.IGNORECASE):
             raise ValueError(f"`public_url` is {self.public_url!r}, not an address such as https://fleet.example.com")
         names = [rule.name for rule in self.rules]
         for name in names:

@@ -84,6 +84,8 @@ def test_any_value_may_come_from_the_environment(read, monkeypatch):
         ('[limits.coder]\nmax_budget_usd = "$2"', ["[limits.coder]", "`max_budget_usd`", "a number", "'$2'"]),
         ("[prices.acme]\ninput = 1", ["[prices.acme]", "missing key `output`"]),
         ("[prices.gpt-4.1]\ninput = 1\noutput = 2", ['"gpt-4.1"']),
+        ('public_url = "http://["', ["`public_url`"]),
+        (RULE.replace('"r"', '""') + "above = 0.1", ["`name` is empty"]),
         ('[rules]\nname = "r"', ["[[rules]]"]),
         ('[[rules]]\nmetric = "runs"', ["rule 1", "missing key `name`"]),
         (RULE, ["rule 'r'", "exactly one of `above` and `below`"]),

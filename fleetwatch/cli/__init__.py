@@ -12,11 +12,19 @@ from fleetwatch.cli.options import app
 from fleetwatch.model.errors import Failure, UsageError
 
 
+def _require_text(arguments: list[str]) -> None:
+    """Python passes on bytes that it cannot decode, which only a file's name may hold."""
+    for argument in arguments:
+        if any("\udc80" <= char <= "\udcff" for char in argument) and not os.path.exists(argument):
+            raise UsageError(f"the argument {argument!a} is not UTF-8 text")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
     try:
-        status = app(exit_on_error=False, result_action="return_value")
+        _require_text(sys.argv[1:])
+        status = app(sys.argv[1:], exit_on_error=False, result_action="return_value")
         sys.stdout.flush()
     except CycloptsError:
         status = UsageError.exit_status

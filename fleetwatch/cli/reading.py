@@ -50,7 +50,7 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     for kind, lines in (("Hold", found.gate.reasons), ("Alert", alerts), ("Note", found.warnings)):
         shown = lines if len(lines) <= _LISTED else [*lines[: _LISTED - 1], f"and {len(lines) - _LISTED + 1} more"]
         for line in shown:
-            say(f"{kind}: {one_line(line, _LINE_CHARS)}")
+            say(f"{kind}: {_abridged(one_line(line, len(line)))}")
     if not figures.stop_reasons and found.last_event_at:
         return say("No run matches these filters.")
     if not figures.stop_reasons:
@@ -82,6 +82,12 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     for title, text in rows:
         say(f"{title:<25}{text}")
     return None
+
+
+def _abridged(line: str) -> str:
+    """Cut in the middle, since a hold's line ends with who placed it, and when."""
+    half = _LINE_CHARS // 2
+    return line if len(line) <= _LINE_CHARS else f"{line[:half]}…{line[-half:]}"
 
 
 def _certainty(figures: Figures, key: str) -> str:

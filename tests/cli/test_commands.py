@@ -124,6 +124,7 @@ def test_status_stays_under_25_lines_on_a_bad_day(fw, load):
     assert len(lines) < 25
     assert max(map(len, lines)) <= 240
     assert "Hold: and 6 more" in lines
+    assert re.search(r"….*\(by .* UTC\)$", lines[1])
     assert any("the cost of 3 runs is not fully known" in line for line in lines)
 
 
@@ -188,6 +189,7 @@ def test_each_mistake_has_its_exit_status_and_cause(fw, loaded):
         "runs --since 1M": (2, "since: '1M'"),
         "runs --until 01/02/2025": (2, "until: '01/02/2025'"),
         "runs --agent a --agent b": (2, "--agent"),
+        "runs --agent caf\udce9": (2, "not UTF-8"),
         "runs --label team": (2, "KEY=VALUE"),
         "runs --label team=a --label team=b": (2, "`team` is given twice"),
         "runs --limit -1": (2, "--limit"),
