@@ -1,5 +1,6 @@
 """`serve` and `demo`."""
 
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
         Another number gives another fleet, with the same incidents.
     """
     print("Simulating a month of a fleet's work…", file=sys.stderr)
+    gc.disable()  # start-up makes many objects and little garbage: collecting took a fifth of its time
     from fleetwatch.operations.demo.traffic import SETTINGS, Traffic
     from fleetwatch.server.app import Server
     from fleetwatch.server.background import Job
@@ -44,6 +46,8 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
     def prepare(service: Service) -> list[Job]:
         traffic = Traffic(service, seed)
         traffic.load_month()
+        gc.freeze()
+        gc.enable()
         return [Job("simulation", 2, traffic.move_on), Job("past steps", 2, traffic.fill_in_steps)]
 
     with _temporary_folder() as folder:

@@ -1,0 +1,70 @@
+"""How long `fleetwatch demo` takes to show its first page, beside `fleetwatch serve` on an empty database.
+
+    .venv/bin/python benchmarks/demo_start.py [ROUNDS]
+
+The clock starts with the command. It is read when the API first answers, and when Chromium, which is open already,
+shows the state of the gate. The difference between the two commands is what the simulated month costs.
+"""
+
+import os
+import platform
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from tempfile import TemporaryDirectory
+
+from playwright.sync_api import Browser, sync_playwright
+
+COMMANDS = {"serve": "baseline: serve, empty database", "demo": "demo"}
+
+
+def start_once(browser: Browser, command: str) -> tuple[float, float]:
+    """Seconds until the API answers, and until the page shows."""
+    env = {key: value for key, value in os.environ.items() if not key.startswith("FLEETWATCH_")}
+    argv = [sys.executable, "-m", "fleetwatch", command, "--port", "0"]
+    with TemporaryDirectory() as folder, browser.new_context() as context:  # a new context has nothing cached
+        page = context.new_page()
+        began = time.perf_counter()
+        with subprocess.Popen(argv, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                url = address(server)
+                urllib.request.urlopen(f"{url}/api/v1/gate", timeout=120).close()
+                answered = time.perf_counter() - began
+                page.goto(url)
+                page.get_by_text(re.compile("OPEN|PAUSED")).first.wait_for(timeout=120_000)
+                return answered, time.perf_counter() - began
+            finally:
+                server.terminate()
+                server.communicate()
+
+
+def address(server: subprocess.Popen[str]) -> str:
+    said = ""
+    for line in server.stderr or ():
+        if found := re.search(r" at (http://\S+)", line):
+            return found[1]
+        said += line
+    raise SystemExit(f"The server did not start:\n{said}")
+
+
+def main(rounds: int) -> None:
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()}, {rounds} rounds")
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    times: dict[str, list[tuple[float, float]]] = {command: [] for command in COMMANDS}
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        for _ in range(rounds):
+            for command in COMMANDS:  # in turn, so that other load on the machine weighs on both
+                times[command].append(start_once(browser, command))
+    print(f"{'median (min to max)':34}{'API answers':24}first page")
+    for command, title in COMMANDS.items():
+        columns = zip(*times[command], strict=True)
+        cells = (f"{statistics.median(s):.1f} s ({min(s):.1f} to {max(s):.1f})" for s in columns)
+        print(f"{title:34}{''.join(cell.ljust(24) for cell in cells).rstrip()}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 5)
