@@ -23,6 +23,7 @@ _CHUNK = 2**20
 _HEAD_LINES = 50
 _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _decoder = json.JSONDecoder(strict=False)
 
 
@@ -237,13 +238,20 @@ def _csv(lines: Iterator[str], header_line: int, separator: str) -> Iterator[Rec
         else:
             if len(cells) < width and not taken[-1].endswith("\n"):
                 yield Record(line, "".join(taken), unfinished=True)
-            elif not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
+            elif _is_not_data([cell.strip() for cell in cells], header):
                 pass
             elif len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
                 yield Record(line, "".join(taken), error=f"the row has {len(cells)} cells and the header {width}")
             else:
                 yield _row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
         line += len(taken)
+
+
+def _is_not_data(cells: list[str], header: list[str]) -> bool:
+    """An empty row, the header again, or a spreadsheet's row of totals."""
+    first, *rest = [cell for cell in cells if cell] or [""]
+    sums = _TOTAL.fullmatch(first) and not any(re.search(r"[A-Za-z]", cell) for cell in rest)
+    return not first or cells == header or bool(sums)
 
 
 def _parquet(stream: IO[bytes]) -> Iterator[Record]:

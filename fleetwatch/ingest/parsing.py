@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import lru_cache
 from hashlib import blake2b
 from itertools import chain
 
@@ -37,6 +38,7 @@ def digest(*parts: object) -> str:
     return blake2b("\x1f".join(map(str, parts)).encode(errors="replace"), digest_size=16).hexdigest()
 
 
+@lru_cache(maxsize=1024)  # neighbouring records ask for the same ones
 def key(*parts: object) -> int:
     """A scope or a link key. Two that collide only have unrelated runs folded at the same time."""
     return int(digest(*parts)[:15], 16)

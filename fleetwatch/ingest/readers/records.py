@@ -66,10 +66,15 @@ class Fields:
     def __init__(self, record: Json) -> None:
         self._left = {field_name(key): (key.strip(), value) for key, value in record.items()}
 
+    def has(self, key: str) -> bool:
+        return key in self._left and not values.is_missing(self._left[key][1])
+
     def take(self, key: str, parse: Callable[[object], T]) -> T | None:
-        _, value = self._left.pop(key, (key, None))
+        if key not in self._left:
+            return None
+        _, value = self._left.pop(key)
         # "None" and "NA" are fair names, but in place of a figure they mean that there is none.
-        if values.is_missing(value) and not (parse is values.name and isinstance(value, str) and value.strip()):
+        if not _has_value(value) if parse is values.name else values.is_missing(value):
             return None
         try:
             return parse(value)
@@ -82,6 +87,8 @@ class Fields:
         return value
 
     def rest(self) -> dict[str, object]:
+        if not self._left:
+            return {}
         stated = {**(self.take("labels", _mapping) or {}), **dict(self._left.values())}
         self._left = {}
         if len(stated) > MOST_LABELS:
@@ -101,6 +108,8 @@ def _mapping(value: object) -> Json:
 
 
 def matches(record: Json) -> bool:
+    if isinstance(kind := record.get("type"), str) and kind in _READERS:
+        return True
     keys = {field_name(key): value for key, value in record.items()}
     if not values.is_missing(kind := keys.get("type")):
         return values.word(kind) in _READERS or "run_id" in keys
@@ -113,8 +122,7 @@ def read(record: Json) -> Reading:
     if KNOWN_FIELDS.isdisjoint(map(field_name, record)):
         raise ValueError("the record has none of the format's fields, such as `run_id`")
     fields = Fields(record)
-    stated = {field_name(key) for key, value in record.items() if not values.is_missing(value)}
-    reader = fields.take("type", _reader) or (_outcome if "status" in stated else _run)
+    reader = fields.take("type", _reader) or (_outcome if fields.has("status") else _run)
     run, session = fields.take("run_id", values.name), fields.take("session_id", values.name)
     agent, deploy, tenant, ticket = (fields.take(k, values.name) for k in ("agent", "deploy", "tenant", "ticket_id"))
     fact = reader(fields, run)
@@ -238,10 +246,11 @@ _READERS: dict[str, Callable[[Fields, str | None], AnyFact]] = {
     "outcome": _outcome,
     "deploy": _deploy,
 }
+_kind = values.one_of({kind: kind for kind in _READERS})
 
 
 def _reader(value: object) -> Callable[[Fields, str | None], AnyFact]:
-    return _READERS[values.one_of({kind: kind for kind in _READERS})(value)]
+    return _READERS[_kind(value)]
 
 
 def texts(record: Json) -> Iterator[Text]:

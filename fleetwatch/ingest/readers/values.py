@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
@@ -64,6 +65,8 @@ def amount(value: object, *, whole: bool = False) -> float:
 
 
 def count(value: object) -> int:
+    if type(value) is int and 0 <= value <= MOST_TOKENS:
+        return value
     number = amount(value, whole=True)
     if not number.is_integer():
         raise ValueError("a whole number")
@@ -109,6 +112,8 @@ def word(value: object) -> str:
 
 def one_of(words: Mapping[str, T]) -> Callable[[object], T]:
     def choose(value: object) -> T:
+        if isinstance(value, str) and value in words:
+            return words[value]
         if word(value) not in words:
             raise ValueError("one of " + ", ".join(map(str, dict.fromkeys(words.values()))))
         return words[word(value)]
@@ -136,6 +141,9 @@ def time(value: object) -> datetime:
     """An ISO time, seconds (or ms, µs, ns) since 1970, or a date whose day and month cannot be mixed up."""
     if isinstance(value, str):
         cell = value.strip()
+        if cell[4:5] == "-":
+            with suppress(ValueError):
+                return times.iso_time(cell)
         if not re.fullmatch(r"\d{9,}(\.\d+)?", cell):
             return _written_time(cell)
         value = float(cell)
