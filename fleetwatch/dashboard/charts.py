@@ -26,7 +26,9 @@ def chart_of(rows: Sequence[Mapping[str, object]]) -> alt.Chart:
 
 def tips(*titles: str) -> dict[str, Any]:
     """The channels that make a mark explain itself and open its `href`. The fields hold finished text."""
-    return {"tooltip": [alt.Tooltip(field=title, type="nominal") for title in titles], "href": "href:N"}
+    spoken = " + '; ' + ".join(f"'{title}: ' + datum['{title}']" for title in titles)
+    tooltip = [alt.Tooltip(field=title, type="nominal") for title in titles]
+    return {"tooltip": tooltip, "description": alt.value({"expr": spoken}), "href": "href:N"}
 
 
 def draw(layers: Sequence[Any], height: int, description: str) -> None:
@@ -61,7 +63,7 @@ def stop_reasons(timeline: Timeline, at: Address) -> None:
         .transform_stack(stack="count", groupby=["start"], sort=[alt.SortField("place")], as_=["bottom", "top"])
         .mark_rect(x2Offset=-1)
         .encode(
-            x=_time("start", timeline),
+            x="start:T",
             x2="end:T",
             y=alt.Y("bottom:Q", title="Runs", axis=alt.Axis(tickMinStep=1, tickCount=4, format=",d")),
             y2="top:Q",
@@ -69,7 +71,9 @@ def stop_reasons(timeline: Timeline, at: Address) -> None:
             **tips("Stop", "Runs", "From", "To"),
         )
     )
-    draw([bars, *_deploys(timeline, at)], 235, "Runs over time by stop reason, with deploys marked")
+    draw(
+        [_time_axis(timeline), bars, *_deploys(timeline, at)], 235, "Runs over time by stop reason, with deploys marked"
+    )
 
 
 def cache_hit_rate(timeline: Timeline, at: Address) -> None:
@@ -93,12 +97,12 @@ def cache_hit_rate(timeline: Timeline, at: Address) -> None:
     x, y = "middle:T", alt.Y("rate:Q", scale=scale, axis=axis)
     layers = [
         base.mark_rule(color=BLUE, opacity=0.3, strokeWidth=3, aria=False).encode(x=x, y="low:Q", y2="high:Q"),
-        base.mark_line(color=BLUE, aria=False).encode(x=_time("middle", timeline), y=y, detail="spell:N"),
+        base.mark_line(color=BLUE, aria=False).encode(x=x, y=y, detail="spell:N"),
         base.mark_circle(color=BLUE, size=28, opacity=1).encode(
             x=x, y=y, **tips("Cache hit rate", "95% interval", "Runs", "From", "To")
         ),
     ]
-    draw([*layers, *_deploys(timeline, at)], 235, "Cache hit rate over time, with deploys marked")
+    draw([_time_axis(timeline), *layers, *_deploys(timeline, at)], 235, "Cache hit rate over time, with deploys marked")
 
 
 def distribution(bins: list[Bin], figures: Figures, kind: str, at: Address) -> None:
@@ -155,11 +159,15 @@ def _instant(at: datetime) -> float:
     return at.timestamp() * 1000
 
 
-def _time(field: str, timeline: Timeline) -> alt.X:
-    """For one layer of a chart; the others share its scale."""
-    label = "utcFormat(datum.value, utchours(datum.value) || utcminutes(datum.value) ? '%H:%M' : '%b %-d')"
-    scale = alt.Scale(type="utc", domain=[_instant(timeline.start), _instant(timeline.end)])
-    return alt.X(f"{field}:T", title=None, scale=scale, axis=alt.Axis(labelExpr=label, tickCount=7, grid=False))
+def _time_axis(timeline: Timeline) -> alt.Chart:
+    """An unseen layer that spans the window. A stated domain on a layered time scale comes out as NaN."""
+    form = "utchours(datum.value) || utcminutes(datum.value) ? '%H:%M' : '%b %-d'"
+    label = f"utcseconds(datum.value) ? '' : utcFormat(datum.value, {form})"
+    axis = alt.Axis(labelExpr=label, tickCount=7, grid=False)
+    x = alt.X("at:T", title=None, scale=alt.Scale(type="utc", nice=False, padding=0), axis=axis)
+    ends = chart_of([{"at": _instant(timeline.start)}, {"at": _instant(timeline.end)}])
+    layer: alt.Chart = ends.mark_rule(opacity=0, aria=False).encode(x=x)
+    return layer
 
 
 def _deploys(timeline: Timeline, at: Address) -> list[Any]:

@@ -81,12 +81,13 @@ def _add_label() -> None:
         at, key = Address.current(), pair.partition("=")[0].strip()
         for old in at.all("label"):
             at = at.dropping("label", old) if old.partition("=")[0].strip() == key else at
-        _write(at.and_(label=pair, page=None))
         st.session_state["label"] = ""
+        _write(at.and_(label=pair, page=None))
 
 
 def _write(at: Address) -> None:
     st.query_params.from_dict({key: list(at.all(key)) for key, _ in at.pairs})
+    st.rerun()  # the whole page, since the links on its first line carry the filters
 
 
 def _chip(at: Address, path: str, key: str, value: str) -> Html:

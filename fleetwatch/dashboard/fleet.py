@@ -151,6 +151,9 @@ def _gaps(found: Overview, at: Address) -> Iterator[Html]:
     ):
         if count:
             yield joined(link(href, display.counted(count, "run")), " ", with_code(what))
+    if found.rejected:
+        unread = display.counted(found.rejected, "record")
+        yield with_code(f"{unread} in this database could not be read. `fleetwatch ingest` names each, with its cause.")
     if not figures.measures["shipped_tickets"].value:
         yield with_code("No ticket here has shipped. Only an `outcome` record ships one, never the agent's own word.")
 

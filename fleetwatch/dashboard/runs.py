@@ -26,7 +26,7 @@ def render(service: Service, at: Address) -> None:
     )
     pages_ = pager(page, "run", at, RUNS)
     return show(
-        heading("Runs", pages_, tag("span.orders", "First:", orders)),
+        heading("Runs", pages_, tag("span.orders", "Order:", orders)),
         (tag("p.dim", tag("b", METRICS[key].title, ": "), METRICS[key].meaning) for key in view.behind),
         runs_table(runs, at.scope()),
         tag("p", pages_) if page.next or page.previous else None,

@@ -41,6 +41,8 @@ def render(service: Service, at: Address) -> None:
         for column, chart in zip(st.columns(2), (turn_charts.cost, turn_charts.context), strict=True):
             with column:
                 chart(found, here)
+    elif found.steps:
+        show(notice("Its source lists no turns. For the cost and context size of each, send its model calls."))
     if not found.steps:
         return show(notice("Its source lists no steps. Send its stream or transcript, or its model and tool calls."))
     listed = steps.listing(found.steps, here.and_(page=at.get("page")))

@@ -68,6 +68,7 @@ class Overview(Struct):
     costs: list[Bin]
     gaps: dict[str, int]  # runs that lack a ticket, a deploy, or what a metric needs
     unpriced_models: list[str]
+    rejected: int  # records that could not be read, whatever the filters
 
 
 class Deploy(Struct):
@@ -121,8 +122,8 @@ def overview(service: Service, view: View) -> Overview | None:
     counts = ", ".join(f"count(case when {test} then 1 end)" for test in gaps.values())
     [found] = db.rows(f"select {counts} from {selection.sql}", selection.params)
     turns, costs = charts.histogram(db, selection, "turns"), charts.histogram(db, selection, "cost_usd")
-    unpriced = listings.unpriced_models(db, selection)
-    return Overview(figures, timeline, turns, costs, dict(zip(gaps, found, strict=True)), unpriced)
+    unpriced, rejected = listings.unpriced_models(db, selection), service.store.events.rejected_count()
+    return Overview(figures, timeline, turns, costs, dict(zip(gaps, found, strict=True)), unpriced, rejected)
 
 
 def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Page]:
@@ -148,7 +149,9 @@ def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[
     db, selection = service.store.db, _select(service, view)
     with db.transaction():
         page = _page(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
-        return listings.runs(db, selection, order, page.last)[page.part], page
+        part = f"order by {listings._ORDERS[order]}, run_id limit {RUNS_A_PAGE} offset {page.first - 1}"
+        selection.where(f"run_id in (select run_id from {selection.sql} {part})")
+        return listings.runs(db, selection, order), page
 
 
 def session(service: Service, name: str, run_id: str | None, number: int, runs_number: int | None) -> Session:
