@@ -1,0 +1,226 @@
+"""The pages in Chromium, used as a reader uses them."""
+
+import re
+
+from playwright.sync_api import expect
+
+RAW = re.compile(r"\b(None|NaN|nan|null|undefined|Traceback|\w+_(rate|share|p50|p90))\b")
+
+
+def tile(page, key):
+    return page.locator(f".tile [data-metric={key}]")
+
+
+def listed(page, text):
+    expect(page.locator(".heading .pager").first).to_contain_text(re.compile(rf"(^|of ){text}(?![a-z])"))
+
+
+def charts(page, count):
+    expect(page.locator("[data-testid=stVegaLiteChart] svg.marks")).to_have_count(count)
+
+
+def nothing_raw(page):
+    labels = page.eval_on_selector_all("svg [aria-label]", "all => all.map(e => e.getAttribute('aria-label'))")
+    raw = [line for line in (*page.inner_text("body").splitlines(), *labels) if RAW.search(line)]
+    assert raw == []
+
+
+def test_the_first_screen_answers_for_year_old_data(page, visit):
+    visit("/?agent=coder")
+    expect(page.locator(".state")).to_contain_text(re.compile(r"PAUSED.*newest data \d"))
+    for key, value in {
+        "runs": "60",
+        "success_rate": "83.3%",
+        "max_turns_share": "16.7%",
+        "cache_hit_rate": "75%",
+        "denial_rate": "n/a",
+        "cost_per_shipped_ticket": "$1.50",
+        "pending_cost_usd": "$2.00",
+        "unattributed_cost_usd": "$0.00",
+    }.items():
+        expect(tile(page, key)).to_have_text(value)
+    expect(page.locator(".tile", has_text="Turn-limit share")).to_contain_text("n=609.3% to 28%")
+    page.locator(".tile .defined", has_text="Turn-limit share").focus()
+    expect(page.get_by_role("tooltip")).to_contain_text("stopped by their turn limit")
+    charts(page, 4)
+    for chart in page.locator("[data-testid=stVegaLiteChart]").all():
+        expect(chart).to_be_in_viewport(ratio=0.99)
+    stops, cache, turns, _ = page.locator("svg.marks").all()
+    expect(stops.locator("text", has_text="v2")).to_be_visible()
+    expect(turns.locator("text", has_text="p90 30")).to_be_visible()
+    # In UTC, though the browser is not: the first run began at 09:00, and so does the axis.
+    first = stops.locator(".mark-rect path").first
+    expect(first).to_have_attribute("aria-label", re.compile("From: 2025-03-03 09:00 UTC"))
+    assert abs(first.bounding_box()["x"] - stops.locator(".role-axis-grid line").first.bounding_box()["x"]) < 3
+    points = [point.bounding_box()["x"] for point in cache.locator(".mark-symbol path").all()]
+    assert max(points) - min(points) > cache.bounding_box()["width"] / 2
+    nothing_raw(page)
+
+
+def test_a_number_opens_onto_its_runs_and_a_run_onto_its_record(page, visit):
+    visit("/?agent=coder")
+    tile(page, "max_turns_share").click()
+    listed(page, "10 runs")
+    assert page.url.endswith("/runs?agent=coder&behind=max_turns_share")
+    nothing_raw(page)
+    page.get_by_role("link", name="r55", exact=True).click()
+    expect(page.locator(".tile").first).to_contain_text("Turn limit")
+    page.get_by_role("link", name="Source records").click()
+    expect(page.locator(".record").first).to_contain_text("records.jsonl, line 57")
+    expect(page.locator(".record pre").first).to_contain_text('"r55"')
+    page.go_back()
+    page.go_back()
+    listed(page, "10 runs")
+
+
+def test_a_bar_opens_onto_its_runs_and_keeps_its_colour_there(page, visit):
+    visit("/?agent=coder")
+    bar = page.locator('.mark-rect path[aria-label*="Stop: Turn limit"]').first
+    colour = bar.evaluate("bar => getComputedStyle(bar).fill")
+    bar.click()
+    listed(page, "1 run")
+    expect(page.locator("table.runs")).to_contain_text("r50")
+    expect(page.locator("table.runs .swatch")).to_have_css("background-color", colour)
+
+
+def test_filters_live_in_the_url(page, visit):
+    visit("/runs?agent=coder")
+    listed(page, "60 runs")
+    expect(page.locator("table.runs tbody tr")).to_have_count(50)
+    page.get_by_role("link", name="Next").first.click()
+    expect(page.locator("table.runs tbody tr")).to_have_count(10)
+    expect(page.locator("table.runs a").first).to_have_text("r09")
+    page.get_by_role("combobox", name="Deploy").click()
+    page.get_by_role("option", name="v2").click()
+    listed(page, "20 runs")
+    expect(page).to_have_url(re.compile(r"/runs\?agent=coder&deploy=v2$"))
+    page.get_by_role("button", name="More filters").click()
+    page.get_by_role("textbox", name="Ticket").fill("T-41")
+    page.keyboard.press("Enter")
+    listed(page, "1 run")
+    page.get_by_role("textbox", name="Add a label").fill("repo=none")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("No run matches these filters")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.locator(".chip", has_text="repo=none").click()
+    listed(page, "1 run")
+    page.locator(".chip", has_text="T-41").click()
+    listed(page, "20 runs")
+    page.get_by_role("link", name="Fleet").click()
+    expect(tile(page, "max_turns_share")).to_have_text("50%")
+    page.reload()
+    expect(tile(page, "max_turns_share")).to_have_text("50%")
+    expect(page.get_by_role("combobox", name="Deploy")).to_have_value("v2")
+    page.locator(".st-key-choose-deploy").get_by_role("button", name=re.compile("clear", re.IGNORECASE)).click()
+    expect(tile(page, "runs")).to_have_text("60")
+    page.go_back()
+    expect(tile(page, "runs")).to_have_text("20")
+
+
+def test_deploys_stand_side_by_side(page, visit):
+    visit("/deploys?agent=coder")
+    expect(page.locator(".deploys tbody th > a")).to_have_text(["v2", "v1"])
+    expect(page.locator("[data-metric=max_turns_share]")).to_have_text(["50%", "0%"])
+    expect(page.locator("[data-metric=cost_per_shipped_ticket]")).to_have_text(["n/a", "$1.00"])
+    expect(page.locator("[data-metric=pending_cost_usd]")).to_have_text(["$0.00", "$2.00"])
+    nothing_raw(page)
+    page.locator("[data-metric=success_rate]").first.click()
+    listed(page, "10 runs")
+
+
+def test_what_is_unknown_is_said_and_never_shown_as_zero(page, visit):
+    visit("/?agent=sparse")
+    for key in ("success_rate", "cache_hit_rate", "cost_usd", "cost_per_shipped_ticket"):
+        expect(tile(page, key)).to_have_text("n/a")
+    expect(page.locator(".gaps")).to_contain_text("1 run not fully priced, so spend is too low. Send cost_usd")
+    expect(page.locator(".gaps")).to_contain_text("1 record in this database could not be read")
+    nothing_raw(page)
+    visit("/")
+    expect(tile(page, "cost_usd")).to_contain_text("≥$30.")
+    page.locator(".gaps li", has_text="2 runs with no deploy").get_by_role("link").click()
+    listed(page, "2 runs")
+    page.get_by_role("link", name="bare").click()
+    expect(page.get_by_text("Its source lists no steps")).to_be_visible()
+    nothing_raw(page)
+
+
+def test_a_real_transcript_opens_turn_by_turn(page, visit):
+    visit("/session?id=9eedb7b0")
+    charts(page, 2)
+    expect(page.locator(".steps")).to_contain_text("Subagent turn")
+    expect(page.locator('path[aria-label*="Subagents and side calls"]').first).to_be_visible()
+    page.locator(".steps tr", has_text="Turn 1").first.get_by_role("link", name="records").click()
+    expect(page.locator(".record pre").first).to_contain_text('"cache_read_input_tokens"')
+    box = page.get_by_role("textbox", name="Session, run or ticket")
+    box.fill("T-7")
+    box.press("Enter")
+    expect(page.get_by_role("heading", name="Run r07")).to_be_visible()
+
+
+def test_a_bad_address_is_explained(page, visit):
+    for path, message in {
+        "/runs?since=yesterday": "since: 'yesterday' is neither an ISO time",
+        "/runs?agnet=coder": "unknown parameter agnet",
+        "/runs?agent=a&agent=b": "agent is given twice",
+        "/runs?label=repo": "a label is KEY=VALUE",
+        "/runs?page=two": "page: 'two' is not a whole number",
+        "/runs?order=best": "order: 'best' is not one of newest",
+        "/runs?turns=many": "turns: 'many' is not a range",
+        "/?behind=nothing": "unknown metric nothing",
+        "/deploys?stop_reason=tired": "unknown stop reason tired",
+        "/deploys?alert=0": "no alert has the id 0",
+        "/session?id=nobody": "no session, run or ticket is named nobody",
+        "/session?id=r01&run=r02": "r01 has no such run",
+        "/session?id=r01&step=9": "run r01 has no step 9",
+    }.items():
+        visit(path)
+        expect(page.locator(".failure")).to_contain_text(message)
+    visit("/?agent=nobody")
+    expect(page.get_by_text("No run matches these filters")).to_be_visible()
+
+
+def test_text_from_traces_stays_text(page, visit, hostile):
+    def inert(selector):
+        expect(page.locator(selector).first).to_contain_text(hostile)
+        assert page.locator("img, #planted, a[href^='/planted'], .katex").count() == 0
+
+    visit("/")
+    inert(".hold")
+    inert(".figures")
+    expect(page.locator(".gaps")).to_contain_text("![i](/planted.png)")
+    page.locator(".mark-text text", has_text="![i]").first.hover()
+    inert("#vg-tooltip-element")
+    page.get_by_role("combobox", name="Agent").click()
+    page.get_by_role("option", name=hostile).click()
+    expect(tile(page, "runs")).to_have_text("1")
+    assert "agent=" in page.get_by_role("link", name="Deploys").get_attribute("href")
+    page.get_by_role("link", name="Deploys").click()
+    inert(".deploys")
+    page.get_by_role("link", name="Runs", exact=True).click()
+    inert("table.runs")
+    page.locator("table.runs a").first.click()
+    inert(".steps")
+    inert(".facts")
+    page.locator(".facts a").last.click()
+    inert(".chip")
+
+
+def test_light_and_dark_are_both_readable(page, server):
+    worst_contrast = """() => {
+        const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(v => v / 255)
+            .map(v => v <= 0.03928 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4)
+            .reduce((sum, v, i) => sum + v * [0.2126, 0.7152, 0.0722][i], 0.05);
+        const ground = light(getComputedStyle(document.querySelector('.stApp')).backgroundColor);
+        const inks = [...document.querySelectorAll('.fw .dim, .fw a, .fw .warn, svg.marks text')]
+            .map(e => light(getComputedStyle(e)[e.tagName === 'text' ? 'fill' : 'color']));
+        return [ground, Math.min(...inks.map(ink => Math.max(ink / ground, ground / ink)))];
+    }"""
+    grounds = []
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        page.goto(server.url)
+        charts(page, 4)
+        ground, contrast = page.evaluate(worst_contrast)
+        assert contrast >= 4.5
+        grounds.append(ground)
+    assert grounds[0] > 10 * grounds[1]
