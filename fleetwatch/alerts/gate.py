@@ -32,8 +32,8 @@ class Gate:
         holds = [h for h in self._holds if all(scope.get(key, value) == value for key, value in h.scope.items())]
         return GateAnswer(not holds, [describe(hold) for hold in holds], holds)
 
-    def pause(self, scope: Scope, reason: str, by: str) -> Hold:
-        hold = Hold(id=secrets.token_hex(5), scope=scope, reason=reason, by=by, at=self._clock())
+    def pause(self, scope: Scope, reason: str, by: str, *, abort: bool = False) -> Hold:
+        hold = Hold(id=secrets.token_hex(5), scope=scope, reason=reason, by=by, at=self._clock(), abort=abort)
         with self._changing:
             self._store.control.add_hold(hold)
             self._holds = [*self._holds, hold]

@@ -31,6 +31,10 @@ def main() -> None:
     except Failure as failure:
         print(f"fleetwatch: {display.printable(str(failure))}", file=sys.stderr)
         status = failure.exit_status
+    except RuntimeError as error:
+        if "Query interrupted" not in str(error):  # what DuckDB 2.0 makes of Ctrl-C
+            raise
+        status = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         status = 141

@@ -78,7 +78,13 @@ def gate(*, claim: str | None = None, json: Json = False, scope: Scope = WHOLE_F
 
 @app.command(group=GATE)
 def pause(
-    *, reason: str, by: str | None = None, json: Json = False, scope: Scope = WHOLE_FLEET, where: Where = HERE
+    *,
+    reason: str,
+    by: str | None = None,
+    abort: bool = False,
+    json: Json = False,
+    scope: Scope = WHOLE_FLEET,
+    where: Where = HERE,
 ) -> None:
     """Put a hold on intake. Running work finishes.
 
@@ -88,8 +94,10 @@ def pause(
         Why. Harnesses get it back from the gate.
     by
         Who; by default, your user name.
+    abort
+        Also ask running work to stop: the client's `run.should_stop` becomes true.
     """
-    request = gating.ChangeRequest(**scope.fields, reason=reason, by=by or _user())
+    request = gating.PauseRequest(**scope.fields, reason=reason, by=by or _user(), abort=abort)
     _print(where.call(gating.pause, request, create=True), json)
 
 

@@ -20,13 +20,13 @@ Open the address above, or try these in another terminal:
   fleetwatch metrics --agent coder --by deploy --url {url}
   fleetwatch resume --agent coder --reason "rolled back" --url {url}
 
-Ctrl-C stops the demo and removes its database.
+Ctrl-C stops the demo.
 """
 
 
 @app.command(group=START)
-def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
-    """Serve a simulated fleet, in a temporary database of its own.
+def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Where = HERE) -> None:
+    """Serve a simulated fleet, in a temporary database of its own or a new one at --db.
 
     Parameters
     ----------
@@ -37,6 +37,8 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
     seed
         Another number gives another fleet, with the same incidents.
     """
+    if where.url or (where.db is not None and where.path.exists()):
+        raise UsageError("the demo needs a database of its own: give --db a new path, or neither --db nor --url")
     print("Simulating a month of a fleet's work…", file=sys.stderr)
     gc.disable()  # start-up makes many objects and little garbage: collecting took a fifth of its time
     from fleetwatch.operations.demo.traffic import SETTINGS, Traffic
@@ -51,7 +53,8 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1) -> None:
         return [Job("simulation", 2, traffic.move_on), Job("past steps", 2, traffic.fill_in_steps)]
 
     with _temporary_folder() as folder:
-        Server(folder / "demo.duckdb", SETTINGS, prepare).serve(host, port, lambda url: _ADVICE.format(url=url))
+        db = where.path if where.db else folder / "demo.duckdb"
+        Server(db, where.config or SETTINGS, prepare).serve(host, port, lambda url: _ADVICE.format(url=url))
 
 
 @contextmanager

@@ -43,7 +43,8 @@ METRICS: list[Metric] = [
         "unpriced_runs",
         "Unpriced runs",
         "Runs whose cost is unknown or only partly known, so that spend is too low.",
-        of="cost_source in ('unknown', 'partial')",
+        # A run's final counts come at its end, so until then only a missing price is a fault.
+        of="cost_source in ('unknown', 'partial') and (settled or len(unpriced_models) > 0)",
         worse="higher",
     ),
 ]

@@ -22,9 +22,13 @@ _CLOCK_SKEW = timedelta(minutes=5)
 _SHORTEST_PREFIX = 4
 
 
-def runs(db: Database, selection: Selection, order: Order = "oldest", limit: int | None = None) -> list[Run]:
-    most = "" if limit is None else f"limit {int(limit)}"
-    sql = f"select {_RUN_COLUMNS} from {selection.sql} order by {_ORDERS[order]}, run_id {most}"
+def runs(
+    db: Database, selection: Selection, order: Order = "oldest", limit: int | None = None, offset: int = 0
+) -> list[Run]:
+    ordered = f"order by {_ORDERS[order]}, run_id"
+    if limit is not None:  # sorting the ids alone is far quicker than sorting whole rows
+        selection.where(f"run_id in (select run_id from {selection.sql} {ordered} limit {int(limit)} offset {offset})")
+    sql = f"select {_RUN_COLUMNS} from {selection.sql} {ordered}"
     return db.structs(Run, sql, selection.params)
 
 

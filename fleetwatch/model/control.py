@@ -35,6 +35,7 @@ class Hold(Struct, kw_only=True):
     by: str
     at: datetime
     alert_id: str | None = None
+    abort: bool = False  # it also asks running work to stop
 
 
 class Resume(Struct, kw_only=True):

@@ -44,6 +44,10 @@ class ChangeRequest(GateRequest, frozen=True, kw_only=True):
             raise UsageError("`by` is empty: say who")
 
 
+class PauseRequest(ChangeRequest, frozen=True, kw_only=True):
+    abort: bool = False
+
+
 class Resumed(GateAnswer):
     lifted: list[Hold]
 
@@ -65,8 +69,8 @@ def claim(service: Service, request: ClaimRequest) -> GateAnswer:
 
 
 @operation
-def pause(service: Service, request: ChangeRequest) -> GateAnswer:
-    service.gate.pause(request.scope, request.reason, request.by)
+def pause(service: Service, request: PauseRequest) -> GateAnswer:
+    service.gate.pause(request.scope, request.reason, request.by, abort=request.abort)
     return service.gate.ask({})
 
 

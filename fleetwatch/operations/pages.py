@@ -149,9 +149,7 @@ def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[
     db, selection = service.store.db, _select(service, view)
     with db.transaction():
         page = _page(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
-        part = f"order by {listings._ORDERS[order]}, run_id limit {RUNS_A_PAGE} offset {page.first - 1}"
-        selection.where(f"run_id in (select run_id from {selection.sql} {part})")
-        return listings.runs(db, selection, order), page
+        return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page
 
 
 def session(service: Service, name: str, run_id: str | None, number: int, runs_number: int | None) -> Session:
@@ -168,7 +166,7 @@ def session(service: Service, name: str, run_id: str | None, number: int, runs_n
     page = _page(number, len(steps), STEPS_A_PAGE)
     if listed := steps[page.part]:
         events = service.store.events.by_id([event for step in listed for event in step.event_ids])
-        showing._add_texts(listed, events, _STEP_CHARS)
+        showing.add_texts(listed, events, _STEP_CHARS)
     unlisted = sum(step.cost_usd or 0 for step in steps if step.type != "model_call") or None
     bars = charts.turn_bars(steps)
     return Session(shown.runs[place], shown.runs[runs_page.part], runs_page, bars, unlisted, listed, page)
@@ -202,7 +200,10 @@ def _select(service: Service, view: View) -> Selection:
 def _lacking(key: str) -> str:
     if (metric := metric_named(key)).rows != "runs":
         raise UsageError(f"lacks: `{key}` is measured over tickets, not over runs")
-    return f"settled and not coalesce(({metric.among}) and ({metric.of}) is not null, false)"
+    told = f"({metric.among}) and ({metric.of}) is not null"
+    if key == "cache_hit_rate":
+        told += " or input_tokens + cache_read_tokens = 0"  # it used no tokens, which is not a gap
+    return f"settled and not coalesce({told}, false)"
 
 
 def _page(number: int, total: int, size: int) -> Page:

@@ -59,7 +59,7 @@ def show(service: Service, request: ShowRequest) -> Shown:
     steps = listings.steps(db, [run.run_id for run in runs])
     for start in range(0, len(steps) if request.text_chars != 0 else 0, _STEPS_AT_ONCE):
         some = steps[start : start + _STEPS_AT_ONCE]
-        _add_texts(some, service.store.events.by_id([i for step in some for i in step.event_ids]), request.text_chars)
+        add_texts(some, service.store.events.by_id([i for step in some for i in step.event_ids]), request.text_chars)
     return Shown(runs, steps)
 
 
@@ -68,12 +68,12 @@ def open_step(service: Service, request: StepRequest) -> OpenedStep:
     for step in listings.steps(service.store.db, [request.run_id]):
         if step.seq == request.seq:
             rows = service.store.events.by_id(step.event_ids)
-            _add_texts([step], rows, None)
+            add_texts([step], rows, None)
             return OpenedStep(step, [SourceRecord(row.source, row.position, row.format, row.body) for row in rows])
     raise NotFound(f"run {request.run_id} has no step {request.seq}")
 
 
-def _add_texts(steps: list[ShownStep], rows: list[EventRow], most: int | None) -> None:
+def add_texts(steps: list[ShownStep], rows: list[EventRow], most: int | None) -> None:
     texts: dict[str, list[tuple[int, Text]]] = defaultdict(list)
     for place, row in enumerate(rows):
         if isinstance(record := parse_json(row.body), dict):

@@ -128,7 +128,7 @@ async def _claim(service: Service, request: Request) -> object:
 
 
 async def _pause(service: Service, request: Request) -> object:
-    return await run_in_threadpool(gating.pause, service, await _from_query_and_body(request, gating.ChangeRequest))
+    return await run_in_threadpool(gating.pause, service, await _from_query_and_body(request, gating.PauseRequest))
 
 
 async def _resume(service: Service, request: Request) -> object:

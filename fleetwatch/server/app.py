@@ -101,11 +101,8 @@ class Server:
                 f"Warning: there is no sign-in. Whoever can reach {host}:{port} can read traces and move the gate.",
                 file=sys.stderr,
             )
-        if any(rule.notify for rule in settings.rules):
-            print(
-                "Warning: `notify` sends nothing. Alerts show in `status`, on the Fleet page and in this log.",
-                file=sys.stderr,
-            )
+        for warning in settings.warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
         with turn(self._db) as owner:
             if owner:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"

@@ -36,7 +36,7 @@ def gate(fleet, **scope):
 
 
 def pause(fleet, **scope):
-    return gating.pause(fleet.service, gating.ChangeRequest(**scope, reason="looking", by="ops"))
+    return gating.pause(fleet.service, gating.PauseRequest(**scope, reason="looking", by="ops"))
 
 
 def resume(fleet, **scope):

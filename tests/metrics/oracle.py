@@ -50,6 +50,8 @@ def _work_out(run, prices, now):
     tokens = {kind: getattr(run, key) for key, kind in TOKENS.items() if getattr(run, key) is not None}
     if run.cost_usd is None and tokens and run.model in prices:
         run.cost_usd = sum(count * prices[run.model][kind] for kind, count in tokens.items()) / 1e6
+    too_low = run.cost_usd is None or run.cost_source == "partial"
+    run.unpriced = too_low and (run.stop_reason != "running" or bool(tokens and run.model and run.cost_usd is None))
     budgets = {
         "turns": (run.turns, run.max_turns, "max_turns"),
         "tokens": (sum(tokens.values()) if tokens else None, run.max_tokens, None),
@@ -207,7 +209,7 @@ def measures(runs):
         "subagent_cost_share": ratio(
             ((run.subagent_cost_usd, run.cost_usd) for run in runs if run.subagent_cost_usd is not None), is_share=True
         ),
-        "unpriced_runs": count(run.cost_usd is None or run.cost_source == "partial" for run in runs),
+        "unpriced_runs": count(run.unpriced for run in runs),
         "shipped_tickets": count(map(ships, worked)),
         "open_tickets": count(ticket_status(own) == "open" for own in worked),
         "cost_per_shipped_ticket": ratio(((spend(own), ships(own)) for own in worked + loose), n=len(shipped)),

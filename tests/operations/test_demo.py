@@ -173,7 +173,7 @@ def test_workers_obey_the_gate_and_a_resume_brings_the_rollback():
         assert rollback["max_turns_share"] < 0.2
         assert service.gate.ask({}).open
 
-        gating.pause(service, gating.ChangeRequest(labels={"repo": "payments"}, reason="a freeze"))
+        gating.pause(service, gating.PauseRequest(labels={"repo": "payments"}, reason="a freeze"))
         assert {run.labels["repo"] for run in live(fleet, 10)} == {"storefront", "search", "notifications"}
         assert service.store.events.rejected_count() == 0
 
@@ -231,3 +231,10 @@ def test_stopping_it_while_it_loads_removes_the_database(tmp_path, stop):
             demo.kill()
     assert "Traceback" not in said
     assert list(tmp_path.glob("fleetwatch-demo-*")) == []
+
+
+def test_the_demo_never_writes_into_a_database_that_exists(tmp_path):
+    (tmp_path / "mine.duckdb").write_text("mine")
+    done = command("demo", "--db", "mine.duckdb", cwd=tmp_path)
+    assert (done.returncode, "a database of its own" in done.stderr) == (2, True)
+    assert (tmp_path / "mine.duckdb").read_text() == "mine"
