@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint lock browser
+.PHONY: run test lint lock programs
 
 run: .venv/installed
 	$(BIN)/fleetwatch demo $(ARGS)
 
-test: lint browser
+test: lint programs
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
@@ -15,17 +15,19 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-browser:
+programs: .venv/installed
 	@sh .ci/install-programs
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev pyproject.toml -o requirements.lock
+		--all-extras --group pyproject.toml:dev pyproject.toml client/pyproject.toml -o requirements.lock
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
+# claude-agent-sdk comes from source: its wheel adds a 300 MB program that no test may run.
+.venv/installed: pyproject.toml client/pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-binary claude-agent-sdk \
+		-r requirements.lock -e . -e client
 	touch $@

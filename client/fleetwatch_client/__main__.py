@@ -1,0 +1,3 @@
+from fleetwatch_client._cli import main
+
+main()

@@ -1,0 +1,197 @@
+"""One run of an agent."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Literal, Self
+
+from fleetwatch_client import _process
+from fleetwatch_client._abort import AbortWatch
+from fleetwatch_client._endings import Ending, of_exception
+from fleetwatch_client._environment import child_environment
+from fleetwatch_client._gate import Gate
+from fleetwatch_client._outbox import Outbox
+from fleetwatch_client._run_span import RunSpan
+from fleetwatch_client._scope import Scope
+from fleetwatch_client._server import Server
+from fleetwatch_client._stream import Stream, stated, template
+from fleetwatch_client._text import iso
+from fleetwatch_client._warnings import contained
+
+_END_WAIT_S = 2
+_END_WAIT_IN_EVENT_LOOP_S = 0.1  # every other task waits too
+
+
+class Run:
+    """Made by `Fleet.run`, for one `with` block. Its methods only queue a record, and any thread may call them."""
+
+    def __init__(
+        self, server: Server, outbox: Outbox, gate: Gate, scope: Scope, run_id: str, fields: Mapping[str, object]
+    ) -> None:
+        self._id, self._server, self._outbox, self._scope = run_id, server, outbox, scope
+        self._fields = dict(fields)
+        self._attributes = {"fleetwatch.run.id": run_id, **scope.attributes()}
+        self._shared = template(self._attributes)
+        self._stream = Stream(outbox)
+        self._span = RunSpan(run_id)
+        self._abort = AbortWatch(gate, scope)
+        self._started: float | None = None
+        self._ended: dict[str, object] = {}
+        self._signalled: str | None = None
+        self._saw_abort = False
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether someone has paused this run's scope with `--abort`. Once true, it stays so. It never blocks."""
+        self._saw_abort = self._abort.cause is not None
+        return self._saw_abort
+
+    def observe(self, message: object) -> None:
+        """Forwards a Claude Agent SDK message, or a line of stream-json as a dict, str or bytes."""
+        self._stream.send(message, self._shared)
+
+    def model_call(
+        self,
+        model: str,
+        *,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        cache_read_tokens: int | None = None,
+        cache_write_tokens: int | None = None,
+        cache_write_1h_tokens: int | None = None,
+        cost_usd: float | None = None,
+        duration_s: float | None = None,
+        input: object = None,
+        output: object = None,
+        id: str | None = None,
+        subagent: str | None = None,
+        side_call: bool | None = None,
+    ) -> None:
+        """A response that has just come. `input_tokens` is the uncached part: the four kinds do not overlap."""
+        tokens = stated(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cache_read_tokens=cache_read_tokens,
+            cache_write_tokens=cache_write_tokens,
+            cache_write_1h_tokens=cache_write_1h_tokens,
+        )
+        rest = stated(cost_usd=cost_usd, input=input, output=output, id=id, subagent=subagent, side_call=side_call)
+        self._step("model_call", {"model": model, **tokens, **rest}, duration_s)
+
+    def tool_call(
+        self,
+        name: str,
+        *,
+        input: object = None,
+        output: object = None,
+        status: Literal["ok", "error", "denied"] = "ok",
+        duration_s: float | None = None,
+        id: str | None = None,
+        subagent: str | None = None,
+    ) -> None:
+        """A tool call that has just ended."""
+        fields = stated(name=name, input=input, output=output, status=status, id=id, subagent=subagent)
+        self._step("tool_call", fields, duration_s)
+
+    def marker(self, kind: str, /, **fields: object) -> None:
+        """Something that no trace shows, such as `marker("cache", name="retrieval", hit=True)`."""
+        self._step("marker", {**fields, "kind": kind})
+
+    def tests(self, passed: bool | None) -> None:
+        """The harness's own verdict; None if it ran no tests."""
+        self._state(tests="not_run" if passed is None else "passed" if passed else "failed")
+
+    def opened(self, url: str) -> None:
+        """The run opened this pull request, which `Fleet.outcome` can later settle by the same URL."""
+        record = stated(type="outcome", status="open", ticket_id=self._scope.ticket, run_id=self._id, url=url)
+        # Without the deploy: an outcome that names one speaks only of that deploy's runs.
+        self._stream.send({**record, "at": iso(time.time())}, template({"fleetwatch.run.id": self._id}), vital=True)
+
+    def stop(self, reason: str, detail: str | None = None) -> None:
+        """States the stop reason, such as `deadline`, and overrules the trace. Leaving the block ends the run."""
+        self._state(**stated(stop_reason=reason, stop_detail=detail))
+
+    def env(self) -> dict[str, str]:
+        """Variables to lay over a child process's environment, so that its own telemetry joins this run."""
+        return child_environment(self._server, self._attributes, self._span.ids)
+
+    def __enter__(self) -> Self:
+        if self._started is not None:
+            raise RuntimeError("a run is entered once: call fleet.run() again for another")
+        self._started, self._pid = time.time(), os.getpid()
+        self._span.enter(self._attributes)
+        _process.watch_sigterm()
+        _process.interrupters.add(self._interrupt)
+        self._declare()
+        self._abort.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with contained("ending the run"):
+            own = self._pid == os.getpid()  # a forked child leaves the block too, but the run is its parent's
+            if own:
+                self._end(self._ending(error))
+                _process.interrupters.discard(self._interrupt)
+                self._abort.stop()
+            self._span.leave(end=own)
+            if not self._outbox.struggling:  # in an outage, waiting would slow every run and save none
+                self._outbox.flush(_END_WAIT_IN_EVENT_LOOP_S if _in_event_loop() else _END_WAIT_S)
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        if self._signalled:
+            return Ending("interrupted", self._signalled)
+        ending = of_exception(error)
+        if self._saw_abort and ending.exit != "error":
+            return Ending("interrupted", self._abort.cause)
+        return ending
+
+    def _interrupt(self, cause: str) -> None:
+        """Ends the run now, in case the process never leaves the block. If it does, the later end stands."""
+        if not self._ended:
+            self._signalled = cause
+            self._end(Ending("interrupted", cause))
+
+    def _end(self, ending: Ending) -> None:
+        ended_at = iso(max(time.time(), self._started or 0))  # the clock may have been set back
+        self._ended = stated(ended_at=ended_at, harness_exit=ending.exit, stop_detail=ending.detail)
+        self._declare()
+
+    def _state(self, **fields: object) -> None:
+        self._fields |= fields
+        if self._ended:
+            self._declare(at=iso(time.time()))
+
+    def _declare(self, **extra: object) -> None:
+        """Each run record says everything, so that any one of them may be lost but the last."""
+        labels: dict[str, object] = dict(self._scope.labels)
+        if self._stream.dropped:  # its figures may be too low, and whoever reads them should be able to tell
+            labels["dropped_records"] = self._stream.dropped
+        record = {
+            **stated(type="run", run_id=self._id, ticket_id=self._scope.ticket, labels=labels or None),
+            **self._scope.names,
+            "started_at": iso(self._started or time.time()),
+            **((self._ended | self._fields) if self._ended else (self._fields | {"stop_reason": "running"})),
+            **extra,
+        }
+        self._stream.send(record, template(self._attributes, self._span.ids), vital=True)
+
+    def _step(self, kind: str, fields: Mapping[str, object], duration_s: float | None = None) -> None:
+        now = time.time()
+        took = duration_s if isinstance(duration_s, int | float) and 0 < duration_s < now else 0
+        began = iso(max(now - took, min(self._started or 0, now)))
+        self.observe({"at": began, **fields, **stated(type=kind, run_id=self._id, duration_s=duration_s)})
+
+
+def _in_event_loop() -> bool:
+    try:
+        return bool(sys.modules["asyncio"].get_running_loop())
+    except (KeyError, RuntimeError):
+        return False

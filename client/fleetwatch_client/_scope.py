@@ -1,0 +1,45 @@
+"""Whose work it is, as the gate and OTLP each spell that."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+def name(value: object) -> str | None:
+    """An empty name is no name: the gate refuses one, and leaving it out only makes more holds apply."""
+    return None if value is None else str(value).encode(errors="replace").decode().strip() or None
+
+
+class Scope(NamedTuple):
+    agent: str | None = None
+    deploy: str | None = None
+    tenant: str | None = None
+    ticket: str | None = None
+    labels: tuple[tuple[str, str], ...] = ()
+
+    def narrowed(
+        self, ticket: object = None, tenant: object = None, labels: Mapping[str, object] | None = None
+    ) -> "Scope":
+        added = {key: value for k, v in (labels or {}).items() if (key := name(k)) and (value := name(v))}
+        merged = tuple(sorted((dict(self.labels) | added).items()))
+        return self._replace(ticket=name(ticket) or self.ticket, tenant=name(tenant) or self.tenant, labels=merged)
+
+    @property
+    def names(self) -> dict[str, str]:
+        return _stated(agent=self.agent, deploy=self.deploy, tenant=self.tenant)
+
+    def query(self) -> list[tuple[str, str]]:
+        """The gate has one space of keys, in which a ticket is a label, and it refuses a key given twice."""
+        labels = dict(self.labels) | _stated(ticket=self.ticket)
+        pairs = (f"{key}={value}" for key, value in labels.items() if key not in self.names and "=" not in key)
+        return [*self.names.items(), *(("label", pair) for pair in pairs)]
+
+    def attributes(self) -> dict[str, str]:
+        return {
+            **{f"fleetwatch.{key}": value for key, value in self.names.items()},
+            **({"ticket.id": self.ticket} if self.ticket else {}),
+            **{f"fleetwatch.label.{key}": value for key, value in self.labels},
+        }
+
+
+def _stated(**values: str | None) -> dict[str, str]:
+    return {key: value for key, value in values.items() if value}
