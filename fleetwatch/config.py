@@ -110,6 +110,10 @@ class Settings(Section, frozen=True, kw_only=True):
         return duration(self.lost_after)
 
     @property
+    def caps(self) -> dict[str, Limits]:
+        return {agent: section.limits for agent, section in self.limits.items()}
+
+    @property
     def warnings(self) -> list[str]:
         """On keys that are accepted and do nothing, so that nobody relies on them."""
         idle = {

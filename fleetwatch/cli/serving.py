@@ -80,8 +80,8 @@ def _temporary_folder() -> Iterator[Path]:
 
 
 @app.command(group=START)
-def serve(*, host: str = "127.0.0.1", port: int = 4318, where: Where = HERE) -> None:
-    """Serve the dashboard and the API, and evaluate the rules.
+def serve(*, host: str = "127.0.0.1", port: int = 4318, grpc_port: int | None = None, where: Where = HERE) -> None:
+    """Receive OTLP, serve the dashboard and the API, and evaluate the rules.
 
     Parameters
     ----------
@@ -89,9 +89,11 @@ def serve(*, host: str = "127.0.0.1", port: int = 4318, where: Where = HERE) -> 
         The address to listen on; by default, loopback.
     port
         The port; by default 4318, and 0 takes a free one.
+    grpc_port
+        Also take OTLP/gRPC on this port, which is 4317 by convention. It needs the extra `grpc`.
     """
     if where.url:
         raise UsageError("serve owns a database: give it --db, not --url")
     from fleetwatch.server.app import Server
 
-    Server(where.path, where.config).serve(host, port)
+    Server(where.path, where.config).serve(host, port, grpc_port=grpc_port)

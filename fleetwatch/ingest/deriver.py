@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from fleetwatch.config import Settings
+from fleetwatch.ingest.filing import DEPLOYS_SCOPE, key
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded, deploys, fold
-from fleetwatch.ingest.parsing import DEPLOYS_SCOPE, key, parse_again
+from fleetwatch.ingest.parsing import parse_again
 from fleetwatch.model.events import Context
 from fleetwatch.store.events import Extent
 from fleetwatch.store.store import Store

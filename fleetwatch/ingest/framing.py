@@ -1,4 +1,4 @@
-"""Cuts a file into records, whatever its name: JSON Lines, JSON documents and arrays, CSV or Parquet."""
+"""Cuts a file into records, whatever its name: JSON Lines, JSON documents and arrays, CSV, Parquet or OTLP."""
 
 import csv
 import gzip
@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
+from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
 from fleetwatch.ingest.readers.records import KNOWN_FIELDS, field_name
 
 LINE_LIMIT = 128 * 2**20  # characters in one record
@@ -54,6 +55,9 @@ def _records(stream: IO[bytes]) -> Iterator[Record]:
     start = buffered.peek(1024)[:1024]
     if start.startswith(b"PAR1"):
         yield from _parquet(buffered)
+        return
+    if re.match(rb"\n[\x80-\xff]{0,4}.[\n\x12]", start, re.DOTALL) and b"\x12" in buffered.peek()[:_CHUNK]:
+        yield from _protobuf(buffered.read(BODY_LIMIT + 1))
         return
     encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     text = io.TextIOWrapper(buffered, encoding, errors="replace")
@@ -130,13 +134,16 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
         if len(line) > LINE_LIMIT:
             yield Record(number, line[:1000], error=_TOO_LONG)
         elif body := line.strip("\ufeff\x00 \t\n"):
-            try:
-                yield Record(number, body, parse_json(body))
-            except (ValueError, RecursionError) as error:
-                if line[-1] != "\n" and body[0] == "{":
-                    yield Record(number, body, unfinished=True)
-                else:
-                    yield Record(number, body, error=_not_json(error))
+            record = json_record(number, body)
+            cut = record.error and line[-1] != "\n" and body[0] == "{"
+            yield Record(number, body, unfinished=True) if cut else record
+
+
+def json_record(line: int, body: str) -> Record:
+    try:
+        return Record(line, body, parse_json(body))
+    except (ValueError, RecursionError) as error:
+        return Record(line, body, error=_not_json(error))
 
 
 def _not_json(error: Exception) -> str:
@@ -252,6 +259,21 @@ def _is_not_data(cells: list[str], header: list[str]) -> bool:
     first, *rest = [cell for cell in cells if cell] or [""]
     sums = _TOTAL.fullmatch(first) and not any(re.search(r"[A-Za-z]", cell) for cell in rest)
     return not first or cells == header or bool(sums)
+
+
+def _protobuf(body: bytes) -> Iterator[Record]:
+    """A saved OTLP request. Its items are numbered as lines are."""
+    from fleetwatch.ingest.otlp import protobuf
+
+    if len(body) > BODY_LIMIT:
+        yield Record(1, "", error=f"the OTLP request is larger than the limit of {BODY_LIMIT // 2**20} MB")
+        return
+    number = 0
+    try:
+        for number, item in enumerate(protobuf.items(body, protobuf.signal_of(body) or "traces"), 1):
+            yield Record(number, "", item)
+    except Undecodable as error:
+        yield Record(number + 1, "", error=str(error))
 
 
 def _parquet(stream: IO[bytes]) -> Iterator[Record]:

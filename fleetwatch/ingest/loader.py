@@ -97,7 +97,7 @@ def load(
 ) -> LoadReport:
     """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read."""
     report = LoadReport()
-    limits = {agent: section.limits for agent, section in settings.limits.items()}
+    limits = settings.caps
     batch: list[EventRow] = []
     chars = good = 0
     for file in files:

@@ -3,27 +3,18 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from functools import lru_cache
-from hashlib import blake2b
 from itertools import chain
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.filing import digest, filed, read_record
+from fleetwatch.ingest.formats import FORMATS, detect
 from fleetwatch.ingest.framing import Record, parse_json
-from fleetwatch.ingest.readers import FORMATS, detect
+from fleetwatch.ingest.otlp import json_forms
+from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable
+from fleetwatch.ingest.otlp.rows import rows
 from fleetwatch.ingest.readers.format import Format
-from fleetwatch.model.events import (
-    Context,
-    Declared,
-    Deploy,
-    Labels,
-    Marker,
-    ModelCall,
-    Outcome,
-    Reading,
-    Result,
-    ToolCall,
-)
+from fleetwatch.model.events import Context, Declared, Labels, Marker, ModelCall, Reading, Result, ToolCall
 from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
@@ -32,19 +23,6 @@ _RECORDS_TO_TELL = 200
 
 class UnknownFormat(Exception):
     pass
-
-
-def digest(*parts: object) -> str:
-    return blake2b("\x1f".join(map(str, parts)).encode(errors="replace"), digest_size=16).hexdigest()
-
-
-@lru_cache(maxsize=1024)  # neighbouring records ask for the same ones
-def key(*parts: object) -> int:
-    """A scope or a link key. Two that collide only have unrelated runs folded at the same time."""
-    return int(digest(*parts)[:15], 16)
-
-
-DEPLOYS_SCOPE = key("deploys")
 
 
 class Copies:
@@ -70,7 +48,7 @@ def parse(records: Iterable[Record], source: str, seen_at: datetime, given: Labe
     records = iter(records)
     head, format = _tell_format(records)
     thread = digest(next((record.body for record in head if record.data), ""))[:12]
-    labels = as_json(given)
+    labels, plain = as_json(given), Context(given=given, thread=thread)
     session: str | None = None
     copies = Copies()
     try:
@@ -78,20 +56,22 @@ def parse(records: Iterable[Record], source: str, seen_at: datetime, given: Labe
             if record.unfinished:
                 yield record
                 continue
-            format, reading = _read(record, format)
-            inherits = format.inherits_session and isinstance(reading, Reading) and not reading.session
-            context = Context(given=given, thread=thread, session=session if inherits else None)
+            if (items := _otlp_items(record)) is not None:
+                yield from rows(items, source, record.line, given)
+                continue
+            format, reading = read_record(record, format, context := plain)
             copy = 0
             if isinstance(reading, Reading):
+                if format.inherits_session and not reading.session:
+                    context = replace(context, session=session)
                 session = reading.session or session
                 if _lacks_identity(reading):
                     content = digest(as_json(reading), _unstored_text(format, record), context.session)
                     copy = copies.next(content)
                     context = replace(context, key=digest(content, copy)[:16])
-            hashed = digest(record.body or (source, record.error), labels, context.session, copy)
-            event_id = f"{hashed[:8]}-{hashed[8:12]}-{hashed[12:16]}-{hashed[16:20]}-{hashed[20:]}"
+            event_id = digest(record.body or (source, record.error), labels, context.session, copy)
             row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
-            yield _filed(row, reading, context)
+            yield filed(row, reading, context)
     finally:
         copies.close()
 
@@ -102,14 +82,35 @@ def parse_again(row: EventRow, context: Context) -> EventRow:
         record = Record(row.position, row.body, parse_json(row.body))
     except (ValueError, RecursionError):
         return row
-    format, reading = _read(record, FORMATS[row.format])
-    return _filed(row._replace(format=format.name), reading, context)
+    if row.error and row.format == "otlp":
+        return row  # the specification refused it, not a reader
+    format, reading = read_record(record, FORMATS[row.format], context)
+    return filed(row._replace(format=format.name), reading, context)
+
+
+def _otlp_items(record: Record) -> list[Item] | list[Unreadable] | list[Item | Unreadable] | None:
+    """None for a record that is not OTLP."""
+    data = record.data
+    if isinstance(data, Item | Unreadable):
+        return [data]
+    if not isinstance(data, dict) or "type" in data:
+        return None
+    if json_forms.is_printed_span(data):
+        return json_forms.printed_span(data)
+    if not (signals := json_forms.signals_in(data)):
+        return None
+    try:
+        return [item for signal in signals for item in json_forms.items(data, signal)]
+    except Undecodable as error:
+        return [Unreadable(record.body, str(error))]
 
 
 def _tell_format(records: Iterator[Record]) -> tuple[list[Record], Format]:
     head = []
     for record in records:
         head.append(record)
+        if _otlp_items(record) is not None:
+            return head, FORMATS["otlp"]
         if isinstance(record.data, dict) and (format := detect(record.data)):
             return head, format
         if len(head) == _RECORDS_TO_TELL:
@@ -124,19 +125,6 @@ def _looks_broken(record: Record) -> bool:
     return record.body.startswith('{"') or not (record.error or "").startswith("not JSON")
 
 
-def _read(record: Record, usual: Format) -> tuple[Format, Reading | str]:
-    """A record's reading, or why it has none. One that no format claims is left to the file's own."""
-    if record.error or not isinstance(record.data, dict):
-        return usual, record.error or "the record is not a JSON object"
-    format = detect(record.data) or usual
-    try:
-        return format, format.read(record.data)
-    except ValueError as error:
-        return format, str(error).replace("`$.", "`")
-    except RecursionError:
-        return format, "the JSON is nested too deeply"
-
-
 def _lacks_identity(reading: Reading) -> bool:
     return any(f.id is None and isinstance(f, ModelCall | ToolCall | Marker | Result | Declared) for f in reading.facts)
 
@@ -144,43 +132,3 @@ def _lacks_identity(reading: Reading) -> bool:
 def _unstored_text(format: Format, record: Record) -> str:
     assert isinstance(record.data, dict)
     return as_json(list(format.texts(record.data)))
-
-
-def _filed(row: EventRow, reading: Reading | str, context: Context) -> EventRow:
-    if isinstance(reading, str):
-        return row._replace(scope=0, context=as_json(context), reading=None, error=reading)
-    return row._replace(
-        scope=_scope(reading, context, row.event_id),
-        context=as_json(context),
-        reading=as_json(reading) if reading.facts else None,
-        error=None,
-        links=list(_links(reading, context)),
-    )
-
-
-def _scope(reading: Reading, context: Context, event_id: str) -> int:
-    if session := reading.session or context.session:
-        return key("session", session)
-    if reading.run:
-        return key("run", reading.run)
-    match reading.facts:
-        case [Deploy(), *_]:
-            return DEPLOYS_SCOPE
-        case [Outcome() as outcome, *_]:
-            return key("outcome", reading.labels.ticket or outcome.run_id)
-        case [Declared(), *_]:
-            return key("unnamed run", context.key or event_id)
-    return key("thread", context.thread)
-
-
-def _links(reading: Reading, context: Context) -> Iterator[int]:
-    if reading.run:
-        yield key("run", reading.run)
-    if reading.product is None:  # step ids in our own records are local to their run
-        return
-    for fact in reading.facts:
-        if isinstance(fact, ModelCall) and fact.id and fact.usage:
-            yield key("call", fact.id, fact.usage.context)
-        elif isinstance(fact, ToolCall) and (fact.at is None or not reading.session):
-            # The Python SDK's tool results name no session; cut off from their file, only this finds them.
-            yield key("tool", fact.id)

@@ -2,8 +2,10 @@
 
 from fleetwatch.metrics.metric import Count, Metric, Ratio, Total, percentiles
 
+_WHOLE_RUNS = "settled and not fragment"
+
 METRICS: list[Metric] = [
-    *percentiles("cost", "Cost per run", "the cost of a settled run.", of="cost_usd", among="settled", unit="usd"),
+    *percentiles("cost", "Cost per run", "the cost of a settled run.", of="cost_usd", among=_WHOLE_RUNS, unit="usd"),
     Total(
         "cost_usd",
         "Spend",

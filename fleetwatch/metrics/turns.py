@@ -16,7 +16,7 @@ METRICS: list[Metric] = [
         "Duration",
         "the time from start to end, over runs that have both.",
         of="duration_s",
-        among="settled",
+        among="settled and not fragment",
         unit="seconds",
     ),
 ]

@@ -15,3 +15,7 @@ class UsageError(Failure):
 
 class NotFound(Failure):
     http_status = 404
+
+
+class TooLarge(Failure):
+    http_status = 413

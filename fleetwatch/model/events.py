@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from fleetwatch.model.runs import (
     Breach,
+    HarnessExit,
     Limits,
     OutcomeStatus,
     Review,
@@ -154,6 +155,41 @@ class Exit(Fact, frozen=True, kw_only=True):
     chain: datetime | None = None
 
 
+class Span(Fact, frozen=True, kw_only=True):
+    """A node of a trace. What it means for a run depends on the nodes around it.
+
+    An `agent` is one invocation; a `member` is one agent's part in such an invocation; a `step` is a framework's
+    own plumbing. A span with no role is the app's, and may hold a hand-written loop.
+    """
+
+    trace: str
+    parent: str | None = None
+    entry: bool = False  # its parent is in another process, and may never come
+    duration_s: float = 0
+    library: str = ""
+    role: Literal["agent", "member", "step", "model", "tool"] | None = None
+    name: str | None = None  # of the agent
+    call: ModelCall | None = None  # on an agent, its totals
+    tool: ToolCall | None = None
+    failed: bool = False
+    stop: StopReason | None = None
+    detail: str | None = None
+    breach: Breach | None = None
+    max_steps: int | None = None
+
+    @property
+    def from_provider(self) -> bool:
+        return self.library.startswith("com.anthropic.sdk")
+
+
+class Meter(Fact, frozen=True, kw_only=True):
+    """An amount that one model used. Of those with one id, the largest counts."""
+
+    model: str
+    kind: str
+    amount: float
+
+
 class Declared(Fact, frozen=True, kw_only=True):
     """What the harness says of a run. It overrules what the trace shows."""
 
@@ -176,6 +212,7 @@ class Declared(Fact, frozen=True, kw_only=True):
     cost_usd: float | None = None
     subagent_cost_usd: float | None = None
     cost_source: Literal["priced", "partial"] | None = None
+    harness_exit: HarnessExit | None = None
     breaches: list[Breach] | None = None
     max_turns: int | None = None
     max_budget_usd: float | None = None
@@ -199,7 +236,8 @@ class Deploy(Fact, frozen=True, kw_only=True):
     note: str | None = None
 
 
-AnyFact = Prompt | ModelCall | ToolCall | Marker | Stop | Caps | TaskDone | Result | Exit | Declared | Outcome | Deploy
+TracedFact = Prompt | ModelCall | ToolCall | Marker | Stop | Caps | TaskDone | Result | Exit | Span | Meter
+AnyFact = TracedFact | Declared | Outcome | Deploy
 
 
 class Reading(Stored, frozen=True, kw_only=True):
@@ -211,6 +249,7 @@ class Reading(Stored, frozen=True, kw_only=True):
     copied_from: str | None = None  # the session that a fork took this record from
     labels: Labels = NO_LABELS
     product: str | None = None  # names the agent where nothing else does
+    version: str | None = None  # names the deploy where nothing else does
 
 
 class Context(Stored, frozen=True, kw_only=True):
@@ -220,6 +259,10 @@ class Context(Stored, frozen=True, kw_only=True):
     session: str | None = None  # from the lines before, for a record that names none
     key: str | None = None  # stands in for the id of a record that has none
     thread: str | None = None  # the same for records of one file, wherever it is copied to
+    live: bool = False  # a client forwarded it, so its event's `seen_at` is when it was written
+    run: str | None = None  # the run that the client was in
+    trace: str | None = None  # with `span`: the run takes in all that descends from it
+    span: str | None = None
 
 
 class Event(Struct, frozen=True, gc=False):

@@ -25,6 +25,7 @@ ToolStatus = Literal["ok", "error", "denied"]
 Tests = Literal["passed", "failed", "not_run"]
 Review = Literal["approved", "rejected"]
 OutcomeStatus = Literal["open", "rejected", "shipped", "reverted"]
+HarnessExit = Literal["completed", "error", "interrupted"]
 Scalar = str | float | int | bool
 
 STOP_REASONS: tuple[StopReason, ...] = get_args(StopReason)
@@ -100,6 +101,7 @@ class RunRow(RunFigures, kw_only=True):
     silent_stop: StopReason  # what it becomes if nothing more arrives
     silent_breaches: list[Breach]
     canned: bool
+    fragment: bool  # a model call outside any run: its spend counts, but not as a run's
     deploy_stated: bool
     cache_hits: dict[str, int]
     cache_lookups: dict[str, int]

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from msgspec import Struct
 
+from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.framing import parse_json
-from fleetwatch.ingest.readers import FORMATS
 from fleetwatch.ingest.readers.format import Text
 from fleetwatch.metrics import listings
 from fleetwatch.model.errors import NotFound

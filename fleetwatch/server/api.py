@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fleetwatch.ingest.loader import Source
-from fleetwatch.model.errors import Failure, NotFound, UsageError
+from fleetwatch.model.errors import Failure, NotFound, TooLarge, UsageError
 from fleetwatch.model.filters import each_once, filters_from, label_pairs
 from fleetwatch.operations import gating, loading, reading, showing, uploads  # noqa: F401  (each registers its own)
 from fleetwatch.operations.service import OPERATIONS, Service
@@ -26,10 +26,6 @@ UPLOAD_LIMIT = 16 * 2**30
 _ANY_METHOD = "GET POST PUT PATCH DELETE"
 
 log = logging.getLogger(__name__)
-
-
-class TooLarge(Failure):
-    http_status = 413
 
 
 def json_response(content: object, status: int = 200) -> Response:

@@ -1,11 +1,11 @@
-"""Joins the API, the background work and the dashboard into one Streamlit app, and serves it."""
+"""Joins the receiver, the API, the background work and the dashboard into one Streamlit app, and serves it."""
 
 import logging
 import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from streamlit.web.bootstrap import load_config_options
 from fleetwatch.config import DEFAULT_DB, settings_file
 from fleetwatch.dashboard import app as dashboard
 from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
-from fleetwatch.model.errors import Failure
+from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
 from fleetwatch.operations.ownership import advertised, database_path, turn
+from fleetwatch.operations.receiving import Overloaded, Receiver
 from fleetwatch.operations.service import Service, checked_settings
-from fleetwatch.server import api, background
+from fleetwatch.server import api, background, otlp_http
 from fleetwatch.server.background import Job
 from fleetwatch.server.guard import SameSiteOnly, is_loopback
 
@@ -50,6 +51,7 @@ class Server:
         self._prepare = prepare
         self._host = "127.0.0.1"
         self._service: Service | None = None
+        self._receiver: Receiver | None = None
         self._stack = ExitStack()
 
     def service(self) -> Service:
@@ -57,15 +59,23 @@ class Server:
             raise Failure("the server is not running")
         return self._service
 
+    def receiver(self) -> Receiver:
+        if self._receiver is None:
+            raise Overloaded("the server is starting")
+        return self._receiver
+
     def page(self) -> None:
         dashboard.render(self.service())
 
     def parts(self) -> dict[str, Any]:
         """The arguments of `st.App` that make a dashboard the whole product."""
         guard = Middleware(SameSiteOnly, lambda: self._host, lambda: self.service().settings.public_url)
-        return {"routes": api.routes(self.service), "lifespan": self._lifespan, "middleware": [guard]}
+        routes = [*otlp_http.routes(self.receiver), *api.routes(self.service)]
+        return {"routes": routes, "lifespan": self._lifespan, "middleware": [guard]}
 
-    def serve(self, host: str, port: int, advice: Callable[[str], str] = lambda url: "") -> None:
+    def serve(
+        self, host: str, port: int, advice: Callable[[str], str] = lambda url: "", grpc_port: int | None = None
+    ) -> None:
         """`advice` gets the server's address, and returns lines to print under it."""
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         with ExitStack() as stack:
@@ -73,6 +83,9 @@ class Server:
             port = listener.getsockname()[1]
             load_config_options({**_OPTIONS, "server.address": host, "server.port": port})
             url = stack.enter_context(self._owning(host, port))
+            if grpc_port is not None:
+                address = stack.enter_context(_grpc(self.receiver(), host, grpc_port))
+                print(f"fleetwatch takes OTLP/gRPC on {address}", file=sys.stderr)
             print(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}", end="", file=sys.stderr)
             self._stack = stack
             app = st.App(self.page, **self.parts())
@@ -107,11 +120,19 @@ class Server:
             if owner:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
                 raise Failure(f"another fleetwatch {state} {self._db} at {owner}")
-            with closing(Service(self._db, settings)) as service:
-                self._service = service
+            with closing(Service(self._db, settings)) as service, closing(Receiver(service)) as receiver:
+                self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config)]
                 with background.running(service, jobs), advertised(self._db, url):
                     yield url
+
+
+def _grpc(receiver: Receiver, host: str, port: int) -> AbstractContextManager[str]:
+    try:
+        from fleetwatch.server import otlp_grpc
+    except ModuleNotFoundError:
+        raise UsageError("--grpc-port needs the extra `grpc`: pip install 'fleetwatch[grpc]'") from None
+    return otlp_grpc.serving(receiver, host, port)
 
 
 def _listen(host: str, port: int) -> socket.socket:

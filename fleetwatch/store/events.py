@@ -17,11 +17,12 @@ _context = msgspec.json.Decoder(Context).decode
 _reading = msgspec.json.Decoder(Reading).decode
 
 LimitHistory = list[tuple[int, dict[str, Limits]]]
+Link = tuple[int, int]  # a scope and a key: scopes that share a key belong together
 
 
 class EventRow(NamedTuple):
     event_id: str
-    scope: int  # the session or run that it is filed under
+    scope: int  # the session, trace or run that it is filed under; 0 for none
     format: str
     source: str
     position: int
@@ -30,7 +31,7 @@ class EventRow(NamedTuple):
     reading: str | None  # None where it tells the fold nothing
     error: str | None  # why it was rejected
     body: str
-    links: Sequence[int] = ()  # keys by which its scope may belong with another
+    links: Sequence[Link] = ()
 
 
 class Extent(NamedTuple):
@@ -49,8 +50,11 @@ class EventLog:
         self._appending = threading.Lock()  # batches commit in the order of their numbers
         self.last_batch = db.counter("batch")
 
-    def append(self, rows: Iterable[EventRow], limits: dict[str, Limits]) -> int:
-        """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new."""
+    def append(self, rows: Iterable[EventRow], limits: dict[str, Limits], *, dated: bool = False) -> int:
+        """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new.
+
+        `dated`: a copy of a row has the same `seen_at`, so only events of that time need to be searched.
+        """
         unique = {row.event_id: row for row in reversed(list(rows))}
         if not unique:
             return 0
@@ -58,8 +62,10 @@ class EventLog:
             batch = self.last_batch + 1
             with self._db.transaction():
                 with self._db.staged("offered", {"event_id": list(unique)}):
-                    known = "select event_id from offered where event_id::uuid in (select event_id from events)"
-                    for event_id in self._db.column(known):
+                    stored = "select event_id from events" + dated * " where seen_at between $first and $last"
+                    times = [row.seen_at for row in unique.values()]
+                    known = f"select event_id from offered where event_id::uuid in ({stored})"
+                    for event_id in self._db.column(known, {"first": min(times), "last": max(times)}):
                         del unique[event_id]
                 new = list(reversed(unique.values()))
                 if not new:
@@ -72,7 +78,7 @@ class EventLog:
         return sum(row.error is None for row in new)
 
     def _link(self, rows: Sequence[EventRow]) -> None:
-        pairs = {(row.scope, key) for row in rows for key in row.links}
+        pairs = {link for row in rows for link in row.links}
         self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
 
     def _note_limits(self, batch: int, limits: dict[str, Limits]) -> None:
@@ -91,7 +97,7 @@ class EventLog:
         return self._db.rows(sql, {"after": after, "through": through})
 
     def scopes(self, after: int, through: int) -> list[int]:
-        sql = "select distinct scope from events where batch > $after and batch <= $through and error is null"
+        sql = "select distinct scope from events where batch > $after and batch <= $through and scope <> 0"
         return self._db.column(sql, {"after": after, "through": through})
 
     def units(self, scopes: Collection[int]) -> list[set[int]]:

@@ -88,7 +88,7 @@ def test_a_wrong_request_is_refused_with_its_cause_and_lifts_nothing(http):
     assert not http.get("/gate").json()["open"]
 
 
-@pytest.mark.parametrize("line", ["POST /v1/traces", "GET /metrics"])
+@pytest.mark.parametrize("line", ["POST /v1/profiles", "GET /metrics"])
 def test_a_collector_or_scraper_is_not_told_that_all_is_well(http, server, line):
     method, path = line.split()
     assert http.request(method, server.url + path).status_code == 404

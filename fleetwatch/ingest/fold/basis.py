@@ -19,7 +19,7 @@ class Basis:
         self.prices = Prices(settings.prices)
         self.prefer_priced = settings.prefer_priced_cost
         self._history = history
-        self._present = {agent: section.limits for agent, section in settings.limits.items()}
+        self._present = settings.caps
         self._deploys: dict[str | None, list[tuple[datetime, str]]] = defaultdict(list)
         for row in sorted(deploys, key=lambda row: (row.at, row.deploy)):
             self._deploys[row.agent].append((row.at, row.deploy))

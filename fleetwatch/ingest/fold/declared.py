@@ -118,7 +118,7 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
     found = []
     declared = {session: [(d, *_window(d.stated)) for d in hosts] for session, hosts in sessions.items()}
     for episode in episodes:
-        if name := next((event.reading.run for event in episode.own_events if event.reading.run), None):
+        if name := episode.run:
             draft = named.setdefault(name, Draft(name))
         elif (draft := _host(episode, declared.get(episode.session, []))) is None:  # type: ignore[assignment]
             found.append(draft := Draft())

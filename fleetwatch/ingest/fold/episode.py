@@ -5,19 +5,36 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.merging import Merged, merged
 from fleetwatch.ingest.fold.timeline import Seen, by_order
-from fleetwatch.model.events import Event, Marker, ModelCall, Prompt, Result, Stop, ToolCall
+from fleetwatch.ingest.readers.claude_messages import PRODUCT
+from fleetwatch.model.events import Event, Marker, ModelCall, Prompt, Result, Span, Stop, ToolCall
+from fleetwatch.model.runs import Breach, StopReason
 
 # It leaves out a foreground subagent's last call, and always ends in a result.
 STREAM = "claude-stream"
+TELEMETRY = "claude-otlp"
+
+
+class Ending(NamedTuple):
+    reason: StopReason | None = None  # None: nothing says that it is over
+    detail: str | None = None
+    inferred: bool = False
+    if_silent: StopReason = "lost"
+    breach: Breach | None = None
 
 
 class Episode:
     """`asides` add steps and spend, such as those of a later /compact, and say nothing of start or end."""
+
+    ending: Ending | None = None  # where it is known without reading the facts
+    name: str | None = None  # the same for what its run's id is drawn from
+    fragment = False
+    shows_denials = True
 
     def __init__(self, seen: Iterable[Seen], asides: Iterable[Seen] = ()) -> None:
         self.seen = sorted(seen, key=by_order)
@@ -83,7 +100,24 @@ class Episode:
     def sessions(self) -> set[str | None]:
         return {item.session for item in self.seen}
 
-    @property
+    @cached_property
+    def run(self) -> str | None:
+        """The harness's id."""
+        return next((event.reading.run for event in self.own_events if event.reading.run), None)
+
+    @cached_property
+    def product(self) -> str | None:
+        """Its telemetry may have a service name of the user's."""
+        names = {item.event.reading.product for item in self.seen} - {None}
+        return min(names, key=lambda name: (name == PRODUCT, name), default=None)
+
+    @cached_property
+    def over(self) -> bool:
+        """Whether a root span has ended after its last turn."""
+        ends = (item.at for item in self.seen if isinstance(item.fact, Span))
+        return any(at and not (self.turns and (self.turns[-1].at or at) > at) for at in ends)
+
+    @cached_property
     def own_events(self) -> list[Event]:
         """Those of its own session: the copies in a fork carry the fork's labels."""
         return [i.event for i in self.seen if i.session == self.session] or [i.event for i in self.seen]
@@ -112,7 +146,7 @@ class Episode:
                     return model
         return next((prompt.fact.model for prompt in self.prompts if prompt.fact.model), None)
 
-    @property
+    @cached_property
     def shows_turns(self) -> bool:
         """False for a bare result, for a subagent's file alone, and for lines that do not name their call."""
         if any(call.id is None and call.partial for call in self.turns):
@@ -131,7 +165,7 @@ class Episode:
             return not started and not any(call.subagent for call, _ in self.calls)
         return len(listed) >= started or listed == {"subagent"}  # 1.x does not name them
 
-    @property
+    @cached_property
     def shows_tools(self) -> bool:
         if not (self.shows_turns or self.calls or self.tools):
             return False

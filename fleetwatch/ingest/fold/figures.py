@@ -4,16 +4,16 @@ from collections import Counter
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from fleetwatch.ingest.fold import files, stops
+from fleetwatch.ingest.fold import files, harness, stops
 from fleetwatch.ingest.fold.basis import Basis
-from fleetwatch.ingest.fold.declared import Draft, has_ended, has_figures
-from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.declared import Draft
+from fleetwatch.ingest.fold.episode import Ending, Episode
 from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.ingest.fold.spend import Bill, Charge, combined, spread
-from fleetwatch.ingest.fold.stops import Ending, Used
+from fleetwatch.ingest.fold.stops import Used
 from fleetwatch.ingest.fold.usage import known_sum, whole_sum
 from fleetwatch.model.events import Declared, Event, Usage
-from fleetwatch.model.runs import Limits, RunRow, StopReason
+from fleetwatch.model.runs import Limits, RunRow
 
 T = TypeVar("T")
 
@@ -31,7 +31,8 @@ def run_row(
     run_id: str, draft: Draft, bills: dict[Episode, Bill], exited: set[Episode], basis: Basis
 ) -> tuple[RunRow, list[Charge]]:
     stated, labels, episodes, events = draft.stated, draft.labels, draft.episodes, events_of(draft)
-    agent = labels.agent or next(filter(None, (event.reading.product for event in events)), None)
+    agent = labels.agent or next(filter(None, (episode.product for episode in episodes)), None)
+    deploy = labels.deploy or next(filter(None, (e.reading.version for p in episodes for e in p.own_events)), None)
     started, heard = _times(draft, stated)
     last_event_at = heard or max(event.seen_at for event in events)
     placed_at = started or stated.ended_at or heard or min(event.seen_at for event in events)
@@ -51,7 +52,9 @@ def run_row(
     tokens = known_sum([usage.input, usage.cache_read, usage.cache_write, usage.output])
     used = Used(turns, bill.cost, calls[-1].cost if calls else None, tokens, _first(stated.duration_s, measured))
     reached = stops.limit_reached(used, filled([limits, basis.limits_now(agent)])) if last else None
-    end = _ending(stated, traced, reached, over=last in exited, timeless=heard is None and not episodes)
+    over = last in exited or bool(last and last.over)
+    end = harness.ending(draft, stated, traced, reached, over=over, timeless=heard is None and not episodes)
+    named_breaches = [*(stated.breaches or ()), *filter(None, [traced.breach])]
 
     ended_at = stated.ended_at if stated.stop_reason != "running" else None
     if end.reason not in (None, "lost") and (episodes or stated.at or stated.duration_s is not None):
@@ -62,6 +65,7 @@ def run_row(
 
     tools = [tool for episode in episodes for tool, _ in episode.tools]
     shows_tools = bool(tools or prompted) and all(episode.shows_tools for episode in prompted)
+    shows_denials = bool(tools or shows_tools) and all(episode.shows_denials for episode in episodes)
     listed = {call for episode in episodes for call in episode.listed_denials} - {tool.id for tool in tools}
     lists_denials = any(result.denied is not None for episode in episodes for result, _ in episode.results)
     denials = sum(tool.status == "denied" for tool in tools) + len(listed)
@@ -79,8 +83,8 @@ def run_row(
         session_id=draft.session,
         ticket_id=labels.ticket,
         agent=agent,
-        deploy=labels.deploy or (basis.deploy(agent, placed_at) if heard else None),
-        deploy_stated=labels.deploy is not None,
+        deploy=deploy or basis.deploy(agent, placed_at),
+        deploy_stated=deploy is not None,
         tenant=labels.tenant,
         model=model,
         labels=labels.other,
@@ -98,7 +102,7 @@ def run_row(
         subagent_turns=_first(stated.subagent_turns, whole_sum(map(_subagent_turns, billed))),
         tool_calls=_first(stated.tool_calls, len(tools) if shows_tools else None),
         tool_errors=_first(stated.tool_errors, sum(t.status == "error" for t in tools) if shows_tools else None),
-        denials=_first(stated.denials, denials if tools or shows_tools or lists_denials else None),
+        denials=_first(stated.denials, denials if denials or shows_denials or lists_denials else None),
         input_tokens=usage.input,
         cache_read_tokens=usage.cache_read,
         cache_write_tokens=usage.cache_write,
@@ -113,11 +117,12 @@ def run_row(
         max_budget_usd=limits.max_budget_usd,
         max_tokens=limits.max_tokens,
         deadline_s=limits.deadline_s,
-        breaches=stops.breaches(stopped_by, used, limits, stated.breaches or []),
-        silent_breaches=stops.breaches({*stopped_by, end.if_silent}, used, limits, stated.breaches or []),
+        breaches=stops.breaches(stopped_by, used, limits, named_breaches),
+        silent_breaches=stops.breaches({*stopped_by, end.if_silent}, used, limits, named_breaches),
         tests=stated.tests,
         review=stated.review,
         canned=any(marker.kind == "fallback" and marker.fields.get("canned") is True for marker in markers),
+        fragment=bool(last and last.fragment),
         files_changed=changed,
         files_outside_scope=_first(stated.files_outside_scope, outside),
         cache_hits=dict(Counter(name for name, hit in sorted(lookups) if hit)),
@@ -196,19 +201,3 @@ def _bill(stated: Declared, bill: Bill, model: str | None, at: datetime, basis: 
         if not (basis.prefer_priced and bill.complete and bill.priced_cost is not None):
             bill.charges, bill.complete = spread(stated.cost_usd, bill.charges, stretch=False), True
     return bill, usage
-
-
-def _ending(stated: Declared, traced: Ending, reached: StopReason | None, *, over: bool, timeless: bool) -> Ending:
-    if stated.stop_reason not in (None, "running", "unknown"):
-        detail = stated.stop_detail or (traced.detail if traced.reason == stated.stop_reason else None)
-        return Ending(stated.stop_reason, detail, bool(stated.stop_inferred))
-    if traced.reason not in (None, "lost"):
-        return traced
-    if stated.stop_reason == "running" and not stated.ended_at:
-        over = False
-    elif has_ended(stated) or (timeless and has_figures(stated)):
-        over = True
-    if over and traced.reason != "lost":
-        reason = reached or (traced.if_silent if traced.if_silent != "lost" else "unknown")
-        return Ending(reason, stated.stop_detail or traced.detail, inferred=reason != "unknown")
-    return traced._replace(if_silent=reached) if reached and not traced.reason else traced

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from fleetwatch.ingest.fold.episode import STREAM, Episode
+from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Ending, Episode
 from fleetwatch.model.events import Caps, ModelCall
 from fleetwatch.model.runs import BREACHES, Breach, Limits, StopReason
 
@@ -15,13 +15,6 @@ _FINISHES: dict[str | None, StopReason] = {
 }
 _BREACH_OF: dict[StopReason | None, Breach] = {"max_turns": "turns", "max_budget": "cost", "deadline": "time"}
 _ROUNDING = 1e-9
-
-
-class Ending(NamedTuple):
-    reason: StopReason | None = None  # None: nothing says that it is over
-    detail: str | None = None
-    inferred: bool = False
-    if_silent: StopReason = "lost"
 
 
 class Used(NamedTuple):
@@ -39,6 +32,8 @@ def stated_limits(episode: Episode) -> list[Limits]:
 
 
 def ending(episode: Episode, cost: float | None) -> Ending:
+    if episode.ending:
+        return episode.ending
     last = episode.turns[-1] if episode.turns else None
     signs = [stop for stop, _ in episode.stops if not (stop.subagent or _turn_after(stop.at, last))]
     sign = next((stop for stop in reversed(signs) if stop.reason != "lost"), signs[-1] if signs else None)
@@ -58,7 +53,7 @@ def ending(episode: Episode, cost: float | None) -> Ending:
         return Ending("max_budget", f"spend reached the budget of ${budget:g}", inferred=True)
     if last is None:
         return Ending(if_silent="lost" if episode.prompts or not episode.calls or episode.tools else "unknown")
-    if last.finish == "max_tokens":  # the CLI carries on after one
+    if last.finish == "max_tokens" or _cut_off_twice(episode):  # the CLI carries on after one
         return Ending(detail=last.finish, if_silent="max_tokens")
     if any(tool.call_id == last.id for tool, _ in episode.tools) or _subagent_goes_on(episode, last):
         return Ending()
@@ -67,7 +62,14 @@ def ending(episode: Episode, cost: float | None) -> Ending:
     if last.finish is None and last.has_text and STREAM not in episode.views:
         # Older transcripts record no stop reason. An answer with no tool request is how a run ends.
         return Ending("completed", inferred=True)
-    return Ending()
+    # The telemetry of 2.1.81 tells nothing of an answer, and a tool request would have been logged.
+    return Ending(if_silent="completed" if last.finish is None and episode.views == {TELEMETRY} else "lost")
+
+
+def _cut_off_twice(episode: Episode) -> bool:
+    """Log events have no stop reason, but two long answers of the very same length have hit the output limit."""
+    outputs = [call.usage.output or 0 for call in episode.turns[-2:] if call.usage and call.finish is None]
+    return episode.views == {TELEMETRY} and len(outputs) == 2 and outputs[0] == outputs[1] >= 1024
 
 
 def _turn_after(at: datetime | None, last: ModelCall | None) -> bool:

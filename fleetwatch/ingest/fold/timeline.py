@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -27,6 +27,15 @@ class Seen(NamedTuple):
 
 by_order = attrgetter("order")
 
+# Messages that a client forwards within this of their own times are not a replay, so its clock dates the rest.
+_LIVE = timedelta(minutes=5)
+
+
+def as_seen(event: Event) -> Seen:
+    """For a span, which has its own time and no place in a file."""
+    fact = event.reading.facts[0]
+    return Seen(fact, event, event.reading.session, fact.at, (fact.at or LATEST, LATEST, fact.id or "", 0, 0))
+
 
 def in_order(events: Iterable[Event]) -> list[Seen]:
     """Facts by time. One with no time follows the line before it in its file."""
@@ -37,21 +46,26 @@ def in_order(events: Iterable[Event]) -> list[Seen]:
         for fact in event.reading.facts
         if isinstance(fact, ToolCall) and fact.name
     }
-    threads: dict[str, list[tuple[Fact, Event, str | None]]] = defaultdict(list)
+    threads: dict[tuple[str, str], list[tuple[Fact, Event, str | None]]] = defaultdict(list)
     times: dict[Hashable, datetime] = {}
     for event in events:
         for fact in event.reading.facts:
-            session = _session(event)
+            session, before = _session(event), threads[event.context.thread or "", event.format]
+            if session is None and event.context.live and event.reading.product and before:
+                session = before[-1][2]
             if session is None and isinstance(fact, ToolCall) and not event.reading.run:
                 session = requested_in.get(fact.id)
-            threads[event.context.thread or ""].append((fact, event, session))
+            before.append((fact, event, session))
             if fact.at and fact.id:
                 twin = _twin(fact, event, session)
                 times[twin] = min(fact.at, times.get(twin, LATEST))
 
     seen = []
-    for thread, facts in threads.items():
+    for (thread, _), facts in threads.items():
         known = [fact.at or times.get(_twin(fact, event, session)) for fact, event, session in facts]
+        arrived = [event.seen_at for _, event, _ in facts if event.context.live]
+        if len(arrived) == len(known) and all(not at or abs(at - then) < _LIVE for at, then in zip(known, arrived)):  # noqa: B905
+            known = [at or then for at, then in zip(known, arrived, strict=True)]
         place = next(filter(None, known), LATEST)
         written = min(event.seen_at for _, event, _ in facts) if place == LATEST else LATEST
         for number, (entry, at) in enumerate(zip(facts, known, strict=True)):

@@ -7,16 +7,20 @@ from typing import NamedTuple
 
 import msgspec
 
+from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, drafts
+from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
 from fleetwatch.ingest.fold.figures import events_of, run_row
 from fleetwatch.ingest.fold.identity import episodes
+from fleetwatch.ingest.fold.meters import as_result
 from fleetwatch.ingest.fold.spend import bill
 from fleetwatch.ingest.fold.steps import steps
-from fleetwatch.ingest.fold.timeline import Seen, in_order
+from fleetwatch.ingest.fold.telemetry import aligned
+from fleetwatch.ingest.fold.timeline import Seen, as_seen, by_order, in_order
 from fleetwatch.ingest.fold.totals import accounts
-from fleetwatch.ingest.parsing import digest
-from fleetwatch.model.events import Declared, Deploy, Event, Exit, Outcome
+from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
+from fleetwatch.model.events import Declared, Deploy, Event, Exit, Meter, ModelCall, Outcome, Result
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
 
@@ -36,7 +40,9 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     records: list[Seen] = []
     own_steps: list[Seen] = []
     exits: list[Seen] = []
-    for item in in_order(event for events in unit.values() for event in events):
+    events = [event for events in unit.values() for event in events]
+    spans = [as_seen(event) for event in events if event.format == "otlp"]
+    for item in in_order(event for event in events if event.format != "otlp"):
         match item.fact:
             case Outcome():
                 folded.outcomes.append(_outcome(item.fact, item.event, scope_of[item.event.id]))
@@ -50,8 +56,10 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
                 (own_steps if item.event.format == "records" else traces).append(item)
     folded.outcomes[:] = dict.fromkeys(folded.outcomes)
 
-    prompted = episodes(traces) if traces else []
+    prompted = _claude_episodes(traces) if traces else []
     own, exited = accounts(prompted, exits)
+    if spans:
+        prompted = sorted([*prompted, *span_episodes(spans, records)], key=by_order)
     last_in_session = {episode.session: episode for episode in prompted}
     taken: set[str] = set()
     for draft in drafts(prompted, records, own_steps):
@@ -78,11 +86,26 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     return folded
 
 
+def _claude_episodes(seen: list[Seen]) -> list[Episode]:
+    files: list[Seen] = []
+    telemetry: dict[str | None, list[Seen]] = defaultdict(list)
+    meters: dict[str | None, list[Seen]] = defaultdict(list)
+    for item in seen:
+        by_session = meters if isinstance(item.fact, Meter) else telemetry
+        (by_session[item.session] if item.event.format == TELEMETRY else files).append(item)
+    filed = episodes(files)
+    added = [item for s, items in telemetry.items() for item in aligned(items, [e for e in filed if s in e.sessions])]
+    spending = {item.session for item in (*files, *added) if isinstance(item.fact, ModelCall | Result)}
+    added += [item for session, items in meters.items() if session not in spending for item in as_result(items)]
+    return episodes(sorted(files + added, key=by_order)) if added else filed
+
+
 def _names(draft: Draft) -> Iterator[str]:
     """Ids for a run that the harness did not name, drawn from its first response."""
     first: object = None
     if draft.episodes:
         episode = draft.episodes[-1]
+        first = episode.name
         for facts in (episode.turns, [r.fact for r in episode.results], [i.fact for i in episode.seen]):
             first = first or next((fact.id for fact in facts if fact.id), None)
     if first is None:

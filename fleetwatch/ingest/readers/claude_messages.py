@@ -170,7 +170,7 @@ def assistant_facts(
                 subagent=subagent,
                 name=block.name,
                 call_id=call_id,
-                edits=_edited_file(block),
+                edits=edited_file(block.name, block.input),
                 delegates=block.name in SUBAGENT_TOOLS,
             )
 
@@ -205,9 +205,9 @@ def message_texts(message: Message, line: str | None, from_model: bool) -> Itera
             yield Text(block.tool_use_id, output=_result_text(block.content))
 
 
-def _edited_file(block: Block) -> str | None:
-    if block.name in _EDIT_TOOLS and isinstance(block.input, dict):
-        path = block.input.get("file_path") or block.input.get("notebook_path")
+def edited_file(tool: str | None, arguments: object) -> str | None:
+    if tool in _EDIT_TOOLS and isinstance(arguments, dict):
+        path = arguments.get("file_path") or arguments.get("notebook_path")
         return path if isinstance(path, str) else None
     return None
 

@@ -20,7 +20,7 @@ from fleetwatch.model.events import (
     ToolCall,
     Usage,
 )
-from fleetwatch.model.runs import BREACHES, OutcomeStatus, Review, Scalar, Tests, ToolStatus
+from fleetwatch.model.runs import BREACHES, HarnessExit, OutcomeStatus, Review, Scalar, Tests, ToolStatus
 
 T = TypeVar("T")
 
@@ -44,6 +44,7 @@ _RUN_FIELDS: dict[str, Callable[[object], Any]] = {
     "stop_inferred": values.flag,
     "tests": _choices(Tests, true="passed", false="failed", fail="failed", **{"pass": "passed"}),
     "review": _choices(Review),
+    "harness_exit": _choices(HarnessExit),
 }
 # Keys of `runs --json` that are worked out again, so that its output loads back without stray labels.
 _DERIVED = "succeeded findings priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
@@ -200,15 +201,15 @@ def _tool_call(fields: Fields, run: str | None) -> ToolCall:
         **_step(fields),
         name=name,
         status=fields.take("status", _tool_status),
-        edits=_edited_file(given) if given and name.lower() in _EDIT_TOOLS else None,
+        edits=edited_file(name, given),
         duration_s=fields.take("duration_s", values.seconds),
     )
 
 
-def _edited_file(given: str) -> str | None:
+def edited_file(tool: str, given: object) -> str | None:
     try:
-        arguments = _mapping(given)
-    except ValueError:
+        arguments = _mapping(given) if tool.lower() in _EDIT_TOOLS else {}
+    except (ValueError, RecursionError):
         return None
     paths = (arguments.get(key) for key in ("file_path", "notebook_path", "path"))
     return next((path for path in paths if isinstance(path, str)), None)

@@ -3,7 +3,7 @@
 from fleetwatch.ingest.readers.values import word
 from fleetwatch.model.runs import STOP_REASONS, StopReason
 
-TOKEN_BUDGET_WORDS = ("token_budget", "limit_total_tokens", "total_tokens_limit")
+TOKEN_BUDGET_WORDS = ("token_budget", "limit_total_tokens", "limit_output_tokens", "total_tokens_limit")
 
 _WORDS: dict[StopReason, str] = {
     "completed": "success succeeded ok done complete finished end_turn stop stop_sequence submitted",
@@ -12,9 +12,9 @@ _WORDS: dict[StopReason, str] = {
     "max_tokens": "length max_output_tokens blocking_limit prompt_too_long model_context_window_exceeded "
     "exit_context " + " ".join(TOKEN_BUDGET_WORDS),
     "deadline": "timeout timed_out deadline_exceeded",
-    "refusal": "refused content_filter",
-    "blocked": "hook_stopped stop_hook_prevented guardrail",
-    "interrupted": "aborted aborted_streaming aborted_tools cancelled canceled",
+    "refusal": "refused content_filter content_filtered safety",
+    "blocked": "hook_stopped stop_hook_prevented guardrail guardrail_intervened",
+    "interrupted": "aborted aborted_streaming aborted_tools cancelled canceled interrupt",
     "error": "error_during_execution error_max_structured_output_retries api_error model_error failed failure",
     "running": "in_progress started",
 }

@@ -72,6 +72,7 @@ create table run_rows (
     tests varchar,
     review varchar,
     canned boolean not null,
+    fragment boolean not null,
     files_changed varchar[],
     files_outside_scope varchar[],
     cache_hits map(varchar, bigint) not null,

@@ -1,0 +1,103 @@
+"""Reads a record, and files it: under which scope, and by which keys that scope may belong with others."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from functools import lru_cache
+from hashlib import blake2b
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.formats import detect
+from fleetwatch.ingest.framing import Record
+from fleetwatch.ingest.readers.format import Format
+from fleetwatch.model.events import Context, Declared, Deploy, ModelCall, Outcome, Reading, Span, ToolCall
+from fleetwatch.store.events import EventRow, Link, as_json
+
+# Two spans of one call end at nearly the same time, so they share one of the stretches that these ends touch.
+_STRETCH_S, _NEAR_S = 600, 15
+
+
+def digest(*parts: object) -> str:
+    return blake2b("\x1f".join(map(str, parts)).encode(errors="replace"), digest_size=16).hexdigest()
+
+
+@lru_cache(maxsize=1024)  # neighbouring records ask for the same ones
+def key(*parts: object) -> int:
+    """A scope or a link key. Two that collide only have unrelated runs folded at the same time."""
+    return int(digest(*parts)[:15], 16)
+
+
+DEPLOYS_SCOPE = key("deploys")
+
+
+def read_record(record: Record, usual: Format, context: Context) -> tuple[Format, Reading | str]:
+    """A record's reading, or why it has none. One that no format claims is left to the file's own."""
+    if record.error or not isinstance(data := record.data, dict):
+        return usual, record.error or "the record is not a JSON object"
+    format = detect(data) or usual
+    of_run = context.run and data.get("type") not in ("outcome", "deploy")
+    try:
+        reading = format.read({"run_id": context.run} | data if of_run else data)
+    except ValueError as error:
+        return format, str(error).replace("`$.", "`")
+    except RecursionError:
+        return format, "the JSON is nested too deeply"
+    return format, replace(reading, run=context.run) if of_run and reading.product else reading
+
+
+def filed(row: EventRow, reading: Reading | str, context: Context) -> EventRow:
+    event_id, _, format, source, position, seen_at, _, _, _, body, _ = row
+    if isinstance(reading, str):
+        return EventRow(event_id, 0, format, source, position, seen_at, as_json(context), None, reading, body)
+    scope, facts = _scope(reading, context, row), as_json(reading) if reading.facts else None
+    links = list(_links(scope, reading, context)) if facts else []
+    return EventRow(event_id, scope, format, source, position, seen_at, as_json(context), facts, None, body, links)
+
+
+def _scope(reading: Reading, context: Context, row: EventRow) -> int:
+    first = reading.facts[0] if reading.facts else None
+    if row.format == "otlp":
+        return key("trace", first.trace) if isinstance(first, Span) else 0
+    if isinstance(first, Deploy):
+        return DEPLOYS_SCOPE
+    if isinstance(first, Outcome):
+        return key("outcome", reading.labels.ticket or first.run_id)
+    if session := reading.session or context.session:
+        return key("session", session)
+    if reading.run:
+        return key("run", reading.run)
+    if isinstance(first, Declared):
+        return key("unnamed run", context.key or row.event_id.replace("-", ""))
+    return key("thread", context.thread or reading.product)
+
+
+def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:
+    if reading.run:
+        yield scope, key("run", reading.run)
+        if context.trace:
+            yield key("trace", context.trace), key("run", reading.run)
+    if reading.product is None:  # step ids in our own records are local to their run
+        return
+    for fact in reading.facts:
+        if isinstance(fact, Span):
+            if reading.session and (session := key("session", reading.session)) != scope:
+                yield scope, session
+                yield session, session
+            if fact.role == "model" and fact.call and fact.at:
+                for shared in _twin_keys(fact, fact.call, fact.at, reading.product):
+                    yield scope, shared
+        elif isinstance(fact, ModelCall) and fact.id and fact.usage:
+            yield scope, key("call", fact.id, fact.usage.context)
+        elif isinstance(fact, ToolCall) and fact.id and (fact.at is None or not reading.session):
+            # The Python SDK's tool results name no session; cut off from their file, only this finds them.
+            yield scope, key("tool", fact.id)
+
+
+def _twin_keys(span: Span, call: ModelCall, at: datetime, service: str) -> Iterator[int]:
+    """A second instrumentation may repeat a call in another trace, and a streamed call may have no id."""
+    end = at.timestamp() + span.duration_s
+    for stretch in {int(end - _NEAR_S) // _STRETCH_S, int(end + _NEAR_S) // _STRETCH_S}:
+        if call.id:
+            yield key("response", call.id, stretch)
+        if call.usage and (not call.id or span.parent is None or span.from_provider):
+            yield key("tokens", service, call.usage.context, stretch)

@@ -1,0 +1,198 @@
+"""Makes one view of Claude Code's log events and spans, under the ids that its stream and transcript use.
+
+Log events have no response id, and in 2.1.81 nothing has any id, so calls are also matched by their tokens.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.merging import Merged, filled
+from fleetwatch.ingest.fold.telemetry_tools import end_of, tools_of
+from fleetwatch.ingest.fold.timeline import Seen, by_order
+from fleetwatch.model.events import Fact, Marker, ModelCall, Prompt, Span, Stop, TaskDone
+from fleetwatch.model.times import EARLIEST
+
+F = TypeVar("F", bound=Fact)
+
+# How far apart two views may put the same moment.
+_NEAR = timedelta(seconds=2)
+
+
+def aligned(seen: list[Seen], filed: list[Episode]) -> list[Seen]:
+    """`seen` is one session's telemetry, and `filed` the episodes that its other views show."""
+    seen = list({(item.fact.__class__, repr(item.fact)): item for item in seen}.values())  # loaded under two labels
+    calls = _calls(seen)
+    episode_of = _match(calls, filed)
+    tools = tools_of(seen, calls, set(episode_of))
+    calls = [Merged(_with_role(call, calls), sources) for call, sources in calls]
+    turns = [call for call in calls if not (call.fact.subagent or call.fact.side)]
+    stops = _stops(seen)
+    ends = [item for item in seen if isinstance(item.fact, Span) and item.fact.role == "agent"]
+    prompts = _prompts(seen, turns, ends, episode_of)
+    facts: list[Merged[Fact]] = [*calls, *tools, *stops, *_wake_ups(seen, calls, ends)]  # type: ignore[list-item]
+    facts += [Merged(_named(_as_command(p, prompts, turns, stops, ends), filed), p.seen) for p in prompts]
+    facts += [Merged(_named(item.fact, filed), [item]) for item in seen if isinstance(item.fact, Marker)]
+    facts += [Merged(replace(item.fact, at=end_of(item.fact), duration_s=0), [item]) for item in ends]
+    found = [
+        item._replace(fact=fact, at=fact.at, order=(fact.at or EARLIEST, *item.order[1:3], place, 0))
+        for place, (fact, sources) in enumerate(sorted(facts, key=lambda merged: not isinstance(merged.fact, Prompt)))
+        for item in sources
+    ]
+    return sorted(found, key=by_order)
+
+
+def _tokens(call: ModelCall) -> Hashable:
+    return call.usage and (call.usage.input, call.usage.cache_read or 0, call.usage.cache_write or 0)
+
+
+def _calls(seen: list[Seen]) -> list[Merged[ModelCall]]:
+    """Each request once, from its log event, its span, and the event that says that it had text."""
+    calls = [Merged(item.fact, [item]) for item in seen if isinstance(item.fact, ModelCall) and item.fact.usage]
+    unpaired: dict[Hashable, list[int]] = defaultdict(list)
+    for index, (call, _) in enumerate(calls):
+        unpaired[call.request_id or _tokens(call)].append(index)
+    for item in seen:
+        if isinstance(span := item.fact, Span) and span.call:
+            call = replace(span.call, at=span.at, duration_s=span.duration_s)
+            if waiting := unpaired[call.request_id or _tokens(call)]:
+                logged, sources = calls[index := waiting.pop(0)]
+                calls[index] = Merged(filled([logged, call]), [*sources, item])
+            else:
+                calls.append(Merged(call, [item]))
+    calls.sort(key=lambda call: (call.fact.at, call.seen[0].event.id))
+    by_request = {call.request_id: index for index, (call, _) in enumerate(calls) if call.request_id}
+    for item in seen:
+        if isinstance(said := item.fact, ModelCall) and said.has_text and calls:
+            gaps = (abs(end_of(call) - end_of(said)) for call, _ in calls)
+            index = by_request.get(said.request_id or "", -1)
+            if index < 0 and not said.request_id:
+                gap, index = min((gap, index) for index, gap in enumerate(gaps))
+                index = index if gap < _NEAR else -1
+            if index >= 0:
+                calls[index] = Merged(replace(calls[index].fact, has_text=True), [*calls[index].seen, item])
+    return calls
+
+
+def _match(calls: list[Merged[ModelCall]], filed: list[Episode]) -> dict[str | None, Episode]:
+    """Gives each call an id: another view's if that shows it. Returns the episodes of those that one does."""
+    known: dict[Hashable, list[tuple[ModelCall, Episode]]] = defaultdict(list)
+    for episode in filed:
+        for other, _ in episode.calls:
+            for key in {other.request_id, other.id, _tokens(other)} - {None} if other.id else ():
+                known[key].append((other, episode))
+    episode_of: dict[str | None, Episode] = {}
+    taken: set[int] = set()
+    for index, (call, sources) in enumerate(calls):
+        candidates = (pair for key in (call.request_id, call.id, _tokens(call)) for pair in known.get(key, ()))
+        for other, episode in candidates:
+            if id(other) not in taken and len({call.request_id, other.request_id} - {None}) < 2:
+                taken.add(id(other))
+                episode_of[other.id] = episode
+                call = replace(call, id=other.id, subagent=other.subagent, side=other.side)
+                break
+        else:
+            call = replace(call, id=call.id or call.request_id or f"call-{sources[0].event.id[:13]}")
+        calls[index] = Merged(call, sources)
+    return episode_of
+
+
+def _with_role(call: ModelCall, calls: list[Merged[ModelCall]]) -> ModelCall:
+    """2.1.81 does not say which calls are side calls. They go to a small model and use no cache."""
+    if call.request_id or call.finish or call.subagent or not call.usage or call.usage.cached:
+        return call
+    caching = {other.model for other, _ in calls if other.usage and other.usage.cached and not other.subagent}
+    return replace(call, side=True) if caching and call.model not in caching else call
+
+
+def _stops(seen: list[Seen]) -> list[Merged[Stop]]:
+    stops: list[Merged[Stop]] = []
+    for item in seen:
+        if isinstance(stop := item.fact, Stop):
+            if stops and stops[-1].fact.reason == stop.reason and _is_near(stops[-1].fact, stop):
+                stops[-1] = Merged(replace(stop, id=stops[-1].fact.id), [*stops[-1].seen, item])
+            else:
+                stops.append(Merged(replace(stop, id=f"stop-{item.event.id[:13]}"), [item]))
+    for item in seen:
+        failed = isinstance(span := item.fact, Span) and span.role == "agent" and span.failed
+        if failed and not any(_during(span, stop.at) for stop, _ in stops):
+            stops.append(Merged(Stop(id=span.id, at=end_of(span), reason="error"), [item]))
+    return stops
+
+
+def _is_near(one: Fact, other: Fact) -> bool:
+    return bool(one.at and other.at and abs(one.at - other.at) < _NEAR)
+
+
+def _during(span: Fact, at: datetime | None) -> bool:
+    return bool(span.at and at and span.at - timedelta(milliseconds=2) <= at <= end_of(span))
+
+
+def _prompts(
+    seen: list[Seen], turns: list[Merged[ModelCall]], ends: list[Seen], episode_of: dict[str | None, Episode]
+) -> list[Merged[Prompt]]:
+    """From log events; else from root spans; else where a turn has another parent, or episode, than the last."""
+    prompts = [Merged(item.fact, [item]) for item in seen if isinstance(item.fact, Prompt)]
+    for item in ends:
+        if not any(_during(item.fact, prompt.at) for prompt, _ in prompts):
+            prompts.append(Merged(Prompt(id=item.fact.id, at=item.fact.at), [item]))
+    before: ModelCall | None = None
+    last_parent = last_episode = None
+    for call, sources in turns:
+        parent = next((item.fact.parent for item in sources if isinstance(item.fact, Span)), None)
+        episode = episode_of.get(call.id)
+        moved = (parent and last_parent and parent != last_parent) or (episode and last_episode not in (episode, None))
+        if (moved or not before) and not any(_between(before, prompt, call) for prompt, _ in prompts):
+            prompts.append(Merged(Prompt(id=f"prompt-{call.id}", at=call.at), sources[:1]))
+        before, last_parent, last_episode = call, parent or last_parent, episode or last_episode
+    return sorted(prompts, key=lambda prompt: prompt.fact.at or EARLIEST)
+
+
+def _between(before: Fact | None, fact: Fact, after: Fact | None) -> bool:
+    at = fact.at or EARLIEST
+    return not (before and before.at and at < before.at) and not (after and after.at and at > after.at)
+
+
+def _as_command(
+    merged: Merged[Prompt],
+    prompts: list[Merged[Prompt]],
+    turns: list[Merged[ModelCall]],
+    stops: list[Merged[Stop]],
+    ends: list[Seen],
+) -> Prompt:
+    """A prompt that is over, and that no model answered, was /compact or /clear."""
+    prompt = merged.fact
+    following = next((other for other, _ in prompts if other.at and prompt.at and other.at > prompt.at), None)
+    answers: Iterable[Merged[ModelCall] | Merged[Stop]] = (*turns, *stops)
+    if any(_between(prompt, answer.fact, following) for answer in answers):
+        return prompt
+    return replace(prompt, command=prompt.command or any(_during(end.fact, prompt.at) for end in ends))
+
+
+def _named(fact: F, filed: list[Episode]) -> F:
+    """Takes the id of the same prompt or compaction in another view."""
+    others: list[Fact] = []
+    for episode in filed:
+        if isinstance(fact, Marker):
+            others += [m for m, _ in episode.markers if (m.kind, m.fields) == (fact.kind, fact.fields)]
+        else:
+            others += [prompt for prompt, _ in episode.prompts if prompt.at and _is_near(prompt, fact)]
+    if not others or fact.id in {other.id for other in others}:
+        return fact
+    nearest = min(others, key=lambda other: abs((other.at or EARLIEST) - (fact.at or EARLIEST)))
+    return replace(fact, id=nearest.id)
+
+
+def _wake_ups(seen: list[Seen], calls: list[Merged[ModelCall]], ends: list[Seen]) -> Iterator[Merged[Fact]]:
+    """The end of a background subagent: logged, or seen in calls that outlive their prompt's span."""
+    if logged := [Merged(item.fact, [item]) for item in seen if isinstance(item.fact, TaskDone)]:
+        yield from logged  # type: ignore[misc]
+        return
+    for call, sources in {call.fact.subagent: call for call in calls if call.fact.subagent}.values():
+        over = [end_of(end.fact) for end in ends if end.fact.at and call.at and end.fact.at <= call.at]
+        if over and max(over) < end_of(call):
+            yield Merged(TaskDone(id=f"done-{call.id}", at=end_of(call)), sources[:1])

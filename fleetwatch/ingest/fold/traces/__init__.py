@@ -1,0 +1,1 @@
+"""From trees of spans to episodes."""

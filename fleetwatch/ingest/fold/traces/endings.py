@@ -1,0 +1,46 @@
+"""How a run of spans ended. The root's status is not the answer: it is OK at a limit in half the frameworks."""
+
+from fleetwatch.ingest.fold.episode import Ending
+from fleetwatch.ingest.fold.traces.tree import Node
+from fleetwatch.ingest.readers.stop_words import stop_reason
+from fleetwatch.model.events import ModelCall
+from fleetwatch.model.runs import StopReason
+
+
+def finish_of(call: ModelCall | None) -> StopReason:
+    """`unknown` for a call that asks for a tool, or does not say."""
+    return stop_reason(call.finish) if call and call.finish else "unknown"
+
+
+def ending(
+    top: Node | None, agents: list[Node], last: tuple[ModelCall, Node] | None, failure: Node | None, *, goes_on: bool
+) -> Ending:
+    """`top` ends the run. `failure` is a call that failed after the last turn; `goes_on`, a tool ran after it."""
+    inner = max((node for node in agents if node is not top), key=lambda node: node.end, default=None)
+    if inner and last and inner.end < last[1].start:
+        inner = None
+    stopped = [node.span for node in (top, inner) if node and node.span.stop not in (None, "completed")]
+    # A limit's error may be wrapped in a plain one on its way out.
+    if told := next((span for span in stopped if span.stop != "error"), stopped[0] if stopped else None):
+        if told.stop == "error" and failure and failure.span.stop not in (None, "error"):
+            told = failure.span
+        return Ending(told.stop, told.detail, breach=told.breach)
+    if top is None:
+        return Ending(detail=failure.span.detail if failure else None)
+    if failure:
+        return Ending(failure.span.stop or "error", failure.span.detail, inferred=True)
+    call, node = last or (ModelCall(), None)
+    if (reason := finish_of(call)) not in ("completed", "unknown"):
+        return Ending(reason, call.finish, inferred=True)
+    if top.span.max_steps and node and node.parent is top and _steps(top) >= top.span.max_steps:
+        return Ending("max_turns", "a last answer was forced after the step limit", inferred=True)
+    if top.span.stop:
+        return Ending(top.span.stop, top.span.detail)
+    says_nothing = top.span.role == "agent" and not call.finish
+    if (reason == "completed" or says_nothing) and not goes_on:
+        return Ending("completed", call.finish, inferred=True)
+    return Ending(detail="its last call asks for a tool" if call.finish else None, if_silent="unknown")
+
+
+def _steps(top: Node) -> int:
+    return sum(child.span.role == "step" for child in top.children)

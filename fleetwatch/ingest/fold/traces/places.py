@@ -1,0 +1,79 @@
+"""Which run each span is in, and whether it is the main agent's or a subagent's."""
+
+from collections.abc import Hashable
+from datetime import datetime
+from typing import NamedTuple
+
+from fleetwatch.ingest.fold.traces.tree import Node
+from fleetwatch.model.events import ToolCall
+from fleetwatch.model.times import EARLIEST, LATEST
+
+
+class Place(NamedTuple):
+    agent: Node | None = None  # the outermost invocation
+    holder: Node | None = None  # the app's span, which is the run where no agent has one
+    subagent: str | None = None
+    caller: Node | None = None  # the innermost agent
+
+
+_OUTSIDE = Place()
+
+
+def places(ordered: list[Node]) -> dict[Node, Place]:
+    first_loose, last_call = _call_times(ordered)
+    found: dict[Node, Place] = {}
+    for node in ordered:
+        span, parent = node.span, node.parent
+        place = found[parent] if parent and parent.run == node.run else _OUTSIDE
+        # A subagent starts after a call of its caller's has ended, and so has been sent.
+        led = first_loose.get((span.trace, node.run), LATEST) < node.start
+        if parent and parent.span.role == "tool" and (place.agent or led):
+            place = place._replace(subagent=place.subagent or (parent.span.tool or ToolCall()).name)
+        if span.role in ("agent", "member"):
+            # Under another agent it is a subagent only if that one goes on after it. Otherwise it has taken over.
+            returns = place.caller is not None and last_call.get(place.caller, EARLIEST) > node.start
+            caller_is_missing = span.role == "agent" and led and not (place.agent or node.rooted)
+            if place.subagent or returns or caller_is_missing:
+                place = place._replace(subagent=span.name or place.subagent or "subagent")
+            elif span.role == "agent" and not place.agent:
+                place = place._replace(agent=node)
+            place = place._replace(caller=node)
+        elif span.role is None and not (place.agent or place.subagent) and _holds_a_run(node, place.holder):
+            place = place._replace(holder=node)
+        found[node] = place
+    return found
+
+
+def _call_times(ordered: list[Node]) -> tuple[dict[Hashable, datetime], dict[Node, datetime]]:
+    """Each trace's first call outside any agent or tool, and each agent's last call of its own."""
+    first_loose: dict[Hashable, datetime] = {}
+    last_call: dict[Node, datetime] = {}
+    within: dict[Node | None, Node | None] = {None: None}
+    for node in ordered:
+        around = within[node.parent]
+        within[node] = node if node.span.role in ("agent", "member", "tool") else around
+        if node.span.role != "model":
+            continue
+        if around:
+            last_call[around] = max(node.start, last_call.get(around, EARLIEST))
+        elif node.span.parent and not node.span.from_provider:
+            trace = node.span.trace, node.run
+            first_loose[trace] = min(node.start, first_loose.get(trace, LATEST))
+    return first_loose, last_call
+
+
+def _holds_a_run(node: Node, holder: Node | None) -> bool:
+    """The outermost span of the app's does, or one inside it that names another ticket or session."""
+    if holder:
+        return any(marks(node)) and marks(node) != marks(holder) and all(map(_fits, marks(node), marks(holder)))
+    # Where spans above it are missing, it must be the one that names them.
+    return node.rooted or (any(marks(node)) and all(marks(child) != marks(node) for child in node.children))
+
+
+def _fits(inner: str | None, outer: str | None) -> bool:
+    return inner is not None or outer is None
+
+
+def marks(node: Node) -> tuple[str | None, str | None]:
+    reading = node.seen[0].event.reading
+    return reading.labels.ticket, reading.session

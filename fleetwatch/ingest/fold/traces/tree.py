@@ -1,0 +1,112 @@
+"""Spans as trees, whichever of them have come so far."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+import msgspec
+
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Span
+from fleetwatch.model.times import EARLIEST
+
+# How far a child may stick out of its parent, since their clocks may differ.
+SLACK = timedelta(seconds=1)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    span: Span
+    seen: list[Seen]  # its copies
+    start: datetime
+    end: datetime
+    parent: "Node | None" = None
+    children: "list[Node]" = field(default_factory=list)
+    run: str | None = None  # the harness's id
+    rooted: bool = False  # no span above it is missing
+
+    @property
+    def ancestors(self) -> Iterator["Node"]:
+        node = self.parent
+        while node:
+            yield node
+            node = node.parent
+
+    def holds(self, other: "Node") -> bool:
+        return self.start - SLACK <= other.start and other.end <= self.end + SLACK
+
+
+def nodes(seen: list[Seen], records: list[Seen]) -> list[Node]:
+    """Each span once, parents before their children. `records` may name the span that a run takes in."""
+    found: dict[tuple[str, str | None], Node] = {}
+    for item in seen:
+        span = item.fact
+        assert isinstance(span, Span)
+        if known := found.get((span.trace, span.id)):
+            known.seen.append(item)
+            known.span = max(known.span, span, key=_fullness)
+        else:
+            start = span.at or EARLIEST
+            found[span.trace, span.id] = Node(span, [item], start, start + timedelta(seconds=span.duration_s))
+    everyone = sorted(found.values(), key=lambda node: (node.start, node.span.id))
+    for node in everyone:
+        if (parent := found.get((node.span.trace, node.span.parent))) is not None:
+            node.parent = parent
+            parent.children.append(node)
+    _cut_cycles(everyone)
+
+    claims = {(c.trace, c.span): c.run for item in records if (c := item.event.context).trace}
+    tops = [node for node in everyone if node.parent is None]
+    for top in tops:
+        top.run = claims.get((top.span.trace, top.span.parent))
+        top.rooted = top.span.parent is None or top.span.entry or top.run is not None
+    if orphans := [top for top in tops if not top.rooted]:
+        _adopt(orphans, tops, records)
+    ordered = list(_downwards([top for top in tops if top.parent is None]))
+    for node in ordered:
+        own = node.seen[0].event.reading.run or claims.get((node.span.trace, node.span.id))
+        node.run = own or (node.parent or node).run
+        node.rooted = (node.parent or node).rooted
+    return ordered
+
+
+def _fullness(span: Span) -> tuple[bool, bytes]:
+    return bool(span.library), msgspec.json.encode(span)  # a printed span names no library
+
+
+def _downwards(tops: list[Node]) -> Iterator[Node]:
+    todo = tops[::-1]
+    while todo:
+        yield (node := todo.pop())
+        todo += reversed(node.children)
+
+
+def _cut_cycles(everyone: list[Node]) -> None:
+    reached = set(_downwards([node for node in everyone if node.parent is None]))
+    for node in everyone if len(reached) < len(everyone) else ():
+        if node not in reached and node.parent:
+            node.parent.children.remove(node)
+            node.parent = None
+            reached.update(_downwards([node]))
+
+
+def _adopt(orphans: list[Node], tops: list[Node], records: list[Seen]) -> None:
+    """A span whose parent is missing goes under the agent, or else the root or the run, that was open at its time."""
+    hosts: dict[str, list[Node]] = defaultdict(list)
+    for node in _downwards([top for top in tops if top.rooted]):
+        if node.parent is None or node.span.role == "agent":
+            hosts[node.span.trace].append(node)
+    begun: dict[str, dict[str | None, datetime]] = defaultdict(dict)
+    for item in records:
+        if trace := item.event.context.trace:
+            began = getattr(item.fact, "started_at", None) or item.event.seen_at
+            begun[trace][item.event.context.run] = min(began, begun[trace].get(item.event.context.run, began))
+    for orphan in orphans:
+        around = [host for host in hosts.get(orphan.span.trace, ()) if host.holds(orphan)]
+        if host := max(around, key=lambda host: (host.start <= orphan.start, host.start), default=None):
+            orphan.parent = host
+            host.children.append(orphan)
+        else:
+            runs = [(at, run) for run, at in begun[orphan.span.trace].items() if at <= orphan.start + SLACK]
+            orphan.run = max(runs, default=(None, None))[1]

@@ -1,0 +1,1 @@
+"""OpenTelemetry: requests are cut into items, and a dialect reads each item."""

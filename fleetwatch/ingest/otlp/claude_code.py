@@ -1,0 +1,157 @@
+"""Claude Code's own telemetry. Its log events, spans and metrics each report the same spend."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+import msgspec
+from msgspec.structs import replace
+
+from fleetwatch.ingest.otlp import spans
+from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text, time
+from fleetwatch.ingest.otlp.labels import as_text, json_object, reading_of
+from fleetwatch.ingest.readers import claude_messages as claude
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.model.events import AnyFact, Meter, ModelCall, Prompt, Reading, Stop, TaskDone, ToolCall, Usage
+
+_MAIN_LOOP = ("sdk", "repl_main_thread", "main")
+
+
+def is_own(scope: str, name: str) -> bool:
+    return scope.startswith("com.anthropic.claude_code") or name.startswith("claude_code.")
+
+
+def read_item(item: Item) -> Reading:
+    facts = list({"log": _log_facts, "span": _span_facts, "metric": _meter}[item.otlp](item))
+    return reading_of(item, facts, version_is_deploy=_names_a_deploy(item))
+
+
+def _names_a_deploy(item: Item) -> bool:
+    """By default `service.version` is the CLI's own, which only the scope of logs and metrics confirms."""
+    if "service.version" in item.attributes:
+        return True  # it copies the attributes that the user set onto each record
+    return item.otlp != "span" and item.scope_version not in ("", item.resource.get("service.version"))
+
+
+def _subagent(attributes: Attributes) -> str | None:
+    source = text(attributes, "query_source", "query_source_safe") or ""
+    return text(attributes, "agent_id") or ("subagent" if source.startswith("agent") else None)
+
+
+def _call(attributes: Attributes) -> ModelCall:
+    model, source = text(attributes, "model"), text(attributes, "query_source", "query_source_safe")
+    usage = Usage(
+        input=count(attributes, "input_tokens"),
+        cache_read=count(attributes, "cache_read_tokens"),
+        cache_write=count(attributes, "cache_creation_tokens"),
+        output=count(attributes, "output_tokens"),
+        cache_write_1h=count(attributes, "cache_creation_1h_tokens") or 0,
+    )
+    return ModelCall(
+        id=text(attributes, "gen_ai.response.id"),
+        request_id=text(attributes, "request_id"),
+        subagent=_subagent(attributes),
+        model=model,
+        usage=None if usage == Usage() else usage,
+        finish=text(attributes, "stop_reason"),
+        side=bool(source and not source.startswith((*_MAIN_LOOP, "agent"))),
+        # The CLI prices a model that it does not know as its default one.
+        cost_usd=number(attributes, "cost_usd") if "claude" in (model or "").lower() else None,
+    )
+
+
+def _stop(call: ModelCall, at: datetime, words: str | None, finish: str | None = None) -> Stop:
+    """With no words, the request was cancelled."""
+    reason = claude.error_reason(words, finish) if words else "interrupted"
+    by = "side call" if call.side else call.subagent
+    return Stop(at=at, subagent=by, reason=reason, detail=words and words[:DETAIL_CHARS])
+
+
+def _tool(attributes: Attributes) -> ToolCall:
+    name = text(attributes, "tool_name")
+    succeeded = str(attributes.get("success")).lower()
+    return ToolCall(
+        id=text(attributes, "tool_use_id"),
+        subagent=text(attributes, "agent_id"),
+        name=name,
+        status="denied"
+        if attributes.get("decision") == "reject"
+        else None
+        if succeeded == "none"
+        else ("ok" if succeeded == "true" else "error"),
+        call_id=text(attributes, "request_id"),
+        edits=claude.edited_file(name, json_object(attributes.get("tool_input"))),
+        delegates=name in claude.SUBAGENT_TOOLS,
+    )
+
+
+def _log_facts(item: Item) -> Iterator[AnyFact]:
+    attributes, at = item.attributes, time(item.end)
+    length = min(number(attributes, "duration_ms") or 0, 1e9) / 1000
+    began = at - timedelta(seconds=length)
+    match (text(attributes, "event.name") or item.name or str(item.value)).removeprefix("claude_code."):
+        case "user_prompt":
+            yield Prompt(id=text(attributes, "message.uuid"), at=at, command="command_name" in attributes)
+        case "api_request":
+            yield replace(call := _call(attributes), at=began, duration_s=length)
+            if attributes.get("request_status") == "cancelled":
+                yield _stop(call, at, None)
+        case "assistant_response":
+            yield ModelCall(at=at, request_id=text(attributes, "request_id"), has_text=True)
+        case "api_error":
+            yield _stop(_call(attributes), at, text(attributes, "error") or "API error")
+        case "api_refusal":
+            yield _stop(_call(attributes), at, "refusal", "refusal")
+        case "tool_decision":
+            yield replace(_tool(attributes), at=at)
+        case "tool_result":
+            yield replace(_tool(attributes), at=began, duration_s=length)
+        case "subagent_completed" if str(attributes.get("is_async")).lower() == "true":
+            yield TaskDone(at=at)
+        case "compaction" if str(attributes.get("success")).lower() != "false":
+            trigger, tokens = text(attributes, "trigger"), count(attributes, "pre_tokens")
+            yield claude.marker("compaction", None, at, _subagent(attributes), trigger=trigger, tokens=tokens)
+        case "compaction" if attributes.get("trigger") == "auto":
+            detail = f"compaction failed: {text(attributes, 'error')}"[:DETAIL_CHARS]
+            yield Stop(at=at, subagent=_subagent(attributes), reason="max_tokens", detail=detail)
+
+
+def _span_facts(item: Item) -> Iterator[AnyFact]:
+    attributes = item.attributes
+    match item.name.removeprefix("claude_code."):
+        case "interaction":
+            yield spans.span_of(item, {"role": "agent", "failed": item.failed})
+        case "llm_request":
+            if (call := _call(attributes)).usage:
+                yield spans.span_of(item, {"role": "model", "call": call})
+            if str(attributes.get("success")).lower() == "false":
+                yield _stop(call, time(item.end), text(attributes, "error") or item.message)
+        case "tool":
+            yield spans.span_of(item, {"role": "tool", "tool": _tool(attributes)})
+        case "tool.blocked_on_user" | "tool.execution":
+            yield spans.span_of(item, {"role": "step", "tool": _tool(attributes)})
+
+
+def _meter(item: Item) -> Iterator[AnyFact]:
+    """A delta's start differs from the one before, and a cumulative sum's does not: so the start is in the id."""
+    attributes = item.attributes
+    kind = "cost" if item.name == "claude_code.cost.usage" else text(attributes, "type")
+    if kind and (amount := number({"value": item.value}, "value")):
+        series = as_text([item.start, sorted((key, as_text(value)) for key, value in attributes.items())])
+        model = text(attributes, "model") or "unknown"
+        yield Meter(id=series, at=time(item.end), model=model, kind=kind, amount=amount)
+
+
+def matches(record: Json) -> bool:
+    return spans.matches(record) and is_own(str(record.get("scope", "")), str(record.get("name", "")))
+
+
+def texts(record: Json) -> Iterator[Text]:
+    attributes = msgspec.convert(record, Item).attributes
+    given, result = (
+        next((as_text(attributes[key]) for key in keys if attributes.get(key) not in (None, "<REDACTED>")), None)
+        for keys in (("tool_input", "tool_parameters", "prompt", "user_prompt"), ("response", "error"))
+    )
+    yield Text(None, given, result)
+
+
+FORMAT = Format("claude-otlp", matches, lambda record: read_item(msgspec.convert(record, Item)), texts)

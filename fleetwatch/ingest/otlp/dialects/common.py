@@ -1,0 +1,46 @@
+"""What dialects share: token counts and tool calls."""
+
+from fleetwatch.ingest.otlp.items import Attributes, Item, count
+from fleetwatch.ingest.otlp.labels import json_object
+from fleetwatch.ingest.readers.format import Json
+from fleetwatch.ingest.readers.records import edited_file
+from fleetwatch.model.events import ToolCall, Usage
+
+
+def usage(
+    prompt: int | None,
+    output: int | None,
+    read: int | None,
+    written: int | None,
+    for_an_hour: int | None = None,
+    *,
+    omits_zeros: bool = False,
+) -> Usage | None:
+    """`prompt` holds the cached tokens too, unless it is too small to."""
+    if prompt is None and output is None:
+        return None
+    if omits_zeros or read is not None or written is not None:
+        read, written = read or 0, written or 0
+        if prompt is not None and prompt >= read + written:
+            prompt -= read + written
+    return Usage(input=prompt, cache_read=read, cache_write=written, output=output, cache_write_1h=for_an_hour or 0)
+
+
+def provider_usage(raw: Attributes) -> Usage | None:
+    """The `usage` object of an Anthropic or OpenAI response. Only Anthropic's input leaves the cache out."""
+    output = count(raw, "output_tokens", "completion_tokens")
+    prompt = count(raw, "input_tokens", "prompt_tokens")
+    read, written = count(raw, "cache_read_input_tokens"), count(raw, "cache_creation_input_tokens")
+    if prompt is not None and (read is not None or written is not None):
+        for_an_hour = count(json_object(raw.get("cache_creation")), "ephemeral_1h_input_tokens")
+        return usage(prompt + (read or 0) + (written or 0), output, read, written, for_an_hour)
+    details = json_object(raw.get("prompt_tokens_details") or raw.get("input_tokens_details"))
+    return usage(prompt, output, count(details, "cached_tokens"), None)
+
+
+def tool(item: Item, name: str | None, call_id: str | None, arguments: object) -> Json:
+    attributes = item.attributes
+    failed = item.failed or "error.type" in attributes or attributes.get("gen_ai.tool.status") == "error"
+    name = name or item.name[:200] or "tool"
+    call = ToolCall(id=call_id, name=name, status="error" if failed else "ok", edits=edited_file(name, arguments))
+    return {"role": "tool", "tool": call}

@@ -1,0 +1,105 @@
+"""The GenAI semantic conventions, with the names that they and their emitters have used before."""
+
+from fleetwatch.ingest.otlp.dialects import common
+from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text
+from fleetwatch.ingest.readers.format import Json
+from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
+from fleetwatch.model.events import ModelCall, Usage
+
+_MODEL_OPERATIONS = {"chat", "generate_content", "text_completion", "completion", "responses", "call_llm"}
+_AGENT_OPERATIONS = {"invoke_agent", "invoke_workflow", "invoke_swarm", "invoke_graph", "agent", "workflow"}
+# These leave out a cache count of zero. From any other library, a missing count is unknown.
+_OMIT_ZEROS = ("pydantic-ai", "strands.", "opentelemetry.instrumentation.genai.", "opentelemetry.util.genai")
+_NAMES = (
+    ("input_tokens", "prompt_tokens"),
+    ("output_tokens", "completion_tokens"),
+    (
+        "cache_read.input_tokens",
+        "cache_read_input_tokens",
+        "details.cache_read_input_tokens",
+        "details.cache_read_tokens",
+        "input_tokens.cached",
+    ),
+    (
+        "cache_write.input_tokens",
+        "cache_creation.input_tokens",
+        "cache_creation_input_tokens",
+        "cache_write_input_tokens",
+        "details.cache_creation_input_tokens",
+        "details.cache_write_tokens",
+    ),
+)
+_USAGE = [[f"gen_ai.usage.{name}" for name in names] for names in _NAMES]
+_AGENT_TOTALS = [[f"gen_ai.aggregated_usage.{name}" for name in names] for names in _NAMES]
+
+
+def read(item: Item) -> Json | None:
+    attributes = item.attributes
+    operation = text(attributes, "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
+    if operation in _MODEL_OPERATIONS:
+        return _model(item, side=False)
+    if operation in ("execute_tool", "tool") or (not operation and "gen_ai.tool.name" in attributes):
+        name = text(attributes, "gen_ai.tool.name", "traceloop.entity.name")
+        if name == "(merged tools)":  # Google ADK's summary of parallel calls
+            return {"role": "step"}
+        arguments = attributes.get("gen_ai.tool.call.arguments") or attributes.get("tool_arguments")
+        return common.tool(item, name, text(attributes, "gen_ai.tool.call.id"), arguments)
+    if operation in _AGENT_OPERATIONS or (not operation and "agent_name" in attributes and "model_name" in attributes):
+        return _agent(item)
+    if operation in ("embeddings", "embedding"):
+        return _model(item, side=True)
+    if operation or item.scope == "pydantic-ai":
+        return {"role": "step"}
+    return _model(item, side=False) if "gen_ai.request.model" in attributes else None
+
+
+def usage(item: Item, names: list[list[str]] = _USAGE) -> Usage | None:
+    attributes = item.attributes
+    prompt, output, read, written = names
+    return common.usage(
+        count(attributes, *prompt),
+        count(attributes, *output),
+        count(attributes, *read),
+        count(attributes, *written),
+        count(attributes, "anthropic.usage.cache_creation.ephemeral_1h_input_tokens"),
+        omits_zeros=item.scope.startswith(_OMIT_ZEROS),
+    )
+
+
+def finish(attributes: Attributes) -> str | None:
+    reasons = attributes.get("gen_ai.response.finish_reasons")
+    if isinstance(reasons, list) and reasons:
+        reasons = reasons[0]
+    listed = reasons.strip("[]()'\", ")[:100] if isinstance(reasons, str) else None
+    own = text(attributes, "anthropic.message.stop_reason")
+    return own or listed or text(attributes, "gen_ai.completion.0.finish_reason", "gen_ai.response.finish_reason")
+
+
+def _model(item: Item, *, side: bool) -> Json:
+    attributes = item.attributes
+    call = ModelCall(
+        id=text(attributes, "gen_ai.response.id"),
+        model=text(attributes, "gen_ai.response.model", "gen_ai.request.model"),
+        usage=usage(item),
+        finish=finish(attributes),
+        cost_usd=number(attributes, "gen_ai.usage.cost", "operation.cost"),
+        side=side,
+    )
+    return {"role": "model", "call": call, "name": text(attributes, "gen_ai.agent.name")}
+
+
+def _agent(item: Item) -> Json:
+    attributes = item.attributes
+    name = text(attributes, "gen_ai.agent.name", "agent_name", "gen_ai.workflow.name", "traceloop.entity.name")
+    fields: Json = {"role": "agent", "name": name}
+    if item.scope == "pydantic-ai":
+        # It raises at every limit, and a structured answer is a last call that asks for a tool.
+        fields["stop"] = "completed"
+    choices = [event.attributes for event in item.events if event.name == "gen_ai.choice"]
+    if choices and (words := text(choices[-1], "finish_reason")) and stop_reason(words) != "unknown":
+        breach = "tokens" if words in TOKEN_BUDGET_WORDS else None
+        fields |= {"stop": stop_reason(words), "detail": words, "breach": breach}
+    # Strands counts over the agent object's whole life.
+    if not item.scope.startswith("strands.") and (totals := usage(item, _AGENT_TOTALS) or usage(item)):
+        fields["call"] = ModelCall(usage=totals, model=text(attributes, "gen_ai.request.model", "model_name"))
+    return fields

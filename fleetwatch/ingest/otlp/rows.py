@@ -1,0 +1,58 @@
+"""From items to rows of the event table. An item of the client's carries a source record, stored in its place."""
+
+from collections.abc import Iterable, Iterator
+from hashlib import blake2b
+
+import msgspec
+from msgspec.structs import replace
+
+from fleetwatch.ingest.filing import digest, filed, read_record
+from fleetwatch.ingest.formats import FORMATS
+from fleetwatch.ingest.framing import Record, json_record
+from fleetwatch.ingest.otlp import claude_code, spans
+from fleetwatch.ingest.otlp.items import Item, Unreadable, count, text, time
+from fleetwatch.ingest.otlp.labels import as_text, reading_of
+from fleetwatch.model.events import Context, Labels, Reading
+from fleetwatch.model.times import EARLIEST
+from fleetwatch.store.events import EventRow, as_json
+
+FORWARDED = "fleetwatch.record"
+
+_encode = msgspec.json.Encoder().encode
+
+
+def rows(items: Iterable[Item | Unreadable], source: str, line: int, given: Labels) -> Iterator[EventRow]:
+    """A row's `seen_at` is its item's own time, so that one sent again is the same row."""
+    context = Context(given=given)
+    salt = _encode(given)
+    for item in items:
+        format, at = spans.FORMAT, EARLIEST
+        reading: Reading | str
+        if isinstance(item, Unreadable):
+            body, reading = item.text.encode(), item.cause
+        elif fault := item.fault:
+            body, reading = _encode(item), f"{item.otlp} {item.name[:80]!r}: {fault}"
+        elif item.otlp == "log" and FORWARDED in (item.name, item.attributes.get("event.name")):
+            yield _forwarded(item, source)
+            continue
+        elif claude_code.is_own(item.scope, item.name):
+            format, at, body, reading = claude_code.FORMAT, time(item.end), _encode(item), claude_code.read_item(item)
+        else:
+            at, body, reading = time(item.end or item.start), _encode(item), spans.read_item(item)
+        event_id = blake2b(salt + body, digest_size=16).hexdigest()
+        row = EventRow(event_id, 0, format.name, source, line, at, "", None, None, body.decode())
+        yield filed(row, reading, context)
+
+
+def _forwarded(item: Item, source: str) -> EventRow:
+    about = reading_of(item, [])
+    stream, number = text(item.attributes, "fleetwatch.stream"), count(item.attributes, "fleetwatch.sequence")
+    record: Record = json_record(item.end // 1000 if number is None else number, as_text(item.value))
+    context = Context(given=about.labels, thread=stream or about.run, session=about.session, run=about.run, live=True)
+    if about.run and item.trace_id.strip("0"):
+        context = replace(context, trace=item.trace_id, span=item.span_id)
+    identity = digest(record.body, as_json(context), record.line, item.end)
+    context = replace(context, key=identity[:16])
+    format, reading = read_record(record, FORMATS["claude-stream" if about.run else "records"], context)
+    row = EventRow(identity, 0, format.name, source, record.line, time(item.end), "", None, None, record.body)
+    return filed(row, reading, context)

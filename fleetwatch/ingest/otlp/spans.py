@@ -1,0 +1,65 @@
+"""The format of stored OTLP items: finds a span's dialect, and adds what all dialects share."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from fleetwatch.ingest.otlp import errors
+from fleetwatch.ingest.otlp.dialects import DIALECTS
+from fleetwatch.ingest.otlp.items import Item, time
+from fleetwatch.ingest.otlp.labels import as_text, reading_of
+from fleetwatch.ingest.readers.format import Format, Json, Text
+from fleetwatch.model.events import Reading, Span
+
+_INPUTS = (
+    "gen_ai.tool.call.arguments gen_ai.input.messages input.value ai.toolCall.args ai.prompt.messages ai.prompt "
+    "tool_arguments traceloop.entity.input request_data gen_ai.prompt.0.content"
+)
+_OUTPUTS = (
+    "gen_ai.tool.call.result gen_ai.output.messages output.value ai.toolCall.result ai.response.text "
+    "tool_response traceloop.entity.output response_data gen_ai.completion.0.content"
+)
+
+
+def read_item(item: Item) -> Reading:
+    if item.otlp != "span":
+        return Reading()  # the conventions' log events repeat what their spans say
+    fields = next((found for dialect in DIALECTS if (found := dialect(item)) is not None), {})
+    if item.failed or "error.type" in item.attributes:
+        fields |= errors.ending(item)
+    return reading_of(item, [span_of(item, fields)])
+
+
+def span_of(item: Item, fields: Json) -> Span:
+    return Span(
+        id=item.span_id,
+        at=time(item.start),
+        duration_s=max(item.end - item.start, 0) // 1000 / 1e6,
+        trace=item.trace_id,
+        parent=item.parent_id if item.parent_id.strip("0") else None,
+        entry=item.remote_parent,
+        library=item.scope,
+        **fields,
+    )
+
+
+def texts(record: Json) -> Iterator[Text]:
+    item = msgspec.convert(record, Item)
+    given, result = (
+        next((item.attributes[key] for key in keys.split() if key in item.attributes), None)
+        for keys in (_INPUTS, _OUTPUTS)
+    )
+    for event in reversed(item.events):  # Strands
+        if event.name == "gen_ai.choice":
+            result = result or event.attributes.get("message")
+        elif event.name.endswith(".message"):
+            given = given or event.attributes.get("content")
+    result = result or item.message
+    yield Text(None, as_text(given) if given else None, as_text(result) if result else None)
+
+
+def matches(record: Json) -> bool:
+    return record.get("otlp") in ("span", "log", "metric")
+
+
+FORMAT = Format("otlp", matches, lambda record: read_item(msgspec.convert(record, Item)), texts)

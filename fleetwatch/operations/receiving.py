@@ -1,0 +1,154 @@
+"""Takes OTLP requests from any transport. Each is answered once it is committed, and those that wait share a commit."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from fleetwatch.ingest.otlp.items import BODY_LIMIT
+from fleetwatch.ingest.otlp.parser import Export, Parser
+from fleetwatch.model.errors import Failure, TooLarge, UsageError
+from fleetwatch.operations.service import Service
+from fleetwatch.store.events import EventRow
+
+# Exporters give up on a batch after 10 seconds, so a longer queue would only be sent again.
+_LONGEST_WAIT_S = 4
+_BYTES_HELD = BODY_LIMIT + 16 * 2**20
+_REQUESTS_HELD = 1000
+_CHARS_PER_COMMIT = 16 * 2**20
+
+log = logging.getLogger(__name__)
+
+
+class Overloaded(Failure):
+    """Nothing is wrong with the request: it should be sent again."""
+
+    http_status = 503
+
+
+class Receipt(NamedTuple):
+    rejected: int = 0
+    cause: str = ""  # of the first
+
+
+class Receiver:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._lock = threading.Lock()  # guards the three below
+        self._bytes = self._requests = 0
+        self._closed = False
+        self._unparsed: SimpleQueue[tuple[Export, Future[Receipt], float] | None] = SimpleQueue()
+        self._changed = threading.Condition()  # guards the three below
+        self._uncommitted: list[tuple[list[EventRow], Future[Receipt]]] = []
+        self._chars = 0
+        self._all_parsed = False
+        self._threads = [threading.Thread(target=job, name=job.__name__) for job in (self._parse, self._commit)]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def backlog(self) -> int:
+        """Bytes that have come and are not yet committed."""
+        return self._bytes
+
+    @contextmanager
+    def admitted(self) -> Iterator[Callable[[int], None]]:
+        """Room for one request. Yields what to call with each part's size as it comes."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            if held + size > BODY_LIMIT:
+                raise TooLarge(f"the body is larger than the limit of {BODY_LIMIT // 2**20} MB")
+            with self._lock:
+                if self._bytes + size > _BYTES_HELD or self._requests > _REQUESTS_HELD:
+                    raise Overloaded("the server has too many requests waiting")
+                self._bytes += size
+                held += size
+
+        with self._lock:
+            self._requests += 1
+        try:
+            yield hold
+        finally:
+            with self._lock:
+                self._requests -= 1
+                self._bytes -= held
+
+    def submit(self, export: Export) -> Future[Receipt]:
+        reply: Future[Receipt] = Future()
+        reply.set_running_or_notify_cancel()  # a sender that hangs up cancels nothing
+        with self._lock:
+            if self._closed:
+                raise Overloaded("the server is stopping")
+            self._unparsed.put((export, reply, time.monotonic()))
+        return reply
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._unparsed.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _parse(self) -> None:
+        parser = Parser()
+        while waiting := self._unparsed.get():
+            self._pass_on(parser, *waiting)
+            del waiting
+        parser.close()
+        with self._changed:
+            self._all_parsed = True
+            self._changed.notify_all()
+
+    def _pass_on(self, parser: Parser, export: Export, reply: Future[Receipt], came: float) -> None:
+        if time.monotonic() - came > _LONGEST_WAIT_S:
+            return reply.set_exception(Overloaded("the server is behind"))
+        try:
+            parsed = parser.parse(export)
+        except Exception as error:
+            log.error("an OTLP request could not be parsed: %s", error)
+            return reply.set_exception(Overloaded(f"the request could not be parsed: {error}"))
+        if parsed.refusal:
+            return reply.set_exception((TooLarge if parsed.too_large else UsageError)(parsed.refusal))
+        with self._changed:
+            self._uncommitted.append((parsed.rows, reply))
+            self._chars += sum(len(row.body) for row in parsed.rows)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._chars < _CHARS_PER_COMMIT)
+        return None
+
+    def _commit(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._uncommitted or self._all_parsed)
+                group, self._uncommitted = self._uncommitted, []
+                chars = self._chars
+            if not group:
+                return
+            self._store(group)
+            del group
+            with self._changed:
+                self._chars -= chars
+                self._changed.notify_all()
+
+    def _store(self, group: list[tuple[list[EventRow], Future[Receipt]]]) -> None:
+        service = self._service
+        try:
+            service.store.events.append((row for rows, _ in group for row in rows), service.settings.caps, dated=True)
+        except Exception as error:
+            problem = f"The server cannot store traces: {error}"
+            if service.problems.get("receiver") != problem:
+                log.error(problem)
+            service.problems["receiver"] = problem
+            for _, reply in group:
+                reply.set_exception(Overloaded(problem))
+            return
+        service.problems.pop("receiver", None)
+        for rows, reply in group:
+            causes = [row.error for row in rows if row.error]
+            reply.set_result(Receipt(len(causes), causes[0] if causes else ""))
