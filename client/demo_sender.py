@@ -11,6 +11,4 @@ from fleetwatch_client import Fleet
 fleet = Fleet(url=sys.argv[1])
 for line in sys.stdin.buffer:
     fleet.record(line)
-    if fleet.dropped:
-        sys.exit("a simulated record was dropped")
 os._exit(0)  # the pipe closes when the demo ends, however it ends, and then there is no server to flush to

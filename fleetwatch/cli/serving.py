@@ -4,7 +4,7 @@ import gc
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -41,6 +41,7 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
         raise UsageError("the demo needs a database of its own: give --db a new path, or neither --db nor --url")
     print("Simulating a month of a fleet's work…", file=sys.stderr)
     gc.disable()  # start-up makes many objects and little garbage: collecting took a fifth of its time
+    from fleetwatch.operations.demo.sender import Sender
     from fleetwatch.operations.demo.traffic import SETTINGS, Traffic
     from fleetwatch.server.app import Server
     from fleetwatch.server.background import Job
@@ -50,11 +51,16 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
         traffic.load_month()
         gc.freeze()
         gc.enable()
-        return [Job("simulation", 2, traffic.move_on), Job("past steps", 2, traffic.fill_in_steps)]
+        live = Job("simulation", 2, lambda: traffic.move_on(sender.send))
+        return [live, Job("past steps", 2, traffic.fill_in_steps)]
 
-    with _temporary_folder() as folder:
+    def listening(url: str) -> str:
+        sender.start(url)
+        return _ADVICE.format(url=url)
+
+    with _temporary_folder() as folder, closing(Sender()) as sender:
         db = where.path if where.db else folder / "demo.duckdb"
-        Server(db, where.config or SETTINGS, prepare).serve(host, port, lambda url: _ADVICE.format(url=url))
+        Server(db, where.config or SETTINGS, prepare).serve(host, port, listening)
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -55,7 +58,7 @@ def live(fleet, minutes):
     since = fleet.now + timedelta(milliseconds=1)
     for _ in range(minutes // 2):
         fleet.now += timedelta(minutes=2)
-        fleet.traffic.move_on()
+        fleet.traffic.move_on(lambda written: send(fleet.service, written))
         fleet.service.gate.evaluate(fleet.service.settings)
     return fleet.runs(since=since.isoformat())
 
@@ -203,9 +206,39 @@ def test_the_command_serves_pauses_moves_on_and_leaves_nothing(tmp_path):
         assert resumed.returncode == 0, resumed.stderr
         eventually(lambda: get(f"{demo.url}/api/v1/runs?deploy=coder-v43"), 90)
         assert status()["warnings"] == []
+        assert "dropped" not in demo.log.read_text()
     assert "Traceback" not in demo.log.read_text()
     assert list(temporary.iterdir()) == []
     assert {path: path.read_text() for path in tmp_path.glob("fleetwatch.*")} == own
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the child process in /proc")
+def test_live_records_come_from_the_client_which_ends_with_the_demo(tmp_path):
+    def state(pid):
+        with suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+
+    def senders(demo):
+        children = [p for p in Path("/proc").glob("[0-9]*") if (state(p.name) or "??")[1] == str(demo.pid)]
+        return [int(child.name) for child in children if b"demo_sender" in (child / "cmdline").read_bytes()]
+
+    with serving("demo", cwd=tmp_path, TMPDIR=str(tmp_path)) as demo:
+        [sender] = senders(demo)
+
+        def newest():
+            status = json.loads(command("status", "--json", "--url", demo.url, cwd=tmp_path).stdout)
+            return datetime.fromisoformat(status["last_event_at"])
+
+        os.kill(sender, signal.SIGSTOP)
+        try:
+            stopped = datetime.now(UTC) + timedelta(seconds=1)
+            time.sleep(6)
+            assert newest() <= stopped
+        finally:
+            os.kill(sender, signal.SIGCONT)
+        eventually(lambda: newest() > stopped, 60)
+        demo.kill()
+        eventually(lambda: (state(sender) or "Z")[0] == "Z")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])

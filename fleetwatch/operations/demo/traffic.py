@@ -1,7 +1,7 @@
 """Feeds the simulated fleet to a service: the past month at once, then whatever happens as the clock moves."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ _RUNS_FILLED_AT_ONCE = 25
 
 
 def send(service: Service, written: Iterable[Record]) -> None:
-    """The one way by which simulated records reach fleetwatch."""
+    """Loads simulated records as a file would be, which is how history reaches fleetwatch."""
     if content := msgspec.json.Encoder().encode_lines(written):
         report = loading.ingest(service, loading.IngestRequest(), [Source("simulated", lambda: io.BytesIO(content))])
         if report.errors:
@@ -42,9 +42,9 @@ class Traffic:
         unsent.sort(key=lambda plan: (plan.ticket.loops, plan.run_id in newest, plan.stop != "completed"))
         send(self._service, [*month, *self._next_steps(_RUNS_WITH_STEPS_AT_FIRST + 1)])
 
-    def move_on(self) -> None:
+    def move_on(self, deliver: Callable[[list[Record]], None]) -> None:
         now = self._service.clock().timestamp()
-        send(self._service, self.fleet.advance(now, partial(gating.gate, self._service)))
+        deliver(self.fleet.advance(now, partial(gating.gate, self._service)))
 
     def fill_in_steps(self, runs: int = _RUNS_FILLED_AT_ONCE) -> None:
         """Sends the steps of some more past runs. No figure changes by it."""

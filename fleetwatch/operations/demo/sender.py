@@ -1,0 +1,52 @@
+"""Hands live records to fleetwatch-client, in a child process, which sends them to the server as a worker would."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+import fleetwatch
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations.demo.records import Record
+
+_PACKAGE = Path(fleetwatch.__file__).parent
+# The wheel carries the client as data, beside the script that imports it; in a checkout both are in client/.
+_SHIPPED, _IN_A_CHECKOUT = _PACKAGE / "_client/demo_sender.py", _PACKAGE.parent / "client/demo_sender.py"
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._unsent = b""  # the simulation starts a moment before the server's address is known
+
+    def start(self, url: str) -> None:
+        script = _SHIPPED if _SHIPPED.exists() else _IN_A_CHECKOUT
+        self._process = subprocess.Popen(
+            [sys.executable, "-B", script, url],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"PYTHONSAFEPATH": "", "no_proxy": "*", "FLEETWATCH_TOKEN": ""},
+            start_new_session=True,  # Ctrl-C is for the demo; this ends when its pipe closes
+        )
+
+    def send(self, written: Iterable[Record]) -> None:
+        self._unsent += msgspec.json.Encoder().encode_lines(written)
+        if self._process and (pipe := self._process.stdin):
+            content, self._unsent = self._unsent, b""
+            try:
+                pipe.write(content)
+                pipe.flush()
+            except BrokenPipeError:
+                self._process.wait()
+            if self._process.poll() is not None:
+                raise Failure("the client that sends the simulated records has stopped")
+
+    def close(self) -> None:
+        if self._process and (pipe := self._process.stdin):
+            self._process.kill()
+            self._process.wait()
+            with suppress(BrokenPipeError):
+                pipe.close()
