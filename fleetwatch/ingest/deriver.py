@@ -110,6 +110,12 @@ class Deriver:
                 folded.outcomes.extend(part.outcomes)
                 folded.run_of_event.update(part.run_of_event)
             self._save(wanted, folded)
+            # Only now is it known that a record names a run by the id drawn for it.
+            drawn = [run for run in folded.runs if run.run_id.startswith("run-")]
+            apart = [s for s in self._store.derived.namesakes(drawn) if len(self._store.events.units(s)) > 1]
+            if apart:
+                self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
+                self._refold([scopes[0] for scopes in apart], basis, target, target)
 
     def _save(self, scopes: set[int], folded: Folded) -> None:
         derived = self._store.derived

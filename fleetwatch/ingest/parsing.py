@@ -50,6 +50,7 @@ def parse(records: Iterable[Record], source: str, seen_at: datetime, given: Labe
     thread = digest(next((record.body for record in head if record.data), ""))[:12]
     labels, plain = as_json(given), Context(given=given, thread=thread)
     session: str | None = None
+    line = item = 0
     copies = Copies()
     try:
         for record in chain(head, records):
@@ -59,7 +60,8 @@ def parse(records: Iterable[Record], source: str, seen_at: datetime, given: Labe
             if (items := _otlp_items(record)) is not None:
                 yield from rows(items, source, record.line, given)
                 continue
-            format, reading = read_record(record, format, context := plain)
+            line, item = record.line, item + 1 if record.line == line else 0
+            format, reading = read_record(record, format, context := replace(plain, item=item) if item else plain)
             copy = 0
             if isinstance(reading, Reading):
                 if format.inherits_session and not reading.session:

@@ -49,6 +49,9 @@ def tickets(db: Database, selection: Selection) -> list[Ticket]:
             select ticket_id, sum(minutes) as review_minutes from (
                 select ticket_id, max(review_minutes) as minutes from {RESOLVED_OUTCOMES} o
                 where deploy is null or (ticket_id, deploy) in (select ticket_id, deploy from {selection.sql})
+                    or not (deploy_stated or exists (
+                        from run_rows r where r.ticket_id = o.ticket_id and r.deploy = o.deploy
+                    ))
                 group by ticket_id, deploy, url, status, case when url is null then "at" end
             ) group by ticket_id
         ) using (ticket_id)

@@ -259,6 +259,7 @@ class Context(Stored, frozen=True, kw_only=True):
     session: str | None = None  # from the lines before, for a record that names none
     key: str | None = None  # stands in for the id of a record that has none
     thread: str | None = None  # the same for records of one file, wherever it is copied to
+    item: int = 0  # its place among the records of its line, which an array may be
     live: bool = False  # a client forwarded it, so its event's `seen_at` is when it was written
     run: str | None = None  # the run that the client was in
     trace: str | None = None  # with `span`: the run takes in all that descends from it

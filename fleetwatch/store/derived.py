@@ -20,6 +20,7 @@ class OutcomeRow(Struct, frozen=True):
     at: datetime | None
     status: OutcomeStatus
     review_minutes: float | None
+    deploy_stated: bool  # False: it was given at ingest, and holds only where the ticket has a run of that deploy
 
 
 class DeployRow(Struct, frozen=True):
@@ -122,6 +123,12 @@ class Derived:
             changes = ", ".join(f"{name} = new.{name}" for name in Standing.__struct_fields__[1:])
             with self._db.staged("new", columns_of(standings), like="run_rows"):
                 self._db.execute(f"update run_rows set {changes} from new where run_rows.run_id = new.run_id")
+
+    def namesakes(self, runs: Sequence[RunRow]) -> list[list[int]]:
+        """The scopes of each of these runs' ids that more than one scope has a run of."""
+        with self._db.staged("wanted", {"run_id": [run.run_id for run in runs]}, like="run_rows"):
+            sql = "select list(scope) from run_rows where run_id in (from wanted) group by run_id having count(*) > 1"
+            return self._db.column(sql)
 
     def runs_changed(self, after: int) -> int:
         """How many runs have events in batches after this one."""

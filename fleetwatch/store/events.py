@@ -71,14 +71,14 @@ class EventLog:
                 if not new:
                     return 0
                 self._db.insert("events", {**_columns(new), "batch": [batch] * len(new)})
-                self._link(new)
+                self.link(link for row in new for link in row.links)
                 self._db.set_counter("batch", batch)
                 self._note_limits(batch, limits)
             self.last_batch = batch
         return sum(row.error is None for row in new)
 
-    def _link(self, rows: Sequence[EventRow]) -> None:
-        pairs = {link for row in rows for link in row.links}
+    def link(self, links: Iterable[Link]) -> None:
+        pairs = set(links)
         self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
 
     def _note_limits(self, batch: int, limits: dict[str, Limits]) -> None:
@@ -166,7 +166,7 @@ class EventLog:
                     from new where batch = $batch and events.event_id = new.event_id::uuid""",
                     {"batch": batch},
                 )
-            self._link(rows)
+            self.link(link for row in rows for link in row.links)
 
     def rejected_count(self) -> int:
         return int(self._db.value("select count(error) from events"))

@@ -5,7 +5,6 @@ import pytest
 from captures import expected, scenarios, streams, telemetry, to_four_decimals, totals, transcripts
 from harness import SHARED, needs_shared
 
-
 # What Claude Code's telemetry does not say, as the figures that come out in place of the true ones.
 UNTOLD = {
     "denials": {"denials": 4},  # a Read rule's denial is not logged

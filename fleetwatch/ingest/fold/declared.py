@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import count
+from operator import itemgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +18,12 @@ from fleetwatch.model.times import EARLIEST, LATEST
 
 # A harness often writes whole seconds.
 _SLACK = timedelta(seconds=1)
+_CLOCKS_DIFFER = timedelta(minutes=1)
 _NOTHING = Declared()
+_SUMS = (
+    *("turns", "subagent_turns", "tool_calls", "tool_errors", "denials", "cost_usd", "subagent_cost_usd"),
+    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
+)
 
 
 @dataclass(eq=False)
@@ -35,6 +42,8 @@ class Draft:
         if not self.records:
             return _NOTHING
         facts = [item.fact for item in ranked(self.records) if isinstance(item.fact, Declared)]
+        if len(facts) > 1 or self.episodes:
+            facts = [self._unless_outdated(fact, facts) for fact in facts]
         starts = [fact.started_at for fact in facts if fact.started_at]
         stop = next((fact for fact in facts if fact.stop_reason), _NOTHING)
         ended = next((fact for fact in facts if has_ended(fact)), _NOTHING)
@@ -46,6 +55,16 @@ class Draft:
             stop_reason=stop.stop_reason,
             stop_detail=stop.stop_detail or filled(facts).stop_detail if stop is _NOTHING else stop.stop_detail,
         )
+
+    def _unless_outdated(self, fact: Declared, facts: list[Declared]) -> Declared:
+        """What a running record counts is only the amount so far."""
+        if fact.stop_reason != "running":
+            return fact
+        if any(episode.calls for episode in self.episodes):
+            return replace(fact, **dict.fromkeys(_SUMS))
+        if any(map(has_ended, facts)):
+            return replace(fact, **{**dict.fromkeys(_SUMS), "cost_usd": fact.cost_usd or None})
+        return fact
 
     @property
     def labels(self) -> Labels:
@@ -126,6 +145,12 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
         draft.session = draft.session or episode.session
         if episode.session and draft not in sessions[episode.session]:
             sessions[episode.session].append(draft)
+    for session, hosts in declared.items():
+        for host in hosts:
+            if lone := _nearest_undeclared(host, sessions[session]):
+                host[0].episodes = lone.episodes
+                found.remove(lone)
+                sessions[session].remove(lone)
     found += named.values()
 
     for session, items in loose_steps.items():
@@ -161,6 +186,14 @@ def _host(episode: Episode, hosts: list[tuple[Draft, datetime, datetime]]) -> Dr
     return min(inside, key=fit)[0] if inside else None
 
 
+def _nearest_undeclared(host: tuple[Draft, datetime, datetime], runs: list[Draft]) -> Draft | None:
+    """For a declared run in which no prompt began: the harness's clock may differ from the agent's."""
+    declared, start, end = host
+    spans = [(run, span) for run in runs if not run.name and (span := run.episodes[0].span)]
+    gap, run = min(((max(start - s[1], s[0] - end), run) for run, s in spans), key=itemgetter(0), default=(None, None))
+    return run if not declared.episodes and gap is not None and gap < _CLOCKS_DIFFER else None
+
+
 def start_of(draft: Draft) -> datetime:
     starts = [episode.span[0] for episode in draft.episodes if episode.span] + [i.at for i in draft.steps if i.at]
     return draft.stated.started_at or min(starts, default=LATEST)
@@ -177,8 +210,9 @@ def _at(time: datetime | None, runs: list[Draft]) -> Draft:
 def _apply_unnamed(records: list[Seen], session: str | None, runs: list[Draft]) -> list[Draft]:
     """A record with no run id speaks of its session's runs. Where there are none, it is a run itself."""
     alike: dict[object, list[Seen]] = defaultdict(list)
-    for item in records:
-        alike[item.event.context.key or item.event.id, msgspec.json.encode(item.event.context.given)].append(item)
+    for item in sorted(records, key=lambda item: _arrival(item.event)):
+        keys = ((item.event.context.key or item.event.id, batch) for batch in count())
+        alike[next(key for key in keys if all(_is_reload(item, other) for other in alike.get(key, ())))].append(item)
     new = []
     if not any(run.episodes or run.steps for run in runs):
         for key, items in list(alike.items()):
@@ -192,12 +226,21 @@ def _apply_unnamed(records: list[Seen], session: str | None, runs: list[Draft]) 
         # Several records with figures and times are one for each run; otherwise the last run is meant.
         own = len(rest) > 1 and has_figures(item.fact)
         when = item.fact.ended_at or (item.fact.started_at and item.fact.started_at + _SLACK)
-        whole = len(runs) > 1 and not own  # its times are the session's, not the last run's
-        fact = replace(item.fact, started_at=None, duration_s=None) if whole else item.fact
+        whole = len(runs) > 1 and not own  # its times and sums are the session's, not the last run's
+        fact = replace(item.fact, started_at=None, duration_s=None, **dict.fromkeys(_SUMS)) if whole else item.fact
         _at(when if own else None, runs).records.append(item._replace(fact=fact))
     for run in runs:
         run.shared = rest
     return new
+
+
+def _is_reload(one: Seen, other: Seen) -> bool:
+    """Of two equal records with no id. Two batches can have equal rows, but not with one time or the same labels."""
+    assert isinstance(one.fact, Declared)
+    a, b = one.event.context.given, other.event.context.given
+    pairs = [(a.agent, b.agent), (a.deploy, b.deploy), (a.tenant, b.tenant), (a.ticket, b.ticket)]
+    pairs += [(value, b.other.get(key)) for key, value in a.other.items()]
+    return bool(one.fact.started_at or one.fact.ended_at) or all(x == y or None in (x, y) for x, y in pairs)
 
 
 def _adopt_steps(draft: Draft) -> None:

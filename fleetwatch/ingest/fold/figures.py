@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from fleetwatch.ingest.fold import files, harness, stops
 from fleetwatch.ingest.fold.basis import Basis
-from fleetwatch.ingest.fold.declared import Draft
+from fleetwatch.ingest.fold.declared import Draft, has_ended
 from fleetwatch.ingest.fold.episode import Ending, Episode
 from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.ingest.fold.spend import Bill, Charge, combined, spread
@@ -33,9 +33,10 @@ def run_row(
     stated, labels, episodes, events = draft.stated, draft.labels, draft.episodes, events_of(draft)
     agent = labels.agent or next(filter(None, (episode.product for episode in episodes)), None)
     deploy = labels.deploy or next(filter(None, (e.reading.version for p in episodes for e in p.own_events)), None)
-    started, heard = _times(draft, stated)
+    started, worked = _times(draft, stated)
+    heard = max(filter(None, [worked, *(item.fact.at for item in draft.records)]), default=None)
     last_event_at = heard or max(event.seen_at for event in events)
-    placed_at = started or stated.ended_at or heard or min(event.seen_at for event in events)
+    placed_at = started or stated.ended_at or heard or _written(events, stated, episodes)
 
     last = episodes[-1] if episodes else None
     traced = stops.ending(last, bills[last].cost) if last else Ending()
@@ -44,7 +45,7 @@ def run_row(
     bill, usage = _bill(stated, combined([bills[episode] for episode in episodes]), model, placed_at, basis)
     turns = _first(stated.turns, whole_sum(len(e.turns) if e.shows_turns else None for e in prompted))
 
-    measured = (heard - started).total_seconds() if started and heard else None
+    measured = (worked - started).total_seconds() if started and worked else None
     own_limits = Limits(stated.max_turns, stated.max_budget_usd, stated.max_tokens, stated.deadline_s)
     enforced = stops.stated_limits(last) if last and len(prompted) == 1 else []
     limits = filled([own_limits, *enforced, basis.limits_then(agent, min(event.batch for event in events))])
@@ -57,8 +58,8 @@ def run_row(
     named_breaches = [*(stated.breaches or ()), *filter(None, [traced.breach])]
 
     ended_at = stated.ended_at if stated.stop_reason != "running" else None
-    if end.reason not in (None, "lost") and (episodes or stated.at or stated.duration_s is not None):
-        ended_at = ended_at or heard
+    if end.reason not in (None, "lost") and (episodes or _end_record_at(draft) or stated.duration_s is not None):
+        ended_at = ended_at or worked
     duration = _first(stated.duration_s, _duration(started, ended_at, stated, episodes))
     used = used._replace(seconds=_first(duration, used.seconds))
     stopped_by = {end.reason, traced.reason}
@@ -83,7 +84,7 @@ def run_row(
         session_id=draft.session,
         ticket_id=labels.ticket,
         agent=agent,
-        deploy=deploy or basis.deploy(agent, placed_at),
+        deploy=deploy or (basis.deploy(agent, placed_at) if heard or episodes else None),
         deploy_stated=deploy is not None,
         tenant=labels.tenant,
         model=model,
@@ -137,7 +138,7 @@ def _tidy(usd: float | None) -> float | None:
 
 
 def _times(draft: Draft, stated: Declared) -> tuple[datetime | None, datetime | None]:
-    """When it started, and the time of its last record."""
+    """When it started, and the last time that it is known to have been at work."""
     spans = [episode.span for episode in draft.episodes if episode.span]
     length = None if stated.duration_s is None else timedelta(seconds=stated.duration_s)
     started = stated.started_at or (stated.ended_at - length if stated.ended_at and length else None)
@@ -148,9 +149,22 @@ def _times(draft: Draft, stated: Declared) -> tuple[datetime | None, datetime | 
         finished,
         stated.ended_at,
         *(span[1] for span in spans),
-        *(i.fact.at for i in draft.records),
+        _end_record_at(draft),
+        *(i.fact.at for i in draft.records if isinstance(i.fact, Declared) and i.fact.stop_reason == "running"),
     ]
     return started, max(filter(None, times), default=None)
+
+
+def _end_record_at(draft: Draft) -> datetime | None:
+    """Later records, such as a review's, do not move the end."""
+    ended = (i.fact.at for i in draft.records if isinstance(i.fact, Declared) and has_ended(i.fact))
+    return min(filter(None, ended), default=None)
+
+
+def _written(events: list[Event], stated: Declared, episodes: list[Episode]) -> datetime:
+    """The start of a run with no time: its file was written at its end, or after."""
+    length = stated.duration_s or sum(r.duration_s or 0 for episode in episodes for r, _ in episode.results)
+    return min(event.seen_at for event in events) - timedelta(seconds=min(length, 1e9))
 
 
 def _duration(

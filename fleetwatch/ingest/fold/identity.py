@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from datetime import timedelta
 
-from fleetwatch.ingest.fold.episode import STREAM, Episode
+from fleetwatch.ingest.fold.episode import STREAM, Ending, Episode
 from fleetwatch.ingest.fold.merging import distinct_calls
 from fleetwatch.ingest.fold.segments import segments
 from fleetwatch.ingest.fold.timeline import Seen, by_order
@@ -43,7 +43,9 @@ def _join_by_ids(parts: list[Episode]) -> list[Episode]:
     holders: dict[Hashable, list[tuple[int, Fact]]] = defaultdict(list)
     for index, part in enumerate(parts if len(parts) > 1 else ()):
         for key, fact in _join_keys(part):
-            other = next((i for i, held in holders[key] if not _conflict(fact, held)), None)
+            # A copied line alone does not join two pieces that each have calls of their own.
+            free = (pair for pair in holders[key] if not (key[0] == "copy" and part.turns and parts[pair[0]].turns))
+            other = next((i for i, held in free if not _conflict(fact, held)), None)
             if other is None:
                 holders[key].append((index, fact))
             else:
@@ -54,23 +56,27 @@ def _join_by_ids(parts: list[Episode]) -> list[Episode]:
     return sorted(map(Episode.joined, groups.values()), key=by_order)
 
 
-def _join_keys(part: Episode) -> Iterator[tuple[Hashable, Fact]]:
+def _join_keys(part: Episode) -> Iterator[tuple[tuple[Hashable, ...], Fact]]:
     # A background subagent outlives its prompt, so its calls do not say whose segment this is.
     for call, _ in part.calls:
         if call.id and not (part.turns and (call.subagent or call.side)):
-            yield ((call.id, call.usage.context) if call.usage else (call.id, part.session)), call
+            yield (call.id, part.session), call
+            if call.usage and call.usage.context:
+                yield (call.id, call.usage.context), call
     for item in part.seen:
         if isinstance(item.fact, Prompt | Result | Stop) and item.fact.id and not item.fact.subagent:
             # A fork copies a line with its id and its time.
             copied = isinstance(item.fact, Prompt | Stop) and item.at
             yield (type(item.fact), item.fact.id, item.session), item.fact
-            if copied and not part.turns:
-                yield (type(item.fact), item.fact.id, item.at), item.fact
+            if copied:
+                yield ("copy", item.fact.id, item.at), item.fact
 
 
 def _conflict(a: Fact, b: Fact) -> bool:
     if not (isinstance(a, ModelCall) and isinstance(b, ModelCall)):
         return False
+    if a.usage and b.usage and a.usage.context and b.usage.context and a.usage.context != b.usage.context:
+        return True
     if a.finish and b.finish and a.usage and b.usage and a.usage.output != b.usage.output:
         return not (a.request_id and a.request_id == b.request_id)
     return distinct_calls(a, b)
@@ -108,7 +114,8 @@ def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
         counted = {sum(sizes), sum(sizes if result.reason == "completed" else sizes[:-1])}
         if result.usage.context in counted:
             return (2, -(gap or 0))
-        if min(counted) > result.usage.context:
+        # Else some of its calls would have to be missing, which only overlapping times can show.
+        if min(counted) > result.usage.context or gap is None or gap > 0:
             return ()
     if gap is not None:
         apart = loose.turns and host.turns and gap > 0
@@ -132,6 +139,9 @@ def _with_asides(found: list[Episode]) -> list[Episode]:
         before = [episode for episode in neighbours if episode.order <= aside.order]
         if neighbours:
             extra[before[-1] if before else neighbours[0]] += aside.seen
-        elif any(call.subagent for call, _ in aside.calls):
-            kept.append(aside)  # its spend counts, though its parent has not come
+        elif any(call.subagent for call, _ in aside.calls) or any(result.wake for result, _ in aside.results):
+            kept.append(aside)  # its spend counts, though its prompt has not come
+        elif aside.calls or any(result.own and result.own.cost_usd for result, _ in aside.results):
+            aside.fragment, aside.ending = True, Ending("unknown", "a command with no run beside it")
+            kept.append(aside)
     return sorted((Episode(e.seen, extra[e]) if e in extra else e for e in kept), key=by_order)

@@ -52,6 +52,8 @@ def merged(seen: Iterable[Seen], kind: type[F]) -> list[Merged[F]]:
 def _differ(one: Seen, other: Seen) -> bool:
     """Whether two facts with one id are two things all the same. Some gateways repeat ids."""
     a, b = one.fact, other.fact
+    if a.subagent != b.subagent and one.event.format == other.event.format == "records":
+        return not (isinstance(a, ToolCall) and isinstance(b, ToolCall)) or bool(a.status and b.status)
     if isinstance(a, ModelCall) and isinstance(b, ModelCall):
         return distinct_calls(a, b)
     if isinstance(a, ToolCall) and isinstance(b, ToolCall):

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
+from msgspec.structs import replace
+
 from fleetwatch.ingest.fold.usage import whole_sum
 from fleetwatch.model.runs import OutcomeStatus
 from fleetwatch.model.times import EARLIEST, LATEST
@@ -31,6 +33,8 @@ def _in_order(outcome: OutcomeRow) -> tuple[object, ...]:
 
 def _stand(runs: list[Attempt], outcomes: list[OutcomeRow]) -> Iterator[Standing]:
     # An outcome that names a deploy makes that deploy's runs a ticket of their own.
+    ran = {run.deploy for run in runs}
+    outcomes = [o if o.deploy_stated or o.deploy in ran else replace(o, deploy=None) for o in outcomes]
     named = {outcome.deploy for outcome in outcomes}
     part_of = {run.run_id: run.deploy if run.deploy in named else None for run in runs}
     verdicts = {part: _verdict([o for o in outcomes if o.deploy in (None, part)]) for part in set(part_of.values())}

@@ -39,7 +39,7 @@ def as_seen(event: Event) -> Seen:
 
 def in_order(events: Iterable[Event]) -> list[Seen]:
     """Facts by time. One with no time follows the line before it in its file."""
-    events = sorted(events, key=attrgetter("position", "id"))
+    events = sorted(events, key=attrgetter("position", "context.item", "id"))
     requested_in = {
         fact.id: _session(event)
         for event in events
@@ -79,4 +79,5 @@ def _session(event: Event) -> str | None:
 
 
 def _twin(fact: Fact, event: Event, session: str | None) -> Hashable:
-    return type(fact), fact.id, session or event.reading.run, isinstance(fact, ToolCall) and fact.name
+    by = event.format == "records" and fact.subagent
+    return type(fact), fact.id, session or event.reading.run, isinstance(fact, ToolCall) and fact.name, by

@@ -21,6 +21,7 @@ from fleetwatch.model.times import EARLIEST
 
 _NOTHING = Totals(cost_usd=0)
 _BASES_TRIED = 20
+_SMALLEST_COMPACTED = 100_000  # tokens that a run must have read to fill its context
 
 
 class Accounts(NamedTuple):
@@ -31,8 +32,12 @@ class Accounts(NamedTuple):
 def accounts(episodes: list[Episode], exits: list[Seen]) -> Accounts:
     found = Accounts({}, set())
     earlier: list[Merged[Result]] = []
+    # A result with no time may belong before any other.
+    unplaced = [r for episode in episodes for r in episode.results if r.fact.running and r.seen[0].adrift]
     for episode in episodes:
-        if (totals := _from_results(episode, earlier[-_BASES_TRIED:])) is not None:
+        spent = max((_cost(result) for result in episode.results), default=0)
+        smaller = sorted((result for result in unplaced if _cost(result) < spent), key=_cost)
+        if (totals := _from_results(episode, earlier[-_BASES_TRIED:], smaller[-_BASES_TRIED:])) is not None:
             found.own[episode] = totals
         earlier += [result for result in episode.results if result.fact.running]
 
@@ -46,6 +51,10 @@ def accounts(episodes: list[Episode], exits: list[Seen]) -> Accounts:
         ran = [e for e in episodes if session in e.sessions and not (e.span and e.span[1] < begun)]
         _share_out(chain, ran, found)
     return found
+
+
+def _cost(result: Merged[Result]) -> float:
+    return (result.fact.running or _NOTHING).cost_usd or 0
 
 
 def _size(exit: Exit) -> tuple[float, int]:
@@ -102,28 +111,28 @@ def _added(parts: Iterable[Totals]) -> Totals:
     return Totals(models=models, cost_usd=cost)
 
 
-def _from_results(episode: Episode, earlier: list[Merged[Result]]) -> Totals | None:
+def _from_results(episode: Episode, earlier: list[Merged[Result]], unplaced: list[Merged[Result]]) -> Totals | None:
     reporting = [result for result in episode.results if result.fact.running]
     if not reporting:
         return None
-    last = max(reporting, key=lambda result: (result.fact.running or _NOTHING).cost_usd or 0)
+    last = max(reporting, key=_cost)
     running = last.fact.running or _NOTHING
     deltas = [result.own for result, _ in reporting if result.own]
     if episode.turns and running.cost_usd == 0 and not running.models:
         return None  # a crashed CLI reports zeros for calls that were paid for
-    if len(deltas) == len(reporting):
+    if len(deltas) == len(reporting) and not all(result.wake for result, _ in reporting):
         return _added(deltas)
 
     threads = {item.event.context.thread for item in last.seen}
     same_file = [result for result in earlier if any(i.event.context.thread in threads for i in result.seen)]
     candidates = []
-    for base in [*earlier, None]:
+    for base in [*earlier, *unplaced, None]:
         own = _difference(running, (base and base.fact.running) or _NOTHING)
         if own is None or not _covers(_usage(own), _least(episode)):
             continue
         if base is None:
-            # 2.1.81 starts from zero in each process. A bare result has nothing else to go by.
-            trusted = not (last.fact.carries and episode.turns) or _explained(own, episode)
+            # 2.1.81 starts from zero in each process.
+            trusted = not last.fact.carries or _explained(own, episode)
         else:
             trusted = same_file[-1:] == [base] or (bool(own.models) and _explained(own, episode, exactly=True))
         if trusted:
@@ -146,7 +155,7 @@ def _explained(own: Totals, episode: Episode, *, exactly: bool = False) -> bool:
     Titles and searches use no cache, while an earlier run cached about as much as this one began with.
     """
     main = base_name(episode.model or "")
-    if any(base_name(name) == main for name in own.models) and episode.turns:
+    if any(base_name(name) == main for name in own.models):
         cached = sum(spend.usage.cached for name, spend in own.models.items() if base_name(name) == main)
         listed = sum(c.usage.cached for c, _ in episode.calls if c.usage and base_name(c.model or main) == main)
         listed = max(listed, sum(result.usage.cached for result, _ in episode.results if result.usage))
@@ -154,6 +163,11 @@ def _explained(own: Totals, episode: Episode, *, exactly: bool = False) -> bool:
         cached, listed = _usage(own).cached, _least(episode).cached
     compacted = sum(float(m.fields.get("tokens", 0)) for m, _ in episode.markers if m.kind == "compaction")
     allowed = 1.1 * (compacted + sum(tool.unlisted_tokens for tool, _ in episode.tools))
+    if not (episode.turns or exactly):
+        # A bare result shows no subagent's calls, no compaction, and not the call that it was stopped in.
+        result = episode.results[-1].fact
+        hidden = result.subagents != 0 or result.reason in ("max_budget", "interrupted")
+        return hidden or cached - listed <= (listed / 4 if listed > _SMALLEST_COMPACTED else 0)
     first = next((call.usage.context for call in episode.turns if call.usage), 0)
     return cached - listed <= allowed + (0 if exactly else first / 2)
 

@@ -61,8 +61,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     if spans:
         prompted = sorted([*prompted, *span_episodes(spans, records)], key=by_order)
     last_in_session = {episode.session: episode for episode in prompted}
-    taken: set[str] = set()
-    for draft in drafts(prompted, records, own_steps):
+    for draft, run_id in _identified(drafts(prompted, records, own_steps)):
         events = events_of(draft)
         bills = {
             episode: bill(
@@ -75,13 +74,11 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
             )
             for episode in draft.episodes
         }
-        run_id = draft.name or next(name for name in _names(draft) if name not in taken)
         row, charges = run_row(run_id, draft, bills, exited, basis)
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
         folded.steps.extend(steps(run_id, draft.episodes, charges))
         folded.run_of_event.update((event.id, run_id) for event in events)
-        taken.add(run_id)
     _settle_the_overtaken(folded.runs)
     return folded
 
@@ -98,6 +95,18 @@ def _claude_episodes(seen: list[Seen]) -> list[Episode]:
     spending = {item.session for item in (*files, *added) if isinstance(item.fact, ModelCall | Result)}
     added += [item for session, items in meters.items() if session not in spending for item in as_result(items)]
     return episodes(sorted(files + added, key=by_order)) if added else filed
+
+
+def _identified(found: list[Draft]) -> list[tuple[Draft, str]]:
+    """A record may name a run by the id that we gave it, and then it speaks of that run."""
+    named = {draft.name: draft for draft in found if draft.name}
+    ids: dict[str, Draft] = {}
+    for draft in (draft for draft in found if not draft.name):
+        free = (name for name in _names(draft) if name not in ids and not (name in named and named[name].episodes))
+        ids[run_id := next(free)] = draft
+        if said := named.pop(run_id, None):
+            draft.records += said.records
+    return [(draft, run_id) for run_id, draft in (ids | named).items()]
 
 
 def _names(draft: Draft) -> Iterator[str]:
@@ -131,8 +140,8 @@ def _settle_the_overtaken(runs: list[RunRow]) -> None:
 
 def _outcome(fact: Outcome, event: Event, scope: int) -> OutcomeRow:
     own, given = event.reading.labels, event.context.given
-    deploy = own.deploy or given.deploy
-    return OutcomeRow(scope, own.ticket, fact.run_id, deploy, fact.url, fact.at, fact.status, fact.review_minutes)
+    said = fact.url, fact.at, fact.status, fact.review_minutes
+    return OutcomeRow(scope, own.ticket, fact.run_id, own.deploy or given.deploy, *said, own.deploy is not None)
 
 
 def deploys(events: list[Event], scope: int) -> set[DeployRow]:

@@ -124,13 +124,17 @@ def read(record: Json) -> Reading:
         raise ValueError("the record has none of the format's fields, such as `run_id`")
     fields = Fields(record)
     reader = fields.take("type", _reader) or (_outcome if fields.has("status") else _run)
+    # A spreadsheet has a run and its outcome in one row.
+    has_both = reader is _outcome and fields.has("stop_reason")
     run, session = fields.take("run_id", values.name), fields.take("session_id", values.name)
     agent, deploy, tenant, ticket = (fields.take(k, values.name) for k in ("agent", "deploy", "tenant", "ticket_id"))
-    fact = reader(fields, run)
+    facts = [fact := reader(fields, run)]
     match fact:
+        case Outcome() if not (ticket or run):
+            raise ValueError("an outcome needs `ticket_id` or `run_id`")
+        case Outcome() if has_both:
+            facts.insert(0, _run(fields, run))
         case Outcome():
-            if not (ticket or run):
-                raise ValueError("an outcome needs `ticket_id` or `run_id`")
             run = session = None
         case Deploy():
             if not deploy:
@@ -140,7 +144,7 @@ def read(record: Json) -> Reading:
             raise ValueError("a step needs `run_id`")
     other = {key: values.text(value)[:LABEL_CHARS] for key, value in fields.rest().items()}
     labels = Labels(agent=agent, deploy=deploy, tenant=tenant, ticket=ticket, other=other)
-    return Reading(facts=[fact], run=run, session=session, labels=labels)
+    return Reading(facts=facts, run=run, session=session, labels=labels)
 
 
 def _run(fields: Fields, run: str | None) -> Declared:

@@ -117,7 +117,8 @@ create table outcome_rows (
     url varchar,
     "at" timestamp,
     status varchar not null,
-    review_minutes double
+    review_minutes double,
+    deploy_stated boolean not null
 );
 
 create table deploy_rows (
