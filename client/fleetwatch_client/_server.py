@@ -1,17 +1,20 @@
 """Where fleetwatch is, and one HTTP exchange with it."""
 
+import codecs
 import ipaddress
 import json
 import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterable
-from http.client import HTTPException
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 DEFAULT_URL = "http://127.0.0.1:4318"
 _REPLY_BYTES = 8 * 2**20
+
+# Else a thread's first request imports it, and a child forked at that moment is left with half a module.
+codecs.lookup("idna")
 
 
 class Unreachable(Exception):
@@ -74,7 +77,7 @@ class Server:
                 response = refusal
             with response:
                 return Reply(response.status, response.read(_REPLY_BYTES), response.headers.get("Retry-After", ""))
-        except (OSError, HTTPException, UnicodeError) as error:
+        except Exception as error:  # urllib raises many kinds, and `claim` must raise none
             raise Unreachable(f"cannot reach {self.url}: {getattr(error, 'reason', error)}") from None
 
 
