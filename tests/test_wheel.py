@@ -1,11 +1,13 @@
 """Installs fleetwatch as a user does, away from the checkout, and runs it there."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import urllib.request
 import zipfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -74,7 +76,8 @@ def test_every_file_is_installed_and_none_is_read_from_the_checkout(venv, tmp_pa
     package = package_in(venv, tmp_path)
     assert package.resolve().is_relative_to(venv.resolve())
     samples = {f"sample_traces/{name}" for name in files_under(SAMPLES)}
-    assert files_under(package) == files_under(ROOT / "fleetwatch") | samples
+    client = {f"_client/fleetwatch_client/{name}" for name in files_under(ROOT / "client/fleetwatch_client")}
+    assert files_under(package) == files_under(ROOT / "fleetwatch") | samples | client | {"_client/demo_sender.py"}
     search_path = json.loads(run(venv / "bin/python", "-c", "import json, sys; print(json.dumps(sys.path))", cwd=venv))
     assert not any(Path(entry).resolve().is_relative_to(ROOT) for entry in search_path if entry)
 
@@ -103,4 +106,44 @@ def test_the_demo_serves(venv, tmp_path):
             assert page.headers.get_content_type() == "text/html"
         assert eventually(lambda: status()["gate"]["holds"])
         assert status()["metrics"]["runs"] > 2500
+        listening = datetime.now(UTC)
+        eventually(lambda: datetime.fromisoformat(status()["last_event_at"]) > listening, 60)  # by the client
     assert "Traceback" not in demo.log.read_text()
+
+
+def test_the_client_installs_alone_and_works_there(tmp_path):
+    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", tmp_path, ROOT / "client", cwd=tmp_path)
+    [built], venv = tmp_path.glob("*.whl"), tmp_path / "venv"
+    with zipfile.ZipFile(built) as archive:
+        [metadata] = (archive.read(name).decode() for name in archive.namelist() if name.endswith("/METADATA"))
+        assert {name.partition("/")[0] for name in archive.namelist() if ".dist-info" not in name} == {
+            "fleetwatch_client"
+        }
+    needs = set(re.findall(r"(?m)^Requires-Dist: ([\w-]+)", metadata))
+    assert needs == {"opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"}
+    run(UV, "venv", "--quiet", "--python", sys.executable, venv, cwd=tmp_path)
+    run(UV, "pip", "install", "--quiet", "--python", venv, "--constraint", ROOT / "requirements.lock", built, cwd=venv)
+    assert sum(file.stat().st_size for file in (venv / "lib").rglob("*") if file.is_file()) < 20e6
+
+    worker = """if True:
+        import importlib.util, sys
+        from fleetwatch_client import Fleet
+
+        assert importlib.util.find_spec("fleetwatch") is None
+        fleet = Fleet(url=sys.argv[1])
+        assert fleet.claim("T-2")
+        with fleet.run(ticket="T-2"):
+            chat = {"gen_ai.operation.name": "chat", "gen_ai.response.finish_reasons": ["stop"]}
+            chat["gen_ai.usage.input_tokens"] = 7
+            fleet.tracer_provider.get_tracer("app").start_span("chat", attributes=chat).end()
+    """
+    with serving("serve", cwd=tmp_path) as server:
+        trace = ("cat", SAMPLES / "claude/stream-max-turns.jsonl")
+        run(venv / "bin/fleetwatch-client", "exec", "--url", server.url, "--ticket", "T-1", "--", *trace, cwd=venv)
+        run(venv / "bin/python", "-c", worker, server.url, cwd=venv)
+
+        def runs():
+            with urllib.request.urlopen(f"{server.url}/api/v1/runs", timeout=60) as reply:
+                return {r["ticket_id"]: (r["stop_reason"], r["turns"]) for r in json.load(reply)}
+
+        eventually(lambda: runs() == {"T-1": ("max_turns", 3), "T-2": ("completed", 1)})
