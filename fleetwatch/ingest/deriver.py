@@ -16,7 +16,7 @@ from fleetwatch.store.events import Extent
 from fleetwatch.store.store import Store
 
 # Events held in memory at once, unless one unit alone has more.
-_CHUNK_EVENTS = 25_000
+_CHUNK_EVENTS = 12_000
 _WATERMARK = "folded_batch"
 _PRICING = "pricing"
 

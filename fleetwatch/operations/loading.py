@@ -55,7 +55,7 @@ def ingest(
     """Returns when the files' runs can be queried."""
     before = service.store.events.last_batch
     report = loader.load(service.store, service.settings, files, request.labels_for, service.clock(), advance)
-    service.catch_up()
+    service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
     return report
 

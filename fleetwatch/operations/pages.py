@@ -91,9 +91,7 @@ class Session(Struct):
 
 def health(service: Service) -> Health:
     now, settings = service.clock(), service.settings
-    problems = list(service.problems.values())
-    if settings.prices and not service.deriver.priced_under(settings):
-        problems.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
+    problems = service.warnings()
     last = listings.last_event_at(service.store.db, now)
     stale = last is not None and now - last > settings.silence
     alerts = service.store.control.firing()

@@ -67,12 +67,10 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
 def status(service: Service, request: Filters) -> Status:
     now = service.clock()
     [figures] = metrics(service, MetricsRequest(request))
-    warnings = list(service.problems.values())
+    warnings = service.warnings()
     if unpriced := int(figures.measures["unpriced_runs"].value or 0):
         models = listings.unpriced_models(service.store.db, service.select(request))
         fix = f"Set [prices] for {', '.join(models[:3])}, then rebuild." if models else "Send their usage or results."
         warnings.append(f"Spend is too low: the cost of {display.counted(unpriced, 'run')} is not fully known. {fix}")
-    if service.settings.prices and not service.deriver.priced_under(service.settings):
-        warnings.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
     last = listings.last_event_at(service.store.db, now)
     return Status(now, service.gate.ask({}), service.store.control.firing(), last, figures, warnings)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fleetwatch.ingest.otlp.items import BODY_LIMIT
 from fleetwatch.ingest.otlp.parser import Export, Parser
 from fleetwatch.model.errors import Failure, TooLarge, UsageError
@@ -20,6 +22,7 @@ _LONGEST_WAIT_S = 4
 _BYTES_HELD = BODY_LIMIT + 16 * 2**20
 _REQUESTS_HELD = 1000
 _CHARS_PER_COMMIT = 16 * 2**20
+_BURST_SPANS = 200  # in one request; with others waiting, any number is a burst
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,13 @@ class Receipt(NamedTuple):
     cause: str = ""  # of the first
 
 
+class _Uncommitted(NamedTuple):
+    reply: Future[Receipt]
+    rows: list[EventRow]
+    unread: bytes  # or the body, for the spool
+    unread_spans: int
+
+
 class Receiver:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -43,17 +53,12 @@ class Receiver:
         self._closed = False
         self._unparsed: SimpleQueue[tuple[Export, Future[Receipt], float] | None] = SimpleQueue()
         self._changed = threading.Condition()  # guards the three below
-        self._uncommitted: list[tuple[list[EventRow], Future[Receipt]]] = []
+        self._uncommitted: list[_Uncommitted] = []
         self._chars = 0
         self._all_parsed = False
         self._threads = [threading.Thread(target=job, name=job.__name__) for job in (self._parse, self._commit)]
         for thread in self._threads:
             thread.start()
-
-    @property
-    def backlog(self) -> int:
-        """Bytes that have come and are not yet committed."""
-        return self._bytes
 
     @contextmanager
     def admitted(self) -> Iterator[Callable[[int], None]]:
@@ -108,6 +113,8 @@ class Receiver:
     def _pass_on(self, parser: Parser, export: Export, reply: Future[Receipt], came: float) -> None:
         if time.monotonic() - came > _LONGEST_WAIT_S:
             return reply.set_exception(Overloaded("the server is behind"))
+        if self._service.store.spool.has_room:
+            export = replace(export, spool_from=_BURST_SPANS if self._unparsed.empty() else 1)
         try:
             parsed = parser.parse(export)
         except Exception as error:
@@ -116,8 +123,9 @@ class Receiver:
         if parsed.refusal:
             return reply.set_exception((TooLarge if parsed.too_large else UsageError)(parsed.refusal))
         with self._changed:
-            self._uncommitted.append((parsed.rows, reply))
-            self._chars += sum(len(row.body) for row in parsed.rows)
+            unread = parsed.unzipped or export.body if parsed.unread_spans else b""
+            self._uncommitted.append(_Uncommitted(reply, parsed.rows, unread, parsed.unread_spans))
+            self._chars += len(unread) + sum(len(row.body) for row in parsed.rows)
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._chars < _CHARS_PER_COMMIT)
         return None
@@ -136,19 +144,22 @@ class Receiver:
                 self._chars -= chars
                 self._changed.notify_all()
 
-    def _store(self, group: list[tuple[list[EventRow], Future[Receipt]]]) -> None:
+    def _store(self, group: list[_Uncommitted]) -> None:
         service = self._service
         try:
-            service.store.events.append((row for rows, _ in group for row in rows), service.settings.caps, dated=True)
+            if unread := [(request.unread, request.unread_spans) for request in group if request.unread]:
+                service.store.spool.add(unread)
+            rows = (row for request in group for row in request.rows)
+            service.store.events.append(rows, service.settings.caps, dated=True)
         except Exception as error:
             problem = f"The server cannot store traces: {error}"
             if service.problems.get("receiver") != problem:
                 log.error(problem)
             service.problems["receiver"] = problem
-            for _, reply in group:
-                reply.set_exception(Overloaded(problem))
+            for request in group:
+                request.reply.set_exception(Overloaded(problem))
             return
         service.problems.pop("receiver", None)
-        for rows, reply in group:
-            causes = [row.error for row in rows if row.error]
-            reply.set_result(Receipt(len(causes), causes[0] if causes else ""))
+        for request in group:
+            causes = [row.error for row in request.rows if row.error]
+            request.reply.set_result(Receipt(len(causes), causes[0] if causes else ""))

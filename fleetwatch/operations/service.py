@@ -1,19 +1,25 @@
 """An open database with its settings: what every operation works on."""
 
+import time
 from collections.abc import Callable
 from datetime import datetime
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
+from fleetwatch import display
 from fleetwatch.alerts import rules
 from fleetwatch.alerts.gate import Gate
 from fleetwatch.config import Settings, load_settings
 from fleetwatch.ingest.deriver import Deriver
+from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.metrics.selection import Selection, select
 from fleetwatch.model import times
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.store.store import Store
+
+_NOTICEABLE_LAG_S = 2
 
 
 class Service:
@@ -29,8 +35,30 @@ class Service:
     def select(self, filters: Filters) -> Selection:
         return select(self.store, self.settings, self.clock(), filters)
 
-    def catch_up(self) -> None:
+    def fold(self) -> None:
         self.deriver.catch_up(self.settings, self.progress)
+
+    def catch_up(self) -> None:
+        """For a command that has the database to itself: a server may have been killed in a burst."""
+        while unspool(self.store, self.settings):
+            pass
+        self.fold()
+
+    def warnings(self) -> list[str]:
+        """What makes the figures less than current."""
+        found = list(self.problems.values())
+        spooled, folded = self.store.spool.waiting(), self.deriver.watermark
+        times = [self.store.events.waiting_since(folded), spooled[0].written_ns / 1e9 if spooled else None]
+        if (behind := time.time() - min(filter(None, times), default=inf)) >= _NOTICEABLE_LAG_S:
+            unfolded = self.store.events.batch_sizes(folded, self.store.events.last_batch)
+            waiting = sum(size for _, size in unfolded) + sum(request.spans for request in spooled)
+            found.append(
+                f"The figures and the rules are {display.span(behind)} behind: "
+                f"{display.counted(waiting, 'record')} stored and not yet counted."
+            )
+        if self.settings.prices and not self.deriver.priced_under(self.settings):
+            found.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
+        return found
 
     def close(self) -> None:
         self.store.close()

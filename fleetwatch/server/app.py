@@ -17,6 +17,7 @@ from streamlit.web.bootstrap import load_config_options
 from fleetwatch.config import DEFAULT_DB, settings_file
 from fleetwatch.dashboard import app as dashboard
 from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
+from fleetwatch.ingest.otlp.parser import Parser
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
 from fleetwatch.operations.ownership import advertised, database_path, turn
@@ -25,6 +26,7 @@ from fleetwatch.operations.service import Service, checked_settings
 from fleetwatch.server import api, background, otlp_http
 from fleetwatch.server.background import Job
 from fleetwatch.server.guard import SameSiteOnly, is_loopback
+from fleetwatch.server.responsiveness import short_pauses
 
 _OPTIONS = {
     "browser.gatherUsageStats": False,
@@ -120,10 +122,14 @@ class Server:
             if owner:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
                 raise Failure(f"another fleetwatch {state} {self._db} at {owner}")
-            with closing(Service(self._db, settings)) as service, closing(Receiver(service)) as receiver:
+            with (
+                closing(Service(self._db, settings)) as service,
+                closing(Receiver(service)) as receiver,
+                closing(Parser()) as parser,
+            ):
                 self._service, self._receiver = service, receiver
-                jobs = [*self._prepare(service), *background.standard_jobs(service, self._config)]
-                with background.running(service, jobs), advertised(self._db, url):
+                jobs = [*self._prepare(service), *background.standard_jobs(service, self._config, parser)]
+                with short_pauses(), background.running(service, jobs), advertised(self._db, url):
                     yield url
 
 

@@ -1,4 +1,4 @@
-"""Work that goes on with no browser open: the fold, the rules, and picking up changed settings."""
+"""Work that goes on with no browser open: the spool, the fold, the rules, and picking up changed settings."""
 
 import logging
 import threading
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetwatch import display
+from fleetwatch.ingest.otlp.parser import Parser
+from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations.service import Service, checked_settings
 
@@ -17,10 +19,10 @@ log = logging.getLogger(__name__)
 class Job(NamedTuple):
     name: str
     every_s: float
-    work: Callable[[], object]
+    work: Callable[[], object]  # returns True to be run again at once
 
 
-def standard_jobs(service: Service, config: Path | None) -> list[Job]:
+def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list[Job]:
     def rules() -> None:
         for alert in service.gate.evaluate(service.settings):
             what = "pauses intake" if alert.action == "pause" else "fires"
@@ -29,7 +31,12 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
     def settings() -> None:
         service.settings = checked_settings(config)
 
-    jobs = [Job("fold", 0.25, service.catch_up), Job("rules", 1, rules)]
+    def spool() -> bool:
+        if not (more := unspool(service.store, service.settings, parser.parse)):
+            parser.close_if_idle()
+        return more
+
+    jobs = [Job("spool", 0.1, spool), Job("fold", 0.2, service.fold), Job("rules", 1, rules)]
     return [*jobs, Job("settings", 2, settings)] if config else jobs
 
 
@@ -50,12 +57,13 @@ def running(service: Service, jobs: list[Job]) -> Iterator[None]:
 def _repeat(job: Job, service: Service, stopping: threading.Event) -> None:
     """A failure shows in `status`, on the Fleet page and at /healthz until the job works again."""
     while not stopping.is_set():
+        more = False
         try:
-            job.work()
+            more = job.work() is True
             service.problems.pop(job.name, None)
         except Exception as error:
             problem = f"The server's {job.name} job is failing: {error}"
             if service.problems.get(job.name) != problem:
                 log.error(problem, exc_info=not isinstance(error, Failure))
             service.problems[job.name] = problem
-        stopping.wait(job.every_s)
+        stopping.wait(0 if more else job.every_s)

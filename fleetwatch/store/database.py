@@ -20,6 +20,9 @@ T = TypeVar("T")
 Params = Mapping[str, object]
 Columns = Mapping[str, Sequence[object]]
 
+# A conversion to or from Python holds the interpreter to its end, and the gate waits behind it.
+_ROWS_AT_ONCE = 1000
+
 
 class Database:
     """Safe to share between threads: each gets a connection of its own."""
@@ -67,7 +70,9 @@ class Database:
     def rows(self, sql: str, params: Params | None = None) -> list[tuple[Any, ...]]:
         cursor = self.execute(sql, params)
         times = [i for i, column in enumerate(cursor.description) if str(column[1]) == "TIMESTAMP"]
-        rows = cursor.fetchall()
+        rows = []
+        while some := cursor.fetchmany(_ROWS_AT_ONCE):
+            rows += some
         return [_aware(row, times) for row in rows] if times else rows
 
     def column(self, sql: str, params: Params | None = None) -> list[Any]:
@@ -90,7 +95,7 @@ class Database:
         if like and like not in self._schemas:
             self._schemas[like] = self._connection.sql(f"from {like} limit 0").to_arrow_table().schema
         types = self._schemas[like] if like else None
-        arrays = {key: pa.array(values, types and types.field(key).type) for key, values in columns.items()}
+        arrays = {key: _array(pa, values, types and types.field(key).type) for key, values in columns.items()}
         self._connection.register(name, pa.table(arrays))
         try:
             yield
@@ -142,6 +147,13 @@ def columns_of(structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[object]]
         return {}
     values = zip(*map(msgspec.structs.astuple, structs), strict=True)
     return dict(zip(structs[0].__struct_fields__, values, strict=True))
+
+
+def _array(pa: Any, values: Sequence[object], kind: Any) -> Any:
+    if kind is None or len(values) <= _ROWS_AT_ONCE:
+        return pa.array(values, kind)
+    starts = range(0, len(values), _ROWS_AT_ONCE)
+    return pa.concat_arrays([pa.array(values[start : start + _ROWS_AT_ONCE], kind) for start in starts])
 
 
 def _names(sql: str, name: str) -> bool:

@@ -1,7 +1,8 @@
 """The event table: append once, find the units that events form, read them back."""
 
 import threading
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class EventLog:
         self._db = db
         self._appending = threading.Lock()  # batches commit in the order of their numbers
         self.last_batch = db.counter("batch")
+        self._recent: deque[tuple[int, float]] = deque([(self.last_batch, time.time())], maxlen=10_000)
 
     def append(self, rows: Iterable[EventRow], limits: dict[str, Limits], *, dated: bool = False) -> int:
         """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new.
@@ -74,8 +76,13 @@ class EventLog:
                 self.link(link for row in new for link in row.links)
                 self._db.set_counter("batch", batch)
                 self._note_limits(batch, limits)
+            self._recent.append((batch, time.time()))
             self.last_batch = batch
         return sum(row.error is None for row in new)
+
+    def waiting_since(self, after: int) -> float | None:
+        """When the first batch after this one came, or else when the database was opened."""
+        return next((at for batch, at in list(self._recent) if batch > after), None)
 
     def link(self, links: Iterable[Link]) -> None:
         pairs = set(links)

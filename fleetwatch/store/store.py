@@ -6,6 +6,7 @@ from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
 from fleetwatch.store.events import EventLog
+from fleetwatch.store.spool import Spool
 
 
 class Store:
@@ -14,6 +15,8 @@ class Store:
         self.events = EventLog(self.db)
         self.derived = Derived(self.db)
         self.control = Control(self.db)
+        self.spool = Spool(None if path == ":memory:" else Path(f"{path}.spool"))
 
     def close(self) -> None:
+        self.spool.close()
         self.db.close()

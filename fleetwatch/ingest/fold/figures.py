@@ -65,7 +65,8 @@ def run_row(
     stopped_by = {end.reason, traced.reason}
 
     tools = [tool for episode in episodes for tool, _ in episode.tools]
-    shows_tools = bool(tools or prompted) and all(episode.shows_tools for episode in prompted)
+    # Where spans give only the model calls, the harness may report the tools.
+    shows_tools = bool(tools or prompted) and all(e.shows_tools or (tools and e.ending) for e in prompted)
     shows_denials = bool(tools or shows_tools) and all(episode.shows_denials for episode in episodes)
     listed = {call for episode in episodes for call in episode.listed_denials} - {tool.id for tool in tools}
     lists_denials = any(result.denied is not None for episode in episodes for result, _ in episode.results)

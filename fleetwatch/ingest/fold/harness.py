@@ -46,7 +46,7 @@ def _refined(draft: Draft, stated: Declared, traced: Ending, reached: StopReason
         return traced
     last = draft.episodes[-1] if draft.episodes else None
     if last and last.product:  # an agent's trace, which stops short of its end
-        if last.ending and last.turns and finish_of(last.turns[-1]) == "completed":
+        if last.ending and last.turns and (not last.turns[-1].finish or finish_of(last.turns[-1]) == "completed"):
             return Ending("completed", inferred=True)  # the run's own span is the root that it lacks
         return _deduced(stated, traced, reached)
     # A hand-written loop that ran a tool last, with its turns used up, did not get to finish.

@@ -9,6 +9,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -27,7 +28,9 @@ from fleetwatch.store.events import EventRow
 
 ITEM_LIMIT = 50_000  # in one request
 _STORED_LIMIT = 2 * BODY_LIMIT  # each row repeats its resource
+_SPOOLED_LIMIT = 8 * 2**20  # small enough that no other limit can refuse it once it is acknowledged
 _MEMORY_LIMIT = 640 * 2**20
+_IDLE_S = 60
 _LENGTH = struct.Struct("<Q")
 
 
@@ -38,12 +41,15 @@ class Export(Struct, frozen=True):
     body: bytes
     json: bool = False
     zipped: bool = False
+    spool_from: int | None = None  # with this many spans or more, all valid, it is only checked
 
 
 class Parsed(Struct):
     rows: list[EventRow] = []
     refusal: str | None = None  # of the whole request
     too_large: bool = False
+    unread_spans: int = 0  # the request is sound, and can be spooled
+    unzipped: bytes = b""
 
 
 def parse(export: Export) -> Parsed:
@@ -52,6 +58,10 @@ def parse(export: Export) -> Parsed:
         body = _unzipped(export.body) if export.zipped else export.body
         if len(body) > BODY_LIMIT:
             return Parsed([], f"once unzipped, the body is larger than the limit of {BODY_LIMIT // 2**20} MB", True)
+        if export.spool_from and export.signal == "traces" and not export.json and len(body) <= _SPOOLED_LIMIT:
+            spans = protobuf.sound_spans(body, _SPOOLED_LIMIT) or 0
+            if export.spool_from <= spans <= ITEM_LIMIT:
+                return Parsed(unread_spans=spans, unzipped=body if export.zipped else b"")
         for row in rows(_items(body, export), f"/v1/{export.signal}", 0, NO_LABELS):
             parsed.rows.append(row)
             if len(parsed.rows) > ITEM_LIMIT or (size := size + len(row.body)) > _STORED_LIMIT:
@@ -96,8 +106,10 @@ class Parser:
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
+        self._used_at = 0.0
 
     def parse(self, export: Export) -> Parsed:
+        self._used_at = time.monotonic()
         if self._child is None or self._child.poll() is not None:
             self.close()
             search = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[3])])
@@ -116,6 +128,10 @@ class Parser:
         except (OSError, EOFError):
             self.close()
             raise ChildProcessError("the parser stopped") from None
+
+    def close_if_idle(self) -> None:
+        if time.monotonic() - self._used_at > _IDLE_S:
+            self.close()
 
     def close(self) -> None:
         if self._child:

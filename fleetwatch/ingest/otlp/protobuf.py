@@ -11,7 +11,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationSc
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 
 from fleetwatch.ingest.otlp.items import (
     KEPT_METRICS,
@@ -49,6 +49,26 @@ def items(body: bytes, signal: Signal) -> Iterator[Item | Unreadable]:
                         yield item
     except DecodeError:
         raise Undecodable("the body is not an OTLP request in protobuf") from None
+
+
+def sound_spans(body: bytes, most_repeated: int) -> int | None:
+    """The number of spans, if all are valid and their resources, once for each, add at most so many bytes."""
+    total = 0
+    try:
+        for resource in TracesData.FromString(body).resource_spans:
+            for scope in resource.scope_spans:
+                total += len(spans := scope.spans)
+                most_repeated -= len(spans) * (resource.resource.ByteSize() + scope.scope.ByteSize())
+                if not all(map(_is_sound, spans)):
+                    return None
+    except DecodeError:
+        return None
+    return total if most_repeated >= 0 else None
+
+
+def _is_sound(span: Span) -> bool:
+    ids = span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex()
+    return not Item("span", "", span.start_time_unix_nano, span.end_time_unix_nano, *ids).fault
 
 
 def signal_of(body: bytes) -> Signal | None:

@@ -1,0 +1,154 @@
+"""The OTLP receiver under a burst of simulated spans, beside a bare DuckDB insert of the same spans.
+
+It asks the gate all the while, waits until the runs are folded, and checks their totals against the sender's.
+"""
+
+import argparse
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+from measuring import FLEETWATCH, print_table
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
+from otlp_load import Fleet, Sender, build_requests
+
+Requests = list[tuple[int, bytes]]
+PROTOBUF = {"Content-Type": "application/x-protobuf"}
+
+
+@contextmanager
+def server(folder: Path) -> Iterator[tuple[str, int]]:
+    argv = [*FLEETWATCH, "serve", "--port", "0", "--db", str(folder / "fleet.duckdb")]
+    with subprocess.Popen(argv, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            found = re.search(r"http://(\S+)", first := process.stderr.readline())
+            assert found, first
+            yield found[1], process.pid
+        finally:
+            process.terminate()
+
+
+def asker(address: str) -> Callable[[str], Any]:
+    connection = http.client.HTTPConnection(address)
+
+    def ask(path: str) -> Any:
+        connection.request("GET", f"/api/v1/{path}")
+        return json.load(connection.getresponse())
+
+    return ask
+
+
+def resident_mb(pid: int) -> float:
+    """Of a process and its children, on Linux."""
+    try:
+        children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children"))
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) / 256
+    except OSError:
+        return 0
+    return own + sum(resident_mb(int(child)) for child in children.split())
+
+
+def watch(address: str, pid: int, done: threading.Event) -> tuple[list[float], float]:
+    ask, waits, peak = asker(address), [], 0.0
+    while not done.wait(0.01):
+        began = time.perf_counter()
+        assert ask("gate")["open"]
+        waits.append(1000 * (time.perf_counter() - began))
+        peak = max(peak, resident_mb(pid) if len(waits) % 10 == 0 else 0)
+    return waits, peak
+
+
+def send(address: str, requests: Requests, connections: int) -> None:
+    sender = Sender(f"http://{address}/v1/traces", PROTOBUF, deque(requests))
+    with ThreadPoolExecutor(connections) as pool:
+        for future in [pool.submit(sender.drain) for _ in range(connections)]:
+            future.result()
+    if sum(sender.acknowledged) != sum(count for count, _ in requests):
+        raise SystemExit(f"not every span was acknowledged: {set(sender.statuses)}")
+
+
+def bare_insert(requests: Requests, folder: Path) -> float:
+    """Spans a second, for spans that are cut out beforehand and committed a request at a time."""
+    batches = []
+    for _, body in requests[:200]:
+        resources = TracesData.FromString(body).resource_spans
+        spans = [span.SerializeToString() for r in resources for scope in r.scope_spans for span in scope.spans]
+        batches.append(pa.table({"span": spans}))
+    with duckdb.connect(folder / "bare.duckdb") as db:
+        db.execute("create table spans (span blob)")
+        began = time.perf_counter()
+        for batch in batches:
+            db.from_arrow(batch).insert_into("spans")
+        return sum(map(len, batches)) / (time.perf_counter() - began)
+
+
+def seconds_to_show(address: str, seed: int) -> float:
+    fleet, ask = Fleet(seed, time.time_ns() - 60 * 10**9), asker(address)
+    [before] = ask("metrics?since=30m")
+    requests, began = list(build_requests(fleet.spans(8))), time.perf_counter()
+    send(address, requests, 1)
+    while ask("metrics?since=30m")[0]["runs"] == before["runs"]:
+        time.sleep(0.02)
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--spans", type=int, default=400_000)
+    parser.add_argument("--connections", type=int, default=4)
+    args = parser.parse_args()
+    fleet = Fleet(1, time.time_ns() - 3 * 3600 * 10**9)
+    requests = list(build_requests(fleet.spans(args.spans)))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
+        baseline = bare_insert(requests, Path(scratch))
+        with server(Path(scratch)) as (address, pid):
+            asker(address)("gate")
+            watching = pool.submit(watch, address, pid, done := threading.Event())
+            began = time.perf_counter()
+            try:
+                send(address, requests, args.connections)
+                acknowledged = time.perf_counter() - began
+                while asker(address)("metrics")[0]["stop_reasons"] != {"completed": fleet.totals["runs"]}:
+                    if time.perf_counter() - began > 60 + args.spans / 500:
+                        raise SystemExit("the runs never all showed as completed")
+                    time.sleep(1)
+                folded = time.perf_counter() - began
+            finally:
+                done.set()
+            waits, peak = watching.result()
+            runs = asker(address)("runs")
+            for key, truth in (("turns", "model_calls"), ("tool_errors",) * 2, ("output_tokens",) * 2):
+                if sum(run[key] for run in runs) != fleet.totals[truth]:
+                    raise SystemExit(f"{key} is not the sender's")
+            shows = [seconds_to_show(address, seed) for seed in range(2, 12)]
+        disk = Path(scratch, "fleet.duckdb").stat().st_size
+    rows = [
+        ["Acknowledged", f"{args.spans / acknowledged:,.0f} spans a second"],
+        ["Baseline: a bare DuckDB insert", f"{baseline:,.0f} spans a second"],
+        ["Folded and queryable", f"{args.spans / folded:,.0f} spans a second"],
+        ["The gate, until all is folded", f"p50 {median(waits):.0f} ms, p99 {quantiles(waits, n=100)[98]:.0f} ms"],
+        ["Peak memory, with child processes", f"{peak:.0f} MB"],
+        ["Disk", f"{disk / args.spans:.0f} B a span"],
+        ["A new run shows, after the burst", f"median {median(shows):.2f} s, slowest {max(shows):.2f} s"],
+    ]
+    print_table([f"{args.spans:,} spans", "Measured"], rows)
+    print(f"{len(waits):,} gate requests", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Keeps the gate quick while the fold shares its interpreter."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SWITCH_S = 0.001
+_NEW_MODULES = 20
+
+
+@contextmanager
+def short_pauses() -> Iterator[None]:
+    """A full collection stops every thread for as long as it takes to walk the imported libraries: 80 ms.
+
+    So they are frozen out of it, at the start and again whenever more have been imported.
+    """
+    modules = 0
+
+    def freeze(phase: str, about: dict[str, int]) -> None:
+        nonlocal modules
+        if phase == "stop" and about["generation"] and len(sys.modules) > modules + _NEW_MODULES:
+            modules = len(sys.modules)
+            gc.freeze()
+
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_S)
+    gc.callbacks.append(freeze)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(freeze)
+        sys.setswitchinterval(before)
