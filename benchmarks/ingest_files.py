@@ -41,7 +41,7 @@ def one_transcript_file(folder: Path, megabytes: int) -> Totals:
 def one_records_file(folder: Path, megabytes: int) -> Totals:
     rng, totals = random.Random(1), {"runs": 0, "turns": 0, "output_tokens": 0}
     with (folder / "records.jsonl").open("w") as file:
-        while file.tell() < megabytes * 2e5:  # records are dense, so a fifth of the bytes is more work
+        while file.tell() < megabytes * 1e5:  # records are dense, so a tenth of the bytes is more work
             run = f"r{totals['runs']}"
             at = f"2026-11-{rng.randint(1, 30):02}T{rng.randrange(24):02}:00"
             head = {"run_id": run, "ticket_id": f"T-{run}", "started_at": f"{at}:00Z", "stop_reason": "completed"}
@@ -81,7 +81,7 @@ def row(make: Callable[[Path, int], Totals], megabytes: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=200, help="the smaller size")
+    parser.add_argument("--megabytes", type=int, default=60, help="the smaller size")
     smaller = parser.parse_args().megabytes
     rows = [row(make, smaller * times) for make in (one_transcript_file, one_records_file) for times in (1, 10)]
     print_table(["Input", "Events", "Time", "Peak memory", "Database", "Baseline"], rows)

@@ -89,7 +89,7 @@ class Settings(Section, frozen=True, kw_only=True):
     lost_after: Duration = "30m"
     abandon_after: Duration = "7d"
     prefer_priced_cost: bool = False
-    memory_limit_mb: Annotated[int, Meta(ge=200)] = 512
+    memory_limit_mb: Annotated[int, Meta(ge=200)] | None = None
     limits: dict[str, AgentLimits] = {}
     prices: dict[str, Price] = {}
     default_rules: bool | None = None

@@ -26,6 +26,7 @@ R = TypeVar("R")
 
 _GATE_TIMEOUT_S = 10
 _TIMEOUT_S = 3600
+_LOADING_MB = 200
 
 
 class Local:
@@ -38,6 +39,8 @@ class Local:
         return function(self.service, request)
 
     def ingest(self, request: IngestRequest, files: list[Source], advance: Callable[[int], None]) -> LoadReport:
+        if self.service.settings.memory_limit_mb is None:
+            self.service.store.db.limit_memory(_LOADING_MB)  # DuckDB would fill any more with what it has written
         return loading.ingest(self.service, request, files, advance)
 
 

@@ -19,6 +19,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.store.store import Store
 
+_MEMORY_MB = 512
 _NOTICEABLE_LAG_S = 2
 
 
@@ -26,7 +27,7 @@ class Service:
     def __init__(self, db: Path | str, settings: Settings, clock: Callable[[], datetime] = times.now) -> None:
         self.settings = settings
         self.clock = clock
-        self.store = Store(db, settings.memory_limit_mb)
+        self.store = Store(db, settings.memory_limit_mb or _MEMORY_MB)
         self.deriver = Deriver(self.store)
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name

@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 1000
 class Database:
     """Safe to share between threads: each gets a connection of its own."""
 
-    def __init__(self, path: Path | str, memory_limit_mb: int = 512) -> None:
+    def __init__(self, path: Path | str, memory_limit_mb: int) -> None:
         import duckdb  # a command that a server answers does not pay for it
 
         self._out_of_memory = duckdb.OutOfMemoryException
@@ -50,6 +50,9 @@ class Database:
 
     def close(self) -> None:
         self._root.close()
+
+    def limit_memory(self, megabytes: int) -> None:
+        self.execute(f"set memory_limit = '{int(megabytes)}MB'")
 
     @property
     def _connection(self) -> "DuckDBPyConnection":

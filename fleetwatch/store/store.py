@@ -10,7 +10,7 @@ from fleetwatch.store.spool import Spool
 
 
 class Store:
-    def __init__(self, path: Path | str, memory_limit_mb: int = 512) -> None:
+    def __init__(self, path: Path | str, memory_limit_mb: int) -> None:
         self.db = Database(path, memory_limit_mb)
         self.events = EventLog(self.db)
         self.derived = Derived(self.db)

@@ -34,7 +34,7 @@ def tools_of(seen: list[Seen], calls: list[Merged[ModelCall]], shown: set[str | 
     for tool, sources in tools:
         if tool.status == "denied" and any(call.side and _asked_for(call, tool) for call, _ in calls):
             continue  # a compaction may ask for a tool, which is always refused
-        earlier = reversed(asking[: bisect_right(starts, tool.at or EARLIEST)])
+        earlier = (asking[i] for i in reversed(range(bisect_right(starts, tool.at or EARLIEST))))
         owner = by_request.get(tool.call_id or "")
         if not tool.call_id:
             owner = next((c for c in earlier if not tool.id or bool(c.subagent) == bool(tool.subagent)), None)
