@@ -11,7 +11,7 @@ from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.selection import COLUMNS
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.operations.service import checked_settings
-from fleetwatch.server import api
+from fleetwatch.server import api, otlp_http
 from harness import ROOT
 
 PAGES = {
@@ -67,6 +67,7 @@ def test_settings(title, kind):
 
 def test_routes():
     routes = [route for route in api.routes(lambda: None) if "DELETE" not in route.methods]  # those only say 404
+    routes += otlp_http.routes(lambda: None)
     served = {f"{method} {route.path}" for route in routes for method in route.methods - {"HEAD"}}
     assert set(listed(PAGES["http"])) == served
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.formats import detect
 from fleetwatch.ingest.framing import Record
 from fleetwatch.ingest.readers.format import Format
+from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Context, Declared, Deploy, ModelCall, Outcome, Reading, Span, ToolCall
 from fleetwatch.store.events import EventRow, Link, as_json
 
@@ -60,6 +61,8 @@ def _scope(reading: Reading, context: Context, row: EventRow) -> int:
         return key("trace", first.trace) if isinstance(first, Span) else 0
     if isinstance(first, Deploy):
         return DEPLOYS_SCOPE
+    if isinstance(first, Change):
+        return key("change", first.id)
     if isinstance(first, Outcome):
         return key("outcome", reading.labels.ticket or first.run_id)
     if session := reading.session or context.session:

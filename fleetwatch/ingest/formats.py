@@ -1,5 +1,6 @@
 """The table of formats. A record goes to the first that matches it."""
 
+from fleetwatch.ingest import changes
 from fleetwatch.ingest.otlp import claude_code, spans
 from fleetwatch.ingest.readers import claude_stream, claude_transcript, records
 from fleetwatch.ingest.readers.format import Format, Json
@@ -11,6 +12,7 @@ FORMATS: dict[str, Format] = {
         claude_stream.FORMAT,
         claude_code.FORMAT,
         spans.FORMAT,
+        *changes.FORMATS,
         records.FORMAT,
     )
 }

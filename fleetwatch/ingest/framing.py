@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from datetime import date, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -36,10 +36,11 @@ class Record(NamedTuple):
     unfinished: bool = False  # the file ends inside it, so its writer may not be done
 
 
-def records(stream: IO[bytes]) -> Iterator[Record]:
+def records(stream: IO[bytes], columns: Set[str] = KNOWN_FIELDS) -> Iterator[Record]:
+    """A table's header is the line with the most of `columns`, spelled as `field_name` gives them."""
     line = 0
     try:
-        for record in _records(stream):
+        for record in _records(stream, columns):
             line = record.line
             yield record
     except EOFError:
@@ -48,7 +49,7 @@ def records(stream: IO[bytes]) -> Iterator[Record]:
         yield Record(line + 1, "", error=f"the compressed data is damaged from here on: {error}")
 
 
-def _records(stream: IO[bytes]) -> Iterator[Record]:
+def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
     buffered: io.BufferedReader[Any] = io.BufferedReader(stream, _CHUNK)
     if buffered.peek(2)[:2] == b"\x1f\x8b":
         buffered = io.BufferedReader(_Unzipped(buffered), _CHUNK)
@@ -65,7 +66,7 @@ def _records(stream: IO[bytes]) -> Iterator[Record]:
     first = "".join(head)[:4096].lstrip()
     if re.match(r"\[\s*([{\]]|$)|\{[ \t]*\n", first) or _is_spread_out(head):
         yield from _documents("".join(head), text)
-    elif not first.startswith("{") and (header := _csv_header(head)):
+    elif not first.startswith("{") and (header := _csv_header(head, columns)):
         yield from _csv(chain(head, _lines(text)), *header)
     else:
         yield from _json_lines(chain(head, _lines(text)))
@@ -200,13 +201,13 @@ def _ran_out(error: Exception) -> bool:
     return error.msg.startswith("Unterminated string") or not re.search(r"[,}\]]", error.doc[error.pos :])
 
 
-def _csv_header(head: list[str]) -> tuple[int, str] | None:
+def _csv_header(head: list[str], columns: Set[str]) -> tuple[int, str] | None:
     """The header's line and its separator. A title may stand above it."""
     found = []
     for number, line in enumerate(head):
         for separator in ",;\t|":
             cells = [cell.strip(" \"'") for cell in line[:100_000].split(separator)]
-            known = len(KNOWN_FIELDS.intersection(map(field_name, cells)))
+            known = len(columns & set(map(field_name, cells)))
             if known and len(cells) > 1 and not line.lstrip().startswith("{"):
                 found.append((-known, number, separator))
     return min(found)[1:] if found else None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest, filed, read_record
@@ -43,13 +44,23 @@ class Copies:
             self._db.close()
 
 
-def parse(records: Iterable[Record], source: str, seen_at: datetime, given: Labels) -> Iterator[EventRow | Record]:
-    """Yields a row for each record, good or bad, and the record itself where the file ends inside it."""
-    records = iter(records)
-    head, format = _tell_format(records)
-    thread = digest(next((record.body for record in head if record.data), ""))[:12]
-    labels, plain = as_json(given), Context(given=given, thread=thread)
+class Bookmark(Struct):
+    """All that the lines so far say of those to come, so that a growing file can be read on from there."""
+
+    format: str | None = None
+    thread: str | None = None
     session: str | None = None
+    resumable: bool = True  # False once a later line's event depends on more than this
+
+
+def parse(
+    records: Iterable[Record], source: str, seen_at: datetime, given: Labels, mark: Bookmark | None = None
+) -> Iterator[EventRow | Record]:
+    """Yields a row for each record, good or bad, and the record itself where the file ends inside it."""
+    records, mark = iter(records), mark or Bookmark()
+    head, format = ([], FORMATS[mark.format]) if mark.format else _tell_format(records)
+    mark.thread = mark.thread or next((digest(record.body)[:12] for record in head if record.data), None)
+    labels, plain = as_json(given), Context(given=given, thread=mark.thread)
     line = item = 0
     copies = Copies()
     try:
@@ -65,15 +76,16 @@ def parse(records: Iterable[Record], source: str, seen_at: datetime, given: Labe
             copy = 0
             if isinstance(reading, Reading):
                 if format.inherits_session and not reading.session:
-                    context = replace(context, session=session)
-                session = reading.session or session
+                    context = replace(context, session=mark.session)
+                mark.session = reading.session or mark.session
                 if _lacks_identity(reading):
                     content = digest(as_json(reading), _unstored_text(format, record), context.session)
-                    copy = copies.next(content)
+                    copy, mark.resumable = copies.next(content), False
                     context = replace(context, key=digest(content, copy)[:16])
             event_id = digest(record.body or (source, record.error), labels, context.session, copy)
             row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
             yield filed(row, reading, context)
+        mark.format = format.name if mark.thread else None
     finally:
         copies.close()
 

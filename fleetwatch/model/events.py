@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fleetwatch.model.changes import Change
+from fleetwatch.model.facts import Fact, Stored
 from fleetwatch.model.runs import (
     Breach,
     HarnessExit,
@@ -20,10 +22,6 @@ from fleetwatch.model.runs import (
     Tests,
     ToolStatus,
 )
-
-
-class Stored(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    pass
 
 
 class Labels(Stored, frozen=True, kw_only=True):
@@ -68,13 +66,6 @@ class Spend(Stored, frozen=True, kw_only=True):
 class Totals(Stored, frozen=True, kw_only=True):
     models: dict[str, Spend] = {}
     cost_usd: float | None = None
-
-
-class Fact(Stored, frozen=True, kw_only=True, tag=True, tag_field="is"):
-    id: str | None = None  # the source's own id: a join key, which several records may share
-    at: datetime | None = None
-    subagent: str | None = None
-    worker: str | None = None
 
 
 class Prompt(Fact, frozen=True, kw_only=True):
@@ -237,7 +228,7 @@ class Deploy(Fact, frozen=True, kw_only=True):
 
 
 TracedFact = Prompt | ModelCall | ToolCall | Marker | Stop | Caps | TaskDone | Result | Exit | Span | Meter
-AnyFact = TracedFact | Declared | Outcome | Deploy
+AnyFact = TracedFact | Declared | Outcome | Deploy | Change
 
 
 class Reading(Stored, frozen=True, kw_only=True):

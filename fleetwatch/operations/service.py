@@ -19,7 +19,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.store.store import Store
 
-_MEMORY_MB = 512
+_MEMORY_MB = 320
 _NOTICEABLE_LAG_S = 2
 
 

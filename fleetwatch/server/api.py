@@ -15,7 +15,7 @@ from starlette.routing import Route
 from fleetwatch.ingest.loader import Source
 from fleetwatch.model.errors import Failure, NotFound, TooLarge, UsageError
 from fleetwatch.model.filters import each_once, filters_from, label_pairs
-from fleetwatch.operations import gating, loading, reading, showing, uploads  # noqa: F401  (each registers its own)
+from fleetwatch.operations import doctor, gating, loading, outcomes, reading, showing, uploads  # noqa: F401  (each registers its own)
 from fleetwatch.operations.service import OPERATIONS, Service
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from fleetwatch.ingest.fold.episode import STREAM, Ending, Episode
 from fleetwatch.ingest.fold.merging import distinct_calls
 from fleetwatch.ingest.fold.segments import segments
 from fleetwatch.ingest.fold.timeline import Seen, by_order
-from fleetwatch.model.events import Fact, ModelCall, Prompt, Result, Stop
+from fleetwatch.model.events import ModelCall, Prompt, Result, Stop
+from fleetwatch.model.facts import Fact
 
 # How far apart two views may put the same moment.
 _SLACK = timedelta(seconds=2)

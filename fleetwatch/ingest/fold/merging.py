@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import Fact, ModelCall, ToolCall
+from fleetwatch.model.events import ModelCall, ToolCall
+from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST
 
 F = TypeVar("F", bound=Fact)

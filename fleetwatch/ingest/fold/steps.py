@@ -3,7 +3,8 @@
 from fleetwatch.ingest.fold.episode import STREAM, Episode
 from fleetwatch.ingest.fold.merging import Merged
 from fleetwatch.ingest.fold.spend import Charge
-from fleetwatch.model.events import Fact, Marker, ModelCall, Prompt, Stop, ToolCall, Usage
+from fleetwatch.model.events import Marker, ModelCall, Prompt, Stop, ToolCall, Usage
+from fleetwatch.model.facts import Fact
 from fleetwatch.model.runs import Step
 
 

@@ -14,7 +14,8 @@ from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.merging import Merged, filled
 from fleetwatch.ingest.fold.telemetry_tools import end_of, tools_of
 from fleetwatch.ingest.fold.timeline import Seen, by_order
-from fleetwatch.model.events import Fact, Marker, ModelCall, Prompt, Span, Stop, TaskDone
+from fleetwatch.model.events import Marker, ModelCall, Prompt, Span, Stop, TaskDone
+from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST
 
 F = TypeVar("F", bound=Fact)

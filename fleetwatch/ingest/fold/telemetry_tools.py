@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.merging import Merged, filled
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import Fact, ModelCall, Prompt, Span, ToolCall
+from fleetwatch.model.events import ModelCall, Prompt, Span, ToolCall
+from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST, LATEST
 
 

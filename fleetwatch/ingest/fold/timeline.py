@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import NamedTuple
 
-from fleetwatch.model.events import Event, Fact, ToolCall
+from fleetwatch.model.events import Event, ToolCall
+from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import LATEST
 
 

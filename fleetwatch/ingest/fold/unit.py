@@ -20,6 +20,7 @@ from fleetwatch.ingest.fold.telemetry import aligned
 from fleetwatch.ingest.fold.timeline import Seen, as_seen, by_order, in_order
 from fleetwatch.ingest.fold.totals import accounts
 from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
+from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Declared, Deploy, Event, Exit, Meter, ModelCall, Outcome, Result
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
@@ -50,7 +51,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
                 records.append(item)
             case Exit():
                 exits.append(item)
-            case Deploy():
+            case Deploy() | Change():
                 pass
             case _:
                 (own_steps if item.event.format == "records" else traces).append(item)

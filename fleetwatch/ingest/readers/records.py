@@ -50,6 +50,9 @@ _RUN_FIELDS: dict[str, Callable[[object], Any]] = {
 _DERIVED = "succeeded findings priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
 _IDS = {"run_id", "session_id", "ticket_id"}
 KNOWN_FIELDS = {*_RUN_FIELDS, *_IDS, "stop_reason", "agent", "deploy", "tenant", "model"}
+TIME_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse is values.time}
+NUMBER_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse in (values.count, values.amount, values.seconds)}
+NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens"}
 _TELLING = {"stop_reason", "turns", "cost_usd", "started_at", "ended_at", "agent", "deploy"}
 _EDIT_TOOLS = {"edit", "multiedit", "write", "notebookedit", "edit_file", "write_file", "create_file"}
 _tool_status = _choices(ToolStatus, success="ok", failed="error")

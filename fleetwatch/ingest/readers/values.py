@@ -17,6 +17,7 @@ from fleetwatch.model import times
 
 T = TypeVar("T")
 
+_SAY_DECIMAL = "say --decimal point or --decimal comma"
 _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "nat", "<na>"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_BY_POINT = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
@@ -76,13 +77,13 @@ def count(value: object) -> int:
 def _number(cell: str, whole: bool) -> float | None:
     digits = re.sub(r"^(US\$|\$|USD)|(\$|USD)$|[\s']", "", cell.strip())
     if not whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
-        raise ValueError("a number with a decimal point, since this comma may mark thousands or decimals")
+        raise ValueError(f"a number in which the comma cannot mark thousands or decimals; {_SAY_DECIMAL}")
     if _THOUSANDS.fullmatch(digits):
         digits = digits.replace(",", "")
     elif _THOUSANDS_BY_POINT.fullmatch(digits) and ("," in digits or digits.count(".") > 1):
         digits = digits.replace(".", "")
     elif whole and _THOUSANDS_BY_POINT.fullmatch(digits):
-        raise ValueError("a plain whole number, since this point may mark thousands or decimals")
+        raise ValueError(f"a number in which the point cannot mark thousands or decimals; {_SAY_DECIMAL}")
     digits = digits.replace(",", ".")
     return float(digits) if _NUMBER.fullmatch(digits) else None
 
@@ -163,7 +164,7 @@ def _written_time(cell: str) -> datetime:
     if found := _DAY_AND_MONTH.fullmatch(cell):
         first, second = int(found[1]), int(found[3])
         if found[2] != "." and first != second and max(first, second) <= 12:
-            raise ValueError("an ISO time such as 2026-12-01T09:00Z, since day and month could be either way round")
+            raise ValueError("a date whose day and month cannot be either way round; say --date-order dmy or mdy")
         day, month = (second, first) if second > 12 else (first, second)
         cell = f"{found[4]}-{month}-{day}{found[5]}"
     plain = " ".join(cell.removesuffix("Z").replace(",", " ").split())

@@ -1,0 +1,51 @@
+"""Settles dates and numbers that could be read two ways, as the user says. The settled record is the one stored."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.ingest.framing import Record
+from fleetwatch.ingest.readers.records import NUMBER_FIELDS, TIME_FIELDS, field_name
+
+DateOrder = Literal["dmy", "mdy"]
+Decimal = Literal["point", "comma"]
+
+_DATE = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d)\b,?(.*)")
+_GROUPED = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+
+
+class Spelling(Struct, frozen=True):
+    date_order: DateOrder | None = None
+    decimal: Decimal | None = None
+
+    def time(self, cell: str) -> str:
+        if not (self.date_order and (found := _DATE.fullmatch(cell.strip()))):
+            return cell
+        day, month = (found[1], found[3]) if self.date_order == "dmy" else (found[3], found[1])
+        return f"{found[4] if len(found[4]) == 4 else '20' + found[4]}-{int(month):02}-{int(day):02}{found[5]}"
+
+    def number(self, cell: str) -> str:
+        if not (self.decimal and _GROUPED.fullmatch(cell)):
+            return cell
+        thousands, decimal = ",." if self.decimal == "point" else ".,"
+        return cell.replace(thousands, "").replace(decimal, ".")
+
+
+def settled(records: Iterable[Record], spelling: Spelling) -> Iterator[Record]:
+    def settle(key: str, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        name = field_name(key)
+        return (
+            spelling.time(value) if name in TIME_FIELDS else spelling.number(value) if name in NUMBER_FIELDS else value
+        )
+
+    for record in records:
+        if isinstance(record.data, dict) and spelling != Spelling():
+            cells = {key: settle(key, value) for key, value in record.data.items()}
+            if cells != record.data:
+                record = record._replace(body=json.dumps(cells, ensure_ascii=False, default=str), data=cells)
+        yield record
