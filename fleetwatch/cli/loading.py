@@ -11,12 +11,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Json, Where, app
 from fleetwatch.cli.output import note, one_line, print_json, say
 from fleetwatch.config import DEFAULT_FILE
 from fleetwatch.ingest.loader import LoadReport, Source, sources
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.model.filters import label_pairs
 from fleetwatch.operations import loading
 from fleetwatch.operations.access import Local, Remote
 
@@ -64,12 +63,7 @@ def _drained(files: list[Source]) -> Iterator[list[Source]]:
 @app.command(group=START)
 def ingest(
     *paths: Annotated[str, Parameter(name="PATH", allow_leading_hyphen=True)],
-    agent: str | None = None,
-    deploy: str | None = None,
-    tenant: str | None = None,
-    label: list[str] | None = None,
-    ticket: str | None = None,
-    ticket_pattern: str | None = None,
+    given: Given = NOTHING_GIVEN,
     json: Json = False,
     where: Where = HERE,
 ) -> int:
@@ -79,31 +73,12 @@ def ingest(
     ----------
     paths
         Files (plain or .gz), folders, or - for standard input.
-    agent
-        The agent of runs that name none.
-    deploy
-        The deploy of runs and outcomes that name none.
-    tenant
-        The tenant of runs that name none.
-    label
-        KEY=VALUE, to filter and group by; may be repeated.
-    ticket
-        The ticket of runs that name none.
-    ticket_pattern
-        A regular expression that finds the ticket in each file's path: its first group, else the whole match.
     """
     if not paths:
         raise UsageError("name a file or a folder to load, or - for standard input")
     if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
         raise UsageError(f"unknown option {option}: see `fleetwatch ingest --help`")
-    request = loading.IngestRequest(
-        agent=agent,
-        deploy=deploy,
-        tenant=tenant,
-        ticket=ticket,
-        ticket_pattern=ticket_pattern,
-        labels=label_pairs(label or ()),
-    )
+    request = given.request
     with (
         _drained(sources(paths)) as files,
         where.opened(create=True) as access,

@@ -11,9 +11,11 @@ from typing import Annotated, TypeVar
 from cyclopts import App, Group, Parameter
 
 from fleetwatch.config import DEFAULT_DB, Settings, settings_file
+from fleetwatch.ingest.spelling import DateOrder, Decimal
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, label_pairs
 from fleetwatch.operations.access import Local, Remote, local_or_served
+from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.ownership import database_path
 from fleetwatch.operations.service import Service, checked_settings
 
@@ -122,3 +124,32 @@ class Which:
 
 
 EVERYTHING = Which()
+
+
+@Parameter(name="*", group="What the files do not say")
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    agent: str | None = None
+    "The agent of runs that name none."
+    deploy: str | None = None
+    "The deploy of runs and outcomes that name none."
+    tenant: str | None = None
+    "The tenant of runs that name none."
+    label: list[str] = field(default_factory=list)
+    "KEY=VALUE, to filter and group by; may be repeated."
+    ticket: str | None = None
+    "The ticket of runs that name none."
+    ticket_pattern: str | None = None
+    "A regular expression that finds the ticket in each file's path: its first group, else the whole match."
+    date_order: DateOrder | None = None
+    "Whether the day or the month comes first in a date such as 01/02/2026."
+    decimal: Decimal | None = None
+    "Which mark is the decimal one in a number such as 1,234."
+
+    @property
+    def request(self) -> IngestRequest:
+        named = {key: value for key, value in vars(self).items() if key != "label"}
+        return IngestRequest(**named, labels=label_pairs(self.label))
+
+
+NOTHING_GIVEN = Given()

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fleetwatch.cli.options import HERE, START, Where, app
+from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Where, app
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.service import Service
 
@@ -86,7 +86,15 @@ def _temporary_folder() -> Iterator[Path]:
 
 
 @app.command(group=START)
-def serve(*, host: str = "127.0.0.1", port: int = 4318, grpc_port: int | None = None, where: Where = HERE) -> None:
+def serve(
+    *,
+    host: str = "127.0.0.1",
+    port: int = 4318,
+    grpc_port: int | None = None,
+    watch: list[Path] | None = None,
+    given: Given = NOTHING_GIVEN,
+    where: Where = HERE,
+) -> None:
     """Receive OTLP, serve the dashboard and the API, and evaluate the rules.
 
     Parameters
@@ -97,9 +105,19 @@ def serve(*, host: str = "127.0.0.1", port: int = 4318, grpc_port: int | None = 
         The port; by default 4318, and 0 takes a free one.
     grpc_port
         Also take OTLP/gRPC on this port, which is 4317 by convention. It needs the extra `grpc`.
+    watch
+        A file or folder to keep loading as it changes; may be repeated.
     """
     if where.url:
         raise UsageError("serve owns a database: give it --db, not --url")
+    if given != NOTHING_GIVEN and not watch:
+        raise UsageError("--agent, --deploy and the like label the files of --watch; OTLP has attributes for that")
+    request = given.request
+    from fleetwatch.operations.watching import Watcher
     from fleetwatch.server.app import Server
+    from fleetwatch.server.background import Job
 
-    Server(where.path, where.config).serve(host, port, grpc_port=grpc_port)
+    def prepare(service: Service) -> list[Job]:
+        return [Job("watch", 0.5, Watcher(service, watch, request).step)] if watch else []
+
+    Server(where.path, where.config, prepare).serve(host, port, grpc_port=grpc_port)

@@ -67,7 +67,7 @@ def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
     if re.match(r"\[\s*([{\]]|$)|\{[ \t]*\n", first) or _is_spread_out(head):
         yield from _documents("".join(head), text)
     elif not first.startswith("{") and (header := _csv_header(head, columns)):
-        yield from _csv(chain(head, _lines(text)), *header)
+        yield from _csv(chain(head, _lines(text)), *header, columns)
     else:
         yield from _json_lines(chain(head, _lines(text)))
 
@@ -130,8 +130,13 @@ def _encodable(data: object) -> object:
     return _decoder.decode(json.dumps(data, ensure_ascii=False).encode(errors="replace").decode())
 
 
-def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
+def json_lines(stream: IO[bytes], after_line: int) -> Iterator[Record]:
+    """For a part from the middle of a file that is known to be JSON Lines."""
+    return _json_lines(_lines(io.TextIOWrapper(stream, "utf-8-sig", errors="replace")), after_line + 1)
+
+
+def _json_lines(lines: Iterator[str], first: int = 1) -> Iterator[Record]:
+    for number, line in enumerate(lines, first):
         if len(line) > LINE_LIMIT:
             yield Record(number, line[:1000], error=_TOO_LONG)
         elif body := line.strip("\ufeff\x00 \t\n"):
@@ -213,7 +218,7 @@ def _csv_header(head: list[str], columns: Set[str]) -> tuple[int, str] | None:
     return min(found)[1:] if found else None
 
 
-def _csv(lines: Iterator[str], header_line: int, separator: str) -> Iterator[Record]:
+def _csv(lines: Iterator[str], header_line: int, separator: str, columns: Set[str]) -> Iterator[Record]:
     csv.field_size_limit(LINE_LIMIT)
     taken: list[str] = []  # the lines of the row in hand
     again: list[str] = []  # lines that a stray quote swallowed, last first
@@ -227,7 +232,7 @@ def _csv(lines: Iterator[str], header_line: int, separator: str) -> Iterator[Rec
         next(lines)
     header = [cell.strip() for cell in next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))]
     names = [field_name(cell) for cell in header if cell]
-    if doubled := next((name for name in names if names.count(name) > 1), None):
+    if doubled := next((name for name in names if name in columns and names.count(name) > 1), None):
         yield Record(header_line + 1, separator.join(header), error=f"two columns are named `{doubled}`")
         return
     width = max(i for i, cell in enumerate(header) if cell) + 1

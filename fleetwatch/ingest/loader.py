@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest import framing
-from fleetwatch.ingest.parsing import UnknownFormat, parse
+from fleetwatch.ingest.parsing import Bookmark, UnknownFormat, parse
+from fleetwatch.ingest.spelling import Spelling, settled
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.events import Labels
 from fleetwatch.store.events import EventRow
@@ -21,6 +22,7 @@ from fleetwatch.store.store import Store
 _BATCH_CHARS = 16 * 2**20
 _BATCH_EVENTS = 20_000
 _ERRORS_LISTED = 100
+_AS_WRITTEN = Spelling()
 
 
 class Source(NamedTuple):
@@ -28,6 +30,8 @@ class Source(NamedTuple):
     open: Callable[[], AbstractContextManager[IO[bytes]]]
     size: int = 0
     written_at: datetime | None = None
+    records: Callable[[IO[bytes]], Iterator[framing.Record]] = framing.records
+    mark: Bookmark | None = None  # where a part of a file goes on from
 
 
 class Rejection(Struct):
@@ -66,25 +70,29 @@ def sources(paths: Iterable[str]) -> list[Source]:
         elif not os.path.exists(path):
             raise Failure(f"{path}: no such file or folder")
         else:
-            found.extend(map(_file, _walk(Path(path)) if os.path.isdir(path) else [Path(path)]))
+            found.extend(map(file_source, walk(Path(path), _unreadable) if os.path.isdir(path) else [Path(path)]))
     return found
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    def unreadable(error: OSError) -> None:
-        raise Failure(f"{error.filename}: {error.strerror}")
+def _unreadable(error: OSError) -> None:
+    raise Failure(f"{error.filename}: {error.strerror}")
 
+
+def walk(folder: Path, unreadable: Callable[[OSError], None]) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=unreadable):
-        folders[:] = sorted(set(folders) - {".git", ".venv", "node_modules"})
+        folders[:] = sorted(name for name in set(folders) - {".git", ".venv", "node_modules"} if ".duckdb" not in name)
         # Closing a file drops every POSIX lock on it, so the database must never be opened here.
         paths = (Path(parent, name) for name in sorted(names) if ".duckdb" not in name)
         yield from filter(Path.is_file, paths)
 
 
-def _file(path: Path) -> Source:
+def name_of(path: Path) -> str:
+    return str(path).encode(errors="replace").decode()
+
+
+def file_source(path: Path) -> Source:
     stat = path.stat()
-    name = str(path).encode(errors="replace").decode()
-    return Source(name, lambda: path.open("rb"), stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC))
+    return Source(name_of(path), lambda: path.open("rb"), stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC))
 
 
 def load(
@@ -94,6 +102,7 @@ def load(
     labels: Callable[[str], Labels],
     now: datetime,
     advance: Callable[[int], None] = lambda size: None,
+    spelling: Spelling = _AS_WRITTEN,
 ) -> LoadReport:
     """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read."""
     report = LoadReport()
@@ -101,7 +110,7 @@ def load(
     batch: list[EventRow] = []
     chars = good = 0
     for file in files:
-        for row in _rows(file, labels(file.name), now, report, advance):
+        for row in _rows(file, labels(file.name), spelling, now, report, advance):
             batch.append(row)
             chars += len(row.body)
             good += row.error is None
@@ -114,12 +123,13 @@ def load(
 
 
 def _rows(
-    file: Source, labels: Labels, now: datetime, report: LoadReport, advance: Callable[[int], None]
+    file: Source, labels: Labels, spelling: Spelling, now: datetime, report: LoadReport, advance: Callable[[int], None]
 ) -> Iterator[EventRow]:
     done = 0
     try:
         with file.open() as stream:
-            for row in parse(framing.records(stream), file.name, min(file.written_at or now, now), labels):
+            records = settled(file.records(stream), spelling)
+            for row in parse(records, file.name, min(file.written_at or now, now), labels, file.mark):
                 if isinstance(row, framing.Record):
                     report.unfinished.append(file.name)
                     continue

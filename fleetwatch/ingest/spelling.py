@@ -43,8 +43,9 @@ def settled(records: Iterable[Record], spelling: Spelling) -> Iterator[Record]:
             spelling.time(value) if name in TIME_FIELDS else spelling.number(value) if name in NUMBER_FIELDS else value
         )
 
+    is_said = spelling != Spelling()
     for record in records:
-        if isinstance(record.data, dict) and spelling != Spelling():
+        if is_said and isinstance(record.data, dict):
             cells = {key: settle(key, value) for key, value in record.data.items()}
             if cells != record.data:
                 record = record._replace(body=json.dumps(cells, ensure_ascii=False, default=str), data=cells)

@@ -7,13 +7,14 @@ from msgspec import Struct
 
 from fleetwatch.ingest import loader
 from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
 from fleetwatch.operations.service import Service, operation
 
 
 class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Labels for records that have none of their own."""
+    """Labels for records that have none of their own, and how their dates and numbers are written."""
 
     agent: str | None = None
     deploy: str | None = None
@@ -21,12 +22,18 @@ class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     ticket: str | None = None
     ticket_pattern: str | None = None
     labels: dict[str, str] = {}
+    date_order: DateOrder | None = None
+    decimal: Decimal | None = None
 
     def __post_init__(self) -> None:
         try:
             re.compile(self.ticket_pattern or "")
         except re.error as error:
             raise UsageError(f"the ticket pattern is not a regular expression: {error}") from None
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.date_order, self.decimal)
 
     def labels_for(self, path: str) -> Labels:
         ticket = None
@@ -54,7 +61,9 @@ def ingest(
 ) -> LoadReport:
     """Returns when the files' runs can be queried."""
     before = service.store.events.last_batch
-    report = loader.load(service.store, service.settings, files, request.labels_for, service.clock(), advance)
+    report = loader.load(
+        service.store, service.settings, files, request.labels_for, service.clock(), advance, request.spelling
+    )
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
     return report

@@ -1,0 +1,103 @@
+"""Reads what is new in a file that may have grown, been cut short or been written again."""
+
+import io
+import os
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from hashlib import blake2b
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch.ingest import framing
+from fleetwatch.ingest.framing import Record
+from fleetwatch.ingest.loader import Source, file_source
+from fleetwatch.ingest.parsing import Bookmark
+
+_SAMPLE = 2**18  # bytes at each end of what has been read, which show that it is still the same
+_MOST_AT_ONCE = 16 * 2**20
+# Nothing marks a table's last row as whole, so one with no line end waits until its writer is quiet.
+_QUIET_S = 30
+_BINARY_QUIET_S = 1
+
+
+class Place(Struct, frozen=True):
+    """How far a file has been read."""
+
+    inode: int = 0
+    size: int = -1  # with `written_ns`, as it was when nothing was left to read
+    written_ns: int = 0
+    offset: int = 0  # only JSON Lines are read on from the middle
+    lines: int = 0
+    sample: str = ""
+    mark: Bookmark | None = None
+    last_row_waits: bool = False
+
+    def is_current(self, stat: os.stat_result) -> bool:
+        same = (self.inode, self.size, self.written_ns) == (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        return same and not (self.last_row_waits and self.quiet_s >= _QUIET_S)
+
+    @property
+    def quiet_s(self) -> float:
+        return abs(time.time() - self.written_ns / 1e9)
+
+
+def read_on(path: Path, place: Place) -> tuple[Source | None, Place]:
+    """The next part to load, and the place after it, whose bookmark the load fills in."""
+    with path.open("rb") as file:
+        stat = os.fstat(file.fileno())
+        source, done = file_source(path), Place(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        mark = place.mark
+        if mark and not mark.resumable:
+            return source, replace(done, mark=mark)
+        touched = stat.st_size == place.size and stat.st_mtime_ns != place.written_ns
+        if touched or not (mark and mark.format) or _sample(file, place.offset) != place.sample:
+            file.seek(0)
+            if not _is_object(first := file.readline(framing.LINE_LIMIT)):
+                return _whole(file, first, source, done)
+            place, mark = Place(), Bookmark()
+        else:
+            mark = replace(mark)
+        file.seek(place.offset)
+        part = file.read(_MOST_AT_ONCE) + file.readline(framing.LINE_LIMIT + 1)
+        more = file.tell() < stat.st_size
+        last_line = part[part.rfind(b"\n") + 1 :]
+        if not (more or _is_object(last_line)):
+            part = part[: len(part) - len(last_line)]
+        offset = place.offset + len(part)
+        after = replace(done, offset=offset, lines=place.lines + part.count(b"\n"), sample=_sample(file, offset))
+
+    def records(stream: IO[bytes]) -> Iterator[Record]:
+        return framing.json_lines(stream, after_line=place.lines)
+
+    new = source._replace(open=lambda: nullcontext(io.BytesIO(part)), size=len(part), records=records, mark=mark)
+    return new if part else None, replace(after, size=-1 if more else after.size, mark=mark)
+
+
+def _whole(file: IO[bytes], first: bytes, source: Source, done: Place) -> tuple[Source | None, Place]:
+    if b"\x00" in first[:1024] or first.startswith((b"PAR1", b"\x1f\x8b", b"\n")):
+        return (source, done) if done.quiet_s > _BINARY_QUIET_S else (None, replace(done, size=-1))
+    file.seek(max(done.size - 1, 0))
+    if done.quiet_s < _QUIET_S and file.read(1) not in b"\n}]":
+        return source._replace(records=_all_but_the_last), replace(done, last_row_waits=True)
+    return source, done
+
+
+def _all_but_the_last(stream: IO[bytes]) -> Iterator[Record]:
+    return (record for record, _ in pairwise(framing.records(stream)))
+
+
+def _is_object(line: bytes) -> bool:
+    text = line.decode("utf-8-sig", errors="replace").strip()
+    return text.startswith("{") and text.endswith("}") and framing.json_record(0, text).error is None
+
+
+def _sample(file: IO[bytes], offset: int) -> str:
+    file.seek(0)
+    head = file.read(min(offset, _SAMPLE))
+    file.seek(start := max(offset - _SAMPLE, len(head)))
+    return blake2b(head + file.read(offset - start), digest_size=16).hexdigest()

@@ -1,0 +1,120 @@
+"""Keeps loading files as they grow, rotate, change and appear. It polls, so network and container mounts work too."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from fleetwatch import display
+from fleetwatch.ingest import loader
+from fleetwatch.ingest.following import Place, read_on
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations.loading import IngestRequest
+from fleetwatch.operations.service import Service
+from fleetwatch.store.followed import Followed
+
+_BYTES_AT_ONCE = 16 * 2**20
+_FILES_AT_ONCE = 2000
+_SCANNING_SHARE = 0.1  # of the time, for a tree so large that a scan is slow
+_ERRORS_LOGGED = 5
+
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    def __init__(self, service: Service, paths: Sequence[Path], request: IngestRequest) -> None:
+        for path in paths:
+            if not path.absolute().parent.is_dir():
+                raise Failure(f"--watch {path}: no such file or folder, nor one that it could appear in")
+            if not path.exists():
+                log.warning("%s does not exist yet", path)
+        self._service, self._request = service, request
+        self._paths = [path.absolute() for path in paths]
+        self._stored = Followed(service.store.db)
+        self._places = {path: msgspec.json.decode(place, type=Place) for path, place in self._stored.all().items()}
+        self._changed: deque[Path] = deque()
+        self._next_scan = 0.0
+        self._trouble: dict[str, str] = {}
+
+    def step(self) -> bool:
+        """Loads a bounded part of what is new. Returns whether more is waiting."""
+        if not self._changed and time.monotonic() >= self._next_scan:
+            began = time.monotonic()
+            self._scan()
+            self._next_scan = began + (time.monotonic() - began) / _SCANNING_SHARE
+        self._load()
+        if self._trouble and not self._changed:
+            raise Failure("; ".join(f"{path}: {cause}" for path, cause in list(self._trouble.items())[:3]))
+        return bool(self._changed)
+
+    def _scan(self) -> None:
+        self._trouble.clear()
+        moved = {place.inode: place for place in self._places.values()}
+        present = set()
+        for path in self._files():
+            try:
+                stat = path.stat()
+            except OSError:
+                continue
+            present.add(name := loader.name_of(path))
+            place = self._places.get(name)
+            if (not place or place.inode != stat.st_ino) and stat.st_ino in moved:
+                # Rotated. Were the inode only reused, its sample would not match.
+                place = self._places[name] = msgspec.structs.replace(moved[stat.st_ino], size=-1)
+            if not (place and place.is_current(stat)):
+                self._changed.append(path)
+        self._stored.forget(gone := self._places.keys() - present)
+        for name in gone:
+            del self._places[name]
+
+    def _files(self) -> Iterator[Path]:
+        for path in self._paths:
+            if path.is_dir():
+                yield from loader.walk(path, lambda error: self._note(error.filename, error))
+                continue
+            # Its last lines may be in the file that it was rotated to.
+            known = {place.inode for name, place in self._places.items() if Path(name).parent == path.parent}
+            for near in sorted(path.parent.iterdir()) if path.parent.is_dir() else ():
+                rotated = near.name.startswith((f"{path.name}.", f"{path.name}-"))
+                if near.is_file() and (near == path or rotated or near.stat().st_ino in known):
+                    yield near
+
+    def _load(self) -> None:
+        sources: list[loader.Source] = []
+        places: dict[str, Place] = {}
+        unfinished = []
+        while self._changed and len(places) < _FILES_AT_ONCE and sum(s.size for s in sources) < _BYTES_AT_ONCE:
+            name = loader.name_of(path := self._changed.popleft())
+            try:
+                source, places[name] = read_on(path, self._places.get(name) or Place())
+            except FileNotFoundError:
+                continue
+            except OSError as refusal:
+                self._note(name, refusal)
+                continue
+            sources += filter(None, [source])
+            unfinished += [path] if source and places[name].size < 0 else []
+        service, request = self._service, self._request
+        report = loader.load(
+            service.store, service.settings, sources, request.labels_for, service.clock(), spelling=request.spelling
+        )
+        for error in report.errors[:_ERRORS_LOGGED]:
+            log.warning(display.printable(f"{error.file}:{error.line or ''}: {error.cause}"))
+        for name in report.skipped:
+            places[name] = msgspec.structs.replace(places[name], mark=None)
+        for error in report.errors:
+            if error.line is None:  # it could not be read, so it is tried again
+                self._trouble[error.file] = error.cause
+                places.pop(error.file, None)
+        # Only after the commit: a kill in between has the same lines read again, which adds nothing.
+        changed = {name: place for name, place in places.items() if place != self._places.get(name)}
+        self._stored.save({name: msgspec.json.encode(place).decode() for name, place in changed.items()})
+        self._places |= changed
+        self._changed.extend(path for path in unfinished if loader.name_of(path) not in report.skipped)
+
+    def _note(self, name: str, error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            self._trouble[name] = error.strerror or str(error)
