@@ -1,1 +1,186 @@
 """`doctor`."""
+
+import shlex
+import unicodedata
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from fleetwatch import display
+from fleetwatch.cli.options import HERE, LOOK, Json, Where, app
+from fleetwatch.cli.output import one_line, print_json, say
+from fleetwatch.metrics.gaps import Gap
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import doctor as operation
+from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis, DoctorRequest
+
+_WIDTH = 80
+_LISTED, _LISTED_IN_JSON, _MODELS_NAMED = 10, 100, 3
+
+
+@app.command(group=LOOK)
+def doctor(
+    *,
+    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    """Say whether the figures can be trusted: what each source sent, what is missing, and how to close each gap.
+
+    Parameters
+    ----------
+    limit
+        List at most this many of each kind: 10, or with --json 100 rejected lines and pull requests.
+    """
+    most = limit if limit is not None else _LISTED_IN_JSON if json else _LISTED
+    found = where.call(operation.doctor, DoctorRequest(most))
+    if json:
+        return print_json(found)
+    if not (found.sources or found.warnings):
+        return say("No data yet. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`.")
+    _summary(found)
+    _sources(found, most)
+    _costs(found, most)
+    _lists(found)
+    return None
+
+
+def _summary(found: Diagnosis) -> None:
+    verdict = f"{display.counted(found.findings, 'thing')} to look at" if found.findings else "No gap found"
+    fresh = f" · newest data {_age(found.last_event_at, found)}" if found.last_event_at else ""
+    _wrapped(f"{verdict} · {display.counted(found.runs, 'run')}{fresh}")
+    if found.findings:
+        say()
+    for warning in found.warnings:
+        _wrapped(warning, "! ")
+    for problem in found.problems:
+        _wrapped(f"Agent {_cut(problem.agent, 60)} {problem.what}" if problem.agent else problem.what, "! ")
+        _wrapped(problem.fix, "  ")
+    for gap in found.gaps:
+        names = ", ".join(_cut(name, 60) for name in gap.names[:_MODELS_NAMED]) + ", …" * (
+            len(gap.names) > _MODELS_NAMED
+        )
+        _wrapped(f"{display.counted(gap.runs, 'run')} {gap.what}.", "! ")
+        _wrapped(f"{gap.fix} ({names})" if names else gap.fix, "  ")
+        _wrapped(f"See: {_listing(gap)}", "  ")
+    outcomes, lag = found.outcomes, found.fold_lag
+    last = f", the last {_age(outcomes.last_at, found)}" if outcomes.last_at else ""
+    untimed = f"; {outcomes.untimed:,} with no time of their own" if outcomes.untimed else ""
+    behind = f"{display.span(lag.seconds)} behind, {display.counted(lag.records, 'record')} waiting"
+    say()
+    _wrapped(f"{outcomes.count:,}{last}{untimed}" if outcomes.count else "none", "Outcomes  ")
+    _wrapped(behind if lag.records else "up to date", "Figures   ")
+
+
+def _listing(gap: Gap) -> str:
+    """The command that lists a gap's runs, or its page where no flag selects them."""
+    [(key, value)] = gap.query.items()
+    if key in Filters.__struct_fields__:
+        return shlex.join(["fleetwatch", "runs", f"--{key.replace('_', '-')}", value])
+    return f"/runs?{key}={value} in the dashboard"
+
+
+def _sources(found: Diagnosis, most: int) -> None:
+    sources = [
+        (
+            f"{source.format}, {VIA_NAMES[source.via].removeprefix('the ')}",
+            f"{source.events:,}",
+            _age(source.last_event_at, found),
+            display.span(source.lag_s),
+            f"{source.repeats:,}",
+            f"{source.rejected:,}",
+        )
+        for source in found.sources
+    ]
+    _table(("Source", "Events", "Last event", "Lag", "Repeats", "Rejected"), sources, len(sources))
+    agents = [
+        (a.agent or "(no agent)", f"{a.runs:,}", _age(a.last_event_at, found), "quiet" * a.quiet) for a in found.agents
+    ]
+    _table(("Agent", "Runs", "Last event", ""), agents, most)
+
+
+def _costs(found: Diagnosis, most: int) -> None:
+    _table(("Model with no price", "Runs"), [(each.model, f"{each.runs:,}") for each in found.unpriced_models], most)
+    costs = [
+        (
+            check.model or "(no model)",
+            f"{check.runs:,}",
+            display.money(check.reported_cost_usd),
+            display.money(check.priced_cost_usd),
+            check.signed_gap,
+            f"{check.differing_runs:,}",
+        )
+        for check in found.costs
+    ]
+    _table(("Cost by model", "Runs", "Reported", "Priced", "Gap", "Differing"), costs, most)
+
+
+def _lists(found: Diagnosis) -> None:
+    if found.rejected:
+        say("\nRejected lines")
+        for line in found.rejected_lines:
+            place = line.file if line.line is None else f"{line.file}:{line.line}"
+            _wrapped(f"{place}: {one_line(line.cause, 300)}", "- ")
+        _more(found.rejected - len(found.rejected_lines))
+    if found.unmatched:
+        say("\nPull requests that match no ticket")
+        for change in found.unmatched_changes:
+            _wrapped(f"{change.url or ''} ({change.state}) {_cut(change.title or '', 76)}", "- ")
+            _wrapped(change.why, "  ")
+        _more(found.unmatched - len(found.unmatched_changes))
+
+
+def _age(at: datetime | None, found: Diagnosis) -> str:
+    return display.age(at, found.now) if at else display.UNKNOWN
+
+
+def _more(count: int) -> None:
+    if count > 0:
+        say(f"and {count:,} more, which a higher --limit lists")
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> None:
+    """The first column, a name from a trace, gives way to the figures."""
+    if not rows:
+        return
+    lines = [header, *rows[:most]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)][1:]
+    names = [_cut(line[0], max(_WIDTH - sum(widths) - 2 * len(widths), 8)) for line in lines]
+    room = max(map(_cells, names))
+    say()
+    for name, line in zip(names, lines, strict=True):
+        figures = (cell.rjust(width) for cell, width in zip(line[1:], widths, strict=True))
+        say("  ".join((name + " " * (room - _cells(name)), *figures)).rstrip())
+    _more(len(rows) - most)
+
+
+def _cells(text: str) -> int:
+    """How many columns of a terminal it takes."""
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+
+
+def _pieces(text: str, room: int) -> Iterator[str]:
+    while text:
+        fits = text[:room]
+        while _cells(fits) > room:
+            fits = fits[:-1]
+        if fits != text and text[len(fits)] != " " and " " in fits:
+            fits = fits.rpartition(" ")[0]
+        yield fits
+        text = text[len(fits) :].lstrip(" ")
+
+
+def _cut(text: str, room: int) -> str:
+    flat = one_line(text)
+    if _cells(flat) <= room:
+        return flat
+    while _cells(flat) >= room:
+        flat = flat[: min(room, len(flat) - 1)]
+    return f"{flat}…"
+
+
+def _wrapped(text: str, lead: str = "") -> None:
+    for number, piece in enumerate(_pieces(one_line(text), _WIDTH - len(lead))):
+        say((" " * len(lead) if number else lead) + piece)

@@ -38,7 +38,7 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     found = where.call(reading.status, which.filters)
     figures = found.metrics
     if json:
-        fields = {key: getattr(found, key) for key in ("gate", "alerts", "last_event_at", "warnings")}
+        fields = {key: getattr(found, key) for key in ("gate", "alerts", "last_event_at", "warnings", "outcomes")}
         return print_json({**fields, "metrics": figures.flat()})
 
     def value(key: str) -> str:
@@ -47,7 +47,9 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     fresh = f"newest data {display.age(found.last_event_at, found.now)}" if found.last_event_at else "no data yet"
     say(f"{'OPEN' if found.gate.open else 'PAUSED'} · {fresh}")
     alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts]
-    for kind, lines in (("Hold", found.gate.reasons), ("Alert", alerts), ("Note", found.warnings)):
+    stale = found.outcomes.warning  # said beside the figure that it spoils
+    notes = [warning for warning in found.warnings if warning != stale]
+    for kind, lines in (("Hold", found.gate.reasons), ("Alert", alerts), ("Note", notes)):
         shown = lines if len(lines) <= _LISTED else [*lines[: _LISTED - 1], f"and {len(lines) - _LISTED + 1} more"]
         for line in shown:
             say(f"{kind}: {_abridged(one_line(line, len(line)))}")
@@ -81,6 +83,8 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     say()
     for title, text in rows:
         say(f"{title:<25}{text}")
+    if stale:
+        say(f"Note: {stale} See `fleetwatch doctor`.")
     return None
 
 

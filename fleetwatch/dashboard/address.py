@@ -13,11 +13,11 @@ from fleetwatch.model.filters import filters_from
 from fleetwatch.model.times import moment, now
 from fleetwatch.operations.pages import View
 
-FLEET, DEPLOYS, RUNS, SESSION = "./", "deploys", "runs", "session"
+FLEET, DEPLOYS, RUNS, SESSION, DATA = "./", "deploys", "runs", "session", "data"
 
-_REPEATED = ("label", "behind", "lacks")
+_REPEATED = ("label", "behind", "lacks", "gap")
 _PLACE = ("order", "page", "id", "run", "runs_page", "step", "records")  # where on a page, not which runs
-_DRILL_DOWN = ("behind", "lacks", "turns", "cost", "stop_reason")
+_DRILL_DOWN = ("behind", "lacks", "gap", "unpriced", "turns", "cost", "stop_reason")
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class Address:
         for key, value in single:
             if named[key] != value:
                 raise UsageError(f"`{key}` is given twice, and takes one value")
-        turns, cost = named.pop("turns", None), named.pop("cost", None)
+        turns, cost, unpriced = (named.pop(key, None) for key in ("turns", "cost", "unpriced"))
         if "labels" in named:
             raise UsageError("unknown parameter `labels`: write each as `label=KEY=VALUE`")
         filters = filters_from(named, self.all("label"))
-        return View(filters=filters, behind=self.all("behind"), lacks=self.all("lacks"), turns=turns, cost=cost)
+        behind, lacks, gaps = map(self.all, ("behind", "lacks", "gap"))
+        return View(filters=filters, behind=behind, lacks=lacks, gaps=gaps, unpriced=unpriced, turns=turns, cost=cost)
 
     def filters(self) -> "Address":
         return self.without(_PLACE)

@@ -5,8 +5,8 @@ from functools import partial
 
 import streamlit as st
 
-from fleetwatch.dashboard import deploys, filters, fleet, health, runs, session
-from fleetwatch.dashboard.address import DEPLOYS, FLEET, RUNS, SESSION, Address, server_url
+from fleetwatch.dashboard import data, deploys, filters, fleet, health, runs, session
+from fleetwatch.dashboard.address import DATA, DEPLOYS, FLEET, RUNS, SESSION, Address, server_url
 from fleetwatch.dashboard.markup import link, show, tag, with_code
 from fleetwatch.dashboard.parts import notice
 from fleetwatch.dashboard.theme import SCRIPT, STYLE
@@ -19,9 +19,10 @@ _BODIES: dict[str, Callable[[Service, Address], None]] = {
     DEPLOYS: deploys.render,
     RUNS: runs.render,
     SESSION: session.render,
+    DATA: data.render,
 }
 # Listings hold still while they are read.
-_REFRESH_S = {FLEET: 10, DEPLOYS: 30}
+_REFRESH_S = {FLEET: 10, DEPLOYS: 30, DATA: 30}
 
 
 def render(service: Service) -> None:
@@ -43,9 +44,10 @@ def _page(service: Service, path: str) -> None:
 def _body(service: Service, path: str) -> None:
     at = Address.current()
     try:
-        if not pages.has_runs(service):
-            return _first_steps()
-        if path != SESSION:
+        # Records that made no run are just what the Data page is for.
+        if not (pages.has_runs(service) or (path == DATA and pages.has_events(service))):
+            return _first_steps(stored=pages.has_events(service))
+        if path not in (SESSION, DATA):
             filters.render(at, path, pages.choices(service))
         _BODIES[path](service, at)
     except Failure as error:
@@ -56,7 +58,7 @@ def _body(service: Service, path: str) -> None:
     return None
 
 
-def _first_steps() -> None:
+def _first_steps(*, stored: bool) -> None:
     url = server_url()
     ways = {
         "Load Claude Code or Agent SDK logs, or your harness's records:": f"fleetwatch ingest PATH --url {url}",
@@ -64,4 +66,7 @@ def _first_steps() -> None:
         "Or look round a simulated fleet first:": "fleetwatch demo --port 0",
     }
     steps = ((tag("p", what), tag("pre", tag("code.command", command))) for what, command in ways.items())
-    show(tag("div.empty", tag("h2", "No runs yet"), steps, tag("p.dim", "The Fleet page fills in as runs arrive.")))
+    why = (
+        notice("Records have come, but no run yet. ", link(DATA, "See what was read"), kind="warn") if stored else None
+    )
+    show(tag("div.empty", tag("h2", "No runs yet"), why, steps, tag("p.dim", "The pages fill in as runs arrive.")))

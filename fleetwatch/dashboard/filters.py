@@ -11,6 +11,11 @@ from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
 
 _WINDOWS = {"1h": "Last hour", "6h": "Last 6 hours", "24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days"}
+_GAPS = {
+    "cost_compared": "Has a reported and a priced cost",
+    "cost_differs": "Reported and priced cost differ",
+    "no_outcome": "Ticket has no outcome",
+}
 _IN_THE_BAR = ("since", "agent", "deploy", "model")
 _WIDTH = 190
 
@@ -96,6 +101,8 @@ def _chip(at: Address, path: str, key: str, value: str) -> Html:
     named = {
         "behind": f"Behind: {title}",
         "lacks": f"Cannot tell: {title}",
+        "gap": _GAPS.get(value, value),
+        "unpriced": f"No price for: {value}",
         "stop_reason": f"Stop: {_stop_name(value)}",
         "turns": f"Turns: {low} to under {high}" if high else f"Turns: {low} or more",
         "cost": f"Cost: ${low} to under ${high}" if high else f"Cost: ${low} or more",

@@ -5,17 +5,19 @@ from collections.abc import Iterator
 import streamlit as st
 
 from fleetwatch import display
-from fleetwatch.dashboard import charts
-from fleetwatch.dashboard.address import FLEET, RUNS, Address
-from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import BREACHES, bounds, certainty, defined, figure, heading, notice, stop_counts
+from fleetwatch.dashboard import charts, gaps
+from fleetwatch.dashboard.address import DATA, FLEET, NOWHERE, RUNS, Address
+from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
+from fleetwatch.dashboard.parts import BREACHES, bounds, certainty, defined, figure, heading, notice, stop_counts, tile
 from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations import pages
 from fleetwatch.operations.pages import Overview
 from fleetwatch.operations.service import Service
 
 _RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "cache_hit_rate", "denial_rate")
+_STALE = {"stopped": "outcomes have stopped", "never": "no outcome has come"}
 
 
 def render(service: Service, at: Address) -> None:
@@ -23,8 +25,8 @@ def render(service: Service, at: Address) -> None:
     if found is None:
         return show(notice("No run matches these filters. ", link(FLEET, "Show all data")))
     at, figures, timeline = at.filters(), found.figures, found.timeline
-    gaps = list(_gaps(found, at))
-    show(_tiles(figures, at))
+    unseen = list(_gaps(found, at))
+    show(_tiles(figures, found.outcomes, at), _stale_outcomes(found.outcomes))
 
     each = f"per {display.span(timeline.period.total_seconds()).replace('.0 ', ' ')}"
     stops, cache = st.columns([3, 2])
@@ -53,8 +55,9 @@ def render(service: Service, at: Address) -> None:
     with breaches:
         show(heading(defined("Breaches by kind", "budget_breach_rate")), _breaches(figures, at))
 
-    if gaps:
-        show(heading("What these figures cannot see"), tag("ul.gaps", (tag("li", gap) for gap in gaps)))
+    if unseen:
+        title = heading("What these figures cannot see", link(DATA, "Sources and rejected lines"))
+        show(title, tag("ul.gaps", (tag("li", gap) for gap in unseen)))
     show(heading("Every figure", "intervals are 95%"), _every_figure(figures, at))
     return None
 
@@ -63,11 +66,14 @@ def _bracketed(text: str) -> str:
     return f" ({text})" if text else ""
 
 
-def _tile(title: Html, value: Html, *lines: Content, kind: str = "") -> Html:
-    return tag(f"div.tile.{kind}", title, tag("div.value", value), (tag("div.dim", line) for line in lines if line))
+def _stale_outcomes(outcomes: Outcomes) -> Html | None:
+    if not outcomes.warning:
+        return None
+    runs = link(NOWHERE.to(RUNS, **outcomes.query), "Their runs")
+    return notice(outcomes.warning, " ", with_code(outcomes.fix or ""), " ", runs, kind="warn.outcomes")
 
 
-def _tiles(figures: Figures, at: Address) -> Html:
+def _tiles(figures: Figures, outcomes: Outcomes, at: Address) -> Html:
     def of(key: str) -> Html:
         return figure(figures, key, at)
 
@@ -75,17 +81,20 @@ def _tiles(figures: Figures, at: Address) -> Html:
     running = figures.stop_reasons.get("running")
     return tag(
         "div.tiles",
-        _tile(
+        tile(
             defined("Runs", "runs"),
             of("runs"),
             link(at.to(RUNS, stop_reason="running"), f"{running:,} running") if running else None,
         ),
         (
-            _tile(defined(METRICS[key].title, key), of(key), f"n={figures.measures[key].n:,}", bounds(figures, key))
+            tile(defined(METRICS[key].title, key), of(key), f"n={figures.measures[key].n:,}", bounds(figures, key))
             for key in _RATES
         ),
-        _tile(
-            defined("Cost per shipped ticket", cost, "pending_cost_usd", "unattributed_cost_usd"),
+        tile(
+            (
+                defined("Cost per shipped ticket", cost, "pending_cost_usd", "unattributed_cost_usd"),
+                tag("b.warn", " · ", _STALE[outcomes.state]) if outcomes.state in _STALE else None,
+            ),
             joined(of(cost), " ", tag("small.dim", certainty(figures, cost))),
             joined(
                 ("spend ", of("cost_usd")),
@@ -117,44 +126,10 @@ def _breaches(figures: Figures, at: Address) -> Html:
 
 def _gaps(found: Overview, at: Address) -> Iterator[Html]:
     """How much is missing, and what to send to get it."""
-    figures, lacking = found.figures, found.gaps
-    models = ", ".join(found.unpriced_models[:5])
-    priced = f"Set `[prices]` for {models}, then rebuild." if models else "Send `cost_usd`, or token counts."
-    for count, href, what in (
-        (
-            int(figures.measures["unpriced_runs"].value or 0),
-            at.to(RUNS, behind="unpriced_runs"),
-            f"not fully priced, so spend is too low. {priced}",
-        ),
-        (
-            figures.stop_reasons.get("unknown", 0),
-            at.to(RUNS, stop_reason="unknown"),
-            "with no stop reason, left out of the success and stop rates. Send the result record, or `stop_reason`.",
-        ),
-        (
-            lacking["ticket"],
-            at.to(RUNS, ticket=""),
-            "with no ticket. Send `ticket_id`, or load with `--ticket-pattern`.",
-        ),
-        (lacking["deploy"], at.to(RUNS, deploy=""), "with no deploy. Send deploy records, or load with `--deploy`."),
-        (lacking["turns_p50"], at.to(RUNS, lacks="turns_p50"), "with no count of turns. Send `turns`, or model calls."),
-        (
-            lacking["cache_hit_rate"],
-            at.to(RUNS, lacks="cache_hit_rate"),
-            "left out of the cache hit rate. Send `input_tokens` and `cache_read_tokens`.",
-        ),
-        (
-            lacking["denial_rate"],
-            at.to(RUNS, lacks="denial_rate"),
-            "left out of the denial rate. Send `denials`, or tool calls with their `status`.",
-        ),
-    ):
-        if count:
-            yield joined(link(href, display.counted(count, "run")), " ", with_code(what))
+    yield from (gaps.gap(gap, at) for gap in found.gaps)
     if found.rejected:
-        unread = display.counted(found.rejected, "record")
-        yield with_code(f"{unread} in this database could not be read. `fleetwatch ingest` names each, with its cause.")
-    if not figures.measures["shipped_tickets"].value:
+        yield gaps.problem(found.rejected)
+    if not found.figures.measures["shipped_tickets"].value:
         yield with_code("No ticket here has shipped. Only an `outcome` record ships one, never the agent's own word.")
 
 

@@ -5,7 +5,7 @@ import shlex
 import streamlit as st
 
 from fleetwatch import display
-from fleetwatch.dashboard.address import DEPLOYS, FLEET, NOWHERE, RUNS, SESSION, Address, server_url
+from fleetwatch.dashboard.address import DATA, DEPLOYS, FLEET, NOWHERE, RUNS, SESSION, Address, server_url
 from fleetwatch.dashboard.markup import Html, link, show, tag, with_code
 from fleetwatch.dashboard.parts import notice
 from fleetwatch.model.control import Alert, Hold
@@ -14,7 +14,7 @@ from fleetwatch.operations import pages
 from fleetwatch.operations.pages import Health
 from fleetwatch.operations.service import Service
 
-TITLES = {FLEET: "Fleet", DEPLOYS: "Deploys", RUNS: "Runs", SESSION: "Session"}
+TITLES = {FLEET: "Fleet", DEPLOYS: "Deploys", RUNS: "Runs", SESSION: "Session", DATA: "Data"}
 _REFRESH_S = 3
 
 
@@ -49,11 +49,12 @@ def _state(health: Health) -> Html:
         "div.state",
         tag("strong.gate.open", "OPEN") if health.gate.open else tag("strong.gate.paused", "PAUSED"),
         tag(
-            "span.warn" if health.stale else "span",
+            "span.warn.stale" if health.stale else "span",
             fresh,
             " (stale)" if health.stale else None,
             title=display.time(last) if last else None,
         ),
+        tag("strong.warn.behind", "figures behind") if health.behind else None,
         alerts,
         tag("span.dim.clock", f"{health.now:%H:%M:%S} UTC"),
         tag("strong.bad.offline", "Not connected: this page is out of date"),

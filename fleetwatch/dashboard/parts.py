@@ -69,6 +69,10 @@ def notice(*content: Content, kind: str = "") -> Html:
     return tag(f"div.notice.{kind}", *content)
 
 
+def tile(title: Content, value: Content, *lines: Content, kind: str = "") -> Html:
+    return tag(f"div.tile.{kind}", title, tag("div.value", value), (tag("div.dim", line) for line in lines if line))
+
+
 def runs_table(runs: Iterable[Run], at: Address, *, chosen: str | None = None) -> Html:
     """On the Session page, `chosen` is the run that is open, and the others open in its place."""
     words_first = ("Started (UTC)", "Run", "Ticket", "Agent", "Deploy", "Stop", "Breaches")

@@ -1,1 +1,130 @@
 """Whether the figures can be trusted."""
+
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from fleetwatch import display
+from fleetwatch.metrics import gaps, listings, silences, sources
+from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
+from fleetwatch.metrics.silences import Agent, Outcomes
+from fleetwatch.metrics.sources import RejectedLine, Source
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations.service import Lag, Service, operation
+
+VIA_NAMES = {"files": "files", "otlp": "OTLP", "client": "the client"}
+
+_Count = Annotated[int, Meta(ge=0, le=10**12)]
+
+
+class DoctorRequest(Struct, frozen=True):
+    limit: _Count = 100  # of rejected lines, and of unmatched pull requests
+    offset: _Count = 0  # of rejected lines
+
+
+class UnmatchedChange(Struct):
+    url: str | None
+    title: str | None
+    state: str
+    why: str
+
+
+class Problem(Struct):
+    """Something amiss that is not a set of runs with a figure missing."""
+
+    key: str
+    what: str
+    fix: str
+    agent: str | None = None  # from traces, so kept apart from our own words; `what` follows it
+    query: dict[str, str] = {}  # selects its runs on the Runs page
+
+
+class Diagnosis(Struct, kw_only=True):
+    now: datetime
+    runs: int
+    last_event_at: datetime | None
+    warnings: list[str]
+    problems: list[Problem]
+    gaps: list[Gap]
+    sources: list[Source]
+    agents: list[Agent]
+    rejected: int
+    rejected_lines: list[RejectedLine]
+    unpriced_models: list[UnpricedModel]
+    costs: list[CostCheck]
+    outcomes: Outcomes
+    unmatched: int
+    unmatched_changes: list[UnmatchedChange]
+    fold_lag: Lag
+
+    @property
+    def findings(self) -> int:
+        return len(self.warnings) + len(self.problems) + len(self.gaps)
+
+
+@operation
+def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
+    db, everything = service.store.db, service.select(Filters())
+    now = everything.now
+    unmatched: list[UnmatchedChange] = []
+    with db.transaction():  # one moment's view, so that the counts agree with their lists
+        sent = sources.sources(db)
+        found = Diagnosis(
+            now=now,
+            runs=db.value("select count(*) from run_rows"),
+            last_event_at=listings.last_event_at(db, now),
+            warnings=service.warnings(),
+            problems=[],
+            gaps=gaps.gaps(db, everything),
+            sources=sent,
+            agents=silences.agents(db, now, service.settings.silence),
+            rejected=sum(source.rejected for source in sent),
+            rejected_lines=sources.rejected_lines(db, request.limit, request.offset),
+            unpriced_models=gaps.unpriced_models(db, everything),
+            costs=gaps.cost_checks(db, everything),
+            outcomes=silences.outcomes(db, everything),
+            unmatched=len(unmatched),
+            unmatched_changes=unmatched[: request.limit],
+            fold_lag=service.lag(),
+        )
+    # An agent that the gate holds is meant to be silent.
+    held = {hold.scope.get("agent", "") for hold in service.gate.ask({}).holds if set(hold.scope) <= {"agent"}}
+    for agent in found.agents:
+        agent.quiet = agent.quiet and not held & {agent.agent, ""}
+    found.problems = _problems(found)
+    return found
+
+
+def rejected_problem(count: int) -> Problem:
+    return Problem(
+        "rejected",
+        f"{display.counted(count, 'record')} in this database could not be read.",
+        "Mend each line and load its file again, or mend what sends it.",
+    )
+
+
+def _problems(found: Diagnosis) -> list[Problem]:
+    problems, outcomes = [], found.outcomes
+    if outcomes.warning and outcomes.fix:
+        problems.append(Problem("stale_outcomes", outcomes.warning, outcomes.fix))
+    elif found.runs and not outcomes.count:
+        fix = "Send `outcome` records, or load pull requests with `fleetwatch outcomes`."
+        problems.append(Problem("no_outcomes", "No outcome has come, so no ticket has shipped.", fix))
+    for agent in found.agents:
+        if agent.quiet and agent.last_event_at:
+            what = (
+                f"has gone quiet while others run: last heard {display.age(agent.last_event_at, found.now)}, "
+                f"and its longest pause before was {display.span(agent.longest_pause_s or 0)}."
+            )
+            fix = "Check that it runs, and that its exporter or its logs still reach fleetwatch."
+            problems.append(
+                Problem("quiet_agent", what, fix, agent.agent or "(no agent)", {"agent": agent.agent or ""})
+            )
+    if found.rejected:
+        problems.append(rejected_problem(found.rejected))
+    if found.unmatched:
+        what = f"{display.counted(found.unmatched, 'pull request')} matched no ticket, and shipped nothing."
+        fix = "Name the ticket in the branch, title or body, or report the pull request with `run.opened`."
+        problems.append(Problem("unmatched_changes", what, fix))
+    return problems

@@ -7,21 +7,25 @@ from math import ceil
 from msgspec import Struct
 
 from fleetwatch.alerts.rules import active_rules
-from fleetwatch.metrics import METRICS, charts, listings, metric_named
+from fleetwatch.metrics import METRICS, charts, gaps, listings, metric_named, silences
 from fleetwatch.metrics.charts import Bin, Timeline, TurnBar
+from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.control import Alert, GateAnswer
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run, ShownStep
-from fleetwatch.operations import showing
-from fleetwatch.operations.service import Service
+from fleetwatch.operations import doctor, showing
+from fleetwatch.operations.doctor import Diagnosis, DoctorRequest, Problem
+from fleetwatch.operations.service import NOTICEABLE_LAG_S, Service
 from fleetwatch.operations.showing import SourceRecord
 
 RUNS_A_PAGE, DEPLOYS_A_PAGE, STEPS_A_PAGE, RECORDS_A_PAGE, SIBLINGS_A_PAGE = 50, 20, 100, 20, 10
+REJECTED_A_PAGE = 20
 _MOST_CHOICES = 500
 _STEP_CHARS = 1500
 _BAND = re.compile(r"(\d{1,18}(?:\.\d+)?)\.\.(\d{1,18}(?:\.\d+)?)?")
@@ -33,6 +37,8 @@ class View(Struct, frozen=True, kw_only=True):
     filters: Filters = Filters()
     behind: tuple[str, ...] = ()  # metrics that all count the run
     lacks: tuple[str, ...] = ()  # metrics that leave it out, since its source cannot tell
+    gaps: tuple[str, ...] = ()  # sets of runs that the Data page counts
+    unpriced: str | None = None  # a model that the run used and that has no price
     turns: str | None = None  # LOW..HIGH, without HIGH itself; or LOW..
     cost: str | None = None
 
@@ -59,6 +65,7 @@ class Health(Struct):
     last_event_at: datetime | None
     stale: bool  # silent for as long as makes a run lost
     problems: list[str]
+    behind: bool  # the fold lags noticeably
 
 
 class Overview(Struct):
@@ -66,9 +73,9 @@ class Overview(Struct):
     timeline: Timeline
     turns: list[Bin]
     costs: list[Bin]
-    gaps: dict[str, int]  # runs that lack a ticket, a deploy, or what a metric needs
-    unpriced_models: list[str]
-    rejected: int  # records that could not be read, whatever the filters
+    gaps: list[Gap]
+    rejected: Problem | None  # this and the next are of the whole database, whatever the filters
+    outcomes: Outcomes
 
 
 class Deploy(Struct):
@@ -95,11 +102,16 @@ def health(service: Service) -> Health:
     last = listings.last_event_at(service.store.db, now)
     stale = last is not None and now - last > settings.silence
     alerts = service.store.control.firing()
-    return Health(now, service.gate.ask({}), alerts, len(active_rules(settings)), last, stale, problems)
+    behind = bool(problems and service.lag(NOTICEABLE_LAG_S).records)
+    return Health(now, service.gate.ask({}), alerts, len(active_rules(settings)), last, stale, problems, behind)
 
 
 def has_runs(service: Service) -> bool:
     return bool(service.store.db.value("select true from run_rows limit 1"))
+
+
+def has_events(service: Service) -> bool:
+    return service.store.events.last_batch > 0
 
 
 def choices(service: Service) -> dict[str, list[str]]:
@@ -115,13 +127,16 @@ def overview(service: Service, view: View) -> Overview | None:
     if (timeline := charts.timeline(db, selection, through_now=recent)) is None:
         return None
     [figures] = measure(db, selection, METRICS.values(), {}, breakdowns=True)
-    gaps = {"ticket": "ticket_id is null", "deploy": "deploy is null"}
-    gaps |= {key: _lacking(key) for key in ("turns_p50", "cache_hit_rate", "denial_rate")}
-    counts = ", ".join(f"count(case when {test} then 1 end)" for test in gaps.values())
-    [found] = db.rows(f"select {counts} from {selection.sql}", selection.params)
     turns, costs = charts.histogram(db, selection, "turns"), charts.histogram(db, selection, "cost_usd")
-    unpriced, rejected = listings.unpriced_models(db, selection), service.store.events.rejected_count()
-    return Overview(figures, timeline, turns, costs, dict(zip(gaps, found, strict=True)), unpriced, rejected)
+    rejected = doctor.rejected_problem(count) if (count := service.store.events.rejected_count()) else None
+    outcomes = silences.outcomes(db, service.select(Filters()))
+    return Overview(figures, timeline, turns, costs, gaps.gaps(db, selection), rejected, outcomes)
+
+
+def data(service: Service, number: int) -> tuple[Diagnosis, Page]:
+    """With a page of the rejected lines."""
+    page = _page(number, service.store.events.rejected_count(), REJECTED_A_PAGE)
+    return doctor.doctor(service, DoctorRequest(REJECTED_A_PAGE, page.first - 1)), page
 
 
 def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Page]:
@@ -184,8 +199,12 @@ def records(service: Service, run_id: str, number: int) -> tuple[list[SourceReco
 
 def _select(service: Service, view: View) -> Selection:
     selection = service.select(view.filters)
-    for condition in (*(metric_named(key).behind for key in view.behind), *map(_lacking, view.lacks)):
+    for condition in (*(metric_named(key).behind for key in view.behind), *map(gaps.lacking, view.lacks)):
         selection.where(condition)
+    for key in view.gaps:
+        selection.where(gaps.named(key))
+    if view.unpriced is not None:
+        selection.where(f"list_contains(unpriced_models, {selection.bind(view.unpriced)})")
     for name, band in (("turns", view.turns), ("cost", view.cost)):
         if band is not None:
             if not (ends := _BAND.fullmatch(band)):
@@ -193,15 +212,6 @@ def _select(service: Service, view: View) -> Selection:
             high = None if ends[2] is None else float(ends[2])
             charts.within(selection, "turns" if name == "turns" else "cost_usd", float(ends[1]), high)
     return selection
-
-
-def _lacking(key: str) -> str:
-    if (metric := metric_named(key)).rows != "runs":
-        raise UsageError(f"lacks: `{key}` is measured over tickets, not over runs")
-    told = f"({metric.among}) and ({metric.of}) is not null"
-    if key == "cache_hit_rate":
-        told += " or input_tokens + cache_read_tokens = 0"  # it used no tokens, which is not a gap
-    return f"settled and not coalesce({told}, false)"
 
 
 def _page(number: int, total: int, size: int) -> Page:

@@ -7,10 +7,11 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.metrics import METRICS, listings, metric_named
+from fleetwatch.metrics import METRICS, listings, metric_named, silences
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
+from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.control import Alert, GateAnswer
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
@@ -38,6 +39,7 @@ class Status(Struct):
     last_event_at: datetime | None
     metrics: Figures
     warnings: list[str]
+    outcomes: Outcomes  # of the whole fleet, whatever the filters
 
 
 @operation
@@ -72,5 +74,8 @@ def status(service: Service, request: Filters) -> Status:
         models = listings.unpriced_models(service.store.db, service.select(request))
         fix = f"Set [prices] for {', '.join(models[:3])}, then rebuild." if models else "Send their usage or results."
         warnings.append(f"Spend is too low: the cost of {display.counted(unpriced, 'run')} is not fully known. {fix}")
+    outcomes = silences.outcomes(service.store.db, service.select(Filters()))
+    if outcomes.warning:
+        warnings.append(outcomes.warning)
     last = listings.last_event_at(service.store.db, now)
-    return Status(now, service.gate.ask({}), service.store.control.firing(), last, figures, warnings)
+    return Status(now, service.gate.ask({}), service.store.control.firing(), last, figures, warnings, outcomes)

@@ -7,6 +7,8 @@ from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
+from msgspec import Struct
+
 from fleetwatch import display
 from fleetwatch.alerts import rules
 from fleetwatch.alerts.gate import Gate
@@ -20,7 +22,14 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.store.store import Store
 
 _MEMORY_MB = 320
-_NOTICEABLE_LAG_S = 2
+NOTICEABLE_LAG_S = 2
+
+
+class Lag(Struct, frozen=True):
+    """How far the figures are behind what is stored."""
+
+    seconds: float = 0
+    records: int = 0
 
 
 class Service:
@@ -28,6 +37,7 @@ class Service:
         self.settings = settings
         self.clock = clock
         self.store = Store(db, settings.memory_limit_mb or _MEMORY_MB)
+        self.store.events.clock = clock
         self.deriver = Deriver(self.store)
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
@@ -45,17 +55,22 @@ class Service:
             pass
         self.fold()
 
+    def lag(self, noticeable_s: float = 0) -> Lag:
+        spooled, folded = self.store.spool.waiting(), self.deriver.watermark
+        times = [self.store.events.waiting_since(folded), spooled[0].written_ns / 1e9 if spooled else None]
+        if (behind := time.time() - min(filter(None, times), default=inf)) < noticeable_s:
+            return Lag()
+        unfolded = self.store.events.batch_sizes(folded, self.store.events.last_batch)
+        waiting = sum(size for _, size in unfolded) + sum(request.spans for request in spooled)
+        return Lag(round(behind, 3), waiting) if waiting else Lag()
+
     def warnings(self) -> list[str]:
         """What makes the figures less than current."""
         found = list(self.problems.values())
-        spooled, folded = self.store.spool.waiting(), self.deriver.watermark
-        times = [self.store.events.waiting_since(folded), spooled[0].written_ns / 1e9 if spooled else None]
-        if (behind := time.time() - min(filter(None, times), default=inf)) >= _NOTICEABLE_LAG_S:
-            unfolded = self.store.events.batch_sizes(folded, self.store.events.last_batch)
-            waiting = sum(size for _, size in unfolded) + sum(request.spans for request in spooled)
+        if (lag := self.lag(NOTICEABLE_LAG_S)).records:
             found.append(
-                f"The figures and the rules are {display.span(behind)} behind: "
-                f"{display.counted(waiting, 'record')} stored and not yet counted."
+                f"The figures and the rules are {display.span(lag.seconds)} behind: "
+                f"{display.counted(lag.records, 'record')} stored and not yet counted."
             )
         if self.settings.prices and not self.deriver.priced_under(self.settings):
             found.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")

@@ -2,13 +2,15 @@
 
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
-from datetime import datetime
-from typing import NamedTuple
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import datetime, timedelta
+from itertools import count
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from fleetwatch.model import times
 from fleetwatch.model.events import Context, Event, Reading
 from fleetwatch.model.runs import Limits
 from fleetwatch.store.database import Database
@@ -19,6 +21,21 @@ _reading = msgspec.json.Decoder(Reading).decode
 
 LimitHistory = list[tuple[int, dict[str, Limits]]]
 Link = tuple[int, int]  # a scope and a key: scopes that share a key belong together
+Via = Literal["files", "otlp", "client"]
+
+_RECEIVED = ("/v1/traces", "/v1/logs", "/v1/metrics")  # what the receiver gives as an event's source
+_NAMELESS = ("<stdin>", "upload")
+_LIVE = '"live":true'
+VIA = f"""case when source not in {_RECEIVED} then 'files'
+    when contains(context, '{_LIVE}') then 'client' else 'otlp' end"""
+REJECTED = "error is not null and event_id not in (from mended)"
+TALLIES = """(
+    select format, via, sum(repeats)::bigint as repeats, max(last_event_at) as last_event_at,
+        max(received_at) as received_at, arg_max(lag_s, (received_at, rowid)) filter (lag_s is not null) as lag_s
+    from source_tallies group by format, via
+)"""
+_TALLIES_UNSUMMED = 2000
+CLOCK_SKEW = timedelta(minutes=5)
 
 
 class EventRow(NamedTuple):
@@ -41,6 +58,21 @@ class Extent(NamedTuple):
     events: int
 
 
+class _Timed(msgspec.Struct, gc=False):
+    at: datetime | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+
+class _Times(msgspec.Struct, gc=False):
+    """A reading, with nothing decoded but its times."""
+
+    facts: list[_Timed] = []
+
+
+_times = msgspec.json.Decoder(_Times).decode
+
+
 def as_json(value: object) -> str:
     return _encode(value).decode()
 
@@ -48,6 +80,8 @@ def as_json(value: object) -> str:
 class EventLog:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.clock: Callable[[], datetime] = times.now
+        self._tallies = count(1)
         self._appending = threading.Lock()  # batches commit in the order of their numbers
         self.last_batch = db.counter("batch")
         self._recent: deque[tuple[int, float]] = deque([(self.last_batch, time.time())], maxlen=10_000)
@@ -57,7 +91,8 @@ class EventLog:
 
         `dated`: a copy of a row has the same `seen_at`, so only events of that time need to be searched.
         """
-        unique = {row.event_id: row for row in reversed(list(rows))}
+        offered = list(rows)
+        unique = {row.event_id: row for row in reversed(offered)}
         if not unique:
             return 0
         with self._appending:
@@ -65,20 +100,83 @@ class EventLog:
             with self._db.transaction():
                 with self._db.staged("offered", {"event_id": list(unique)}):
                     stored = "select event_id from events" + dated * " where seen_at between $first and $last"
-                    times = [row.seen_at for row in unique.values()]
+                    seen = [row.seen_at for row in unique.values()]
                     known = f"select event_id from offered where event_id::uuid in ({stored})"
-                    for event_id in self._db.column(known, {"first": min(times), "last": max(times)}):
+                    for event_id in self._db.column(known, {"first": min(seen), "last": max(seen)}):
                         del unique[event_id]
                 new = list(reversed(unique.values()))
+                self._tally(offered, new)
+                if not dated:
+                    self._mend(offered)
                 if not new:
                     return 0
                 self._db.insert("events", {**_columns(new), "batch": [batch] * len(new)})
                 self.link(link for row in new for link in row.links)
-                self._db.set_counter("batch", batch)
+                self._count(batch)
                 self._note_limits(batch, limits)
             self._recent.append((batch, time.time()))
             self.last_batch = batch
         return sum(row.error is None for row in new)
+
+    def _count(self, batch: int) -> None:
+        if batch == 1:
+            self._db.set_counter("batch", batch)
+        else:  # half the cost of an upsert, on every commit of the receiver
+            self._db.execute("update counters set value = $batch where name = 'batch'", {"batch": batch})
+
+    def _tally(self, offered: Sequence[EventRow], new: Sequence[EventRow]) -> None:
+        """One statement for each source, in the batch's own commit, so the receiver waits for no second sync."""
+        now = self.clock()
+        kept: dict[tuple[str, Via], list[EventRow]] = defaultdict(list)
+        for row in new:
+            if row.error is None:
+                kept[_source(row)].append(row)
+        for (format, via), total in Counter(_source(row) for row in offered if row.error is None).items():
+            rows = kept[format, via]
+            newest = max((at for at in _own_times(rows, via) if at <= now + CLOCK_SKEW), default=None)
+            self._db.execute(
+                "insert into source_tallies values ($format, $via, $repeats, $newest, $received, $lag)",
+                {
+                    "format": format,
+                    "via": via,
+                    "repeats": total - len(rows),
+                    "newest": newest,
+                    "received": now if rows else None,
+                    "lag": None if newest is None else max((now - newest).total_seconds(), 0),
+                },
+            )
+        if next(self._tallies) % _TALLIES_UNSUMMED == 0:
+            self._db.execute(f"create temp table summed as from {TALLIES}")
+            self._db.execute("delete from source_tallies; insert into source_tallies from summed; drop table summed")
+
+    def _mend(self, offered: Sequence[EventRow]) -> None:
+        """Notes which rejected lines now read properly. Repeats count too: a file may be put back as it was."""
+        # Standard input and nameless uploads are no one file. An OTLP item, which has no time, shares its line.
+        named = [row for row in offered if row.source not in _NAMELESS]
+        if not named:
+            return
+        lines = [row.position for row in named]
+        with self._db.staged("files", {"source": list({row.source for row in named})}):
+            earlier = self._db.rows(
+                """select source, position, context, event_id::varchar, event_id in (from mended) from events
+                where error is not null and source in (from files) and position between $first and $last
+                    and seen_at > $never""",
+                {"first": min(lines), "last": max(lines), "never": times.EARLIEST},
+            )
+        doubtful = {(source, position) for source, position, *_ in earlier}
+        again = [row for row in named if (row.source, row.position) in doubtful]
+        present = {(row.source, row.position, _context(row.context).item): row for row in again}
+        mended, broken = [], []
+        for source, position, context, event_id, was_mended in earlier:
+            if (row := present.get((source, position, _context(context).item))) is None:
+                continue
+            if row.error is None and not was_mended:
+                mended.append(event_id)
+            elif row.error and was_mended and row.event_id == event_id.replace("-", ""):
+                broken.append(event_id)
+        self._db.insert("mended", {"event_id": mended})
+        if broken:
+            self._db.execute("delete from mended where event_id in (select unnest($ids::uuid[]))", {"ids": broken})
 
     def waiting_since(self, after: int) -> float | None:
         """When the first batch after this one came, or else when the database was opened."""
@@ -176,7 +274,20 @@ class EventLog:
             self.link(link for row in rows for link in row.links)
 
     def rejected_count(self) -> int:
-        return int(self._db.value("select count(error) from events"))
+        return int(self._db.value(f"select count(*) from events where {REJECTED}"))
+
+
+def _source(row: EventRow) -> tuple[str, Via]:
+    """As `VIA` tells it."""
+    return row.format, "files" if row.source not in _RECEIVED else "client" if _LIVE in row.context else "otlp"
+
+
+def _own_times(rows: Sequence[EventRow], via: Via) -> Iterable[datetime]:
+    if via != "files":
+        return (row.seen_at for row in rows)
+    # A file's `seen_at` is when it was last written or copied, which says nothing of its records' age.
+    facts = (fact for row in rows if row.reading for fact in _times(row.reading).facts)
+    return filter(None, (fact.ended_at or fact.at or fact.started_at for fact in facts))
 
 
 def _columns(rows: Sequence[EventRow]) -> dict[str, Sequence[object]]:

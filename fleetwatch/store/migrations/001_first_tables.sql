@@ -16,6 +16,20 @@ create table events (
 
 create table limit_history (first_batch bigint not null, limits varchar not null);
 
+-- What the events cannot tell of each format and way in: what was dropped, and when the rest came.
+-- A commit adds a row, since an upsert would cost the receiver a quarter of its rate; rows are summed now and then.
+create table source_tallies (
+    format varchar not null,
+    via varchar not null,
+    repeats bigint not null,
+    last_event_at timestamp,
+    received_at timestamp,
+    lag_s double
+);
+
+-- Rejected events whose line has since been loaded properly.
+create table mended (event_id uuid not null);
+
 create table counters (name varchar primary key, value bigint not null);
 
 -- Ids that a run has lost. A rebuild keeps them, since the events alone do not give them back.

@@ -1,0 +1,164 @@
+"""The Data page: can these numbers be trusted?"""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from fleetwatch import display
+from fleetwatch.dashboard import gaps
+from fleetwatch.dashboard.address import DATA, NOWHERE, RUNS, Address
+from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag
+from fleetwatch.dashboard.parts import heading, notice, pager, tile
+from fleetwatch.operations import pages
+from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis
+from fleetwatch.operations.pages import Page
+from fleetwatch.operations.service import Service
+
+_ROWS = 50
+
+
+def render(service: Service, at: Address) -> None:
+    found, page = pages.data(service, at.number("page") or 1)
+    show(heading("Can these numbers be trusted?", "the whole database, whatever the filters"), _tiles(found))
+    show(_findings(found))
+    show(_sources(found))
+    show(tag("div.beside", tag("div", _agents(found)), tag("div", _costs(found), _unpriced(found))))
+    show(_rejected(found, page, at), _unmatched(found))
+
+
+def _age(at: datetime | None, found: Diagnosis) -> Html:
+    return tag("span", display.age(at, found.now), title=display.time(at)) if at else tag("span.dim", display.UNKNOWN)
+
+
+def _runs(count: int, **query: str) -> Html:
+    return link(NOWHERE.to(RUNS, **query), f"{count:,}") if count else tag("span.dim", "0")
+
+
+def _table(name: str, head: dict[str, str], rows: Iterable[Iterable[Content]]) -> Html:
+    """`head` gives each column's title its class."""
+    cells = ((tag(f"td.{kind}", cell) for kind, cell in zip(head.values(), row, strict=True)) for row in rows)
+    return table(name, (tag(f"th.{kind}", title) for title, kind in head.items()), (tag("tr", row) for row in cells))
+
+
+def _some(shown: int, total: int) -> str | None:
+    return f"{shown:,} of {total:,}; fleetwatch doctor --limit lists more" if total > shown else None
+
+
+def _tiles(found: Diagnosis) -> Html:
+    outcomes, lag = found.outcomes, found.fold_lag
+    waiting = link(NOWHERE.to(RUNS, **outcomes.query), display.counted(outcomes.runs_since, "run"))
+    return tag(
+        "div.tiles",
+        tile("Runs", _runs(found.runs), f"from {display.counted(len(found.sources), 'source')}"),
+        tile(
+            "Newest data",
+            _age(found.last_event_at, found),
+            display.time(found.last_event_at) if found.last_event_at else None,
+        ),
+        tile(
+            "Last outcome",
+            tag(
+                "span.warn" if outcomes.warning else "span", _age(outcomes.last_at, found) if outcomes.count else "none"
+            ),
+            joined(
+                display.counted(outcomes.count, "outcome") if outcomes.count else None,
+                f"{outcomes.untimed:,} with no time" if outcomes.untimed else None,
+                (waiting, " waiting since" if outcomes.last_at else " waiting") if outcomes.runs_since else None,
+                between=" · ",
+            ),
+        ),
+        tile(
+            "Figures and rules",
+            f"{display.span(lag.seconds)} behind" if lag.records else "up to date",
+            f"{display.counted(lag.records, 'record')} not yet counted" if lag.records else "no record is waiting",
+        ),
+    )
+
+
+def _findings(found: Diagnosis) -> Html:
+    items = [*map(gaps.problem, found.problems), *(gaps.gap(gap, NOWHERE) for gap in found.gaps)]
+    if items:
+        return joined(heading("Gaps, and how to close them"), tag("ul.gaps", (tag("li", item) for item in items)))
+    if found.warnings or not found.runs:  # the first line of the page says what is amiss
+        return joined()
+    return notice(
+        "No gap found: every record was read, and every run has its ticket, deploy, stop and cost.", kind="good"
+    )
+
+
+def _sources(found: Diagnosis) -> Html:
+    numbers = ("Events", "Last event", "Last received", "Lag", "Repeats dropped", "Rejected")
+    rows = (
+        (
+            source.format,
+            VIA_NAMES[source.via],
+            f"{source.events:,}",
+            _age(source.last_event_at, found),
+            _age(source.received_at, found),
+            display.span(source.lag_s),
+            f"{source.repeats:,}",
+            tag("b.bad", f"{source.rejected:,}") if source.rejected else "0",
+        )
+        for source in found.sources
+    )
+    return joined(
+        heading("Sources", "lag is the age of the newest record when it was stored", "a repeat changes no figure"),
+        _table("sources", {"Format": "name", "Came by": ""} | dict.fromkeys(numbers, "number"), rows),
+    )
+
+
+def _agents(found: Diagnosis) -> Html | None:
+    rows = [
+        (
+            (tag("b.warn", "quiet ") if agent.quiet else None, agent.agent or "(no agent)"),
+            _runs(agent.runs, agent=agent.agent or ""),
+            _age(agent.last_event_at, found),
+            display.span(agent.longest_pause_s),
+        )
+        for agent in found.agents[:_ROWS]
+    ]
+    head = {"Agent": "name"} | dict.fromkeys(("Runs", "Last event", "Longest pause"), "number")
+    return (
+        joined(heading("Agents", _some(len(rows), len(found.agents))), _table("agents", head, rows)) if rows else None
+    )
+
+
+def _costs(found: Diagnosis) -> Html | None:
+    rows = [
+        (
+            check.model or "(no model)",
+            _runs(check.runs, model=check.model or "", gap="cost_compared"),
+            display.money(check.reported_cost_usd),
+            display.money(check.priced_cost_usd),
+            tag("b.warn", check.signed_gap) if check.flagged else check.signed_gap,
+            _runs(check.differing_runs, model=check.model or "", gap="cost_differs"),
+        )
+        for check in found.costs[:_ROWS]
+    ]
+    head = {"Model": "name"} | dict.fromkeys(("Runs", "Reported", "Priced", "Gap", "Runs that differ"), "number")
+    unchecked = tag("p.dim", "No settled run has both its source's cost and priced tokens, so neither is checked.")
+    title = heading("Reported against priced cost", _some(len(rows), len(found.costs)))
+    return joined(title, _table("costs", head, rows) if rows else unchecked) if found.runs else None
+
+
+def _unpriced(found: Diagnosis) -> Html | None:
+    rows = [(each.model, _runs(each.runs, unpriced=each.model)) for each in found.unpriced_models[:_ROWS]]
+    title = heading("Models with no price", _some(len(rows), len(found.unpriced_models)))
+    return joined(title, _table("unpriced", {"Model": "name", "Runs": "number"}, rows)) if rows else None
+
+
+def _rejected(found: Diagnosis, page: Page, at: Address) -> Html | None:
+    rows = [
+        (line.file, None if line.line is None else str(line.line), line.format, tag("div.clamped", line.cause))
+        for line in found.rejected_lines
+    ]
+    head = {"File or route": "prose.place", "Line": "number", "Format": "", "Cause": "prose"}
+    title = heading("Rejected lines", pager(page, "line", at, DATA), "the latest load first")
+    return joined(title, _table("rejected", head, rows)) if rows else None
+
+
+def _unmatched(found: Diagnosis) -> Html | None:
+    # An address from a file is shown and not linked: it could lead anywhere.
+    rows = [(change.url, change.title, change.state, change.why) for change in found.unmatched_changes]
+    head = {"Pull request": "prose.place", "Title": "name", "State": "", "Why": "prose"}
+    title = heading("Pull requests that match no ticket", _some(len(rows), found.unmatched))
+    return joined(title, _table("unmatched", head, rows)) if rows else None

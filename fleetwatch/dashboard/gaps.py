@@ -1,0 +1,24 @@
+"""Gaps in the data and their advice, as the Fleet and Data pages both list them."""
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import NOWHERE, RUNS, Address
+from fleetwatch.dashboard.markup import Html, joined, link, tag, with_code
+from fleetwatch.metrics.gaps import Gap
+from fleetwatch.operations.doctor import Problem
+
+_NAMED = 5
+
+
+def gap(found: Gap, at: Address) -> Html:
+    names = joined(*found.names[:_NAMED], "…" if found.names[_NAMED:] else None, between=", ")
+    return joined(
+        link(at.to(RUNS, **found.query), display.counted(found.runs, "run")),
+        f" {found.what}. ",
+        with_code(found.fix),
+        tag("span.dim", " (", names, ")") if names else None,
+    )
+
+
+def problem(found: Problem) -> Html:
+    agent = found.agent and link(NOWHERE.to(RUNS, **found.query), found.agent)
+    return joined(agent and ("Agent ", agent), found.what, with_code(found.fix), between=" ")

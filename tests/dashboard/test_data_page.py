@@ -1,0 +1,44 @@
+"""The Data page in Chromium, and the Fleet page's warnings about its data."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from playwright.sync_api import expect
+
+from harness import command, jsonl, serving
+
+
+def test_the_data_page_names_each_gap_and_opens_onto_its_runs(page, visit, hostile):
+    visit("/?agent=coder")
+    page.get_by_role("link", name="Data", exact=True).click()
+    expect(page.locator(".sources")).to_contain_text("claude-transcript")
+    expect(page.locator(".rejected tbody tr")).to_have_text(re.compile(r"<stdin>1records.*turns"))
+    for part in (".gaps", ".agents", ".unpriced"):
+        expect(page.locator(part)).to_contain_text(hostile)
+    assert page.locator("img, #planted, a[href^='/planted'], .katex").count() == 0
+    page.locator(".unpriced a").click()
+    expect(page.locator("table.runs tbody tr")).to_have_count(1)
+    page.go_back()
+    page.locator(".gaps li", has_text="2 runs with no deploy").get_by_role("link").click()
+    expect(page.locator("table.runs tbody tr")).to_have_count(2)  # of every agent, as the page counted them
+
+
+def test_a_stale_feed_is_said_beside_the_cost_until_outcomes_come(page, tmp_path):
+    def ago(hours):
+        return (datetime.now(UTC) - timedelta(hours=hours)).isoformat()
+
+    def load(*records):
+        command("ingest", "-", "--url", server.url, cwd=tmp_path, stdin=jsonl(records).decode())
+
+    run = {"stop_reason": "completed", "cost_usd": 1}
+    with serving("serve", cwd=tmp_path) as server:
+        runs = (run | {"run_id": f"r{h}", "ticket_id": f"T{h}", "started_at": ago(h)} for h in range(200))
+        load(*runs, {"ticket_id": "T199", "status": "shipped", "at": ago(198.5)})
+        page.goto(server.url)
+        expect(page.locator(".tile.wide")).to_contain_text(re.compile(r"outcomes have stopped.*\$200\.00"))
+        page.locator(".outcomes").get_by_role("link").click()
+        expect(page.locator(".heading .pager").first).to_contain_text("of 199 runs")
+        load({"ticket_id": "T1", "status": "shipped", "at": ago(0.5)})
+        page.go_back()
+        expect(page.locator(".tile.wide")).to_contain_text("$100.00")
+        expect(page.get_by_text("outcomes have stopped")).to_have_count(0)
