@@ -191,6 +191,80 @@ def test_a_trace_with_no_model_call_is_no_run(fleet):
     assert fleet.runs() == []
 
 
+@pytest.mark.parametrize(
+    ("name", "reason", "turns"),
+    [
+        ("openai-agents-guardrail", "blocked", None),
+        ("openai-agents-unknown-tool", "error", 1),
+        ("openai-agents-timeout-in-tool", "interrupted", 2),
+        ("openai-agents-timeout-in-model", "interrupted", 1),
+        ("pydantic-ai-timeout-in-model", "interrupted", 1),
+        ("strands-structured-output", "completed", 2),
+    ],
+)
+def test_endings_under_a_root_that_says_ok(fleet, name, reason, turns):
+    """Recorded from the real frameworks against a simulated model."""
+    fleet.load(FIXTURES / "endings" / f"{name}.pb")
+    assert (fleet.run().stop_reason, fleet.run().turns) == (reason, turns)
+
+
+def test_langgraph_s_prebuilt_agent_apologises_at_its_limit(fleet):
+    answer = '{"messages": [{"type": "ai", "data": {"content": "Sorry, need more steps to process this request."}}]}'
+    graph = {"openinference.span.kind": "CHAIN", "output.value": answer}
+    root = span("g", "", 0, 3, graph, library="openinference.instrumentation.langchain")
+    fleet.load(request(root, chat("c", "g", 1, finish="tool_calls")))
+    assert fleet.run().stop_reason == "max_turns"
+
+
+def test_tickets_stay_apart_under_a_root_that_has_not_come(fleet):
+    work = [agent("a", "loop", 3, 6, {"ticket.id": "T-1"}), chat("c1", "a", 4)]
+    loose = [chat(f"c{n}", "loop", n * 10, {"ticket.id": f"T-{n}"}) for n in (2, 3)]
+    fleet.load(request(chat("route", "loop", 0, {"ticket.id": "T-0"}), *work, *loose, tool("t", "loop", 32, 33)))
+    assert [(run.ticket_id, run.stop_reason, run.tool_calls) for run in fleet.runs()] == [
+        ("T-0", "lost", None),
+        ("T-1", "completed", 0),
+        ("T-2", "lost", None),
+        ("T-3", "lost", 1),
+    ]
+
+
+def test_an_app_s_own_call_in_a_declared_run_is_no_turn_of_its_agent(fleet):
+    work = [agent("a", "", 0, 3), chat("c1", "a", 1), chat("summary", "", 4, trace="t2", input=7)]
+    fleet.load(request(*work, resource={"fleetwatch.run.id": "r1"}))
+    assert (fleet.run().turns, fleet.run().input_tokens) == (1, 107)
+
+
+def test_a_workflow_around_declared_runs_is_no_run_itself(fleet):
+    fleet.load(request(agent("batch", "", 0, 9), chat("c", "batch", 1, {"fleetwatch.run.id": "r1"})))
+    assert fleet.run().run_id == "r1"
+
+
+def test_a_subagent_whose_own_span_never_came(fleet):
+    main = [agent("a", "", 0, 9), chat("c1", "a", 0, finish="tool_calls"), tool("ask", "a", 2, 6), chat("c3", "a", 7)]
+    fleet.load(request(*main, chat("c2", "dropped", 3)))
+    assert brief(fleet) == [("completed", 2, 1)]
+
+
+def test_half_a_character_in_a_tool_s_arguments(fleet):
+    edit = {"gen_ai.tool.name": "Edit", "gen_ai.tool.call.arguments": r'{"file_path": "a\ud83d"}'}
+    assert fleet.load(request(agent("a", "", 0, 5), span("t", "a", 0, 1, edit), chat("c", "a", 2))).rejected == 0
+    assert fleet.run().tool_calls == 1
+
+
+def test_a_span_that_a_dialect_fails_on_costs_no_other(fleet, monkeypatch):
+    monkeypatch.setattr("fleetwatch.ingest.otlp.dialects.common.tool", lambda *_: 1 / 0)
+    [error] = fleet.load(request(agent("a", "", 0, 5), tool("t", "a", 0, 1), chat("c", "a", 2))).errors
+    assert ("division by zero" in error.cause, fleet.run().turns) == (True, 1)
+
+
+def test_a_wrapped_command_s_own_json_states_nothing(fleet):
+    run = [{"key": "fleetwatch.run.id", "value": {"stringValue": "r1"}}]
+    lines = ['{"type": "run"}', '{"status": "shipped", "ticket_id": "T-1"}', '{"turns": 99, "cost_usd": 50}']
+    logs = [{"eventName": "fleetwatch.record", "attributes": run, "body": {"stringValue": line}} for line in lines]
+    fleet.load([{"resourceLogs": [{"scopeLogs": [{"logRecords": logs}]}]}], [{"run_id": "r1", "ticket_id": "T-1"}])
+    assert (fleet.run().turns, fleet.metrics()["shipped_tickets"]) == (None, 0)
+
+
 def recordings():
     claude = [[*telemetry(f), *streams(f), *transcripts(f)] for f in sorted((FIXTURES / "claude").iterdir())]
     frameworks = [sorted(folder.glob("traces*")) for folder in sorted((FIXTURES / "otel").glob("*/*"))]

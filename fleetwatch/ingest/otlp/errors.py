@@ -14,7 +14,7 @@ _MEANINGS: dict[StopReason, str] = {
     "max_tokens": rf"{_TOKEN_BUDGET}|MaxTokensReached|ContextWindow|context_length_exceeded|prompt is too long",
     "blocked": r"Guardrail ?Tripwire",
     "refusal": r"ContentFilter|ModelRefusal",
-    "interrupted": r"CancelledError|KeyboardInterrupt|AbortError|GraphInterrupt",
+    "interrupted": r"CancelledError|KeyboardInterrupt|AbortError|GraphInterrupt|span cancelled",
 }
 
 

@@ -26,25 +26,35 @@ def rows(items: Iterable[Item | Unreadable], source: str, line: int, given: Labe
     context = Context(given=given)
     salt = _encode(given)
     for item in items:
-        format, at = spans.FORMAT, EARLIEST
-        reading: Reading | str
-        if isinstance(item, Unreadable):
-            body, reading = item.text.encode(), item.cause
-        elif fault := item.fault:
-            body, reading = _encode(item), f"{item.otlp} {item.name[:80]!r}: {fault}"
-        elif item.otlp == "log" and FORWARDED in (item.name, item.attributes.get("event.name")):
-            yield _forwarded(item, source)
-            continue
-        elif claude_code.is_own(item.scope, item.name):
-            format, at, body, reading = claude_code.FORMAT, time(item.end), _encode(item), claude_code.read_item(item)
-        else:
-            at, body, reading = time(item.end or item.start), _encode(item), spans.read_item(item)
-        event_id = blake2b(salt + body, digest_size=16).hexdigest()
-        row = EventRow(event_id, 0, format.name, source, line, at, "", None, None, body.decode())
-        yield filed(row, reading, context)
+        try:
+            row = _row(item, source, line, context, salt)
+        except Exception as error:  # a fault of ours must cost no other item, nor block the spool
+            body = item.text if isinstance(item, Unreadable) else _encode(item).decode()
+            row = EventRow(digest(salt, body), 0, spans.FORMAT.name, source, line, EARLIEST, "", None, None, body)
+            row = filed(row, f"it could not be read: {error!r}"[:300], context)
+        if row:
+            yield row
 
 
-def _forwarded(item: Item, source: str) -> EventRow:
+def _row(item: Item | Unreadable, source: str, line: int, context: Context, salt: bytes) -> EventRow | None:
+    format, at = spans.FORMAT, EARLIEST
+    reading: Reading | str
+    if isinstance(item, Unreadable):
+        body, reading = item.text.encode(), item.cause
+    elif fault := item.fault:
+        body, reading = _encode(item), f"{item.otlp} {item.name[:80]!r}: {fault}"
+    elif item.otlp == "log" and FORWARDED in (item.name, item.attributes.get("event.name")):
+        return _forwarded(item, source)
+    elif claude_code.is_own(item.scope, item.name):
+        format, at, body, reading = claude_code.FORMAT, time(item.end), _encode(item), claude_code.read_item(item)
+    else:
+        at, body, reading = time(item.end or item.start), _encode(item), spans.read_item(item)
+    event_id = blake2b(salt + body, digest_size=16).hexdigest()
+    row = EventRow(event_id, 0, format.name, source, line, at, "", None, None, body.decode())
+    return filed(row, reading, context)
+
+
+def _forwarded(item: Item, source: str) -> EventRow | None:
     about = reading_of(item, [])
     stream, number = text(item.attributes, "fleetwatch.stream"), count(item.attributes, "fleetwatch.sequence")
     record: Record = json_record(item.end // 1000 if number is None else number, as_text(item.value))
@@ -54,5 +64,7 @@ def _forwarded(item: Item, source: str) -> EventRow:
     identity = digest(record.body, as_json(context), record.line, item.end)
     context = replace(context, key=identity[:16])
     format, reading = read_record(record, FORMATS["claude-stream" if about.run else "records"], context)
+    if about.run and format.name == "records" and isinstance(record.data, dict) and "type" not in record.data:
+        return None  # a wrapped command's own log line, which only shares a key with our records
     row = EventRow(identity, 0, format.name, source, record.line, time(item.end), "", None, None, record.body)
     return filed(row, reading, context)

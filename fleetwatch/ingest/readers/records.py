@@ -1,9 +1,10 @@
 """Our own records, for any harness: runs, steps, markers, outcomes and deploys. See docs/records.md."""
 
-import json
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeVar, get_args
+
+import msgspec
 
 from fleetwatch.ingest.readers import values
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
@@ -105,7 +106,7 @@ def _has_value(value: object) -> bool:
 
 
 def _mapping(value: object) -> Json:
-    parsed = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+    parsed = msgspec.json.decode(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
     if not isinstance(parsed, dict):
         raise ValueError("an object of names and values")
     return parsed

@@ -12,6 +12,8 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
+import msgspec
+
 from fleetwatch.ingest.readers.format import MOST_TOKENS
 from fleetwatch.model import times
 
@@ -126,7 +128,7 @@ def names(value: object) -> list[str]:
     """A list, or a cell that holds one as JSON or with `;`, `|` or `,` between its items."""
     if isinstance(value, str):
         try:
-            value = json.loads(value) if value.lstrip().startswith('["') else value
+            value = msgspec.json.decode(value) if value.lstrip().startswith('["') else value
         except ValueError:
             raise ValueError("a list") from None
     if isinstance(value, str):

@@ -15,7 +15,7 @@ def finish_of(call: ModelCall | None) -> StopReason:
 def ending(
     top: Node | None, agents: list[Node], last: tuple[ModelCall, Node] | None, failure: Node | None, *, goes_on: bool
 ) -> Ending:
-    """`top` ends the run. `failure` is a call that failed after the last turn; `goes_on`, a tool ran after it."""
+    """`top` ends the run. `failure` is a failed span that nothing follows; `goes_on`, a tool ran last."""
     inner = max((node for node in agents if node is not top), key=lambda node: node.end, default=None)
     if inner and last and inner.end < last[1].start:
         inner = None
@@ -27,6 +27,8 @@ def ending(
         return Ending(told.stop, told.detail, breach=told.breach)
     if top is None:
         return Ending(detail=failure.span.detail if failure else None)
+    if failure and failure.span.role == "tool" and failure.span.stop == "error":
+        return Ending(detail=failure.span.detail, if_silent="unknown")  # an agent goes on after one, unless stopped
     if failure:
         return Ending(failure.span.stop or "error", failure.span.detail, inferred=True)
     call, node = last or (ModelCall(), None)

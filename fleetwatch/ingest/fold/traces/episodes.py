@@ -11,7 +11,7 @@ from fleetwatch.ingest.fold.merging import Merged
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.ingest.fold.traces.calls import Call, calls
 from fleetwatch.ingest.fold.traces.endings import ending, finish_of
-from fleetwatch.ingest.fold.traces.places import Place, places
+from fleetwatch.ingest.fold.traces.places import Place, marks, places
 from fleetwatch.ingest.fold.traces.tree import SLACK, Node, nodes
 from fleetwatch.model.events import Marker, ModelCall, Prompt, Result, ToolCall
 
@@ -35,12 +35,16 @@ def episodes(seen: list[Seen], records: list[Seen]) -> list[Episode]:
     placed = places(ordered)
     answered, failed = calls(ordered)
     groups: dict[Hashable, _Group] = defaultdict(_Group)
+    tickets = _tickets_in_hand([node for node in ordered if not (placed[node].agent or placed[node].holder)])
 
     def group_of(node: Node) -> _Group:
         place, session = placed[node], node.seen[0].session
         top = place.agent or place.holder
         lone = top is None and _is_parentless(node)
-        group = groups[top or (((session, node.run) if session or node.run else node) if lone else _trace(node))]
+        if lone:
+            group = groups[(session, node.run) if session or node.run else node]
+        else:
+            group = groups[top or (node.span.trace, node.run, tickets.get(node))]
         group.top, group.lone = top, lone
         return group
 
@@ -55,8 +59,16 @@ def episodes(seen: list[Seen], records: list[Seen]) -> list[Episode]:
     return [SpanEpisode(part, placed) for group in _runs(list(groups.values())) for part in _conversations(group)]
 
 
-def _trace(node: Node) -> Hashable:
-    return "trace", node.span.trace, node.run
+def _tickets_in_hand(unheld: list[Node]) -> dict[Node, str | None]:
+    """Spans with no run around them are of the ticket that their trace named last, or else names first."""
+    unheld.sort(key=lambda node: node.start)
+    in_hand = {node.span.trace: ticket for node in reversed(unheld) if (ticket := marks(node)[0])}
+    found = {}
+    for node in unheld if in_hand else ():
+        if ticket := marks(node)[0]:
+            in_hand[node.span.trace] = ticket
+        found[node] = in_hand.get(node.span.trace)
+    return found
 
 
 def _is_parentless(node: Node) -> bool:
@@ -70,14 +82,16 @@ def _standing(node: Node, place: Place) -> tuple[bool, ...]:
 
 def _runs(groups: list[_Group]) -> Iterator[_Group]:
     """An app's own calls beside an agent, such as a classifier's, add to that agent's spend and are no run."""
-    hosts: dict[Node, list[_Group]] = defaultdict(list)
+    hosts: dict[Node | str | None, list[_Group]] = defaultdict(list)
     for group in groups:
         if group.top and group.top.span.role == "agent":
-            for above in group.top.ancestors:
+            for above in (*group.top.ancestors, *filter(None, [group.top.run])):
                 hosts[above].append(group)
     kept = []
     for group in groups:
-        if group.top and (near := hosts.get(group.top)):
+        # A declared run's own span may never be sent.
+        declared = next((home.run for _, home in group.calls if home.rooted and not group.top), None)
+        if near := hosts.get(group.top or declared):
             for call, home in group.calls:
                 min(near, key=lambda host: abs((host.top or home).start - home.start)).asides.append((call, home))
         elif _is_run(group):
@@ -90,6 +104,8 @@ def _is_run(group: _Group) -> bool:
         return True
     if any(node.run for node in group.nodes if node.span.role == "tool"):
         return True
+    if any(child.run != node.run for node in group.nodes for child in node.children):
+        return False  # it only wraps declared runs
     # OpenInference gives any chain, such as a prompt template, the same kind as a graph.
     return bool(group.top and group.top.span.role == "agent" and not group.top.span.library.endswith("langchain"))
 
@@ -141,7 +157,9 @@ class SpanEpisode(Episode):
 
         last = turns[-1] if turns else None
         since = last[1].end if last else self.span[0]
-        failures = [n for n in group.failed if n.end > since and not placed[n].subagent]
+        final = max(since, max(node.start for node in own))
+        plumbing = (n for n in group.nodes if n.span.failed and n.span.role in ("step", "tool") and n.end >= final)
+        failures = [n for n in (*plumbing, *group.failed) if n.end > since and not placed[n].subagent]
         goes_on = bool(last) and any(not t.subagent and t.at and t.at >= since for t, _ in self.tools)
         if top and last and last[1].end > top.end + SLACK:
             top = None  # it only set the work going

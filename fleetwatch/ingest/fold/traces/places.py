@@ -26,7 +26,7 @@ def places(ordered: list[Node]) -> dict[Node, Place]:
         span, parent = node.span, node.parent
         place = found[parent] if parent and parent.run == node.run else _OUTSIDE
         # A subagent starts after a call of its caller's has ended, and so has been sent.
-        led = first_loose.get((span.trace, node.run), LATEST) < node.start
+        led = first_loose.get((span.trace, node.run, marks(node)[0]), LATEST) < node.start
         if parent and parent.span.role == "tool" and (place.agent or led):
             place = place._replace(subagent=place.subagent or (parent.span.tool or ToolCall()).name)
         if span.role in ("agent", "member"):
@@ -57,8 +57,9 @@ def _call_times(ordered: list[Node]) -> tuple[dict[Hashable, datetime], dict[Nod
         if around:
             last_call[around] = max(node.start, last_call.get(around, EARLIEST))
         elif node.span.parent and not node.span.from_provider:
-            trace = node.span.trace, node.run
-            first_loose[trace] = min(node.start, first_loose.get(trace, LATEST))
+            for ticket in (marks(node)[0], None):  # an agent that names another ticket is nobody's subagent
+                trace = node.span.trace, node.run, ticket
+                first_loose[trace] = min(node.start, first_loose.get(trace, LATEST))
     return first_loose, last_call
 
 

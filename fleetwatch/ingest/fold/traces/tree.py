@@ -33,8 +33,9 @@ class Node:
             yield node
             node = node.parent
 
-    def holds(self, other: "Node") -> bool:
-        return self.start - SLACK <= other.start and other.end <= self.end + SLACK
+    def holds(self, other: "Node", *, exactly: bool = False) -> bool:
+        slack = timedelta() if exactly else SLACK
+        return self.start - slack <= other.start and other.end <= self.end + slack
 
 
 def nodes(seen: list[Seen], records: list[Seen]) -> list[Node]:
@@ -92,10 +93,11 @@ def _cut_cycles(everyone: list[Node]) -> None:
 
 
 def _adopt(orphans: list[Node], tops: list[Node], records: list[Seen]) -> None:
-    """A span whose parent is missing goes under the agent, or else the root or the run, that was open at its time."""
+    """A span whose parent is missing goes under the innermost tool, agent, root or run that was open at its time."""
     hosts: dict[str, list[Node]] = defaultdict(list)
-    for node in _downwards([top for top in tops if top.rooted]):
-        if node.parent is None or node.span.role == "agent":
+    depth = {node: place for place, node in enumerate(_downwards([top for top in tops if top.rooted]))}
+    for node in depth:
+        if node.parent is None or node.span.role in ("agent", "member", "tool"):
             hosts[node.span.trace].append(node)
     begun: dict[str, dict[str | None, datetime]] = defaultdict(dict)
     for item in records:
@@ -103,8 +105,12 @@ def _adopt(orphans: list[Node], tops: list[Node], records: list[Seen]) -> None:
             began = getattr(item.fact, "started_at", None) or item.event.seen_at
             begun[trace][item.event.context.run] = min(began, begun[trace].get(item.event.context.run, began))
     for orphan in orphans:
-        around = [host for host in hosts.get(orphan.span.trace, ()) if host.holds(orphan)]
-        if host := max(around, key=lambda host: (host.start <= orphan.start, host.start), default=None):
+        around = [
+            host for host in hosts.get(orphan.span.trace, ()) if host.holds(orphan, exactly=host.span.role == "tool")
+        ]
+        if host := max(
+            around, key=lambda host: (host.holds(orphan, exactly=True), host.start, depth[host]), default=None
+        ):
             orphan.parent = host
             host.children.append(orphan)
         else:

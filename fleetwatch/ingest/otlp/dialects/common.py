@@ -6,6 +6,9 @@ from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.records import edited_file
 from fleetwatch.model.events import ToolCall, Usage
 
+# Cancelling a task is no error to OpenTelemetry: the call's span just ends, with nothing of a response.
+CANCELLED: Json = {"role": "model", "failed": True, "stop": "interrupted", "detail": "a model call was cancelled"}
+
 
 def usage(
     prompt: int | None,

@@ -85,6 +85,8 @@ def _model(item: Item, *, side: bool) -> Json:
         cost_usd=number(attributes, "gen_ai.usage.cost", "operation.cost"),
         side=side,
     )
+    if item.scope == "pydantic-ai" and not (call.usage or call.finish or "gen_ai.response.model" in attributes):
+        return dict(common.CANCELLED)
     return {"role": "model", "call": call, "name": text(attributes, "gen_ai.agent.name")}
 
 
@@ -96,7 +98,10 @@ def _agent(item: Item) -> Json:
         # It raises at every limit, and a structured answer is a last call that asks for a tool.
         fields["stop"] = "completed"
     choices = [event.attributes for event in item.events if event.name == "gen_ai.choice"]
-    if choices and (words := text(choices[-1], "finish_reason")) and stop_reason(words) != "unknown":
+    words = text(choices[-1], "finish_reason") if choices else None
+    if words == "tool_use":  # Strands names every limit, so this is a structured answer
+        fields["stop"] = "completed"
+    elif words and stop_reason(words) != "unknown":
         breach = "tokens" if words in TOKEN_BUDGET_WORDS else None
         fields |= {"stop": stop_reason(words), "detail": words, "breach": breach}
     # Strands counts over the agent object's whole life.

@@ -10,6 +10,8 @@ from fleetwatch.model.events import ModelCall, Usage
 
 # Where the response has its id: first in an API's own, under LangChain's metadata, or in smolagents' repr.
 _RESPONSE_ID = re.compile(r'(?:^\{|"response_metadata": ?\{[^{}]*?)"id": ?"([^"]{1,200})"|Completion\(id=\'([^\']+)\'')
+# What LangChain's prebuilt agents answer at their limit, in place of raising.
+_GAVE_UP = re.compile(r'"(Sorry, need more steps to process this request|Agent stopped due to (iteration|max iter))')
 
 
 def read(item: Item) -> Json | None:
@@ -53,6 +55,8 @@ def _model(item: Item, *, side: bool) -> Json:
         cost_usd=number(attributes, "llm.cost.total"),
         side=side,
     )
+    if item.scope.endswith("openai_agents") and not (call.usage or call.finish or response):
+        return dict(common.CANCELLED)
     return {"role": "model", "call": call}
 
 
@@ -62,7 +66,11 @@ def _chain(item: Item) -> Json:
     is_graph = metadata.get("ls_integration") == "langgraph" or item.name in ("LangGraph", "AgentExecutor")
     if "langgraph_node" in metadata or (item.parent_id and not is_graph):
         return {"role": "step"}
-    return {"role": "agent", "name": None if item.name in ("LangGraph", "AgentExecutor") else item.name[:200]}
+    fields: Json = {"role": "agent", "name": None if item.name in ("LangGraph", "AgentExecutor") else item.name[:200]}
+    output = str(item.attributes.get("output.value"))
+    if _GAVE_UP.search(output[max(output.rfind('"type": "ai", "data"'), len(output) - 20_000, 0) :]):
+        fields |= {"stop": "max_turns", "detail": "it answered that it needs more steps"}
+    return fields
 
 
 def _agent(item: Item) -> Json:
