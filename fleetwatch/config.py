@@ -6,13 +6,13 @@ import re
 import tomllib
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from fleetwatch.model.errors import UsageError
-from fleetwatch.model.runs import Limits
+from fleetwatch.model.runs import Limits, OutcomeStatus
 from fleetwatch.model.times import duration
 
 DEFAULT_FILE = Path("fleetwatch.toml")
@@ -84,6 +84,29 @@ class Rule(Section, frozen=True, kw_only=True):
             raise ValueError("a rule needs a `metric` and exactly one of `above` and `below`")
 
 
+TRACKER_COLUMNS = ("ticket", "status", "resolution", "resolved", "updated", "title", "url", "repo", "author")
+
+
+class Outcomes(Section, frozen=True, kw_only=True):
+    ticket_pattern: str | None = None
+    authors: tuple[str, ...] = ()
+    github_url: str | None = None
+    timezone: str | None = None
+    columns: dict[str, str] = {}
+    statuses: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.ticket_pattern or "")
+        except re.error as error:
+            raise ValueError(f"the ticket pattern is not a regular expression: {error}") from None
+        if unknown := sorted(set(self.columns) - set(TRACKER_COLUMNS)):
+            raise ValueError(f"a column can be named for {', '.join(TRACKER_COLUMNS)}; not for {unknown[0]!r}")
+        for status, meaning in self.statuses.items():
+            if meaning not in get_args(OutcomeStatus):
+                raise ValueError(f"the status {status!r} can mean shipped, rejected, reverted or open; not {meaning!r}")
+
+
 class Settings(Section, frozen=True, kw_only=True):
     public_url: str | None = None
     lost_after: Duration = "30m"
@@ -92,6 +115,7 @@ class Settings(Section, frozen=True, kw_only=True):
     memory_limit_mb: Annotated[int, Meta(ge=200)] | None = None
     limits: dict[str, AgentLimits] = {}
     prices: dict[str, Price] = {}
+    outcomes: Outcomes = Outcomes()
     default_rules: bool | None = None
     rules: tuple[Rule, ...] = ()
     notifiers: dict[str, dict[str, Any]] = {}
@@ -187,6 +211,7 @@ def _check_entries(written: dict[str, Any]) -> None:
                 if isinstance(inner, dict):
                     raise ValueError(f'a name with a dot needs quotes: [{table}."{name}.{rest}"]')
             _convert(entry, kind, f"[{table}.{name}]")
+    _convert(written.get("outcomes", {}), Outcomes, "[outcomes]")
     if not isinstance(rules := written.get("rules", []), list):
         raise ValueError("each rule begins with [[rules]], in double brackets")
     for number, rule in enumerate(rules, 1):

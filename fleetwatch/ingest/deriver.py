@@ -1,16 +1,19 @@
 """Keeps the derived rows up with the events, from a stored watermark."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
-from fleetwatch.config import Settings
+from fleetwatch.config import Outcomes, Settings
+from fleetwatch.ingest.changes import matching
+from fleetwatch.ingest.changes.sightings import holds_changes, sightings
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, key
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded, deploys, fold
 from fleetwatch.ingest.parsing import parse_again
+from fleetwatch.model.changes import Sighting
 from fleetwatch.model.events import Context
 from fleetwatch.store.events import Extent
 from fleetwatch.store.store import Store
@@ -19,6 +22,7 @@ from fleetwatch.store.store import Store
 _CHUNK_EVENTS = 12_000
 _WATERMARK = "folded_batch"
 _PRICING = "pricing"
+_UNJOINED = "unjoined_changes"
 
 Progress = Callable[[int, int], None]  # done, of
 
@@ -27,17 +31,22 @@ class Deriver:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._folding = threading.RLock()
+        self._outcomes = Outcomes()  # the settings of the fold in hand
         self.watermark = store.db.counter(_WATERMARK)
+        self._unjoined = bool(store.db.counter(_UNJOINED))  # changes are folded, and not yet matched
+        self._has_deliveries = store.changes.has_deliveries()
 
     def catch_up(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
         """Folds every unit that has new events."""
         with self._folding:
             start, target = self.watermark, self._store.events.last_batch
             if start == target:
+                self._join_changes()
                 return
             if start == 0:
                 self._store.db.set_counter(_PRICING, _pricing(settings))
             sizes = self._store.events.batch_sizes(start, target)
+            self._outcomes = settings.outcomes
             basis = self._basis(settings, target)
             total, done = sum(size for _, size in sizes), 0
             for through, size in _stretches(sizes):
@@ -45,6 +54,7 @@ class Deriver:
                 self._refold(scopes, basis, through, target)
                 self._mark(through)
                 progress(done := done + size, total)
+            self._join_changes()
             self._mark(target)
 
     def rebuild(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
@@ -61,6 +71,7 @@ class Deriver:
                 events.reread(batch, changed)
                 progress(batch, 2 * events.last_batch)
             if orphans := self._store.derived.orphaned_scopes():
+                self._save_changes(set(orphans), [])
                 self._save(set(orphans), Folded([], [], [], {}))
             self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
 
@@ -102,8 +113,11 @@ class Deriver:
             wanted = {scope for unit in chunk for scope in unit}
             first = min(extents[scope].first_batch for scope in wanted)
             events = self._store.events.read(wanted, first, max(extents[s].last_batch for s in wanted))
+            if changes := {scope for scope, found in events.items() if holds_changes(found)}:
+                seen = [(scope, s) for scope in changes for s in sightings(events.pop(scope), self._outcomes)]
+                self._save_changes(changes, seen)
             folded = Folded([], [], [], {})
-            for unit in chunk:
+            for unit in (unit for unit in chunk if not unit <= changes):
                 part = fold({scope: events.pop(scope, []) for scope in unit}, basis)
                 folded.runs.extend(part.runs)
                 folded.steps.extend(part.steps)
@@ -121,8 +135,24 @@ class Deriver:
         derived = self._store.derived
         with self._store.db.transaction():
             tickets = derived.replace(scopes, folded.runs, folded.steps, folded.outcomes, folded.run_of_event)
-            if tickets:
+            if tickets and self._has_deliveries:
+                matching.settle(self._store, tickets)
+            elif tickets:
                 derived.set_standings(list(standings(*derived.attempts(tickets))))
+
+    def _save_changes(self, scopes: set[int], seen: Sequence[tuple[int, Sighting]]) -> None:
+        with self._store.db.transaction():
+            self._store.changes.replace(scopes, seen)
+            self._store.db.set_counter(_UNJOINED, 1)
+        self._unjoined = True
+
+    def _join_changes(self) -> None:
+        """Once for a whole load, since a revert or a commit may bear on any stored change."""
+        if self._unjoined:
+            with self._store.db.transaction():
+                matching.take_in_changes(self._store)
+                self._store.db.set_counter(_UNJOINED, 0)
+            self._unjoined, self._has_deliveries = False, self._store.changes.has_deliveries()
 
 
 def _pricing(settings: Settings) -> int:

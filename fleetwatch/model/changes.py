@@ -1,7 +1,77 @@
-"""What a code host or a repository says of a change. It is stored, so it may gain only optional fields."""
+"""What a code host, a repository or a tracker says of a change. It is stored, so it may gain only optional fields."""
 
-from fleetwatch.model.facts import Fact
+from datetime import datetime
+from typing import Literal
+
+from fleetwatch.model.facts import Fact, Stored
+
+Kind = Literal["pull", "commit", "ticket"]
+State = Literal["open", "closed", "merged", "reverted"]  # only a tracker says `reverted`; of two at once, the last
+
+# Labels given at ingest. They are stored with the events, so they hold through a rebuild.
+REPO_LABEL = "repo"
+PATTERN_LABEL = "fleetwatch.ticket_pattern"
 
 
 class Change(Fact, frozen=True, kw_only=True):
-    """A pull request or a commit, as of `at`. Its `id` is the same in every record of it."""
+    """A pull request, a commit or a tracker's row, as of `at`. A field that the record leaves out is None."""
+
+    kind: Kind
+    state: State
+    repo: str | None = None  # owner/name, in lower case
+    number: int | None = None  # of the pull request, which a commit may name too
+    url: str | None = None
+    title: str | None = None
+    body: str | None = None
+    branch: str | None = None
+    off_default: bool | None = None  # it targets a branch on which closing keywords close nothing
+    authors: list[str] | None = None
+    made_at: datetime | None = None
+    settled_at: datetime | None = None
+    linked: list[str] | None = None  # the tickets that the source itself says it closes
+    commits: list[str] | None = None
+
+
+class Sighting(Stored, frozen=True, kw_only=True):
+    """A change with its texts read, under the settings of the time."""
+
+    change: Change  # without its body
+    batch: int
+    closes: list[str] | None = None
+    reverts: list[str] | None = None  # commits, and pull requests as owner/name#number
+    in_branch: list[str] | None = None
+    in_title: list[str] | None = None
+    in_body: list[str] | None = None
+    by_agent: bool | None = None  # None unless both its authors and the agents' are known
+
+
+class Delivery(Stored, frozen=True, kw_only=True):
+    """One change, whichever sources speak of it, with what later changes did to it."""
+
+    id: str
+    kind: Kind
+    state: State
+    url: str
+    title: str = ""
+    repo: str | None = None
+    number: int | None = None
+    sole_repo: bool = True  # no other repository's changes are stored, so a bare #12 can only be its own
+    authors: list[str] = []
+    by_agent: bool | None = None
+    made_at: datetime | None = None
+    settled_at: datetime | None = None
+    closes: list[str] = []
+    mentions: list[str] = []  # found by the pattern
+    off_default: bool = False
+    is_revert: bool = False
+    undoes: list[str] = []  # the ids of what it reverts, and of what those revert
+    undone: bool = False
+    turned_at: datetime | None = None  # when it was last reverted or restored
+
+
+class Cursor(Stored, frozen=True, kw_only=True):
+    """How far a code host has been read. Pages come newest first, so a pass that is cut short leaves a gap."""
+
+    through: datetime | None = None  # every update up to this time is stored
+    next_page: str | None = None  # where the gap begins
+    top: datetime | None = None  # what `through` becomes once the gap is closed

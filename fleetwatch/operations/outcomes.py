@@ -1,1 +1,41 @@
-"""Getting outcomes in."""
+"""Changes that found no ticket, and how far each code host has been read."""
+
+from msgspec import Struct
+
+from fleetwatch.ingest.changes import matching
+from fleetwatch.model.changes import Cursor, State
+from fleetwatch.model.times import EARLIEST
+from fleetwatch.operations.service import Service, operation
+
+_OF_A_TRACKER: dict[State, str] = {"merged": "shipped", "closed": "rejected"}
+
+
+class UnmatchedChange(Struct, frozen=True):
+    url: str  # or what stands for one: a commit's hash, a tracker's key
+    title: str
+    state: str
+    why: str
+
+
+class CursorRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    source: str
+    cursor: Cursor | None = None
+
+
+@operation
+def unmatched_changes(service: Service, request: None) -> list[UnmatchedChange]:
+    """Pull requests, commits and trackers' rows that count for no ticket of the agents', newest first."""
+    found = matching.unmatched(service.store)
+    found.sort(key=lambda pair: (pair[0].settled_at or pair[0].made_at or EARLIEST, pair[0].id), reverse=True)
+    return [
+        UnmatchedChange(d.url, d.title, _OF_A_TRACKER.get(d.state, d.state) if d.kind == "ticket" else d.state, why)
+        for d, why in found
+    ]
+
+
+@operation
+def outcome_cursor(service: Service, request: CursorRequest) -> Cursor:
+    """The source's cursor, after storing the one given, if any."""
+    if request.cursor is not None:
+        service.store.control.save_cursor(request.source, request.cursor)
+    return service.store.control.cursor(request.source)

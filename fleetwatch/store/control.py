@@ -1,7 +1,8 @@
-"""Control state: alerts, holds and resumes. A rebuild leaves it alone."""
+"""Control state: alerts, holds, resumes and cursors. A rebuild leaves it alone."""
 
 import msgspec
 
+from fleetwatch.model.changes import Cursor
 from fleetwatch.model.control import Alert, Hold, Resume
 from fleetwatch.store.database import Database
 from fleetwatch.store.events import as_json
@@ -29,6 +30,15 @@ class Control:
 
     def add_hold(self, hold: Hold) -> None:
         self._db.execute("insert into holds values ($id, $hold, null)", {"id": hold.id, "hold": as_json(hold)})
+
+    def cursor(self, name: str) -> Cursor:
+        row = self._db.value("select cursor from cursors where name = $name", {"name": name})
+        return msgspec.json.decode(row or "{}", type=Cursor)
+
+    def save_cursor(self, name: str, cursor: Cursor) -> None:
+        self._db.execute(
+            "insert or replace into cursors values ($name, $cursor)", {"name": name, "cursor": as_json(cursor)}
+        )
 
     def resumes(self) -> list[Resume]:
         return [msgspec.json.decode(row, type=Resume) for row in self._db.column("from resumes")]

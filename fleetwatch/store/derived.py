@@ -8,7 +8,9 @@ from msgspec import Struct
 from fleetwatch.model.runs import OutcomeStatus, RunRow, Step
 from fleetwatch.store.database import Database, columns_of
 
-_TABLES = ("run_rows", "step_rows", "outcome_rows", "deploy_rows")
+_TABLES = ("run_rows", "step_rows", "outcome_rows", "deploy_rows", "change_rows")
+
+MATCHED = -1  # the scope of the outcomes that changes give; no event has it
 
 
 class OutcomeRow(Struct, frozen=True):
@@ -41,6 +43,15 @@ class Attempt(Struct, frozen=True):
     last_event_at: datetime
     cost_usd: float | None
     turns: int | None
+    failed: bool = False  # it is known to have left nothing fit to ship
+    repo: str | None = None
+
+
+_ATTEMPT_COLUMNS = """
+    ticket_id, run_id, deploy, started_at, last_event_at, cost_usd, turns,
+    coalesce(stop not in ('completed', 'unknown') or tests = 'failed' or review = 'rejected' or canned, false),
+    coalesce(labels['repo'], labels['repository'])
+"""
 
 
 class Standing(Struct, frozen=True):
@@ -113,8 +124,7 @@ class Derived:
 
     def attempts(self, tickets: Collection[str]) -> tuple[list[Attempt], list[OutcomeRow]]:
         with self._db.staged("wanted", {"ticket_id": list(tickets)}, like="run_rows"):
-            columns = ", ".join(Attempt.__struct_fields__)
-            runs = self._db.rows(f"select {columns} from run_rows where ticket_id in (from wanted)")
+            runs = self._db.rows(f"select {_ATTEMPT_COLUMNS} from run_rows where ticket_id in (from wanted)")
             outcomes = self._db.rows(f"from {RESOLVED_OUTCOMES} where ticket_id in (from wanted)")
         return [Attempt(*row) for row in runs], [OutcomeRow(*row) for row in outcomes]
 
@@ -148,4 +158,6 @@ class Derived:
     def orphaned_scopes(self) -> list[int]:
         """Scopes that have rows but, since their events were read again, no events."""
         scopes = " union ".join(f"select scope from {table}" for table in _TABLES)
-        return self._db.column(f"({scopes}) except select scope from events where error is null")
+        return self._db.column(
+            f"({scopes}) except select scope from events where error is null except select {MATCHED}"
+        )

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fleetwatch.store.changes import Changes
 from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
@@ -14,6 +15,7 @@ class Store:
         self.db = Database(path, memory_limit_mb)
         self.events = EventLog(self.db)
         self.derived = Derived(self.db)
+        self.changes = Changes(self.db)
         self.control = Control(self.db)
         self.spool = Spool(None if path == ":memory:" else Path(f"{path}.spool"))
 

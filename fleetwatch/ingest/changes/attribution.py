@@ -1,0 +1,220 @@
+"""Which changes are a ticket's, whether its runs made them, and the outcomes that follow."""
+
+from collections.abc import Iterator, Set
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from fleetwatch.ingest.changes import references
+from fleetwatch.ingest.changes.references import Pull
+from fleetwatch.model.changes import Delivery
+from fleetwatch.model.runs import OutcomeStatus
+from fleetwatch.model.times import EARLIEST, LATEST
+from fleetwatch.store.derived import MATCHED, Attempt, OutcomeRow
+
+# A harness opens the pull request just after the run, and some agents open a draft just before it.
+_AROUND_A_RUN = timedelta(minutes=15)
+
+
+class Ticket(NamedTuple):
+    id: str
+    runs: list[Attempt]  # oldest first
+    reported: list[OutcomeRow]  # the outcomes that came as records
+
+
+class Judgement(NamedTuple):
+    outcomes: list[OutcomeRow]
+    why_not: dict[str, str | None]  # by delivery; None where it counts
+
+
+def judge(ticket: Ticket, candidates: list[Delivery], opened: Set[Pull]) -> Judgement:
+    """`opened` holds those of the candidates that any ticket's run opened."""
+    outcomes: list[OutcomeRow] = []
+    why_not: dict[str, str | None] = {}
+    own: list[Delivery] = []
+    for delivery in sorted(candidates, key=lambda d: (d.made_at or d.settled_at or EARLIEST, d.id)):
+        names = delivery.closes if _pull(delivery) in opened else [*delivery.closes, *delivery.mentions]
+        doubts = [
+            _doubt(ticket, delivery, n) for n in names if references.name(n).key == references.name(ticket.id).key
+        ]
+        if _reports(ticket, delivery, named=None in doubts) or None in doubts:
+            own.append(delivery)
+        elif doubt := next(filter(None, doubts), None):
+            why_not[delivery.id] = doubt
+    ids = {delivery.id for delivery in own}
+    why_not |= {delivery.id: None for delivery in own if ids.intersection(delivery.undoes)}
+    changes = [d for d in own if d.kind != "ticket" and not ids.intersection(d.undoes)]
+    by_others = []
+    for change in changes:
+        if reports := _reports(ticket, change, named=True):
+            why_not[change.id] = None
+            outcomes += _of_opened(ticket, change, reports)
+        elif isinstance(maker := _maker(ticket, change, changes, _pull(change) in opened), str):
+            why_not[change.id] = f"not the agent's: {maker}"
+            by_others.append(change)
+        else:
+            why_not[change.id] = None
+            outcomes += _course(ticket, change, _row(ticket, "open", None, change.url, maker.run_id))
+    for change in by_others:
+        outcomes += _overtaken(ticket, change, outcomes)
+    for row in (delivery for delivery in own if delivery.kind == "ticket"):
+        added, why_not[row.id] = _of_tracker(ticket, row, outcomes)
+        outcomes += added
+    return Judgement(list(dict.fromkeys(outcomes)), why_not)
+
+
+def _pull(delivery: Delivery) -> Pull | None:
+    return Pull(delivery.repo, delivery.number) if delivery.number else None
+
+
+def _doubt(ticket: Ticket, delivery: Delivery, written: str) -> str | None:
+    """None if a name with the ticket's key is the ticket. Else why not, or nothing for what is plainly another."""
+    theirs, ours = references.name(written), references.name(ticket.id)
+    if not ours.is_issue or (delivery.kind == "ticket" and written == ticket.id and not delivery.repo):
+        return None
+    repo = theirs.repo or delivery.repo
+    if repo is None:
+        sure = delivery.sole_repo and not ours.repo
+        return None if sure else f"its repository is unknown, so {written} may not be {ticket.id}: give --repo"
+    homes = {ours.repo} if ours.repo else {references.repository(run.repo) for run in ticket.runs if run.repo}
+    homes = homes or {pull.repo for o in ticket.reported if (pull := references.pull(o.url)) and pull.repo}
+    if homes:
+        return None if any(references.same_repository(home, repo) for home in homes) else ""
+    if delivery.sole_repo and delivery.repo in (None, repo):
+        return None
+    return f"the runs of {ticket.id} name no repository: call it {repo}{ours.key}, or give them the label `repo`"
+
+
+def _reports(ticket: Ticket, delivery: Delivery, named: bool) -> list[OutcomeRow]:
+    """The ticket's outcomes that speak of this change. With no repository, a number counts only beside the name."""
+    return [
+        outcome
+        for outcome in ticket.reported
+        if (pull := references.pull(outcome.url))
+        and pull.number == delivery.number
+        and (pull.repo == delivery.repo or (named and not delivery.repo))
+    ]
+
+
+def _during(run: Attempt, at: datetime | None) -> bool:
+    return bool(at and run.started_at and run.started_at - _AROUND_A_RUN <= at <= run.last_event_at + _AROUND_A_RUN)
+
+
+def _begun(ticket: Ticket, by: datetime | None) -> list[Attempt]:
+    return [run for run in ticket.runs if (run.started_at or EARLIEST) <= (by or LATEST)]
+
+
+def _maker(ticket: Ticket, change: Delivery, changes: list[Delivery], opened_by_a_run: bool) -> Attempt | str:
+    """The run that made a change which none of this ticket's runs reported, or why none did."""
+    if change.by_agent is False and not opened_by_a_run:
+        return "its author is not among `authors`"
+    begun = _begun(ticket, change.settled_at)
+    before = [r for r in begun if not change.made_at or (r.started_at or EARLIEST) <= change.made_at + _AROUND_A_RUN]
+    vouched = change.by_agent or opened_by_a_run
+    if not (begun if vouched else before):
+        return f"it is older than every run of {ticket.id}"
+    present = [run for run in before if _during(run, change.made_at)]
+    able = [run for run in before if not run.failed]
+    if vouched:
+        return _last(able, change) or _last(present, change) or begun[-1]
+    if pulls := [outcome for outcome in ticket.reported if references.pull(outcome.url)]:
+        # A commit that names no pull request may be part of the one that the run opened.
+        spoken_for = {_opener(ticket, outcome) for outcome in pulls} if change.number else set()
+        free = [run for run in present if run.run_id not in spoken_for]
+        return _last(free, change) or f"the runs of {ticket.id} opened another pull request"
+    if run := _last([run for run in present if not run.failed], change) or _last(present, change):
+        return run
+    if not able:
+        return f"every run of {ticket.id} before it had failed"
+    rivals = [d for d in changes if d.kind == change.kind and d.authors and not set(d.authors) & set(change.authors)]
+    able = [run for run in able if not (change.authors and any(_during(run, rival.made_at) for rival in rivals))]
+    return _last(able, change) or f"the runs of {ticket.id} made another change, under another author"
+
+
+def _last(runs: list[Attempt], change: Delivery) -> Attempt | None:
+    earlier = [run for run in runs if (run.started_at or EARLIEST) <= (change.made_at or LATEST)]
+    return earlier[-1] if earlier else next(iter(runs), None)
+
+
+def _opener(ticket: Ticket, outcome: OutcomeRow) -> str | None:
+    return outcome.run_id or next((run.run_id for run in reversed(_begun(ticket, outcome.at))), None)
+
+
+def _row(
+    ticket: Ticket, status: OutcomeStatus, at: datetime | None, url: str | None, run_id: str | None = None
+) -> OutcomeRow:
+    return OutcomeRow(MATCHED, ticket.id, run_id, None, url, at, status, None, False)
+
+
+def _of_opened(ticket: Ticket, change: Delivery, reports: list[OutcomeRow]) -> Iterator[OutcomeRow]:
+    """Under each spelling of its address that was reported, since outcomes are kept by address."""
+    for url in sorted({report.url or "" for report in reports}):
+        same = sorted((r for r in reports if r.url == url), key=lambda r: (r.at or EARLIEST, r.run_id or "", r.status))
+        first = next((report for report in same if report.run_id), same[0])
+        opened_at = max((report.at for report in same if report.at and report.status == "open"), default=None)
+        if change.state != "open":
+            like = OutcomeRow(
+                MATCHED, ticket.id, first.run_id, first.deploy, url, opened_at, "open", None, first.deploy_stated
+            )
+            yield from _course(ticket, change, like)
+
+
+def _course(ticket: Ticket, change: Delivery, like: OutcomeRow) -> Iterator[OutcomeRow]:
+    def step(status: OutcomeStatus, at: datetime | None) -> OutcomeRow:
+        # A worker's clock may run ahead, and the opening must not outlast the end.
+        at = max(at, like.at) if at and like.at else at
+        return OutcomeRow(MATCHED, ticket.id, like.run_id, like.deploy, like.url, at, status, None, like.deploy_stated)
+
+    if change.state == "open":
+        yield step("open", change.made_at)
+    elif change.state == "closed":
+        yield step("rejected", change.settled_at)
+    elif change.undone:
+        # With no ship under this address, the revert undoes one that was reported with none.
+        if not any(outcome.status == "shipped" and outcome.url is None for outcome in ticket.reported):
+            yield step("shipped", change.settled_at)
+        yield step("reverted", change.turned_at)
+    else:
+        yield step("shipped", change.settled_at)
+        if change.turned_at:
+            yield step("shipped", change.turned_at)
+
+
+def _overtaken(ticket: Ticket, change: Delivery, outcomes: list[OutcomeRow]) -> list[OutcomeRow]:
+    """Once a person has finished the ticket, the spend on it is settled and bought nothing."""
+    if change.state != "merged" or change.undone or not _begun(ticket, change.settled_at):
+        return []
+    if any(outcome.status == "reverted" for outcome in (*ticket.reported, *outcomes)):
+        return []
+    return [_row(ticket, "rejected", change.settled_at, change.url)]
+
+
+def _of_tracker(ticket: Ticket, row: Delivery, outcomes: list[OutcomeRow]) -> tuple[list[OutcomeRow], str | None]:
+    """A tracker knows that a ticket is done but not by whom, so any word on a change comes first."""
+    others = [*ticket.reported, *outcomes]
+    said = {outcome.status for outcome in others}
+    if row.state == "open":
+        return [] if said else [_row(ticket, "open", None, row.url)], None
+    if not (begun := _begun(ticket, row.settled_at)):
+        return [], f"not the agent's: it was settled before every run of {ticket.id}"
+    if row.state == "reverted":
+        return [_row(ticket, "reverted", row.settled_at, None)], None
+    if said & {"shipped", "reverted"}:
+        return [], None
+    rejected = [_row(ticket, "rejected", row.settled_at, row.url)]
+    if row.state == "closed":
+        return rejected, None
+    if row.by_agent is False:
+        return rejected, "not the agent's: its author is not among `authors`"
+    turned_down = [outcome for outcome in others if outcome.status == "rejected"]
+    # A run that began after the last rejection is a new attempt.
+    since = max((outcome.at or LATEST for outcome in turned_down), default=None)
+    able = [run for run in begun if since is None or (run.started_at or EARLIEST) > since]
+    able = [run for run in able if row.by_agent or not run.failed]
+    pending = [o for o in others if o.status == "open" and o.url and all(o.url != no.url for no in turned_down)]
+    if pending and all(no.run_id or no.scope != MATCHED for no in turned_down):  # else a person's change was merged
+        last = max(pending, key=lambda outcome: (outcome.at or EARLIEST, outcome.url))
+        return [_row(ticket, "shipped", row.settled_at, last.url, last.run_id)], None
+    if able:
+        return [_row(ticket, "shipped", row.settled_at, row.url, able[-1].run_id)], None
+    cause = "its change was rejected or overtaken" if turned_down else "every run before it had failed"
+    return rejected, f"not the agent's: {ticket.id} is done, but {cause}"

@@ -1,0 +1,167 @@
+"""GitHub's pull requests: as `gh --json` prints them, and as the REST API gives one, a list or search results."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+from fleetwatch.ingest.changes import references
+from fleetwatch.ingest.readers import values
+from fleetwatch.ingest.readers.format import Format, Json
+from fleetwatch.model.changes import Change, State
+from fleetwatch.model.events import Reading
+
+BODY_CHARS = 65_536  # GitHub's own limit
+
+_ONLY_OF_PULLS = {"headRefName", "baseRefName", "mergedAt", "mergeCommit", "closingIssuesReferences", "merged_at"}
+_OF_OUR_RECORDS = {"type", "status", "run_id", "ticket_id", "session_id"}
+_GH_NAMES = {
+    "createdAt": "created_at",
+    "updatedAt": "updated_at",
+    "closedAt": "closed_at",
+    "mergedAt": "merged_at",
+    "author": "user",
+}
+
+
+class _User(Struct):
+    login: str | None = None
+
+
+class _Repository(Struct):
+    name: str | None = None
+    owner: _User | None = None
+    full_name: str | None = None
+    default_branch: str | None = None
+
+
+class _Branch(Struct):
+    ref: str | None = None
+    repo: _Repository | None = None
+
+
+class _Issue(Struct):
+    number: int | None = None
+    url: str | None = None
+    repository: _Repository | None = None
+
+
+class _Commit(Struct):
+    oid: str | None = None
+
+
+class _Merge(Struct):
+    merged_at: str | None = None
+
+
+class PullRequest(Struct, omit_defaults=True):
+    """All that is read of one."""
+
+    number: int | None = None
+    html_url: str | None = None
+    url: str | None = None
+    state: str | None = None
+    title: str | None = None
+    body: str | None = ""
+    user: _User | None = None
+    created_at: str | None = None
+    updated_at: str | None = None
+    closed_at: str | None = None
+    merged_at: str | None = None
+    merged: bool | None = None
+    merge_commit_sha: str | None = None
+    head: _Branch | None = None
+    base: _Branch | None = None
+    pull_request: _Merge | None = None  # a search result is an issue, with this beside it
+    head_name: str | None = msgspec.field(default=None, name="headRefName")
+    merge_commit: _Commit | None = msgspec.field(default=None, name="mergeCommit")
+    closing: list[_Issue] | None = msgspec.field(default=None, name="closingIssuesReferences")
+
+
+def _is_pull(record: Json) -> bool:
+    if ("number" not in record and "url" not in record and "html_url" not in record) or _OF_OUR_RECORDS & record.keys():
+        return False
+    address = record.get("html_url") or record.get("url")
+    has_address = isinstance(address, str) and references.pull(address) and record.keys() & {"state", "number"}
+    return bool(has_address or _ONLY_OF_PULLS & record.keys() or record.get("state") == "MERGED")
+
+
+def _is_search(record: Json) -> bool:
+    if "total_count" not in record or not isinstance(items := record.get("items"), list):
+        return False
+    return not items or any(isinstance(item, dict) and "pull_request" in item for item in items)
+
+
+def _read(record: Json) -> Reading:
+    if _is_search(record):
+        return Reading(facts=[_change(item) for item in record["items"] if isinstance(item, dict) and _is_pull(item)])
+    return Reading(facts=[_change(record)])
+
+
+def _change(record: Json) -> Change:
+    pull = msgspec.convert({_GH_NAMES.get(key, key): value for key, value in record.items()}, PullRequest, strict=False)
+    url = pull.html_url or pull.url
+    address = references.pull(url)
+    base = pull.base.repo if pull.base else None
+    repo = address.repo if address else (base and base.full_name and base.full_name.lower()) or None
+    if (number := address.number if address else pull.number) is None:
+        raise ValueError("a pull request needs its `url`: add it to `gh pr list --json`")
+    made, updated, closed = _time(pull.created_at), _time(pull.updated_at), _time(pull.closed_at)
+    merged = _time(pull.merged_at or (pull.pull_request.merged_at if pull.pull_request else None))
+    state = _state(pull, merged, closed, "mergedAt" in record and "closedAt" in record)
+    if state == "closed" and pull.pull_request and "merged_at" not in record["pull_request"]:
+        raise ValueError("this search result does not say whether the pull request was merged: list it from /pulls")
+    branch = pull.head_name or (pull.head.ref if pull.head else None)
+    # Until the merge, `merge_commit_sha` is a trial merge.
+    commit = (pull.merge_commit.oid if pull.merge_commit else pull.merge_commit_sha) if state == "merged" else None
+    return Change(
+        # With no repository a number alone could be another's, and the one would replace the other.
+        id=f"{repo}#{number}" if repo else f"#{number} {pull.created_at or branch or pull.title}",
+        at=max(filter(None, (made, updated, closed, merged)), default=None),
+        kind="pull",
+        state=state,
+        repo=repo,
+        number=number,
+        url=url,
+        title=pull.title,
+        body=(pull.body or "")[:BODY_CHARS] if "body" in record else None,
+        branch=branch,
+        off_default=pull.base.ref != base.default_branch if pull.base and base and base.default_branch else None,
+        authors=[pull.user.login] if pull.user and pull.user.login else None,
+        made_at=made,
+        settled_at=None if state == "open" else merged or closed,
+        linked=None if pull.closing is None else list(filter(None, map(_issue, pull.closing))),
+        commits=[commit.lower()] if commit else None,
+    )
+
+
+def _state(pull: PullRequest, merged: datetime | None, closed: datetime | None, times_tell: bool) -> State:
+    word = (pull.state or "").lower()
+    if merged or pull.merged or word == "merged":
+        return "merged"
+    if word == "closed" or (not word and times_tell and closed):
+        return "closed"
+    if word == "open" or (not word and times_tell):
+        return "open"
+    if word:
+        raise ValueError(f"a pull request's `state` is open, closed or merged, not {pull.state!r}")
+    raise ValueError("a pull request needs its `state`: add it to `gh pr list --json`")
+
+
+def _time(written: str | None) -> datetime | None:
+    if not written or written.startswith("0001-"):  # Go's zero time, which gh prints for none
+        return None
+    try:
+        return values.time(written)
+    except ValueError as expected:
+        raise ValueError(f"the time {written!r} is not {expected}") from None
+
+
+def _issue(issue: _Issue) -> str | None:
+    if issue.url or issue.number is None:
+        return issue.url
+    repo = issue.repository
+    return f"{repo.owner.login}/{repo.name}#{issue.number}" if repo and repo.owner else f"#{issue.number}"
+
+
+FORMAT = Format("github_pr", lambda record: _is_pull(record) or _is_search(record), _read, lambda record: ())

@@ -1,0 +1,108 @@
+"""The ways in which people and programs write a ticket, a pull request and a repository."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+_PULL_URL = re.compile(
+    r"https?://[^/\s]+/(?:api/v3/)?(?:repos/)?(\S+?)/(?:-/)?(?:pulls?|merge_requests|pull-requests)/(\d{1,15})(?:[/?#.]|$)",
+    re.IGNORECASE,
+)
+_ISSUE_FORMS = [
+    re.compile(form, re.ASCII)
+    for form in (
+        r"()(?:#|gh-|issues?[-_/ ]?#?)?(\d{1,15})",
+        r"([\w.-]+(?:/[\w.-]+)*)#(\d{1,15})",
+        r"https?://[^/\s]+/(?:api/v3/)?(?:repos/)?(\S+?)/(?:-/)?issues/(\d{1,15})(?:[/?#]\S*)?",
+        r"([\w.-]+/[\w.-]+)/issues/(\d{1,15})",
+        r"([a-z\d.-]+__[\w.-]+)-(\d{1,15})",  # as SWE-bench and file names write it
+    )
+]
+_TRACKER_URL = re.compile(r"https?://\S+/(?:browse|issue)/([a-z][a-z\d_]*-\d+)(?:[/?#]\S*)?")
+
+_KEY = r"[A-Za-z][A-Za-z\d_]{0,30}-\d+"
+_CLOSING = re.compile(
+    r"(?<![\w/-])(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?)\b[*_]{0,2}:?[*_]{0,2}[ \t]*(?:issue[ \t]+)?"
+    r"(?:\[[^\]\n]{1,200}\]\((?=https?://[^\s)]+/(?:issues?|browse)/)|[\[<])?"
+    rf"(https?://[^\s)>\]]*[\w/]|(?:[\w.-]+/[\w.-]+)?#\d+\b|{_KEY}\b)",
+    re.IGNORECASE,
+)
+# Templates keep examples in comments, and a revert quotes the words of what it undoes.
+_NOT_SAID = re.compile(
+    r"""<!--.*?(?:-->|\Z)|```.*?(?:```|\Z)|`[^`\n]*`|^[* \t]*Re(?:vert|apply) ["'][^\n]*""", re.DOTALL | re.MULTILINE
+)
+_REVERTS = re.compile(
+    r"This reverts (?:merge )?commit ([\da-f]{7,64})\b|^Reverts ((?:[\w.-]+/[\w.-]+)?#\d+\b|https?://\S+)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+KEY_IN_BRANCH = re.compile(rf"(?:^|/)({_KEY})(?=$|[-_/])")
+KEY_IN_TITLE = re.compile(rf"^({_KEY})\b|[\[(]({_KEY})[\])]")
+
+
+class Name(NamedTuple):
+    """A ticket, however it was written. An issue's `key` is `#12`, and it may say whose."""
+
+    key: str
+    repo: str | None = None
+
+    @property
+    def is_issue(self) -> bool:
+        return self.key.startswith("#")
+
+
+class Pull(NamedTuple):
+    repo: str | None
+    number: int
+
+    @property
+    def key(self) -> str:
+        return f"pull {self.number}"
+
+
+@lru_cache(maxsize=2**16)
+def name(written: str) -> Name:
+    text = written.strip().lower()
+    for form in _ISSUE_FORMS:
+        if found := form.fullmatch(text):
+            return Name(f"#{int(found[2])}", found[1].replace("__", "/", "/" not in found[1]) or None)
+    return Name(found[1] if (found := _TRACKER_URL.fullmatch(text)) else text)
+
+
+def pull(url: str | None) -> Pull | None:
+    found = _PULL_URL.match((url or "").strip())
+    return Pull(found[1].lower(), int(found[2])) if found else None
+
+
+def repository(written: str) -> str:
+    """`owner/name` out of itself, a web address or a git remote."""
+    path = re.sub(r"^(\w+://[^/]+/|[^/:]+:)", "", written.strip().lower())
+    return path.strip("/").removesuffix(".git")
+
+
+def same_repository(short: str, whole: str) -> bool:
+    """A run may leave the owner out."""
+    return whole == short or ("/" not in short and whole.endswith(f"/{short}"))
+
+
+def token(key: str) -> str:
+    """What the store sieves names by: a number that every spelling of this key holds, else the key."""
+    numbers = re.findall(r"0*(\d+)", key, re.ASCII)
+    return numbers[-1] if numbers else key
+
+
+def said(text: str) -> str:
+    return _NOT_SAID.sub(" ", text)
+
+
+def closed_by(text: str) -> list[str]:
+    return list(dict.fromkeys(_CLOSING.findall(said(text))))
+
+
+def reverted_by(text: str) -> list[str]:
+    return list(dict.fromkeys((commit or other).lower() for commit, other in _REVERTS.findall(text)))
+
+
+def found_by(pattern: re.Pattern[str], text: str) -> list[str]:
+    matches = (next(filter(None, found.groups()), found[0]) for found in pattern.finditer(text))
+    return list(dict.fromkeys(filter(None, matches)))

@@ -1,0 +1,108 @@
+"""Reads the texts of changes under the settings, and keeps the latest word on each."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar, get_args
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from fleetwatch.config import Outcomes
+from fleetwatch.ingest.changes import references
+from fleetwatch.model.changes import PATTERN_LABEL, REPO_LABEL, Change, Sighting, State
+from fleetwatch.model.events import Event
+from fleetwatch.model.times import EARLIEST
+from fleetwatch.store.events import as_json
+
+S = TypeVar("S", bound=Struct)
+
+_STATES = get_args(State)
+_REVERT_BRANCH = re.compile(r"revert-(\d+)-")
+
+
+def holds_changes(events: list[Event]) -> bool:
+    return bool(events) and isinstance(events[0].reading.facts[0], Change)
+
+
+def sightings(events: list[Event], settings: Outcomes) -> list[Sighting]:
+    """One for each change in a scope's events. A page of search results holds many."""
+    flags = [e.context.given.other.get(PATTERN_LABEL) for e in sorted(events, key=lambda e: e.batch, reverse=True)]
+    pattern = _compiled(next(filter(None, flags), None)) or _compiled(settings.ticket_pattern)
+    agents = set(map(account, settings.authors))
+    return latest(
+        _sighting(_placed(fact, event), event.batch, pattern, agents)
+        for event in events
+        for fact in event.reading.facts
+        if isinstance(fact, Change)
+    )
+
+
+def latest(found: Iterable[Sighting]) -> list[Sighting]:
+    """What a later record leaves out, as search results do the branch, stays as an earlier one gave it."""
+    versions = defaultdict(list)
+    for sighting in found:
+        versions[sighting.change.id].append(sighting)
+    merged = []
+    for same in versions.values():
+        last, *earlier = sorted(same, key=_recency, reverse=True) if len(same) > 1 else same
+        for other in earlier:
+            change = replace(_filled(last.change, other.change), settled_at=last.change.settled_at)
+            if change.state == other.change.state:
+                change = _filled(change, other.change)
+            last = replace(_filled(last, other), change=change)
+        merged.append(last)
+    return merged
+
+
+def account(author: str) -> str:
+    """One bot is `app/name` to gh and `name[bot]` to the REST API and git."""
+    return author.strip().lower().removeprefix("@").removeprefix("app/").removesuffix("[bot]")
+
+
+def _recency(sighting: Sighting) -> tuple[object, ...]:
+    change = sighting.change
+    final = change.kind == "pull" and change.state == "merged"
+    state = _STATES.index(change.state)
+    # Two exports of a tracker may carry one date, and then only their order tells.
+    tie = (sighting.batch, state) if change.kind == "ticket" else (state, sighting.batch)
+    return final, change.at or EARLIEST, tie, as_json(sighting)
+
+
+def _filled(newer: S, older: S) -> S:
+    return replace(newer, **{field: getattr(older, field) for field, value in asdict(newer).items() if value is None})
+
+
+def _compiled(pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(pattern) if pattern else None
+    except re.error:  # only a label written by hand can be wrong, and it must not stop the fold
+        return None
+
+
+def _placed(change: Change, event: Event) -> Change:
+    if change.repo or not (given := event.context.given.other.get(REPO_LABEL)):
+        return change
+    repo = references.repository(given)
+    return replace(change, repo=repo, id=f"{repo}#{change.number}" if change.kind == "pull" else change.id)
+
+
+def _sighting(change: Change, batch: int, pattern: re.Pattern[str] | None, agents: set[str]) -> Sighting:
+    def found(default: re.Pattern[str] | None, text: str | None) -> list[str] | None:
+        if text is None or change.kind == "ticket":
+            return None
+        return references.found_by(chosen, references.said(text)) if (chosen := pattern or default) else []
+
+    reverts = None if change.body is None else references.reverted_by(change.body)
+    if not reverts and (button := _REVERT_BRANCH.match(change.branch or "")):
+        reverts = [f"#{button[1]}"]
+    return Sighting(
+        change=replace(change, body=None),
+        batch=batch,
+        closes=None if change.body is None else references.closed_by(change.body),
+        reverts=reverts,
+        in_branch=found(references.KEY_IN_BRANCH, change.branch),
+        in_title=found(references.KEY_IN_TITLE, change.title),
+        in_body=found(None, change.body),
+        by_agent=bool(agents & set(map(account, change.authors))) if agents and change.authors else None,
+    )

@@ -1,0 +1,83 @@
+"""Pull requests, commits and trackers' rows, and the look-ups that match them with tickets."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import msgspec
+
+from fleetwatch.model.changes import Delivery, Sighting
+from fleetwatch.store.database import Database, columns_of
+from fleetwatch.store.derived import MATCHED, RESOLVED_OUTCOMES, OutcomeRow
+from fleetwatch.store.events import as_json
+
+_sighting = msgspec.json.Decoder(Sighting).decode
+_delivery = msgspec.json.Decoder(Delivery).decode
+
+# A coarse sieve, so that few names reach Python: each number in a text, or the text if it has none.
+_TOKENS = r"""unnest(case when regexp_matches({0}, '\d') then regexp_extract_all({0}, '0*(\d+)', 1)
+    else [lower(trim({0}))] end)"""
+
+
+class Changes:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def replace(self, scopes: Collection[int], sightings: Sequence[tuple[int, Sighting]]) -> None:
+        with self._db.staged("replaced", {"scope": list(scopes)}, like="events"):
+            self._db.execute("delete from change_rows where scope in (from replaced)")
+        columns: dict[str, Sequence[object]] = {
+            "scope": [scope for scope, _ in sightings],
+            "sighting": [as_json(sighting) for _, sighting in sightings],
+        }
+        self._db.insert("change_rows", columns)
+
+    def sightings(self) -> list[Sighting]:
+        return [_sighting(row) for row in self._db.column("select sighting from change_rows")]
+
+    def has_deliveries(self) -> bool:
+        return bool(self._db.value("select exists (from delivery_rows)"))
+
+    def deliveries(self) -> list[Delivery]:
+        return [_delivery(row) for row in self._db.column("select distinct delivery from delivery_rows")]
+
+    def deliveries_under(self, keys: Collection[str]) -> list[Delivery]:
+        with self._db.staged("wanted", {"key": list(keys)}, like="delivery_rows"):
+            rows = self._db.column("select distinct delivery from delivery_rows where key in (from wanted)")
+        return [_delivery(row) for row in rows]
+
+    def set_deliveries(
+        self, deliveries: Iterable[Delivery], keys: Callable[[Delivery], Collection[str]]
+    ) -> list[Delivery]:
+        """Writes only those that differ, and returns both their old and their new forms."""
+        stored = set(self._db.column("select distinct delivery from delivery_rows"))
+        wanted = {as_json(delivery): delivery for delivery in deliveries}
+        old = [_delivery(text) for text in stored - wanted.keys()]
+        new = {text: delivery for text, delivery in wanted.items() if text not in stored}
+        with self._db.staged("gone", {"id": [delivery.id for delivery in old]}, like="delivery_rows"):
+            self._db.execute("delete from delivery_rows where id in (from gone)")
+        rows = [(delivery.id, key, text) for text, delivery in new.items() for key in keys(delivery) or [""]]
+        self._db.insert("delivery_rows", dict(zip(("id", "key", "delivery"), zip(*rows, strict=True), strict=False)))
+        return [*old, *new.values()]
+
+    def tickets_with(self, tokens: Collection[str]) -> list[str]:
+        with self._db.staged("wanted", {"key": list(tokens)}, like="delivery_rows"):
+            return self._db.column(f"""
+                select distinct ticket_id from (
+                    select ticket_id, {_TOKENS.format("ticket_id")} as token
+                    from (select distinct ticket_id from run_rows where ticket_id is not null)
+                ) where token in (from wanted)
+            """)
+
+    def reported_with(self, tokens: Collection[str]) -> list[tuple[str | None, str]]:
+        """The tickets and addresses of the outcomes that came as records."""
+        with self._db.staged("wanted", {"key": list(tokens)}, like="delivery_rows"):
+            return self._db.rows(f"""
+                select distinct ticket_id, url from (
+                    select ticket_id, url, {_TOKENS.format("url")} as token
+                    from {RESOLVED_OUTCOMES} where url is not null and scope <> {MATCHED}
+                ) where token in (from wanted)
+            """)
+
+    def set_outcomes(self, tickets: Collection[str], outcomes: Sequence[OutcomeRow]) -> None:
+        with self._db.staged("wanted", {"ticket_id": list(tickets)}, like="run_rows"):
+            self._db.execute(f"delete from outcome_rows where scope = {MATCHED} and ticket_id in (from wanted)")
+        self._db.insert("outcome_rows", columns_of(outcomes))
