@@ -122,12 +122,12 @@ def _lists(found: Diagnosis) -> None:
         say("\nRejected lines")
         for line in found.rejected_lines:
             place = line.file if line.line is None else f"{line.file}:{line.line}"
-            _wrapped(f"{place}: {one_line(line.cause, 300)}", "- ")
+            _wrapped(f"{one_line(place, 600)}: {one_line(line.cause, 300)}", "- ")
         _more(found.rejected - len(found.rejected_lines))
     if found.unmatched:
-        say("\nPull requests that match no ticket")
+        say("\nPull requests and other changes that match no ticket")
         for change in found.unmatched_changes:
-            _wrapped(f"{change.url or ''} ({change.state}) {_cut(change.title or '', 76)}", "- ")
+            _wrapped(f"{_cut(change.url, 300)} ({change.state}) {_cut(change.title, 76)}", "- ")
             _wrapped(change.why, "  ")
         _more(found.unmatched - len(found.unmatched_changes))
 

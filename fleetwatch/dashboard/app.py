@@ -61,7 +61,7 @@ def _body(service: Service, path: str) -> None:
 def _first_steps(*, stored: bool) -> None:
     url = server_url()
     ways = {
-        "Load Claude Code or Agent SDK logs, or your harness's records:": f"fleetwatch ingest PATH --url {url}",
+        "Load your agents' logs, or your harness's records:": f"fleetwatch ingest PATH --url {url}",
         "Send a file from another program:": f"curl --data-binary @runs.jsonl {url}/api/v1/ingest",
         "Or look round a simulated fleet first:": "fleetwatch demo --port 0",
     }

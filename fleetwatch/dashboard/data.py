@@ -109,9 +109,9 @@ def _sources(found: Diagnosis) -> Html:
 def _agents(found: Diagnosis) -> Html | None:
     rows = [
         (
-            (tag("b.warn", "quiet ") if agent.quiet else None, agent.agent or "(no agent)"),
+            agent.agent or "(no agent)",
             _runs(agent.runs, agent=agent.agent or ""),
-            _age(agent.last_event_at, found),
+            (tag("b.warn", "quiet · ") if agent.quiet else None, _age(agent.last_event_at, found)),
             display.span(agent.longest_pause_s),
         )
         for agent in found.agents[:_ROWS]
@@ -159,6 +159,6 @@ def _rejected(found: Diagnosis, page: Page, at: Address) -> Html | None:
 def _unmatched(found: Diagnosis) -> Html | None:
     # An address from a file is shown and not linked: it could lead anywhere.
     rows = [(change.url, change.title, change.state, change.why) for change in found.unmatched_changes]
-    head = {"Pull request": "prose.place", "Title": "name", "State": "", "Why": "prose"}
-    title = heading("Pull requests that match no ticket", _some(len(rows), found.unmatched))
+    head = {"Change": "prose.place", "Title": "name", "State": "", "Why": "prose"}
+    title = heading("Pull requests and other changes that match no ticket", _some(len(rows), found.unmatched))
     return joined(title, _table("unmatched", head, rows)) if rows else None

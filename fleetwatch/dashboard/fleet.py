@@ -69,7 +69,7 @@ def _bracketed(text: str) -> str:
 def _stale_outcomes(outcomes: Outcomes) -> Html | None:
     if not outcomes.warning:
         return None
-    runs = link(NOWHERE.to(RUNS, **outcomes.query), "Their runs")
+    runs = link(NOWHERE.to(RUNS, **outcomes.query), "See the runs")
     return notice(outcomes.warning, " ", with_code(outcomes.fix or ""), " ", runs, kind="warn.outcomes")
 
 

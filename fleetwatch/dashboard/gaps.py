@@ -20,5 +20,6 @@ def gap(found: Gap, at: Address) -> Html:
 
 
 def problem(found: Problem) -> Html:
-    agent = found.agent and link(NOWHERE.to(RUNS, **found.query), found.agent)
-    return joined(agent and ("Agent ", agent), found.what, with_code(found.fix), between=" ")
+    agent = ("Agent ", tag("b", found.agent)) if found.agent else None
+    runs = link(NOWHERE.to(RUNS, **found.query), "See the runs") if found.query else None
+    return joined(agent, found.what, with_code(found.fix), runs, between=" ")

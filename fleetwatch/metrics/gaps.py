@@ -54,7 +54,7 @@ class CostCheck(Struct):
 
     @property
     def signed_gap(self) -> str:
-        return f"{self.gap:+.1%}" if abs(self.gap) >= 0.0005 else "0%"
+        return f"{self.gap:+,.1%}".replace(".0%", "%") if abs(self.gap) >= 0.0005 else "0%"
 
 
 class _Kind(NamedTuple):

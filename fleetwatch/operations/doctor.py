@@ -11,6 +11,7 @@ from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
 from fleetwatch.metrics.silences import Agent, Outcomes
 from fleetwatch.metrics.sources import RejectedLine, Source
 from fleetwatch.model.filters import Filters
+from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
 from fleetwatch.operations.service import Lag, Service, operation
 
 VIA_NAMES = {"files": "files", "otlp": "OTLP", "client": "the client"}
@@ -21,13 +22,6 @@ _Count = Annotated[int, Meta(ge=0, le=10**12)]
 class DoctorRequest(Struct, frozen=True):
     limit: _Count = 100  # of rejected lines, and of unmatched pull requests
     offset: _Count = 0  # of rejected lines
-
-
-class UnmatchedChange(Struct):
-    url: str | None
-    title: str | None
-    state: str
-    why: str
 
 
 class Problem(Struct):
@@ -67,7 +61,7 @@ class Diagnosis(Struct, kw_only=True):
 def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     db, everything = service.store.db, service.select(Filters())
     now = everything.now
-    unmatched: list[UnmatchedChange] = []
+    unmatched = unmatched_changes(service, None)
     with db.transaction():  # one moment's view, so that the counts agree with their lists
         sent = sources.sources(db)
         found = Diagnosis(
@@ -93,6 +87,10 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     for agent in found.agents:
         agent.quiet = agent.quiet and not held & {agent.agent, ""}
     found.problems = _problems(found)
+    if (last := found.last_event_at) and now - last > service.settings.silence and "" not in held:
+        what = f"The newest data is {display.span((now - last).total_seconds())} old."
+        fix = "If the fleet is running, check what sends its traces or loads its logs."
+        found.problems.insert(0, Problem("stale_data", what, fix))
     return found
 
 
@@ -107,7 +105,7 @@ def rejected_problem(count: int) -> Problem:
 def _problems(found: Diagnosis) -> list[Problem]:
     problems, outcomes = [], found.outcomes
     if outcomes.warning and outcomes.fix:
-        problems.append(Problem("stale_outcomes", outcomes.warning, outcomes.fix))
+        problems.append(Problem("stale_outcomes", outcomes.warning, outcomes.fix, query=outcomes.query))
     elif found.runs and not outcomes.count:
         fix = "Send `outcome` records, or load pull requests with `fleetwatch outcomes`."
         problems.append(Problem("no_outcomes", "No outcome has come, so no ticket has shipped.", fix))
@@ -124,7 +122,10 @@ def _problems(found: Diagnosis) -> list[Problem]:
     if found.rejected:
         problems.append(rejected_problem(found.rejected))
     if found.unmatched:
-        what = f"{display.counted(found.unmatched, 'pull request')} matched no ticket, and shipped nothing."
-        fix = "Name the ticket in the branch, title or body, or report the pull request with `run.opened`."
+        what = f"{display.counted(found.unmatched, 'change')} from the code host or the tracker matched no ticket."
+        fix = (
+            "If any is an agent's, report it with `run.opened`, name the ticket in its branch, title or body, "
+            "or set `ticket_pattern` under `[outcomes]`."
+        )
         problems.append(Problem("unmatched_changes", what, fix))
     return problems

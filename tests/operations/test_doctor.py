@@ -58,6 +58,8 @@ def receive(fleet, *sent):
 def test_a_whole_fleet_has_no_gap(fleet):
     fleet.now = at(100)
     fleet.load(runs(range(100)) + ships(range(99)))
+    assert [problem.key for problem in examine(fleet).problems] == ["stale_data"]
+    fleet.now = at(99.2)
     found = examine(fleet)
     assert (found.findings, found.runs, found.outcomes.state, found.outcomes.last_at) == (0, 100, "ok", at(98.5))
 
@@ -159,6 +161,19 @@ def test_each_gap_opens_onto_the_runs_that_it_counts(fleet):
     [check] = found.costs  # the sums agree, and still it is flagged
     assert (check.runs, check.reported_cost_usd, check.priced_cost_usd) == (8, 8, 8)
     assert (check.gap, check.differing_runs, check.flagged) == (0, 2, True)
+
+
+def test_a_pull_request_that_matches_no_ticket_is_listed(fleet):
+    def pull(number, body):
+        times = {"createdAt": at(0.05).isoformat(), "mergedAt": at(2).isoformat()}
+        url = f"https://example.com/o/r/pull/{number}"
+        return {"number": number, "url": url, "title": "Tidy", "state": "MERGED", "body": body} | times
+
+    fleet.load([runs([0])[0] | {"ticket_id": "PROJ-1"}], json.dumps([pull(1, "Fixes PROJ-1"), pull(2, "")]).encode())
+    found = examine(fleet)
+    assert [change.url for change in found.unmatched_changes] == ["https://example.com/o/r/pull/2"]
+    assert (found.outcomes.last_at, found.problems[-1].key) == (at(2), "unmatched_changes")
+    assert (examine(fleet, limit=0).unmatched, examine(fleet, limit=0).unmatched_changes) == (1, [])
 
 
 def test_what_the_fold_has_not_reached_is_counted(fleet):
