@@ -1,1 +1,157 @@
 """`outcomes`."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
+
+from fleetwatch import display
+from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.output import note, one_line, print_json, print_table, say
+from fleetwatch.config import Outcomes
+from fleetwatch.ingest.changes import git as repositories
+from fleetwatch.ingest.changes.github import PUBLIC_API, GitHub
+from fleetwatch.ingest.changes.tracker import Tracker
+from fleetwatch.ingest.loader import LoadReport, sources
+from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
+from fleetwatch.model.changes import PATTERN_LABEL, REPO_LABEL
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import gathering
+from fleetwatch.operations.loading import IngestRequest
+from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
+
+_SHOWN = 50  # unmatched changes; --json has them all
+_NAMED = 20  # rejected rows
+
+
+@app.command(group=START)
+def outcomes(
+    *paths: Annotated[str, Parameter(name="FILE", allow_leading_hyphen=True)],
+    git: Path | None = None,
+    branch: str | None = None,
+    github: list[str] | None = None,
+    github_url: str | None = None,
+    repo: str | None = None,
+    ticket_pattern: str | None = None,
+    column: list[str] | None = None,
+    status: list[str] | None = None,
+    timezone: str | None = None,
+    date_order: DateOrder | None = None,
+    decimal: Decimal | None = None,
+    json: Json = False,
+    where: Where = HERE,
+) -> int:
+    """Load what shipped from pull requests, git or a tracker. With no source, list the changes that match no ticket.
+
+    Parameters
+    ----------
+    paths
+        Pull requests as JSON, a tracker's CSV export, or outcome records; - is standard input.
+    git
+        A repository whose history to read.
+    branch
+        Its main line, if not origin/HEAD, main or master.
+    github
+        OWNER/REPO, to ask GitHub for what has changed since the last call; may be repeated.
+    github_url
+        The API of GitHub Enterprise, such as https://github.example.com/api/v3.
+    repo
+        OWNER/REPO, for a file or a repository that does not say.
+    ticket_pattern
+        A regular expression that finds the ticket in a branch, title or body. It stays with the changes loaded.
+    column
+        ROLE=NAME, a tracker's column for the ticket, status, resolution, resolved, updated, title, url, repo or author.
+    status
+        WORD=MEANING, where the meaning is shipped, rejected, reverted or open; may be repeated.
+    timezone
+        The zone of a tracker's times, if not UTC.
+    date_order
+        Whether the day or the month comes first in a date such as 01/02/2026.
+    decimal
+        Which mark is the decimal one in a number such as 1,234.
+    """
+    if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
+        raise UsageError(f"unknown option {option}: see `fleetwatch outcomes --help`")
+    if branch and not git:
+        raise UsageError("--branch goes with --git")
+    if not (paths or git or github):
+        if ticket_pattern or column or status or repo or github_url or timezone:
+            raise UsageError("name what to load: a file, --git PATH or --github OWNER/REPO")
+        _list(where.call(unmatched_changes, None), json)
+        return 0
+
+    settings = _with_flags(where.settings.outcomes, ticket_pattern, column or [], status or [], timezone)
+    api = github_url or settings.github_url or os.environ.get("GITHUB_API_URL") or PUBLIC_API
+    hosts = [GitHub(api, name) for name in github or ()]
+    labels = {PATTERN_LABEL: ticket_pattern or "", REPO_LABEL: repo or ""}
+    request = IngestRequest(labels={k: v for k, v in labels.items() if v}, date_order=date_order, decimal=decimal)
+    report = LoadReport()
+    tracker = Tracker(settings, Spelling(date_order, decimal))
+    read = (gathering.prepared(file, tracker, bool(column or status), report, note) for file in sources(paths))
+    files = [file for file in read if file]
+    if git:
+        history = repositories.history(git, branch, repo)
+        note(f"{git}: {display.counted(len(history.changes), 'change')} on {history.branch}.")
+        if history.shallow:
+            note(f"{git} is a shallow clone, so older changes are missing: run `git fetch --unshallow`.")
+        files.append(gathering.as_source(f"git:{git}".encode(errors="replace").decode(), history.changes))
+    opened = partial(where.opened, create=True)
+    for host in hosts:
+        gathering.follow(host, request, opened, report)
+    with opened() as access:
+        if files:
+            report.add(access.ingest(request, files, lambda size: None))
+        left = access.call(unmatched_changes, None)
+    return _summarise(report, left, json)
+
+
+def _with_flags(
+    settings: Outcomes, pattern: str | None, columns: list[str], statuses: list[str], timezone: str | None
+) -> Outcomes:
+    if bad := next((pair for pair in (*columns, *statuses) if not all(map(str.strip, pair.partition("=")))), None):
+        raise UsageError(f"write --column ROLE=NAME and --status WORD=MEANING, not {bad!r}")
+    named = {role.strip().lower(): name for role, _, name in (pair.partition("=") for pair in columns)}
+    meanings = {word: meaning.strip().lower() for word, _, meaning in (pair.rpartition("=") for pair in statuses)}
+    try:
+        return Outcomes(
+            ticket_pattern=pattern,
+            github_url=settings.github_url,
+            timezone=timezone or settings.timezone,
+            columns=settings.columns | named,
+            statuses=settings.statuses | meanings,
+        )
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _summarise(report: LoadReport, left: list[UnmatchedChange], json: bool) -> int:
+    for error in report.errors[:_NAMED]:
+        note(one_line(f"{error.file}{'' if error.line is None else f':{error.line}'}: {error.cause}"))
+    if report.rejected > _NAMED:
+        note(f"and {report.rejected - _NAMED:,} more")
+    for file in report.skipped:
+        note(one_line(f"{file}: skipped, since it is in no format that fleetwatch reads"))
+    for file in report.unfinished:
+        note(one_line(f"{file}: its last record is not complete; load the file again once it is"))
+    if json:
+        counts = {key: value for key, value in msgspec.structs.asdict(report).items() if key != "runs"}
+        print_json(counts | {"unmatched": left})
+    else:
+        new = display.counted(report.events, "new record")
+        say(f"Loaded {new}; {report.repeats:,} already stored, {report.rejected:,} rejected.")
+        if left:
+            say(f"Unmatched: {display.counted(len(left), 'stored change')}. `fleetwatch outcomes` says why.")
+    return 1 if report.rejected or report.unfinished or (report.skipped and not report.files) else 0
+
+
+def _list(left: list[UnmatchedChange], json: bool) -> None:
+    if json:
+        return print_json(left)
+    if not left:
+        return say("No stored change is unmatched.")
+    rows = [(change.url, change.state, one_line(change.title, 40), change.why) for change in left[:_SHOWN]]
+    print_table(("Change", "State", "Title", "Why it counts for no ticket"), rows, numbers_from=4)
+    return say(f"and {len(left) - _SHOWN:,} older; --json lists them all") if len(left) > _SHOWN else None

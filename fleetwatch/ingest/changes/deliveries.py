@@ -39,7 +39,7 @@ def _joined(sightings: list[Sighting]) -> dict[str, Views]:
     views: dict[str, Views] = {}
     by_commit: dict[str, str] = {}
     by_number: dict[int | None, list[Sighting]] = defaultdict(list)
-    by_name: dict[tuple[str | None, str], list[Sighting]] = defaultdict(list)
+    by_name: dict[str, list[Sighting]] = defaultdict(list)
 
     def pull_of(commit: Sighting) -> str | None:
         change = commit.change
@@ -52,8 +52,8 @@ def _joined(sightings: list[Sighting]) -> dict[str, Views]:
                 return pull.change.id
         if change.number:
             return f"{change.repo}#{change.number}" if change.repo else None
-        for pull in (pull for name in _marks(commit) for pull in by_name.get((change.repo, name), ())):
-            merged = pull.change.settled_at
+        for pull in (pull for name in _marks(commit) for pull in by_name.get(name, ())):
+            merged = pull.change.settled_at if change.repo in (None, pull.change.repo) else None
             if merged and change.settled_at and abs(merged - change.settled_at) <= _SAME_MERGE:
                 return pull.change.id
         return None
@@ -64,7 +64,7 @@ def _joined(sightings: list[Sighting]) -> dict[str, Views]:
             by_commit.update(dict.fromkeys(change.commits or (), id))
             by_number[change.number].append(sighting)
             for name in _marks(sighting) if change.state == "merged" else ():
-                by_name[change.repo, name].append(sighting)
+                by_name[name].append(sighting)
         views.setdefault((change.kind == "commit" and pull_of(sighting)) or id, []).append(sighting)
     return views
 

@@ -126,7 +126,7 @@ def _change(record: Json) -> Change:
         title=pull.title,
         body=(pull.body or "")[:BODY_CHARS] if "body" in record else None,
         branch=branch,
-        off_default=pull.base.ref != base.default_branch if pull.base and base and base.default_branch else None,
+        off_default=_is_off_default(pull.base),
         authors=[pull.user.login] if pull.user and pull.user.login else None,
         made_at=made,
         settled_at=None if state == "open" else merged or closed,
@@ -146,6 +146,13 @@ def _state(pull: PullRequest, merged: datetime | None, closed: datetime | None, 
     if word:
         raise ValueError(f"a pull request's `state` is open, closed or merged, not {pull.state!r}")
     raise ValueError("a pull request needs its `state`: add it to `gh pr list --json`")
+
+
+def _is_off_default(base: _Branch | None) -> bool | None:
+    if not (base and base.repo and base.repo.default_branch):
+        return None
+    # The API gives today's default beside an old pull request, and many a `master` has since become `main`.
+    return base.ref not in (base.repo.default_branch, "main", "master")
 
 
 def _time(written: str | None) -> datetime | None:

@@ -1,0 +1,164 @@
+"""The changes on a repository's main line: merges, squashes and plain commits."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetwatch.ingest.changes import references
+from fleetwatch.ingest.changes.pulls import BODY_CHARS
+from fleetwatch.model.changes import Change
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.times import EARLIEST
+
+# What is checked out may be work in progress, so it comes last.
+_MAIN_LINES = ("origin/HEAD", "main", "master", "HEAD")
+_FORMAT = "%H%x00%P%x00%at%x00%ct%x00%an%x00%ae%x00%B"  # no field can hold a NUL
+_LAST_SECOND = 2**37
+
+_MERGED_PULL = re.compile(r"Merge pull request #(\d{1,15}) from [^/\s]+/(\S+)")
+_SQUASHED = re.compile(r".* \((?:pull request )?#(\d{1,15})\)$")
+_MERGE_REQUEST = re.compile(r"^See merge request \S+!(\d{1,15})$", re.MULTILINE)
+_MERGED_BRANCH = re.compile(r"Merge (?:remote-tracking )?branch '(.+?)'|Merged in (\S+)")
+_CAUGHT_UP = re.compile(r"Merge (?:remote-tracking )?branch '(?:\w+/)?(?:main|master|trunk|develop)'")
+_CO_AUTHOR = re.compile(r"^Co-authored-by: *([^<\n]*?) *<([^>\n]*)>", re.MULTILINE | re.IGNORECASE)
+_HIDDEN_ADDRESS = re.compile(r"(?:\d+\+)?(.+)@users\.noreply\..*")
+
+
+class _Commit(NamedTuple):
+    sha: str
+    parents: list[str]
+    authored: int
+    committed: int
+    author: str
+    email: str
+    subject: str
+    body: str
+
+    @property
+    def number(self) -> int | None:
+        found = _MERGED_PULL.match(self.subject) or _SQUASHED.match(self.subject) or _MERGE_REQUEST.search(self.body)
+        return int(found[1]) if found else None
+
+
+class History(NamedTuple):
+    branch: str
+    changes: list[Change]
+    shallow: bool
+
+
+def history(path: Path, branch: str | None, repo: str | None) -> History:
+    if not path.is_dir():
+        raise Failure(f"{path}: no such folder")
+    shallow = _git(path, "rev-parse", "--is-shallow-repository").strip() == "true"
+    for name in (branch,) if branch else _MAIN_LINES:
+        if tip := _git(path, "rev-parse", "-q", "--verify", "--end-of-options", f"{name}^{{commit}}", needed=False):
+            break
+    else:
+        if branch:
+            raise UsageError(f"{path} has no branch {branch!r}")
+        return History("HEAD", [], shallow)
+    remote = _git(path, "config", "--get", "remote.origin.url", needed=False).strip()
+    # The host alone is kept, since a remote may hold a password.
+    hosted = re.match(r"(?:https?|ssh|git)://(?:[^/]*@)?([^/:]+)|(?:[^/:@]+@)?([^/:]{2,}):(?!//)", remote)
+    home = references.repository(remote) if hosted else None
+    repo = references.repository(repo) if repo else home
+    site = f"https://{hosted[1] or hosted[2]}/{repo}" if hosted and repo == home else None
+    log = _git(path, "log", "-z", "--no-show-signature", "--encoding=UTF-8", f"--format={_FORMAT}", tip.strip(), "--")
+    commits = {commit.sha: commit for commit in _commits(log)}
+    return History(name, [_change(*found, repo, site) for found in _landed(tip.strip(), commits, set())], shallow)
+
+
+def _git(path: Path, *arguments: str, needed: bool = True) -> str:
+    # Inside a hook these name the hook's own repository.
+    env = {key: value for key, value in os.environ.items() if key not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR")}
+    command = ["git", "--no-pager", "-C", str(path), *arguments]
+    try:
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
+        raise Failure(f"cannot run git: {error.strerror}") from None
+    if done.returncode and needed:
+        raise Failure(f"{path}: {done.stderr.decode(errors='replace').strip().removeprefix('fatal: ')}")
+    return "" if done.returncode else done.stdout.decode(errors="replace")
+
+
+def _commits(log: str) -> Iterator[_Commit]:
+    fields = iter(log.split("\0"))
+    for sha, parents, authored, committed, author, email, message in zip(*[fields] * 7, strict=False):
+        subject, _, body = message.strip().partition("\n")
+        seconds = (min(int(text), _LAST_SECOND) if text.isdecimal() else 0 for text in (authored, committed))
+        yield _Commit(sha, parents.split(), next(seconds), next(seconds), author, email, subject.strip(), body.strip())
+
+
+def _line(tip: str, commits: dict[str, _Commit], seen: set[str]) -> list[_Commit]:
+    """By first parents, oldest first."""
+    line = []
+    while tip in commits and tip not in seen:
+        line.append(commits[tip])
+        tip = next(iter(commits[tip].parents), "")
+    return line[::-1]
+
+
+def _landed(tip: str, commits: dict[str, _Commit], seen: set[str]) -> Iterator[tuple[_Commit, list[_Commit]]]:
+    """Each change, as the commit that landed it and the commits that it brought along."""
+    for commit in _line(tip, commits, seen):
+        seen.add(commit.sha)
+        brought: list[_Commit] = []
+        for parent in commit.parents[1:]:
+            # A release or a `git pull` brings in a line of finished changes, each of which counts by itself.
+            side = _line(parent, commits, seen)
+            finished = any(c.number and (len(c.parents) > 1 or not commit.number) for c in side)
+            if finished or _CAUGHT_UP.match(commit.subject):
+                yield from _landed(parent, commits, seen)
+            else:
+                brought += _ancestors(parent, commits, seen)
+        if brought or commit.number or len(commit.parents) < 2:
+            yield commit, brought
+
+
+def _ancestors(tip: str, commits: dict[str, _Commit], seen: set[str]) -> Iterator[_Commit]:
+    todo = [tip]
+    while todo:
+        if (sha := todo.pop()) in commits and sha not in seen:
+            seen.add(sha)
+            todo += commits[sha].parents
+            yield commits[sha]
+
+
+def _change(commit: _Commit, brought: list[_Commit], repo: str | None, site: str | None) -> Change:
+    title, body, branch = commit.subject, commit.body, None
+    if pull := _MERGED_PULL.match(title):
+        title, branch = body.partition("\n")[0] or title, pull[2]
+    elif len(commit.parents) > 1 and (merged := _MERGED_BRANCH.match(title)):
+        branch = merged[1] or merged[2]
+    work = [c for c in brought if len(c.parents) < 2] or [commit]  # whoever merges has not made it
+    landed = EARLIEST + timedelta(seconds=commit.committed)
+    # A squash is stamped with the time of the merge, so it does not tell when the work was done.
+    squashed = commit.number and not brought
+    page = f"pull/{commit.number}" if commit.number and not _MERGE_REQUEST.search(body) else f"commit/{commit.sha}"
+    return Change(
+        id=commit.sha,
+        at=landed,
+        kind="commit",
+        state="merged",
+        repo=repo,
+        number=commit.number,
+        url=site and f"{site}/{page}",
+        title=title,
+        body="\n\n".join([body, *(f"{c.subject}\n{c.body}" for c in brought)])[:BODY_CHARS],
+        branch=branch,
+        authors=sorted({name for c in work for name in _authors(c) if name}),
+        made_at=None if squashed else EARLIEST + timedelta(seconds=min(c.authored for c in work)),
+        settled_at=landed,
+        commits=[commit.sha, *(c.sha for c in brought)],
+    )
+
+
+def _authors(commit: _Commit) -> Iterator[str]:
+    for name, email in ((commit.author, commit.email), *_CO_AUTHOR.findall(commit.body)):
+        yield from (name, email)
+        if login := _HIDDEN_ADDRESS.fullmatch(email):
+            yield login[1]

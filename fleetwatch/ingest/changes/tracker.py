@@ -1,0 +1,181 @@
+"""A tracker's export, as Jira, Linear, GitHub Projects and the like write it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import IO, NamedTuple
+from zoneinfo import ZoneInfo
+
+from fleetwatch.config import Outcomes
+from fleetwatch.ingest import framing
+from fleetwatch.ingest.changes import references
+from fleetwatch.ingest.readers import values
+from fleetwatch.ingest.readers.records import field_name
+from fleetwatch.ingest.spelling import Spelling
+from fleetwatch.model.changes import Change, State
+from fleetwatch.model.errors import UsageError
+
+# Of the names for one column, the first that the table has.
+_USUAL_COLUMNS = {
+    "ticket": "issue key, ticket id, ticket, key, identifier, issue, issue number, number, id, task id, work item id",
+    "status": "status, state",
+    "resolution": "resolution, state reason, statereason",
+    "resolved": "resolved, resolved at, resolution date, completed, completed at, closed at, closedat, closed date, "
+    "closed, canceled",
+    "updated": "updated, updated at, updatedat, last updated, last modified, changed date",
+    "title": "summary, title, name",
+    "url": "url, link",
+    "repo": "repository, repo",
+    "author": "",  # an assignee often stays the person who delegated the work
+}
+# "Closed" is left out: it means shipped only beside a resolution that says so.
+_USUAL_WORDS = {
+    "shipped": "shipped, done, completed, complete, resolved, fixed, merged, released, deployed",
+    "rejected": "rejected, canceled, cancelled, declined, duplicate, invalid, abandoned, obsolete, not planned, "
+    "won't do, won't fix, wontfix, cannot reproduce, incomplete",
+    "reverted": "reverted, rolled back",
+    "open": "open, new, to do, todo, backlog, triage, ready, selected for development, in progress, started, active, "
+    "doing, in review, review, code review, blocked, on hold, reopened",
+}
+_STATES: dict[str, State] = {"shipped": "merged", "rejected": "closed", "reverted": "reverted", "open": "open"}
+_NAMES_A_ZONE = re.compile(r"(?i)(\dZ|UTC|GMT|:\d\d(\.\d+)? ?[-+]\d\d(:?\d\d)?)$|^\d{9,}(\.\d+)?$")
+# Linear writes JavaScript's own form: Tue Dec 01 2026 11:00:00 GMT+0100 (Central European Standard Time)
+_JAVASCRIPT_TIME = re.compile(r"(\w{3}) (\w{3}) (\d\d) (\d{4} [\d:]{8}) GMT([-+]\d{4})(?: \(.*\))?")
+_LISTED = 40
+
+
+class Fault(NamedTuple):
+    line: int
+    cause: str
+
+
+def _word(text: str) -> str:
+    """Boards decorate a status with a symbol, and spreadsheets curl its apostrophe."""
+    return re.sub(r"[\W_]+", "", text.casefold()) or text.strip()
+
+
+_MEANINGS = {_word(word): meaning for meaning, words in _USUAL_WORDS.items() for word in words.split(",")}
+
+
+class Tracker:
+    def __init__(self, settings: Outcomes, spelling: Spelling) -> None:
+        self._named, self._spelling = settings.columns, spelling
+        self._meanings = _MEANINGS | {_word(status): meaning for status, meaning in settings.statuses.items()}
+        self._columns = {
+            role: [
+                field_name(name) for name in ([self._named[role]] if role in self._named else usual.split(",")) if name
+            ]
+            for role, usual in _USUAL_COLUMNS.items()
+        }
+        self.known_columns = {name for names in self._columns.values() for name in names}
+        try:
+            self._zone: tzinfo = ZoneInfo(settings.timezone) if settings.timezone else UTC
+        except (KeyError, ValueError, OSError):
+            raise UsageError(f"{settings.timezone!r} is not a time zone such as Europe/Berlin") from None
+
+    def changes(self, stream: IO[bytes], file: str, exported_at: datetime) -> Iterator[Change | Fault]:
+        """Yields nothing unless the columns and every status are understood."""
+        rows: list[tuple[int, dict[str, str]]] = []
+        header: dict[str, str] = {}
+        faults = []
+        for record in framing.records(stream, self.known_columns):
+            if isinstance(record.data, dict):
+                header |= {field_name(key): key for key in record.data}
+                cells = {field_name(k): values.text(v) for k, v in record.data.items() if v is not None}
+                rows.append((record.line, cells))
+            elif not rows and (record.error or "").startswith("not JSON"):  # no line had a column that is known
+                raise UsageError(f"{file}: {_missing('ticket', None)} The file begins: {record.body[:500]}")
+            else:
+                faults.append(Fault(record.line, record.error or "the file ends inside this row"))
+        if rows:
+            self._check(file, header, rows)
+        yield from faults
+        key = next((name for name in (*self._columns["ticket"], *self._columns["url"]) if name in header), "")
+        status = next((name for name in self._columns["status"] if name in header), "")
+        for line, cells in rows:
+            try:
+                # A board's draft has no issue, and its untriaged card no status.
+                if (ticket := cells.get(key)) and cells.get(status):
+                    yield self._change(ticket, cells, exported_at)
+                elif cells.get(status) and key not in self._columns["url"]:
+                    yield Fault(line, f"the row has no `{header[key]}`")
+            except ValueError as error:
+                yield Fault(line, str(error))
+
+    def _check(self, file: str, header: dict[str, str], rows: list[tuple[int, dict[str, str]]]) -> None:
+        for role in ("ticket", "status"):
+            stand_ins = self._columns["url"] if role == "ticket" and role not in self._named else ()
+            if not header.keys() & {*self._columns[role], *stand_ins}:
+                columns = _listed([repr(name) for name in header.values()])
+                raise UsageError(f"{file}: {_missing(role, self._named.get(role))} Its columns are {columns}.")
+        for role, name in self._named.items():
+            # A column with no value in any row is not seen, so only a finished ticket shows that it is missing.
+            if field_name(name) not in header and any(self._meaning(cells) == "shipped" for _, cells in rows):
+                columns = _listed([repr(name) for name in header.values()])
+                raise UsageError(f"{file}: {_missing(role, name)} Its columns are {columns}.")
+        words = (self._cell(cells, "status") for _, cells in rows if self._meaning(cells) is None)
+        if unknown := Counter(filter(None, words)):
+            counts = _listed([f"{word!r} ({count})" for word, count in unknown.most_common()])
+            raise UsageError(
+                f"{file}: these statuses have no meaning yet: {counts}. "
+                f"Give each one: --status '{next(iter(unknown))}=shipped', or rejected, reverted or open."
+            )
+
+    def _cell(self, cells: dict[str, str], role: str) -> str | None:
+        return next((cells[name] for name in self._columns[role] if not values.is_missing(cells.get(name))), None)
+
+    def _meaning(self, cells: dict[str, str]) -> str | None:
+        status, resolution = (_word(self._cell(cells, role) or "") for role in ("status", "resolution"))
+        meaning, resolved_as = self._meanings.get(status), self._meanings.get(resolution)
+        if meaning is None and _word(cells.get("status_category", "")) in ("todo", "inprogress"):
+            return "open"  # Jira sorts a workflow's own statuses into these and "Done"
+        # Jira's "Done" also holds what was resolved as a duplicate.
+        return resolved_as or meaning if meaning == "shipped" or (not meaning and status == "closed") else meaning
+
+    def _change(self, ticket: str, cells: dict[str, str], exported_at: datetime) -> Change:
+        state = _STATES[self._meaning(cells) or "open"]
+        url, repo = self._cell(cells, "url"), self._cell(cells, "repo")
+        if re.fullmatch(r"\d+[.,]\d{3}", ticket):  # a spreadsheet has grouped the digits of a number
+            ticket = self._spelling.number(ticket) if self._spelling.decimal else re.sub(r"\D", "", ticket)
+        name = references.name(ticket)
+        by_url = references.name(url or "")
+        repo = name.repo or (by_url.repo if by_url.key == name.key else None) or (repo and references.repository(repo))
+        repo = repo if name.is_issue else None
+        updated = self._time(cells, "updated")
+        author = self._cell(cells, "author")
+        return Change(
+            id=f"ticket {repo or ''}{name.key}",
+            at=updated or exported_at,
+            kind="ticket",
+            state=state,
+            repo=repo,
+            url=url or ticket,
+            title=self._cell(cells, "title"),
+            authors=[author] if author else None,
+            settled_at=None if state == "open" else self._time(cells, "resolved") or updated,
+            linked=[ticket],
+        )
+
+    def _time(self, cells: dict[str, str], role: str) -> datetime | None:
+        if (cell := self._cell(cells, role)) is None:
+            return None
+        written = found.expand(r"\1, \3 \2 \4 \5") if (found := _JAVASCRIPT_TIME.fullmatch(cell)) else cell
+        try:
+            at = values.time(self._spelling.time(written))
+        except ValueError as expected:
+            raise ValueError(f"the {role} time is {cell!r}; expected {expected}") from None
+        if _NAMES_A_ZONE.search(written):
+            return at
+        if ":" not in written and at.time() == datetime.min.time():  # a day alone covers all its runs
+            at += timedelta(days=1, seconds=-1)
+        return at.replace(tzinfo=self._zone).astimezone(UTC)
+
+
+def _missing(role: str, name: str | None) -> str:
+    what = f"no value stands in a column {name!r}" if name else f"no column is known to hold the {role}"
+    return f"{what}: name it with --column {role}=NAME."
+
+
+def _listed(items: list[str]) -> str:
+    return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if len(items) > _LISTED else "")

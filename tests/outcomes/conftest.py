@@ -1,0 +1,77 @@
+"""Runs and pull requests on one day, and the `outcomes` command in this process."""
+
+import json
+import os
+
+import pytest
+
+from fleetwatch.cli import app
+from fleetwatch.operations.outcomes import unmatched_changes
+
+
+class Day:
+    @staticmethod
+    def at(hour):
+        return f"2026-12-30T{int(hour):02}:{round(hour % 1 * 60):02}:00Z"
+
+    def run(self, ticket, hour=9, stop="completed", **more):
+        times = {"started_at": self.at(hour), "ended_at": self.at(hour + 0.1)}
+        return {"run_id": f"{ticket}@{hour}", "ticket_id": ticket, "stop_reason": stop, "cost_usd": 1, **times, **more}
+
+    def opened(self, run, number, repo="acme/api"):
+        """As the client's `run.opened` sends it."""
+        names = {"ticket_id": run["ticket_id"], "run_id": run["run_id"], "at": run["ended_at"]}
+        return {"type": "outcome", "status": "open", "url": f"https://git.example/{repo}/pull/{number}", **names}
+
+    def pull(self, number, body="", state="MERGED", made=9.1, ended=12, repo="acme/api", by="coder", **more):
+        closed = None if state == "OPEN" else self.at(ended)
+        return {
+            "number": number,
+            "url": f"https://git.example/{repo}/pull/{number}",
+            "title": f"Change {number}",
+            "body": body,
+            "state": state,
+            "author": {"login": by},
+            "headRefName": "work",
+            "createdAt": self.at(made),
+            "closedAt": closed,
+            "mergedAt": closed if state == "MERGED" else None,
+            **more,
+        }
+
+    @staticmethod
+    def statuses(fleet):
+        return {id: ticket.status for id, ticket in fleet.tickets().items()}
+
+    @staticmethod
+    def unmatched(fleet):
+        return {change.url.rpartition("/")[2]: change.why for change in unmatched_changes(fleet.service, None)}
+
+
+@pytest.fixture
+def day():
+    return Day()
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("FLEETWATCH_", "GH_", "GITHUB_", "GIT_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Gives the exit status and the JSON that a command prints."""
+
+    def call(*arguments):
+        status = app([*map(str, arguments), "--json"], exit_on_error=False, result_action="return_value")
+        printed = capsys.readouterr()
+        call.stderr = printed.err
+        return status or 0, json.loads(printed.out)
+
+    call.statuses = lambda *where: {t["ticket_id"]: t["status"] for t in call("tickets", *where)[1]}
+    return call

@@ -1,0 +1,115 @@
+"""A real repository's history."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fleetwatch.ingest.changes.git import history
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations.gathering import as_source
+from harness import jsonl
+
+
+@pytest.fixture
+def git(tmp_path, day):
+    def git(*arguments, hour=9.05, by="coder"):
+        who = {"NAME": by, "EMAIL": f"{by}@example.com", "DATE": day.at(hour)}
+        env = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in who.items()}
+        done = subprocess.run(["git", *arguments], env=os.environ | env, check=True, capture_output=True, text=True)
+        return done.stdout.strip()
+
+    def commit(message, **how):
+        Path(f"file{len(os.listdir())}-{len(git('log', '--all', '--oneline'))}").write_text(message)
+        git("add", "file*")
+        git("commit", "-m", message, **how)
+        return git("rev-parse", "HEAD")
+
+    def merge(branch, work, message, **how):
+        git("switch", "-c", branch)
+        commit(work)
+        git("switch", "-")
+        git("merge", "--no-ff", branch, "-m", message, **{"hour": 12, "by": "person"} | how)
+        return git("rev-parse", "HEAD")
+
+    git("init", "-b", "main")
+    git("remote", "add", "origin", "https://user:secret@git.example/Acme/api.git")
+    commit("Start", hour=1)
+    git.commit, git.merge = commit, merge
+    return git
+
+
+def load(fleet, repo=None):
+    with as_source("git", history(Path(), None, repo).changes).open() as stream:
+        content = stream.read()
+    assert b"secret" not in content
+    return fleet.load(content)
+
+
+def test_merges_squashes_and_reverts(fleet, git, day):
+    opener = day.run("T-3")
+    fleet.load(
+        [*(day.run(f"T-{n}") for n in (1, 2, 4, 6)), opener, day.opened(opener, 3), day.run("T-5", stop="error")]
+    )
+    merged = git.merge("agent/T-1", "Work", "Merge pull request #1 from acme/agent/T-1\n\nRetry")
+    git.merge("topic", "Mend it; $(false) %H\n\nFixes T-2", "Merge branch 'topic'")
+    git.commit("Squashed (#3)", hour=12)
+    plain = git.commit("Fix T-4")
+    git.commit("Fix T-5", hour=13, by="person")
+    git("switch", "-c", "unmerged")
+    git.commit("Fix T-6")
+    load(fleet)
+    expected = dict.fromkeys(["T-1", "T-2", "T-3", "T-4"], "shipped") | {"T-5": "rejected", "T-6": "open"}
+    assert day.statuses(fleet) == expected
+    git("switch", "main")
+    git("revert", "--no-edit", "-m", "1", merged, hour=14)
+    git("revert", "--no-edit", plain, hour=14)
+    load(fleet)
+    assert day.statuses(fleet) == expected | {"T-1": "reverted", "T-4": "reverted"}
+    git("revert", "--no-edit", "HEAD", hour=15)
+    assert load(fleet).events == 1
+    assert day.statuses(fleet) == expected | {"T-1": "reverted"}
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_a_change_that_is_also_a_pull_request_counts_once(fleet, git, day, remote):
+    if not remote:
+        git("remote", "remove", "origin")
+    git.commit("Change 1 (#1)\n\nFixes T-1", hour=12)
+    git.commit("Rebased, first part\n\nFixes T-2", hour=12)
+    last = git.commit("Rebased, last part", hour=12)
+    pulls = [day.pull(1, "Fixes T-1"), day.pull(2, "Fixes T-2", mergeCommit={"oid": last})]
+    reverts = [day.pull(10 + n, f"Reverts acme/api#{n}", made=13, ended=14) for n in (1, 2)]
+    fleet.load([day.run("T-1"), day.run("T-2")], pulls + reverts)
+    load(fleet)
+    assert day.statuses(fleet) == {"T-1": "reverted", "T-2": "reverted"}
+    assert len(day.unmatched(fleet)) == 1
+
+
+def test_a_release_merge_keeps_its_pull_requests_apart(fleet, git, day):
+    git("switch", "-c", "next")
+    first = git.merge("T-1", "One", "Merge pull request #1 from acme/T-1")
+    git.merge("T-2", "Two", "Merge pull request #2 from acme/T-2")
+    git("switch", "main")
+    git("merge", "--no-ff", "next", "-m", "Merge pull request #3 from acme/next", hour=13)
+    git("revert", "--no-edit", "-m", "1", first, hour=14)
+    fleet.load([day.run("T-1"), day.run("T-2")])
+    load(fleet)
+    assert day.statuses(fleet) == {"T-1": "reverted", "T-2": "shipped"}
+
+
+def test_the_command(cli, git, day, tmp_path_factory):
+    git("remote", "remove", "origin")
+    git.commit("Mend it, for job 12")
+    Path("runs.jsonl").write_bytes(jsonl([day.run("acme/api#12")]))
+    cli("ingest", "runs.jsonl")
+    flags = "outcomes", "--git", ".", "--ticket-pattern", r"job (\d+)"
+    assert "give --repo" in cli(*flags)[1]["unmatched"][0]["why"]
+    cli(*flags, "--repo", "acme/api")
+    cli("rebuild")
+    assert cli.statuses() == {"acme/api#12": "shipped"}
+    with pytest.raises(UsageError, match="no branch"):
+        history(Path(), "--all", None)
+    with pytest.raises(Failure, match="not a git repository"):
+        history(tmp_path_factory.mktemp("empty"), None, None)
