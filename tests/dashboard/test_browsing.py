@@ -180,8 +180,12 @@ def test_a_bad_address_is_explained(page, visit):
 
 
 def test_text_from_traces_stays_text(page, visit, hostile):
+    def settled():
+        expect(page.locator(".stApp")).to_have_attribute("data-test-script-state", "notRunning")
+
     def inert(selector):
         expect(page.locator(selector).first).to_contain_text(hostile)
+        settled()
         assert page.locator("img, #planted, a[href^='/planted'], .katex").count() == 0
 
     visit("/")
@@ -193,7 +197,8 @@ def test_text_from_traces_stays_text(page, visit, hostile):
     page.get_by_role("combobox", name="Agent").click()
     page.get_by_role("option", name=hostile).click()
     expect(tile(page, "runs")).to_have_text("1")
-    assert "agent=" in page.get_by_role("link", name="Deploys").get_attribute("href")
+    expect(page.get_by_role("link", name="Deploys")).to_have_attribute("href", re.compile("agent="))
+    settled()
     page.get_by_role("link", name="Deploys").click()
     inert(".deploys")
     page.get_by_role("link", name="Runs", exact=True).click()

@@ -85,7 +85,8 @@ def _runs(groups: list[_Group]) -> Iterator[_Group]:
     hosts: dict[Node | str | None, list[_Group]] = defaultdict(list)
     for group in groups:
         if group.top and group.top.span.role == "agent":
-            for above in (*group.top.ancestors, *filter(None, [group.top.run])):
+            around: list[Node | str | None] = [*group.top.ancestors, group.top.run]
+            for above in filter(None, around):
                 hosts[above].append(group)
     kept = []
     for group in groups:
