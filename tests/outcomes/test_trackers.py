@@ -42,6 +42,7 @@ def test_jira(load):
         "T-5": "not the agent's: it was settled before every run of T-5",
     }
     assert load(JIRA, "--timezone", "America/New_York")["T-5"] == "shipped"
+    assert "T-1" not in load(JIRA, "--timezone", "Asia/Tokyo")
 
 
 def test_jira_s_category_tells_which_statuses_are_open(load):

@@ -142,22 +142,23 @@ class Tracker:
         by_url = references.name(url or "")
         repo = name.repo or (by_url.repo if by_url.key == name.key else None) or (repo and references.repository(repo))
         repo = repo if name.is_issue else None
-        updated = self._time(cells, "updated")
+        updated = self._time(cells, "updated", self._zone)
         author = self._cell(cells, "author")
         return Change(
             id=f"ticket {repo or ''}{name.key}",
-            at=updated or exported_at,
+            # As written, so that a load with the right zone replaces one without.
+            at=self._time(cells, "updated", UTC) or exported_at,
             kind="ticket",
             state=state,
             repo=repo,
             url=url or ticket,
             title=self._cell(cells, "title"),
             authors=[author] if author else None,
-            settled_at=None if state == "open" else self._time(cells, "resolved") or updated,
+            settled_at=None if state == "open" else self._time(cells, "resolved", self._zone) or updated,
             linked=[ticket],
         )
 
-    def _time(self, cells: dict[str, str], role: str) -> datetime | None:
+    def _time(self, cells: dict[str, str], role: str, zone: tzinfo) -> datetime | None:
         if (cell := self._cell(cells, role)) is None:
             return None
         written = found.expand(r"\1, \3 \2 \4 \5") if (found := _JAVASCRIPT_TIME.fullmatch(cell)) else cell
@@ -169,7 +170,7 @@ class Tracker:
             return at
         if ":" not in written and at.time() == datetime.min.time():  # a day alone covers all its runs
             at += timedelta(days=1, seconds=-1)
-        return at.replace(tzinfo=self._zone).astimezone(UTC)
+        return at.replace(tzinfo=zone).astimezone(UTC)
 
 
 def _missing(role: str, name: str | None) -> str:
