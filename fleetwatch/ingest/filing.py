@@ -7,9 +7,10 @@ from hashlib import blake2b
 
 from msgspec.structs import replace
 
-from fleetwatch.ingest.formats import detect
+from fleetwatch.ingest.formats import LOG_FORMATS, detect
 from fleetwatch.ingest.framing import Record
-from fleetwatch.ingest.readers.format import Format
+from fleetwatch.ingest.readers.format import Format, Json
+from fleetwatch.ingest.readers.logs.links import shared_keys
 from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Context, Declared, Deploy, ModelCall, Outcome, Reading, Span, ToolCall
 from fleetwatch.store.events import EventRow, Link, as_json
@@ -31,19 +32,30 @@ def key(*parts: object) -> int:
 DEPLOYS_SCOPE = key("deploys")
 
 
+def format_of(data: Json, usual: Format) -> Format:
+    return usual if usual.read_in and usual.matches(data) else detect(data) or usual
+
+
 def read_record(record: Record, usual: Format, context: Context) -> tuple[Format, Reading | str]:
     """A record's reading, or why it has none. One that no format claims is left to the file's own."""
+    format = format_of(record.data, usual) if isinstance(record.data, dict) and not record.error else usual
+    return format, read_as(record, format, context)
+
+
+def read_as(record: Record, format: Format, context: Context) -> Reading | str:
     if record.error or not isinstance(data := record.data, dict):
-        return usual, record.error or "the record is not a JSON object"
-    format = detect(data) or usual
+        return record.error or "the record is not a JSON object"
     of_run = context.run and data.get("type") not in ("outcome", "deploy")
     try:
-        reading = format.read({"run_id": context.run} | data if of_run else data)
+        if format.read_in:
+            reading = format.read_in(data, context)
+        else:
+            reading = format.read({"run_id": context.run} | data if of_run else data)
     except ValueError as error:
-        return format, str(error).replace("`$.", "`")
+        return str(error).replace("`$.", "`")
     except RecursionError:
-        return format, "the JSON is nested too deeply"
-    return format, replace(reading, run=context.run) if of_run and reading.product else reading
+        return "the JSON is nested too deeply"
+    return replace(reading, run=context.run) if of_run and reading.product else reading
 
 
 def filed(row: EventRow, reading: Reading | str, context: Context) -> EventRow:
@@ -51,7 +63,8 @@ def filed(row: EventRow, reading: Reading | str, context: Context) -> EventRow:
     if isinstance(reading, str):
         return EventRow(event_id, 0, format, source, position, seen_at, as_json(context), None, reading, body)
     scope, facts = _scope(reading, context, row), as_json(reading) if reading.facts else None
-    links = list(_links(scope, reading, context)) if facts else []
+    found = _log_links(scope, reading, context, format) if format in LOG_FORMATS else _links(scope, reading, context)
+    links = list(found) if facts else []
     return EventRow(event_id, scope, format, source, position, seen_at, as_json(context), facts, None, body, links)
 
 
@@ -59,6 +72,10 @@ def _scope(reading: Reading, context: Context, row: EventRow) -> int:
     first = reading.facts[0] if reading.facts else None
     if row.format == "otlp":
         return key("trace", first.trace) if isinstance(first, Span) else 0
+    if reading.origin:
+        return key("origin", reading.origin)
+    if row.format == "evaluation":
+        return key("report", context.path or row.event_id.replace("-", ""))
     if isinstance(first, Deploy):
         return DEPLOYS_SCOPE
     if isinstance(first, Change):
@@ -72,6 +89,16 @@ def _scope(reading: Reading, context: Context, row: EventRow) -> int:
     if isinstance(first, Declared):
         return key("unnamed run", context.key or row.event_id.replace("-", ""))
     return key("thread", context.thread or reading.product)
+
+
+def _log_links(scope: int, reading: Reading, context: Context, format: str) -> Iterator[Link]:
+    if reading.run:
+        yield scope, key("run", reading.run)
+    if reading.session and (session := key("session", reading.session)) != scope:
+        yield scope, session
+        yield session, session
+    for shared in shared_keys(format, reading, context):
+        yield scope, key(*shared)
 
 
 def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:

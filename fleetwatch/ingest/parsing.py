@@ -1,25 +1,32 @@
 """From a file's records to rows of the event table."""
 
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetwatch.ingest.filing import digest, filed, read_record
-from fleetwatch.ingest.formats import FORMATS, detect
-from fleetwatch.ingest.framing import Record, parse_json
+from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record
+from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
+from fleetwatch.ingest.framing import LINE_LIMIT, Record, parse_json
 from fleetwatch.ingest.otlp import json_forms
 from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
-from fleetwatch.ingest.readers.format import Format
-from fleetwatch.model.events import Context, Declared, Labels, Marker, ModelCall, Reading, Result, ToolCall
+from fleetwatch.ingest.readers.format import Format, Json
+from fleetwatch.ingest.readers.logs.foreign import is_foreign
+from fleetwatch.ingest.readers.logs.places import placed
+from fleetwatch.model.events import Context, Declared, Labels, Marker, ModelCall, Reading, Result, ToolCall, Trail
 from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
 _RECORDS_TO_TELL = 200
+_OPENS_A_LOG = re.compile(
+    r'\{\s*"(info|environment|trajectory|schema_version|sessionId|trace|messages|total_instances)"'
+)
 
 
 class UnknownFormat(Exception):
@@ -50,6 +57,7 @@ class Bookmark(Struct):
     format: str | None = None
     thread: str | None = None
     session: str | None = None
+    trail: Trail | None = None
     resumable: bool = True  # False once a later line's event depends on more than this
 
 
@@ -63,8 +71,11 @@ def parse(
     labels, plain = as_json(given), Context(given=given, thread=mark.thread)
     line = item = 0
     copies = Copies()
+    records = chain(head, records)
+    if format.gathering and len(head) == 1 and not format.matches(_data(head[0])):
+        records, mark.resumable = _gathered(records, format), False
     try:
-        for record in chain(head, records):
+        for record in _opened(records, format) if format.pieces else records:
             if record.unfinished:
                 yield record
                 continue
@@ -72,7 +83,13 @@ def parse(
                 yield from rows(items, source, record.line, given)
                 continue
             line, item = record.line, item + 1 if record.line == line else 0
-            format, reading = read_record(record, format, context := replace(plain, item=item) if item else plain)
+            context = replace(plain, item=item) if item else plain
+            if isinstance(record.data, dict):
+                format = format_of(record.data, format)
+                if format.read_in:
+                    yield _log_row(record, format, context, mark, source, seen_at)
+                    continue
+            reading = read_as(record, format, context)
             copy = 0
             if isinstance(reading, Reading):
                 if format.inherits_session and not reading.session:
@@ -88,6 +105,50 @@ def parse(
         mark.format = format.name if mark.thread else None
     finally:
         copies.close()
+
+
+def _data(record: Record) -> Json:
+    return record.data if isinstance(record.data, dict) else {}
+
+
+def _log_row(
+    record: Record, format: Format, context: Context, mark: Bookmark, source: str, seen_at: datetime
+) -> EventRow:
+    """The readers of other agents' logs go by the lines before a record, or by its file's path."""
+    if format.follow:
+        with suppress(ValueError):  # reading it gives the same cause
+            mark.trail = format.follow(_data(record), mark.trail or Trail())
+        context = replace(context, trail=mark.trail)
+    else:
+        context = placed(context, source, always_named=format.by_name is not None)
+    trail = context.trail or Trail()
+    # The reports of two tasks can be the same to the byte.
+    place = trail.session, trail.line, context.name if format.by_name and format.by_name(_data(record)) else None
+    event_id = digest(record.body, as_json(context.given), *place)
+    row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
+    return filed(row, read_as(record, format, context), context)
+
+
+def _gathered(records: Iterable[Record], format: Format) -> Iterator[Record]:
+    """The items of a bare list as one record, and after it those that are broken."""
+    assert format.gathering
+    items, others, size = [], [], 0
+    for record in records:
+        (items if isinstance(record.data, dict) else others).append(record)
+        if (size := size + len(record.body)) > LINE_LIMIT:
+            raise UnknownFormat
+    whole = {format.gathering.key: [item.data for item in items]}
+    if not format.matches(whole):
+        raise UnknownFormat
+    yield Record(items[0].line, f'{{"{format.gathering.key}":[{",".join(item.body for item in items)}]}}', whole)
+    yield from others
+
+
+def _opened(records: Iterable[Record], format: Format) -> Iterator[Record]:
+    assert format.pieces
+    for record in records:
+        pieces = format.pieces(_data(record))
+        yield from (Record(record.line, as_json(piece), piece) for piece in pieces) if pieces else [record]
 
 
 def parse_again(row: EventRow, context: Context) -> EventRow:
@@ -125,14 +186,24 @@ def _tell_format(records: Iterator[Record]) -> tuple[list[Record], Format]:
         head.append(record)
         if _otlp_items(record) is not None:
             return head, FORMATS["otlp"]
-        if isinstance(record.data, dict) and (format := detect(record.data)):
+        if is_foreign(data := _data(record)):
+            raise UnknownFormat
+        if data and (format := detect(data) or (_begun_by(data) if len(head) == 1 else None)):
             return head, format
         if len(head) == _RECORDS_TO_TELL:
             break
     # With no whole record there is nothing to tell by; a broken line that begins as ours do is still reported.
     if all(record.unfinished or (record.error and _looks_broken(record)) for record in head):
         return head, FORMATS["records"]
+    if head[0].error and _OPENS_A_LOG.match(head[0].body):
+        return head[:1], FORMATS["records"]
     raise UnknownFormat
+
+
+def _begun_by(first: Json) -> Format | None:
+    return next(
+        (format for format in LOG_FORMATS.values() if format.gathering and format.gathering.begins(first)), None
+    )
 
 
 def _looks_broken(record: Record) -> bool:

@@ -95,6 +95,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     status: ToolStatus | None = None
     call_id: str | None = None
     edits: str | None = None  # the file that it changes
+    also_edits: list[str] = []  # the other files of a patch
     delegates: bool = False  # it starts a subagent
     unlisted_tokens: int = 0  # of model calls inside it that this view does not list
     duration_s: float | None = None
@@ -227,8 +228,42 @@ class Deploy(Fact, frozen=True, kw_only=True):
     note: str | None = None
 
 
+class Log(Fact, frozen=True, kw_only=True):
+    """What another agent's log says of itself, or of its run as a whole."""
+
+    stop: StopReason | None = None
+    detail: str | None = None
+    ends: bool = False  # its format has an end record, so silence means that the run is lost
+    drawn: bool = False  # its origin is drawn from words alone, which another run may share
+    lists_steps: bool = True
+    shows_denials: bool = False
+    model: str | None = None
+    cwd: str | None = None
+    turns: int | None = None
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    files: list[str] | None = None  # from its final diff
+    parent: str | None = None  # the log whose subagent it is
+    children: list[str] = []  # the logs of its subagents
+    continues: str | None = None  # the log that it was forked from, or goes on from
+    trials: list[str] = []  # keys that it shares with a harness's result
+
+
+class Words(Fact, frozen=True, kw_only=True):
+    """A part of a response whose usage comes on a later line. A `copy` may be on another line too."""
+
+    copy: bool = False
+
+
+class Grade(Fact, frozen=True, kw_only=True):
+    """An evaluation's result for the task `id`."""
+
+    resolved: bool | None = None
+    cost_usd: float | None = None
+
+
 TracedFact = Prompt | ModelCall | ToolCall | Marker | Stop | Caps | TaskDone | Result | Exit | Span | Meter
-AnyFact = TracedFact | Declared | Outcome | Deploy | Change
+AnyFact = TracedFact | Log | Words | Grade | Declared | Outcome | Deploy | Change
 
 
 class Reading(Stored, frozen=True, kw_only=True):
@@ -241,6 +276,19 @@ class Reading(Stored, frozen=True, kw_only=True):
     labels: Labels = NO_LABELS
     product: str | None = None  # names the agent where nothing else does
     version: str | None = None  # names the deploy where nothing else does
+    origin: str | None = None  # the same for every version of one log, as it grows or is written again
+
+
+class Trail(Stored, frozen=True, kw_only=True):
+    """What the lines of a log, up to and with this one, say of it."""
+
+    session: str | None = None
+    subagent: str | None = None
+    model: str | None = None
+    total: list[int] = []  # the running token counts
+    before: list[int] = []  # those before them
+    line: str | None = None  # an id for a line that has none, drawn from all that lead to it
+    after: str | None = None  # that of the line before
 
 
 class Context(Stored, frozen=True, kw_only=True):
@@ -255,6 +303,10 @@ class Context(Stored, frozen=True, kw_only=True):
     run: str | None = None  # the run that the client was in
     trace: str | None = None  # with `span`: the run takes in all that descends from it
     span: str | None = None
+    trail: Trail | None = None
+    name: str | None = None  # the task that its file or folder is named after
+    path: str | None = None  # a hash of its file's path, by which a file that is written again is known
+    trial: str | None = None  # the folder that it shares with a harness's result
 
 
 class Event(Struct, frozen=True, gc=False):

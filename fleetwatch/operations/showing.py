@@ -1,6 +1,7 @@
 """One session, run or ticket, step by step, down to its source records."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -14,7 +15,7 @@ from fleetwatch.model.runs import Run, ShownStep
 from fleetwatch.operations.service import Service, operation
 from fleetwatch.store.events import EventRow
 
-_STEPS_AT_ONCE = 500
+_RECORDS_AT_ONCE = 500
 
 
 class ShowRequest(Struct, frozen=True):
@@ -57,10 +58,19 @@ def show(service: Service, request: ShowRequest) -> Shown:
         case several:
             raise NotFound(f"{request.id} is the start of several ids: {', '.join(name for _, name in several)}")
     steps = listings.steps(db, [run.run_id for run in runs])
-    for start in range(0, len(steps) if request.text_chars != 0 else 0, _STEPS_AT_ONCE):
-        some = steps[start : start + _STEPS_AT_ONCE]
-        add_texts(some, service.store.events.by_id([i for step in some for i in step.event_ids]), request.text_chars)
+    for some in _stretches(steps) if request.text_chars != 0 else ():
+        add_texts(some, service.store.events.by_id([*{i for step in some for i in step.event_ids}]), request.text_chars)
     return Shown(runs, steps)
+
+
+def _stretches(steps: list[ShownStep]) -> Iterator[list[ShownStep]]:
+    """Steps with so many source records between them. A trajectory's steps share one, which is read once."""
+    start, events = 0, set()
+    for end, step in enumerate(steps, 1):
+        events.update(step.event_ids)
+        if len(events) >= _RECORDS_AT_ONCE or end == len(steps):
+            yield steps[start:end]
+            start, events = end, set()
 
 
 @operation
@@ -74,13 +84,14 @@ def open_step(service: Service, request: StepRequest) -> OpenedStep:
 
 
 def add_texts(steps: list[ShownStep], rows: list[EventRow], most: int | None) -> None:
-    texts: dict[str, list[tuple[int, Text]]] = defaultdict(list)
+    texts: dict[tuple[str, str | None], list[tuple[int, int, Text]]] = defaultdict(list)
     for place, row in enumerate(rows):
         if isinstance(record := parse_json(row.body), dict):
-            texts[row.event_id] = [(place, text) for text in FORMATS[row.format].texts(record)]
+            for number, text in enumerate(FORMATS[row.format].texts(record)):
+                texts[row.event_id, text.step_id].append((place, number, text))
     for step in steps:
-        found = sorted((pair for event in step.event_ids for pair in texts[event]), key=lambda pair: pair[0])
-        own = [text for _, text in found if text.step_id in (step.id, None)]
+        found = (entry for event in step.event_ids for name in {step.id, None} for entry in texts[event, name])
+        own = [text for *_, text in sorted(found, key=lambda entry: entry[:2])]
         step.input = _joined([text.input for text in own], most)
         step.output = _joined([text.output for text in own], most)
 

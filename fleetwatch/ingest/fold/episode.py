@@ -34,7 +34,9 @@ class Episode:
     ending: Ending | None = None  # where it is known without reading the facts
     name: str | None = None  # the same for what its run's id is drawn from
     fragment = False
-    shows_denials = True
+    shows_denials = shows_tool_errors = shows_edits = True
+    in_given_order = False  # its steps are listed as they stand, and not by their times
+    files: list[str] | None = None  # from its final diff
 
     def __init__(self, seen: Iterable[Seen], asides: Iterable[Seen] = ()) -> None:
         self.seen = sorted(seen, key=by_order)
@@ -153,6 +155,10 @@ class Episode:
             return False
         unspent = self.result and self.result.usage and not self.result.usage.context
         return bool(self.turns or (unspent if self.result else self.prompts))
+
+    @cached_property
+    def turn_count(self) -> int | None:
+        return len(self.turns) if self.shows_turns else None
 
     @cached_property
     def shows_subagents(self) -> bool:

@@ -43,7 +43,7 @@ def run_row(
     prompted = [episode for episode in episodes if episode.turns or episode.prompts or episode.results]
     model = stated.model or _most_used(episodes)
     bill, usage = _bill(stated, combined([bills[episode] for episode in episodes]), model, placed_at, basis)
-    turns = _first(stated.turns, whole_sum(len(e.turns) if e.shows_turns else None for e in prompted))
+    turns = _first(stated.turns, whole_sum(episode.turn_count for episode in prompted))
 
     measured = (worked - started).total_seconds() if started and worked else None
     own_limits = Limits(stated.max_turns, stated.max_budget_usd, stated.max_tokens, stated.deadline_s)
@@ -67,12 +67,13 @@ def run_row(
     tools = [tool for episode in episodes for tool, _ in episode.tools]
     # Where spans give only the model calls, the harness may report the tools.
     shows_tools = bool(tools or prompted) and all(e.shows_tools or (tools and e.ending) for e in prompted)
+    shows_errors = shows_tools and all(episode.shows_tool_errors for episode in episodes)
     shows_denials = bool(tools or shows_tools) and all(episode.shows_denials for episode in episodes)
     listed = {call for episode in episodes for call in episode.listed_denials} - {tool.id for tool in tools}
     lists_denials = any(result.denied is not None for episode in episodes for result, _ in episode.results)
     denials = sum(tool.status == "denied" for tool in tools) + len(listed)
     billed = [episode for episode in episodes if episode.calls or episode in prompted]
-    changed = _first(stated.files_changed, files.edited(episodes) if tools or shows_tools else None)
+    changed = _first(stated.files_changed, files.changed(episodes, shows_tools=bool(tools or shows_tools)))
     outside = files.outside(changed, stated.scope) if changed is not None and stated.scope else None
     markers = [marker for episode in episodes for marker, _ in episode.markers]
     lookups = [(str(m.fields.get("name", "cache")), m.fields.get("hit")) for m in markers if m.kind == "cache"]
@@ -103,7 +104,7 @@ def run_row(
         turns=turns,
         subagent_turns=_first(stated.subagent_turns, whole_sum(map(_subagent_turns, billed))),
         tool_calls=_first(stated.tool_calls, len(tools) if shows_tools else None),
-        tool_errors=_first(stated.tool_errors, sum(t.status == "error" for t in tools) if shows_tools else None),
+        tool_errors=_first(stated.tool_errors, sum(t.status == "error" for t in tools) if shows_errors else None),
         denials=_first(stated.denials, denials if denials or shows_denials or lists_denials else None),
         input_tokens=usage.input,
         cache_read_tokens=usage.cache_read,

@@ -14,7 +14,7 @@ from fleetwatch.model.events import ModelCall, Spend, Totals, Usage
 from fleetwatch.model.runs import CostSource
 
 _ROUNDING = 1e-9
-_NO_TOKENS = Usage(input=0, cache_read=0, cache_write=0, output=0)
+NO_TOKENS = Usage(input=0, cache_read=0, cache_write=0, output=0)
 
 
 @dataclass(slots=True)
@@ -87,7 +87,7 @@ def bill(
     episode: Episode, totals: Totals | None, last: bool, prices: Prices, prefer_priced: bool, at: datetime
 ) -> Bill:
     """`last`: no later episode of its session will report the calls made after its result."""
-    charges = [_charge(call, episode.model, prices, prefer_priced, at) for call in episode.calls]
+    charges = [charge_for(call, episode.model, prices, prefer_priced, at) for call in episode.calls]
     ended = max((result.at for result, _ in episode.results if result.at), default=None)
     late = [c for c in charges if last and ended and c.call and (c.call.fact.at or ended) > ended]
     charges = [charge for charge in charges if not any(charge is other for other in late)] if late else charges
@@ -108,7 +108,7 @@ def bill(
         if any(c.call and c.call.fact.partial and (c.subagent or not counted) for c in charges):
             found.usage, found.complete = replace(found.usage, output=None), False
         if not charges and episode.shows_turns:
-            found.usage, found.charges = _NO_TOKENS, [Charge(None, _NO_TOKENS, 0.0, 0.0)]
+            found.usage, found.charges = NO_TOKENS, [Charge(None, NO_TOKENS, 0.0, 0.0)]
 
     if totals and totals.cost_usd is not None:
         found.reported_cost = totals.cost_usd
@@ -125,7 +125,9 @@ def bill(
     return found
 
 
-def _charge(merged: Merged[ModelCall], usual: str | None, prices: Prices, prefer_priced: bool, at: datetime) -> Charge:
+def charge_for(
+    merged: Merged[ModelCall], usual: str | None, prices: Prices, prefer_priced: bool, at: datetime
+) -> Charge:
     call = merged.fact
     model = call.model or (usual if call.side else None)
     priced = prices.cost(model, call.usage, call.at or at) if call.usage else None

@@ -15,8 +15,10 @@ def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> list[S
         typed = [prompt for prompt in episode.prompts if prompt.seen[0].event.format != STREAM]
         signs = [stop for stop in episode.stops if stop.fact.reason != "lost"]
         listed += [*typed, *episode.calls, *episode.tools, *episode.markers, *signs]  # type: ignore[list-item]
-    # At one instant a call comes before the tools that it asks for.
-    listed.sort(key=lambda m: (m.fact.at or m.seen[0].order[0], _tie(m), m.seen[0].order))
+    if all(episode.in_given_order for episode in episodes):
+        listed.sort(key=lambda m: m.seen[0].order)
+    else:  # at one instant a call comes before the tools that it asks for
+        listed.sort(key=lambda m: (m.fact.at or m.seen[0].order[0], _tie(m), m.seen[0].order))
     found = [_step(merged, charge_of.get(id(merged))) for merged in listed]
     for charge in charges:
         if not charge.call and (charge.cost or (charge.usage and (charge.usage.context or charge.usage.output))):
@@ -48,6 +50,7 @@ def _step(merged: Merged[Fact], charge: Charge | None) -> Step:
                 fact.side,
                 fact.duration_s,
             )
+            step.model = fact.model
             if charge:
                 _charged(step, charge)
                 step.context_tokens = fact.usage.context if fact.usage else None

@@ -13,15 +13,18 @@ from fleetwatch.ingest.fold.declared import Draft, drafts
 from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
 from fleetwatch.ingest.fold.figures import events_of, run_row
 from fleetwatch.ingest.fold.identity import episodes
+from fleetwatch.ingest.fold.logs import grading, views
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, log_bill
 from fleetwatch.ingest.fold.meters import as_result
-from fleetwatch.ingest.fold.spend import bill
+from fleetwatch.ingest.fold.spend import Bill, bill
 from fleetwatch.ingest.fold.steps import steps
 from fleetwatch.ingest.fold.telemetry import aligned
 from fleetwatch.ingest.fold.timeline import Seen, as_seen, by_order, in_order
 from fleetwatch.ingest.fold.totals import accounts
 from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
+from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import Declared, Deploy, Event, Exit, Meter, ModelCall, Outcome, Result
+from fleetwatch.model.events import Declared, Deploy, Event, Exit, Meter, ModelCall, Outcome, Result, Totals
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
 
@@ -42,8 +45,9 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     own_steps: list[Seen] = []
     exits: list[Seen] = []
     events = [event for events in unit.values() for event in events]
+    logs = [event for event in events if event.format in LOG_FORMATS]
     spans = [as_seen(event) for event in events if event.format == "otlp"]
-    for item in in_order(event for event in events if event.format != "otlp"):
+    for item in in_order(event for event in events if event.format != "otlp" and event.format not in LOG_FORMATS):
         match item.fact:
             case Outcome():
                 folded.outcomes.append(_outcome(item.fact, item.event, scope_of[item.event.id]))
@@ -61,27 +65,31 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     own, exited = accounts(prompted, exits)
     if spans:
         prompted = sorted([*prompted, *span_episodes(spans, records)], key=by_order)
+    if logs:
+        prompted = sorted([*prompted, *views.episodes(logs, prompted)], key=by_order)
+    found = drafts(prompted, records, own_steps)
+    if logs:
+        found = [*grading.with_trials(found, logs), *grading.table_rows(logs)]
+        folded.outcomes.extend(grading.reported(logs, scope_of))
     last_in_session = {episode.session: episode for episode in prompted}
-    for draft, run_id in _identified(drafts(prompted, records, own_steps)):
+    for draft, run_id in _identified(found):
         events = events_of(draft)
-        bills = {
-            episode: bill(
-                episode,
-                own.get(episode),
-                last_in_session.get(episode.session) is episode,
-                basis.prices,
-                basis.prefer_priced,
-                episode.span[0] if episode.span else episode.seen[0].event.seen_at,
-            )
-            for episode in draft.episodes
-        }
+        bills = {e: _bill(e, own.get(e), basis, last=last_in_session.get(e.session) is e) for e in draft.episodes}
         row, charges = run_row(run_id, draft, bills, exited, basis)
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
+        folded.outcomes.extend(grading.graded(draft, row) if logs else ())
         folded.steps.extend(steps(run_id, draft.episodes, charges))
         folded.run_of_event.update((event.id, run_id) for event in events)
     _settle_the_overtaken(folded.runs)
     return folded
+
+
+def _bill(episode: Episode, totals: Totals | None, basis: Basis, *, last: bool) -> Bill:
+    at = episode.span[0] if episode.span else episode.seen[0].event.seen_at
+    if isinstance(episode, LogEpisode):
+        return log_bill(episode, basis.prices, basis.prefer_priced, at)
+    return bill(episode, totals, last, basis.prices, basis.prefer_priced, at)
 
 
 def _claude_episodes(seen: list[Seen]) -> list[Episode]:

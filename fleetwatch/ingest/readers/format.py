@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from fleetwatch.model.events import Reading
+from fleetwatch.model.events import Context, Reading, Trail
 
 Json = dict[str, Any]
 
@@ -20,9 +20,21 @@ class Text(NamedTuple):
     output: str | None = None
 
 
+class Gathering(NamedTuple):
+    """A file that is a bare list is read as one record, with the list under `key`."""
+
+    key: str
+    begins: Callable[[Json], bool]  # asked of the first item
+
+
 class Format(NamedTuple):
     name: str  # stored with each event
     matches: Callable[[Json], bool]
     read: Callable[[Json], Reading]  # raises ValueError, with the cause, for a bad record
     texts: Callable[[Json], Iterable[Text]]
     inherits_session: bool = False  # a record with no session belongs to that of the lines before it
+    read_in: Callable[[Json, Context], Reading] | None = None  # in place of `read`, where the context counts
+    follow: Callable[[Json, Trail], Trail] | None = None  # takes in what a line says of those after it
+    gathering: Gathering | None = None
+    pieces: Callable[[Json], list[Json]] | None = None  # the records inside an envelope, if this is one
+    by_name: Callable[[Json], bool] | None = None  # whether only its file's or folder's name tells a record's task

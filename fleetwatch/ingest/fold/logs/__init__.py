@@ -1,0 +1,1 @@
+"""Episodes from the logs of agents other than Claude Code."""

@@ -1,0 +1,109 @@
+"""Logs that are one document for a run. Of the versions of one, a single one counts."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, log_of
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Event, Labels, Log, ModelCall, Prompt, ToolCall
+
+
+def episodes(events: list[Event]) -> Iterator[LogEpisode]:
+    runs = {versions[0].id: versions for versions in _versions(events)}
+    latest = [versions[0] for versions in runs.values()]
+    below: dict[str, list[Event]] = defaultdict(list)
+    owner: dict[str, str] = {}
+    for event in latest if len(latest) > 1 else ():
+        log = log_of(event)
+        for other in latest if log.id else ():
+            above = log_of(other)
+            is_part = log.id in above.children or (log.continues and log.continues == above.id)
+            if is_part and _top(other.id, owner) != event.id:
+                owner[event.id] = other.id
+                break
+    for event in latest:
+        if event.id in owner:
+            below[_top(event.id, owner)].append(event)
+    for event in latest:
+        if event.id not in owner:
+            yield _episode(runs[event.id], sorted(below[event.id], key=lambda part: log_of(part).id or ""))
+
+
+def _top(event_id: str, owner: dict[str, str]) -> str:
+    while event_id in owner:
+        event_id = owner[event_id]
+    return event_id
+
+
+def _episode(versions: list[Event], parts: list[Event]) -> LogEpisode:
+    event, log = versions[0], log_of(versions[0])
+    items: list[Seen] = facts_of([event])
+    for part in parts:
+        own = log_of(part)
+        if own.continues:  # its totals run on from the log before
+            items += facts_of([part])
+            log = replace(log, usage=own.usage or log.usage, cost_usd=own.cost_usd or log.cost_usd)
+            log = replace(log, trials=[*log.trials, *own.trials])
+            continue
+        for item in facts_of([part]):
+            if isinstance(item.fact, ModelCall | ToolCall):
+                fact = replace(item.fact, subagent=item.fact.subagent or own.id)
+                items.append(item._replace(fact=fact))
+    loaded = {log_of(part).id for part in parts}
+    whole = all(child in loaded for one in (event, *parts) for child in log_of(one).children)
+    return LogEpisode(items, log, f"{event.reading.origin}/{log.id}", versions[1:], whole=whole)
+
+
+def _versions(events: list[Event]) -> list[list[Event]]:
+    """The versions of each run, with the one that counts first."""
+    origins: dict[str | None, list[list[Event]]] = defaultdict(list)
+    for event in sorted(events, key=_rank, reverse=True):
+        runs = origins[event.reading.origin]
+        if same := next((run for run in runs if any(_same_run(event, other) for other in run)), None):
+            same.append(event)
+        else:
+            runs.append([event])
+    return [run for runs in origins.values() for run in runs]
+
+
+def _has_ended(log: Log) -> bool:
+    return log.stop not in (None, "unknown")
+
+
+def _rank(event: Event) -> tuple[object, ...]:
+    """The ended, then the one further along, so that a stale copy undoes nothing; then the later."""
+    log = log_of(event)
+    steps = sum(isinstance(fact, Prompt | ModelCall | ToolCall) for fact in event.reading.facts)
+    return _has_ended(log), 0 if _has_ended(log) else steps, event.batch, steps, event.seen_at, event.position, event.id
+
+
+def _same_run(one: Event, other: Event) -> bool:
+    """Two batches on one task can begin with the very same words, and go on differently or cost differently."""
+    a, b = log_of(one), log_of(other)
+    if not (a.drawn or b.drawn):
+        return a.id == b.id
+    calls = [[fact.id for fact in event.reading.facts if isinstance(fact, ModelCall)] for event in (one, other)]
+    alike_labels = compatible(one.context.given, other.context.given)
+    if one.context.path and one.context.path == other.context.path and alike_labels:
+        return True
+    if not all(x == y for x, y in zip(*calls, strict=False)):
+        return False
+    if _has_ended(a) and _has_ended(b):
+        if (a.detail, a.usage, a.cost_usd, len(calls[0])) != (b.detail, b.usage, b.cost_usd, len(calls[1])):
+            return False
+    elif (len(calls[0]) == len(calls[1]) and any(
+        x and y and x != y for x, y in ((a.usage, b.usage), (a.cost_usd, b.cost_usd))
+    )) or any(_has_ended(log) and len(own) < len(max(calls, key=len)) for log, own in zip((a, b), calls, strict=True)):
+        return False
+    if one.context.trial and other.context.trial and "__" in one.context.trial:
+        return one.context.trial == other.context.trial
+    return all(calls) or (alike_labels and one.context.name == other.context.name)
+
+
+def compatible(a: Labels, b: Labels) -> bool:
+    """Whether two loads may have been of one batch."""
+    pairs = [(a.agent, b.agent), (a.deploy, b.deploy), (a.tenant, b.tenant), (a.ticket, b.ticket)]
+    pairs += [(value, b.other.get(key)) for key, value in a.other.items()]
+    return all(x == y or None in (x, y) for x, y in pairs)

@@ -1,0 +1,103 @@
+"""An episode of another agent's log, whose steps keep the log's own order, and its bill."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from fleetwatch.ingest.fold.episode import Ending, Episode
+from fleetwatch.ingest.fold.merging import filled
+from fleetwatch.ingest.fold.spend import NO_TOKENS, Bill, Charge, charge_for, spread
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.fold.usage import minus, total, whole_sum
+from fleetwatch.ingest.prices import Prices
+from fleetwatch.model.events import Event, Log, Stop, Usage
+from fleetwatch.model.facts import Fact
+from fleetwatch.model.times import LATEST
+
+_ROUNDING = 1e-9
+
+
+def seen(fact: Fact, event: Event) -> Seen:
+    return Seen(fact, event, event.reading.session, fact.at, (LATEST, LATEST, "", 0, 0))
+
+
+def facts_of(events: Iterable[Event]) -> list[Seen]:
+    return [seen(fact, event) for event in events for fact in event.reading.facts]
+
+
+def log_of(event: Event) -> Log:
+    return next((fact for fact in reversed(event.reading.facts) if isinstance(fact, Log)), Log())
+
+
+def first_loaded(events: Iterable[Event]) -> list[Event]:
+    return sorted(events, key=lambda event: (event.batch, event.seen_at, event.position, event.id))
+
+
+class LogEpisode(Episode):
+    """`copies` are other versions and views of it, which lend their labels and nothing else."""
+
+    in_given_order = True
+
+    def __init__(
+        self,
+        items: list[Seen],
+        log: Log,
+        name: str,
+        copies: Iterable[Event] = (),
+        *,
+        counts_turns: bool = True,
+        whole: bool = True,
+        edits: bool = False,
+    ) -> None:
+        """`whole`: no subagent's log is missing. `edits`: its tool calls name the files that they change."""
+        began, written = next((item.at for item in items if item.at), LATEST), items[0].event.seen_at
+        session = next(filter(None, (item.session for item in items)), None)
+        super().__init__(item._replace(order=(began, written, name, n, 0)) for n, item in enumerate(items))
+        self.log, self.name, self.session, self.files = log, name, session, log.files
+        own = {item.event.id: item.event for item in items if item.session in (session, None)}
+        self.own_events = first_loaded([*own.values(), *copies])
+        self.product = next(filter(None, (event.reading.product for event in self.own_events)), None)
+        self.model = self.model or log.model
+        self.shows_turns = counts_turns and log.lists_steps
+        self.turn_count = log.turns or (len(self.turns) if self.shows_turns else None)
+        self.shows_tools, self.shows_subagents = log.lists_steps, whole and log.lists_steps
+        self.shows_tool_errors = not self.tools or any(tool.status for tool, _ in self.tools)
+        self.shows_denials, self.shows_edits = log.shows_denials and self.shows_tool_errors, edits
+        self.ending = Ending(log.stop, log.detail, if_silent="lost" if log.ends else "unknown")
+        if log.stop is None and self.stops:
+            last: Stop = self.stops[-1].fact
+            if not any(c.seen[0].order > self.stops[-1].seen[0].order for c in self.calls if not c.fact.subagent):
+                self.ending = Ending(last.reason, last.detail)
+
+
+def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datetime) -> Bill:
+    """The log's totals stand where they exceed its calls, and the difference is spend that it does not list."""
+    log = episode.log
+    charges = [charge_for(call, episode.model, prices, prefer_priced, at) for call in episode.calls]
+    itemised = bool(charges) and all(charge.reported for charge in charges)
+    reported = log.cost_usd or whole_sum(call.cost_usd for call, _ in episode.calls)
+    if log.usage:
+        charges = [charge for charge in charges if charge.usage or charge.cost is not None]
+        rest = minus(log.usage, total(charge.usage for charge in charges if charge.usage))
+        if rest.context or rest.output:
+            priced = prices.cost(episode.model, rest, at, one_call=False)
+            charges.append(Charge(episode.model, rest, priced, priced))
+    elif not (charges or episode.tools or reported) and episode.turn_count == 0:
+        charges = [Charge(None, NO_TOKENS, 0.0, 0.0)]  # it ended before any model answered
+    usage = filled([total(charge.usage for charge in charges if charge.usage), log.usage or Usage()])
+    found = Bill(charges, usage, reported)
+    found.splits_subagents = episode.shows_subagents
+    found.complete = episode.shows_subagents or (log.usage is not None and bool(log.children or not log.lists_steps))
+    if log.cost_usd and not (prefer_priced and found.priced_cost is not None):
+        found.charges, found.complete = _summing_to(log.cost_usd, charges, itemised=itemised), True
+    return found
+
+
+def _summing_to(cost: float, charges: list[Charge], *, itemised: bool) -> list[Charge]:
+    """A call's own reported cost is never scaled to make room for a figure that we priced."""
+    own = [charge for charge in charges if charge.reported]
+    rest = [charge for charge in charges if not charge.reported]
+    left = max(cost - sum(charge.cost or 0 for charge in own), 0)
+    if len(rest) == 1 and not rest[0].call:
+        rest[0].cost, rest[0].reported = left, True
+        return charges
+    return charges if itemised and left < _ROUNDING else own + spread(left, rest, stretch=True)

@@ -1,0 +1,52 @@
+"""Gemini CLI's sessions: a run for each prompt, whichever files and versions its messages came in."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, first_loaded
+from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id, latest
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Event, Log, ModelCall, Prompt, ToolCall, Trail
+from fleetwatch.model.times import EARLIEST
+
+_LOG = Log(shows_denials=True)
+
+
+def episodes(events: list[Event]) -> Iterator[LogEpisode]:
+    events = first_loaded(events)
+    # A copy that lost its header, or a session resumed under a new id, repeats messages with their ids.
+    owner: dict[object, tuple[str | None, str | None]] = {}
+    threads: dict[tuple[str | None, str | None], list[Seen]] = defaultdict(list)
+    for item in facts_of(events):
+        thread = item.session, (item.event.context.trail or Trail()).subagent
+        threads[owner.setdefault((item.fact.id, item.at), thread)].append(item)
+    cut = {thread: _pieces(latest(items)) for thread, items in threads.items()}
+    for session, subagent in [thread for thread in cut if thread[1]]:
+        callers = (thread for thread, items in threads.items() if not thread[1] and _starts(items, session))
+        if hosts := cut.get(next(callers, (session, None))):
+            adopt(hosts, subagent or "subagent", cut.pop((session, subagent)))
+    for pieces in cut.values():
+        for piece in pieces:
+            yield LogEpisode(piece.items, _LOG, first_id(piece), whole=piece.whole, edits=True)
+
+
+def _starts(items: list[Seen], session: str | None) -> bool:
+    return any(isinstance(item.fact, ToolCall) and item.fact.call_id == session for item in items)
+
+
+def _pieces(items: list[Seen]) -> list[Piece]:
+    # A tool's time is that of its result, so it keeps its place after the message that asked for it.
+    times = {item.fact.id: item.at for item in items}
+    items.sort(key=lambda item: times.get((item.fact.id or "").rpartition("/")[0], item.at) or EARLIEST)
+    pieces: list[Piece] = []
+    for item in items:
+        if not pieces or (isinstance(item.fact, Prompt) and pieces[-1].answered):
+            pieces.append(Piece())
+        pieces[-1].items.append(item)
+    return list(filter(_is_run, pieces))
+
+
+def _is_run(piece: Piece) -> bool:
+    """A slash command is one only if the model answers it."""
+    facts = [item.fact for item in piece.items]
+    return any(isinstance(fact, ModelCall) or (isinstance(fact, Prompt) and not fact.command) for fact in facts)

@@ -1,0 +1,135 @@
+"""What evaluations add: outcomes from reports, a run for each row of a results table, and Harbor's trials."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.filing import digest
+from fleetwatch.ingest.fold.declared import Draft
+from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.fold.logs.documents import compatible
+from fleetwatch.ingest.fold.logs.episode import first_loaded, log_of, seen
+from fleetwatch.model.events import Declared, Event, Grade, Labels
+from fleetwatch.model.runs import RunRow
+from fleetwatch.store.derived import OutcomeRow
+
+_TOKENS = dict.fromkeys(("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"))
+
+
+def _grades(event: Event) -> list[Grade]:
+    return [fact for fact in event.reading.facts if isinstance(fact, Grade)]
+
+
+def _outcome(grade: Grade, scope: int, ticket: str | None, run_id: str | None, deploy: str | None) -> OutcomeRow:
+    """Its deploy always binds: a batch's report may name tasks that only another batch has runs of."""
+    return OutcomeRow(
+        scope, ticket, run_id, deploy, None, None, "shipped" if grade.resolved else "rejected", None, True
+    )
+
+
+def reported(events: list[Event], scope_of: Mapping[str, int]) -> list[OutcomeRow]:
+    """A report that is written again, or loaded again with a deploy, replaces what it said."""
+    said: dict[object, dict[str | None, tuple[Grade, Event]]] = {}
+    for event in first_loaded(event for event in events if event.format == "evaluation"):
+        for grade in _grades(event):
+            deploys = said.setdefault((event.context.path or event.id, grade.id), {})
+            deploy = event.context.given.deploy or next(filter(None, deploys), None)
+            deploys.pop(None, None)
+            deploys[deploy] = grade, event
+    return [
+        _outcome(grade, scope_of[event.id], grade.id, None, deploy)
+        for deploys in said.values()
+        for deploy, (grade, event) in deploys.items()
+        if grade.resolved is not None
+    ]
+
+
+def graded(draft: Draft, run: RunRow) -> Iterator[OutcomeRow]:
+    """The outcome that a run's own log or result gives."""
+    facts = [item.fact for episode in draft.episodes for item in episode.seen]
+    facts += [grade for item in draft.records for grade in _grades(item.event)]
+    for grade in facts:
+        if isinstance(grade, Grade) and grade.resolved is not None:
+            yield _outcome(grade, run.scope, run.ticket_id, run.run_id, run.deploy)
+
+
+def table_rows(events: list[Event]) -> Iterator[Draft]:
+    tables: list[list[Event]] = []
+    for event in first_loaded(event for event in events if event.format == "openhands-index"):
+        if same := next((table for table in tables if _same_table(table, event)), None):
+            same.append(event)
+        else:
+            tables.append([event])
+    for versions in tables:
+        first, last = versions[0], versions[0]
+        for version in versions[1:]:
+            last = last if set(_grades(version)) < set(_grades(last)) else version  # a stale copy undoes nothing
+        given = next((event.context.given for event in versions if event.context.given.deploy), first.context.given)
+        for grade in _grades(last):
+            reading = replace(last.reading, facts=[grade], labels=Labels(ticket=grade.id))
+            row = replace(last, reading=reading, context=replace(last.context, given=given))
+            stated = Declared(stop_reason="unknown", cost_usd=grade.cost_usd)
+            yield Draft(f"run-{digest(first.id, grade.id)[:16]}", records=[seen(stated, row)])
+
+
+def _same_table(versions: list[Event], event: Event) -> bool:
+    """Two tables can have equal rows. They are one only at one path, or where one has all the rows of the other."""
+    if not all(compatible(version.context.given, event.context.given) for version in versions):
+        return False
+    if event.context.path and any(version.context.path == event.context.path for version in versions):
+        return True
+    rows, before = set(_grades(event)), set(_grades(versions[-1]))
+    return rows == before or (any(row.cost_usd for row in rows & before) and (rows < before or before < rows))
+
+
+def with_trials(drafts: list[Draft], events: list[Event]) -> list[Draft]:
+    """A Harbor result is the harness's record of the logs in its folder. With none there, it is a run itself."""
+    versions: dict[str | None, list[Event]] = {}
+    for event in first_loaded(event for event in events if event.format == "harbor"):
+        versions.setdefault(event.reading.origin, []).append(event)
+    trials = {origin: Draft() for origin in versions}
+    for by_folder in (True, False):
+        for origin, (*_, result) in reversed(versions.items()):
+            trial = trials[origin]
+            own = [] if trial.episodes else [draft for draft in drafts if _in_trial(draft, result, by_folder=by_folder)]
+            for draft in own if by_folder else own[:1]:
+                drafts = [other for other in drafts if other is not draft]
+                trial.episodes += draft.episodes
+                trial.records += draft.records
+                trial.name, trial.session = trial.name or draft.name, trial.session or draft.session
+    for origin, (*earlier, result) in versions.items():
+        trial = trials[origin]
+        if any(episode.views != {"atif"} for episode in trial.episodes):  # the trajectory is a copy of these
+            trial.episodes = [episode for episode in trial.episodes if episode.views != {"atif"}]
+        agent = None if trial.episodes else result.reading.product
+        reading = replace(
+            result.reading, labels=replace(result.reading.labels, agent=result.context.given.agent or agent)
+        )
+        result = replace(result, reading=reading, context=replace(result.context, key=origin))
+        trial.records.append(seen(_stated(result, trial.episodes), result))
+        trial.shared += [seen(Declared(), event) for event in earlier]
+    return [*drafts, *trials.values()]
+
+
+def _in_trial(draft: Draft, result: Event, *, by_folder: bool) -> bool:
+    stated, folder = _stated(result, []), result.context.trial
+    for episode in draft.episodes:
+        if by_folder and folder and any(event.context.trial == folder for event in episode.own_events):
+            # A folder with no random part in its name may hold another trial later.
+            return "__" in folder or not (episode.span and stated.ended_at and episode.span[0] > stated.ended_at)
+        keys = {key for event in episode.own_events if event.format == "atif" for key in log_of(event).trials}
+        if not by_folder and keys.intersection(log_of(result).trials) - {folder}:
+            return True
+    return False
+
+
+def _stated(result: Event, episodes: list[Episode]) -> Declared:
+    """The logs split the tokens more finely, and may know of a limit that Harbor saw as a clean exit."""
+    stated = next(fact for fact in result.reading.facts if isinstance(fact, Declared))
+    if any(call.usage for episode in episodes for call, _ in episode.calls):
+        stated = replace(stated, **_TOKENS)
+    if any(episode.model for episode in episodes):
+        stated = replace(stated, model=None)
+    last = episodes[-1] if episodes else None
+    knows = last and (last.result or (last.ending and last.ending.reason not in (None, "unknown")))
+    return replace(stated, stop_reason=None, stop_inferred=None) if knows and stated.stop_inferred else stated

@@ -1,0 +1,27 @@
+"""Langfuse's traces: a run for each, whichever exports its observations came in."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, first_loaded
+from fleetwatch.ingest.fold.logs.threads import latest
+from fleetwatch.model.events import Event, Log, ModelCall, Prompt, Stop
+from fleetwatch.model.times import LATEST
+
+
+def episodes(events: list[Event]) -> Iterator[LogEpisode]:
+    traces: dict[str, list[Event]] = defaultdict(list)
+    for event in first_loaded(events):
+        traces[event.reading.origin or event.id].append(event)
+    for name, own in traces.items():
+        items = latest(facts_of(own))
+        items.sort(key=lambda item: (not isinstance(item.fact, Prompt), item.at or LATEST, item.fact.id or ""))
+        facts = [item.fact for item in items]
+        failure = next((fact for fact in facts if isinstance(fact, Stop)), None)
+        log = Log(
+            stop="error" if failure else "unknown",
+            detail=failure.detail if failure else None,
+            lists_steps=any(isinstance(fact, ModelCall) for fact in facts),
+            cost_usd=next((fact.cost_usd for fact in facts if isinstance(fact, Log) and fact.cost_usd), None),
+        )
+        yield LogEpisode(items, log, name, own)

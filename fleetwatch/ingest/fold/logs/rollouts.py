@@ -1,0 +1,150 @@
+"""Codex's rollouts: a run for each prompt, with its subagents, and without what a thread replays of another."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of
+from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.readers.logs.codex_rollout import TASK_STARTED
+from fleetwatch.model.events import Event, Log, Marker, ModelCall, Prompt, Stop, ToolCall, Words
+from fleetwatch.model.times import EARLIEST
+
+# A fork writes its parent's history anew as it starts, sooner than a model could answer.
+_REPLAY = timedelta(seconds=1)
+# Older versions write a response's tool requests just after its count, and newer ones well before it.
+_JUST_AFTER = timedelta(milliseconds=100)
+
+
+class _Thread:
+    def __init__(self, session: str, events: list[Event]) -> None:
+        self.session = session
+        self.items = sorted(facts_of(events), key=lambda item: (item.at or EARLIEST, item.event.position))
+        metas = [item.fact for item in self.items if isinstance(item.fact, Log) and item.fact.id]
+        self.meta = next((meta for meta in metas if meta.id == session), Log())
+        self.named = {self.meta.parent, self.meta.continues, *(meta.id for meta in metas)} - {None, session}
+        self.age = self.meta.at or EARLIEST, len(self.items), session
+
+    @cached_property
+    def calls(self) -> set[object]:
+        return {item.fact.id for item in self.items if isinstance(item.fact, ModelCall)}
+
+    @cached_property
+    def marks(self) -> set[object]:
+        """What two threads cannot share by chance, as they can the token counts of a first call."""
+        tools = {item.fact.id for item in self.items if isinstance(item.fact, ToolCall)}
+        return {*tools, *((item.fact.id, item.at) for item in self.items if isinstance(item.fact, ModelCall))}
+
+    def replays(self, other: "_Thread") -> bool:
+        if other.session in self.named or self.session in other.named:
+            return self.session not in other.named
+        shared = len(self.calls & other.calls) if other.age < self.age else 0
+        return shared > 1 or (shared == 1 and not self.marks.isdisjoint(other.marks))
+
+
+def episodes(events: list[Event]) -> Iterator[LogEpisode]:
+    sessions: dict[str, list[Event]] = defaultdict(list)
+    for event in events:
+        sessions[event.reading.session or ""].append(event)
+    threads = sorted((_Thread(*pair) for pair in sessions.items()), key=lambda thread: thread.age)
+    cut = {t.session: _pieces(t, [other for other in threads if other is not t and t.replays(other)]) for t in threads}
+    for thread in reversed(threads):  # the youngest first, so that it goes up with its parent
+        if thread.meta.parent != thread.session and (hosts := cut.get(thread.meta.parent or "")):
+            adopt(hosts, thread.session, cut.pop(thread.session))
+    for thread in threads:
+        for piece in cut.get(thread.session, ()):
+            facts = [item.fact for item in piece.items]
+            counted = any(isinstance(fact, ModelCall) and fact.usage for fact in facts)
+            silent = not any(isinstance(fact, ModelCall | ToolCall) for fact in facts)
+            model = next((fact.model for fact in facts if isinstance(fact, Log) and fact.model), None)
+            log, name = Log(model=model, shows_denials=True), first_id(piece)
+            yield LogEpisode(piece.items, log, name, counts_turns=counted or silent, whole=piece.whole, edits=True)
+
+
+def _own_items(thread: _Thread, sources: list[_Thread]) -> tuple[list[Seen], bool]:
+    """What follows the last call that it replays, and whether it replays any."""
+    items = thread.items
+    calls = {call for source in sources for call in source.calls}
+    tools = {mark for source in sources for mark in source.marks}
+    burst = EARLIEST
+    if thread.named and thread.meta.at and not any(source.session in thread.named for source in sources):
+        burst = thread.meta.at + _REPLAY  # the parent is not loaded, so only the time can tell
+        burst = burst if (items[-1].at or burst) > burst else EARLIEST
+    replayed = [
+        place
+        for place, item in enumerate(items, 1)
+        if isinstance(item.fact, ModelCall) and (item.fact.id in calls or (item.at or burst) < burst)
+    ]
+    own = items[max(replayed, default=0) :]
+    return [item for item in own if not (isinstance(item.fact, ToolCall) and item.fact.id in tools)], bool(replayed)
+
+
+def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
+    items, replays = _own_items(thread, sources)
+    typed = any(isinstance(item.fact, Prompt) and not item.fact.command for item in thread.items)
+    spoken = any(isinstance(item.fact, Words) and not item.fact.copy for item in thread.items)
+    pieces, in_task, counted = [Piece()], False, set()
+    for item in items:
+        fact = item.fact
+        if (isinstance(fact, Prompt) and fact.command and typed) or (isinstance(fact, Words) and fact.copy and spoken):
+            continue
+        if (isinstance(fact, Log) and fact.id) or (isinstance(fact, ModelCall) and fact.id in counted):
+            continue
+        starts = isinstance(fact, Marker) and fact.kind == TASK_STARTED
+        # A message sent while a task runs steers that task.
+        if (starts or (isinstance(fact, Prompt) and not in_task)) and pieces[-1].answered:
+            pieces.append(Piece())
+        in_task = starts or (in_task and not isinstance(fact, Stop))
+        counted.add(fact.id)
+        if not starts:
+            pieces[-1].items.append(item._replace(fact=replace(fact, cwd=thread.meta.cwd)) if _asks(item) else item)
+    asked = {_text(item) for source in sources for item in source.items if _asks(item)}
+    kept: list[Piece] = []
+    for piece in pieces:
+        prompts = [_text(item) for item in piece.items if _asks(item)]
+        works = any(isinstance(item.fact, ModelCall | ToolCall) for item in piece.items)
+        if not works and asked.issuperset(prompts) and (prompts or replays or not piece.answered):
+            continue
+        if kept and not prompts:  # /compact, or a task that goes on unasked
+            kept[-1].items += _with_words(piece.items)
+        else:
+            kept.append(Piece(_with_words(piece.items)))
+    return kept
+
+
+def _asks(item: Seen) -> bool:
+    return isinstance(item.fact, Prompt)
+
+
+def _text(prompt: Seen) -> str:
+    return (prompt.fact.id or "").partition("@")[0]
+
+
+def _with_words(items: list[Seen]) -> list[Seen]:
+    """Puts each call where its response began, and makes the lines of its text records of it."""
+    placed = list(items)
+    waiting: list[int] = []
+    model, counted_at = None, EARLIEST
+    early: dict[int, Seen] = {}
+    for place, item in enumerate(items):
+        fact = item.fact
+        model = (fact.model if isinstance(fact, Log) else None) or model
+        asks = isinstance(fact, ToolCall) and fact.name and (item.at or counted_at) - counted_at > _JUST_AFTER
+        if isinstance(fact, Words) or asks:
+            waiting.append(place)
+        elif isinstance(fact, ModelCall):
+            for before in waiting:
+                if isinstance(items[before].fact, Words):
+                    placed[before] = items[before]._replace(fact=fact)
+            if waiting:
+                early[waiting[0]] = item
+            waiting, counted_at = [], item.at or counted_at
+    if unpaid := [place for place in waiting if isinstance(items[place].fact, Words)]:  # its count never came
+        call = ModelCall(id=items[unpaid[0]].fact.id, at=items[unpaid[0]].at, model=model)
+        for place in unpaid:
+            placed[place] = items[place]._replace(fact=call)
+    return [one for place, item in enumerate(placed) for one in (early.get(place), item) if one]

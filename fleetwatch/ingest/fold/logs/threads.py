@@ -1,0 +1,73 @@
+"""What logs of a conversation share: the latest word on each step, a run for each prompt, and subagents."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Event, Log, ModelCall, Prompt, Stop, ToolCall
+from fleetwatch.model.times import EARLIEST
+
+
+@dataclass
+class Piece:
+    """The steps that follow from one prompt."""
+
+    items: list[Seen] = field(default_factory=list)
+    subagents: int = 0  # whose logs it has taken in
+
+    @property
+    def began(self) -> datetime:
+        return next((item.at for item in self.items if item.at), EARLIEST)
+
+    @property
+    def answered(self) -> bool:
+        return any(not isinstance(item.fact, Prompt | Log) for item in self.items)
+
+    @property
+    def whole(self) -> bool:
+        tools = [item.fact for item in self.items if isinstance(item.fact, ToolCall)]
+        failed = {tool.id for tool in tools if tool.status in ("error", "denied")}
+        return self.subagents >= len({tool.id for tool in tools if tool.delegates} - failed)
+
+
+def latest(items: list[Seen]) -> list[Seen]:
+    """Each step once, at its first place: the version that knows its usage or result, and then the later."""
+
+    def rank(item: Seen) -> tuple[object, ...]:
+        known = getattr(item.fact, "usage", None) or getattr(item.fact, "status", None)
+        return bool(known), *_arrival(item.event)
+
+    best: dict[object, Seen] = {}
+    for item in items:
+        key = type(item.fact), item.fact.id
+        best[key] = max(best.get(key, item), item, key=rank)
+    return list(best.values())
+
+
+def _arrival(event: Event) -> tuple[object, ...]:
+    return event.batch, event.seen_at, event.position, event.id
+
+
+def adopt(pieces: list[Piece], subagent: str, own: list[Piece]) -> None:
+    """Each of a subagent's tasks goes to the run that was going when it began."""
+    hosts = set()
+    for task in own:
+        host = next((piece for piece in reversed(pieces) if piece.began <= task.began), pieces[0])
+        host.subagents += task.subagents + (id(host) not in hosts)
+        hosts.add(id(host))
+        added = [
+            item._replace(fact=replace(item.fact, subagent=item.fact.subagent or subagent))
+            for item in task.items
+            if not isinstance(item.fact, Prompt | Stop | Log)
+        ]
+        before = (n for n, item in enumerate(host.items) if n and item.at and item.at > task.began)
+        place = next(before, len(host.items))
+        host.items[place:place] = added
+
+
+def first_id(piece: Piece) -> str:
+    """What a run's id is drawn from, which must not change as the log grows."""
+    ids = (item.fact.id for item in piece.items if isinstance(item.fact, Prompt | ModelCall | ToolCall))
+    return next(filter(None, ids), "")

@@ -1,0 +1,120 @@
+"""Fields of another program's JSON. One that is absent is empty; one of the wrong kind is a ValueError."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+from hashlib import blake2b
+from typing import TypeVar
+
+from fleetwatch.ingest.readers import values
+from fleetwatch.ingest.readers.format import Json
+from fleetwatch.model.events import Usage
+
+T = TypeVar("T")
+
+
+def fingerprint(*parts: object) -> str:
+    """An id for what has none."""
+    return blake2b(json.dumps(parts, sort_keys=True, default=str).encode(), digest_size=8).hexdigest()
+
+
+def _wrong(key: str, value: object, expected: object) -> ValueError:
+    return ValueError(f"`{key}` is {values.text(value)[:60]!r}; expected {expected}")
+
+
+def _first(record: Json, keys: tuple[str, ...], parse: Callable[[object], T]) -> T | None:
+    for key in keys:
+        if (value := record.get(key)) is not None and value != "":
+            try:
+                return parse(value)
+            except (ValueError, OverflowError) as expected:
+                raise _wrong(key, value, expected) from None
+    return None
+
+
+def part(record: Json, *path: str) -> Json:
+    for key in path:
+        value = record.get(key)
+        if value is not None and not isinstance(value, dict):
+            raise _wrong(key, value, "an object")
+        record = value or {}
+    return record
+
+
+def parts(record: Json, key: str) -> list[Json]:
+    value = record.get(key)
+    if value is not None and not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        raise _wrong(key, value, "a list of objects")
+    return value or []
+
+
+def embedded(value: object) -> Json:
+    """An object that may have been written as a string. Anything else is empty."""
+    if isinstance(value, str) and value.startswith("{"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return {}
+    return value if isinstance(value, dict) else {}
+
+
+def name(record: Json, *keys: str) -> str | None:
+    return _first(record, keys, values.name)
+
+
+def count(record: Json, *keys: str) -> int | None:
+    return _first(record, keys, values.count)
+
+
+def amount(record: Json, *keys: str) -> float | None:
+    """None for 0, which these programs write for a cost that they do not know and a limit that is not set."""
+    return _first(record, keys, values.amount) or None
+
+
+def limit(record: Json, key: str) -> float | None:
+    value = record.get(key)
+    return value if isinstance(value, int | float) and 0 < value < 1e9 else None
+
+
+def time(record: Json, *keys: str) -> datetime | None:
+    return _first(record, keys, lambda value: values.time(value) if value else None)
+
+
+def words(content: object) -> str:
+    """The text of a message, whether it is a string or a list of blocks."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(words, content)))
+    if isinstance(content, dict) and isinstance(text := content.get("text"), str):
+        return text
+    return content if isinstance(content, str) else "" if content is None else values.text(content)
+
+
+def usage(prompt: int | None, read: int | None, written: int | None, output: int | None) -> Usage | None:
+    """From a prompt count that includes the cached tokens. None where no token was counted."""
+    if not (prompt or read or written or output):
+        return None
+    if prompt is not None:
+        # LiteLLM has counted cache writes both ways, and Anthropic's own count leaves out reads too.
+        for cached in (read, written):
+            prompt -= cached if cached and cached <= prompt else 0
+    if read is not None or written is not None:
+        read, written = read or 0, written or 0
+    return Usage(input=prompt, cache_read=read, cache_write=written, output=output)
+
+
+def response_usage(counts: Json) -> Usage | None:
+    """The `usage` of a chat completion or of the Responses API."""
+    details = part(counts, "prompt_tokens_details") or part(counts, "input_tokens_details")
+    read = count(counts, "cache_read_input_tokens", "prompt_cache_hit_tokens", "cache_read_tokens")
+    written = count(counts, "cache_creation_input_tokens", "cache_write_tokens")
+    written = written or count(details, "cache_creation_tokens", "cache_write_tokens") or written
+    prompt, output = count(counts, "prompt_tokens", "input_tokens"), count(counts, "completion_tokens", "output_tokens")
+    cached = count(details, "cached_tokens")
+    return usage(prompt, cached if read is None else cached or read, written, output)
+
+
+def changed_files(diff: object) -> list[str] | None:
+    """None for what is not a git diff."""
+    found = re.findall(r"(?m)^diff --git a/.* b/(.*?)\r?$", diff) if isinstance(diff, str) else ()
+    return sorted(set(found)) or None

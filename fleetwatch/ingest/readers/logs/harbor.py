@@ -1,0 +1,68 @@
+"""Harbor's `result.json`: the task, the end and the reward of one trial."""
+
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
+from fleetwatch.ingest.readers.logs import fields
+from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part
+from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.model.events import Context, Declared, Grade, Log, Usage
+from fleetwatch.model.runs import StopReason
+
+_EXCEPTIONS: dict[str, StopReason] = {
+    "AgentTimeoutError": "deadline",
+    "CancelledError": "interrupted",
+    "ContextLengthExceededError": "max_tokens",
+    "ContextWindowExceededError": "max_tokens",
+    "OutputLengthExceededError": "max_tokens",
+}
+# These come after the agent's work, and say nothing against it.
+_OF_THE_VERIFIER = ("Verifier", "Reward", "AddTestsDir", "DownloadVerifierDir")
+
+
+def matches(record: Json) -> bool:
+    return "task_name" in record and not {"agent_result", "verifier_result", "exception_info"}.isdisjoint(record)
+
+
+def trial_keys(context: Context, usage: Usage | None) -> list[str]:
+    """A trajectory and its result share no id: only their folder, and their token totals."""
+    totals = usage and usage.context and usage.output and f"{usage.context}+{usage.output}"
+    return [key for key in (context.trial, totals) if isinstance(key, str)]
+
+
+def walk(record: Json, script: Script) -> None:
+    if not (task := name(record, "task_name")):
+        raise ValueError("a Harbor result needs `task_name`")
+    spent, failure, agent = part(record, "agent_result"), part(record, "exception_info"), part(record, "agent_info")
+    prompt, cached, output = (count(spent, f"n_{kind}_tokens") for kind in ("input", "cache", "output"))
+    usage = fields.usage(prompt, cached, None, output) or Usage()
+    clock = part(record, "agent_execution") or record  # the trial's own times take in the build and the tests
+    started, ended = fields.time(clock, "started_at"), fields.time(clock, "finished_at")
+    if started and ended and ended < started:
+        raise ValueError("`finished_at` is before `started_at`")
+    raised = name(failure, "exception_type") or ("error" if failure else None)
+    failed = raised and not raised.startswith(_OF_THE_VERIFIER)
+    script.add(
+        Declared(
+            started_at=started,
+            ended_at=ended,
+            stop_reason=_EXCEPTIONS.get(raised or "", "error") if failed else "completed",
+            stop_detail=raised and raised[:DETAIL_CHARS],
+            stop_inferred=not failed,
+            model=name(part(agent, "model_info"), "name"),
+            input_tokens=usage.input,
+            cache_read_tokens=usage.cache_read,
+            cache_write_tokens=usage.cache_write,
+            output_tokens=usage.output,
+            cost_usd=amount(spent, "cost_usd"),
+        )
+    )
+    rewards = part(record, "verifier_result", "rewards")
+    reward = rewards.get("reward", next(iter(rewards.values())) if len(rewards) == 1 else None)
+    if reward is not None and not isinstance(reward, int | float):
+        raise ValueError("`reward` is not a number")
+    script.add(Grade(id=task, resolved=None if reward is None else reward >= 1))
+    script.add(Log(stop="unknown", trials=trial_keys(script.context, usage)))
+    script.origin = fingerprint("harbor", task, name(record, "id", "trial_name") or started or record)
+    script.ticket, script.product = task, name(agent, "name")
+
+
+FORMAT = log_format("harbor", matches, walk)

@@ -1,0 +1,133 @@
+"""Langfuse's exports: a trace with its observations, from the web app or the API, or observations alone."""
+
+import re
+from collections.abc import Iterator
+
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
+from fleetwatch.ingest.readers.logs import fields
+from fleetwatch.ingest.readers.logs.fields import amount, count, embedded, name, part, parts
+from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, ToolCall, Usage
+
+_CALLS = ("GENERATION", "EMBEDDING")
+_PARENT = ("parentObservationId", "parent_observation_id")
+
+
+def _is_observation(record: Json) -> bool:
+    keys = record.keys()
+    return str(record.get("type")).isupper() and (
+        {"traceId", "startTime"} <= keys or {"trace_id", "start_time"} <= keys
+    )
+
+
+def matches(record: Json) -> bool:
+    if isinstance(trace := record.get("trace"), dict):
+        return "id" in trace and ("observations" in record or "observations" in trace)
+    listed = {"id", "timestamp"} <= record.keys() and (
+        "htmlPath" in record or {"observations", "name"} <= record.keys()
+    )
+    return listed or _is_observation(record) or bool(pieces(record))
+
+
+def pieces(record: Json) -> list[Json]:
+    """The rows of a page of the API."""
+    rows = record.get("data")
+    if "meta" in record and isinstance(rows, list) and all(isinstance(row, dict) and matches(row) for row in rows):
+        return rows
+    return []
+
+
+def walk(record: Json, script: Script) -> None:
+    alone = _is_observation(record)
+    trace = {} if alone else part(record, "trace") or record
+    listed = record.get("observations") or trace.get("observations")  # the web app writes them in both places
+    only_ids = isinstance(listed, list) and all(isinstance(item, str) for item in listed)
+    nodes = [record] if alone else [] if only_ids else parts({"observations": listed}, "observations")
+    if not (trace_id := name(record, "traceId", "trace_id") if alone else name(trace, "id")):
+        raise ValueError("a Langfuse record needs the id of its trace")
+    if trace:
+        script.add(Prompt(id=trace_id, at=fields.time(trace, "timestamp")), trace.get("input"))
+        script.add(Log(id=trace_id, cost_usd=None if nodes else amount(trace, "totalCost")))
+    by_id = {name(node, "id"): node for node in nodes}
+    spenders = [node for node in nodes if _usage(node) or _cost(node)]
+    # A span or a wrapping generation may repeat what the calls under it used.
+    repeats = {
+        id(outer)
+        for node in spenders
+        for outer in _ancestors(node, by_id)
+        if outer.get("type") not in _CALLS or _usage(outer) == _usage(node)
+    }
+    for node in nodes:
+        own, kind, at = name(node, "id"), node.get("type"), fields.time(node, "startTime", "start_time")
+        end, failed = fields.time(node, "endTime", "end_time"), node.get("level") == "ERROR"
+        took = (end - at).total_seconds() if at and end and end >= at else None
+        subagent = next(
+            (name(a, "name") or "subagent" for a in _ancestors(node, by_id) if a.get("type") == "TOOL"), None
+        )
+        usage, cost = _usage(node), _cost(node)
+        is_call = (kind in _CALLS and not failed) or ((usage or cost) and (kind in _CALLS or not alone))
+        if is_call and id(node) not in repeats:
+            call = ModelCall(
+                id=own if kind != "TOOL" else f"{own}/spend",
+                at=at,
+                subagent=subagent,
+                model=name(node, "model", "providedModelName", "provided_model_name"),
+                usage=usage,
+                cost_usd=cost,
+                duration_s=took,
+                side=kind != "GENERATION",
+            )
+            script.add(call, node.get("input"), node.get("output"))
+        if kind == "TOOL":
+            tool = name(node, "name") or "tool"
+            fact = ToolCall(
+                id=own, at=at, subagent=subagent, name=tool, status="error" if failed else "ok", duration_s=took
+            )
+            script.add(fact, node.get("input"), node.get("output"))
+        if failed and not name(node, *_PARENT):
+            detail = name(node, "statusMessage", "status_message") or "ERROR"
+            script.add(Stop(id=f"{own}/stop", at=end or at, reason="error", detail=detail[:DETAIL_CHARS]))
+        elif end:
+            script.add(Log(id=own, at=end))
+    metadata = embedded(trace.get("metadata"))
+    tickets = ({**embedded(metadata.get("attributes")), **metadata}.get(key) for key in ("ticket_id", "ticket.id"))
+    script.ticket = next((str(ticket) for ticket in tickets if isinstance(ticket, str | int)), None)
+    script.origin, script.session = f"langfuse-{trace_id}", name(trace or record, "sessionId", "session_id")
+    script.product, script.version = name(trace, "name") or name(record, "traceName"), name(trace, "release", "version")
+
+
+def _ancestors(node: Json, by_id: dict[str | None, Json]) -> Iterator[Json]:
+    passed = {name(node, "id")}
+    while (parent := name(node, *_PARENT)) and parent in by_id and parent not in passed:
+        passed.add(parent)
+        yield (node := by_id[parent])
+
+
+def _cost(node: Json) -> float | None:
+    details = embedded(node.get("costDetails") or node.get("cost_details"))
+    summed = sum(amount(details, kind) or 0 for kind in details) or None
+    return amount(details, "total") or amount(node, "calculatedTotalCost", "totalCost", "total_cost") or summed
+
+
+def _usage(node: Json) -> Usage | None:
+    """Langfuse means each key to be a kind of its own, but some integrations list parts of `input` and `output`."""
+    details = embedded(node.get("usageDetails") or node.get("usage_details"))
+    if not details:
+        old = embedded(node.get("usage"))
+        details = {key: old.get(key) for key in ("input", "output")} if old.get("unit") in (None, "TOKENS") else {}
+    counts = {key: count(details, key) or 0 for key, value in details.items() if not isinstance(value, dict)}
+    prompt = count(details, "input", "input_tokens", "prompt_tokens") or 0
+    output = count(details, "output", "output_tokens", "completion_tokens") or 0
+    are_parts = count(details, "total", "total_tokens") == prompt + output
+
+    def kind(pattern: str) -> tuple[int | None, int]:
+        """Its tokens, and how many of them `input` and `output` leave out."""
+        named = {key: tokens for key, tokens in counts.items() if re.search(pattern, key)}
+        beside = [tokens for key, tokens in named.items() if not (are_parts or "details." in key)]
+        return max(named.values(), default=None), max(beside, default=0)
+
+    (read, more_read), (written, more_written) = kind("cache_read|cached"), kind("cache_creation|cache_write")
+    return fields.usage(prompt + more_read + more_written, read, written, output + kind("reasoning|thoughts")[1])
+
+
+FORMAT = log_format("langfuse", matches, walk, pieces=pieces)

@@ -1,0 +1,26 @@
+"""The keys by which one log finds the others that tell of its run."""
+
+from collections.abc import Iterator
+
+from fleetwatch.model.events import Context, Log, ModelCall, Reading, ToolCall, Trail
+
+
+def shared_keys(format: str, reading: Reading, context: Context) -> Iterator[tuple[object, ...]]:
+    trail = context.trail or Trail()
+    if reading.origin and context.trial:
+        yield "trial", context.trial
+    if format == "openhands-index" and context.path:
+        yield "table", context.path
+    if trail.subagent:
+        yield "log", trail.session
+    for fact in reading.facts if format != "langfuse" else ():
+        if isinstance(fact, Log):
+            yield from (("log", log) for log in (fact.id, fact.parent, fact.continues, *fact.children) if log)
+            yield from (("trial", trial) for trial in fact.trials)
+        elif isinstance(fact, ModelCall) and context.trail:
+            # Unrelated threads may open with equal token counts, but not at the same instant.
+            yield "replay", fact.id, None if trail.before else fact.at
+        elif isinstance(fact, ToolCall) and format == "gemini-cli" and fact.call_id:
+            yield "log", fact.call_id
+        elif isinstance(fact, ToolCall) and format == "codex-rollout" and fact.name:
+            yield "replay", fact.id

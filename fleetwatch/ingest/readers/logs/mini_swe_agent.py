@@ -1,0 +1,131 @@
+"""mini-swe-agent's trajectories, of versions 1 and 2, and bare lists of its messages."""
+
+import re
+
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
+from fleetwatch.ingest.readers.logs import fields
+from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.model.events import Caps, Log, ModelCall, Prompt, ToolCall
+from fleetwatch.model.runs import Limits, StopReason, ToolStatus
+
+_COMMAND = re.compile(r"```(?:bash|mswea_bash_command)\s*\n(.*?)\n```", re.DOTALL)
+_RETURN_CODE = re.compile(r'<returncode>(-?\d+)</returncode>|^\{\s*"returncode": (-?\d+)')
+_OWN_WORDS = re.compile(r"<returncode>|mswea_bash_command|COMPLETE_TASK_AND_SUBMIT|MINI_SWE_AGENT_FINAL_OUTPUT")
+# Any other status is the name of an exception. `Timeout` is the provider's, and no deadline of the run.
+_EXITS: dict[str, StopReason] = {
+    "Submitted": "completed",
+    "TimeExceeded": "deadline",
+    "ContextWindowExceededError": "max_tokens",
+    "ContentPolicyViolationError": "refusal",
+    "KeyboardInterrupt": "interrupted",
+    "UserInterruption": "interrupted",
+}
+
+
+def matches(record: Json) -> bool:
+    if str(record.get("trajectory_format")).startswith("mini-swe-agent"):
+        return True
+    messages, info = record.get("messages"), record.get("info")
+    if not isinstance(messages, list) or "trajectory" in record:
+        return False
+    if isinstance(info, dict) and "model_stats" in info:
+        return True
+    return len(record) == 1 and any(isinstance(m, dict) and _OWN_WORDS.search(str(m.get("content"))) for m in messages)
+
+
+def walk(record: Json, script: Script) -> None:
+    messages, info = parts(record, "messages"), part(record, "info")
+    model = name(part(info, "config", "model"), "model_name")
+    answered = False
+    awaited = False  # a command in the text of a reply, whose output is the next message
+    for message in messages:
+        extra, role = part(message, "extra"), message.get("role")
+        response = message if message.get("object") == "response" else fields.embedded(extra.get("response"))
+        if role == "assistant" or response:
+            awaited = _reply(message, response, model, script)
+            answered = True
+        elif role == "tool" or message.get("type") == "function_call_output" or (role == "user" and awaited):
+            output = words(message.get("content") or message.get("output"))
+            tool = name(message, "tool_call_id", "call_id")
+            script.answer(tool, output, _status(extra, output), fields.time(extra, "timestamp"))
+            awaited = False
+        elif role == "user" and not answered:
+            script.add(Prompt(id=script.unique(None, "prompt")), message.get("content"))
+
+    agent, stats = part(info, "config", "agent"), part(info, "model_stats")
+    steps, seconds = fields.limit(agent, "step_limit"), fields.limit(agent, "wall_time_limit_seconds")
+    limits = Limits(int(steps) if steps else None, fields.limit(agent, "cost_limit"), None, seconds)
+    status = name(info, "exit_status") or name(part(messages[-1], "extra") if messages else {}, "exit_status")
+    cost, task = amount(stats, "instance_cost"), name(record, "instance_id")
+    call = next((fact for fact in script.facts if isinstance(fact, ModelCall)), None)
+    script.add(Caps(limits=limits))
+    script.add(
+        Log(
+            id=fingerprint(call.id, call.at) if call else None,
+            stop=_stop(status, limits, fields.count(stats, "api_calls"), cost) if status or not info else None,
+            detail=status and status[:DETAIL_CHARS],
+            ends=bool(info),
+            drawn=not (call and call.at),
+            model=model,
+            cost_usd=cost,
+            files=fields.changed_files(info.get("submission")),
+        )
+    )
+    opening = [message.get("content") for message in messages[:2]]
+    script.origin = fingerprint("mini", task, opening, model)
+    script.product = "mini-swe-agent"
+    script.name_ticket(task)
+
+
+def _reply(message: Json, response: Json, model: str | None, script: Script) -> bool:
+    """Whether it asks for a command in its text."""
+    extra, counts = part(message, "extra"), part(response, "usage")
+    finish = name(next(iter(parts(response, "choices")), {}), "finish_reason")
+    answered = fields.time(extra, "timestamp")
+    items = parts(message, "output") if response is message else []
+    text = words(message.get("content")) or words([item.get("content") for item in items])
+    call = ModelCall(
+        id=script.unique(name(response, "id") or fingerprint(text, len(script.facts)), "call"),
+        at=fields.time(response, "created", "created_at") or answered,
+        # One batch may spell one model with and without the @ of a gateway's route.
+        model=(name(response, "model") or model or "").lstrip("@") or None,
+        usage=fields.response_usage(counts),
+        finish=finish and finish.lower(),
+        cost_usd=amount(extra, "cost") or amount(counts, "cost"),
+    )
+    script.add(call, None, text or message.get("reasoning_content"))
+    requests = parts(message, "tool_calls") + [item for item in items if item.get("type") == "function_call"]
+    for request in requests:
+        function = part(request, "function") or request
+        tool = ToolCall(id=name(request, "call_id", "id"), at=answered, name=name(function, "name") or "bash")
+        script.ask(tool, function.get("arguments"))
+    # With none or several, the agent runs nothing and asks again.
+    if requests or message.get("role") != "assistant" or len(commands := _COMMAND.findall(text)) != 1:
+        return False
+    script.ask(ToolCall(at=answered, name="bash"), commands[0])
+    return True
+
+
+def _status(extra: Json, output: str) -> ToolStatus | None:
+    code = extra.get("returncode")
+    if code is None and (found := _RETURN_CODE.search(output[:2000])):
+        code = found[1] or found[2]
+    if code is None:
+        return "error" if "timed out and has been killed" in output[:4000] else None
+    return "ok" if str(code) == "0" else "error"
+
+
+def _stop(status: str | None, limits: Limits, calls: int | None, cost: float | None) -> StopReason:
+    if status != "LimitsExceeded":
+        return _EXITS.get(status, "error") if status else "unknown"
+    if limits.max_turns and (calls or 0) >= limits.max_turns:
+        return "max_turns"
+    return "max_budget" if limits.max_budget_usd and (cost or 0) >= limits.max_budget_usd else "unknown"
+
+
+def _is_message(record: Json) -> bool:
+    return record.get("role") in ("system", "user") and "content" in record and "type" not in record
+
+
+FORMAT = log_format("mini-swe-agent", matches, walk, gathering=Gathering("messages", _is_message))

@@ -1,0 +1,120 @@
+"""OpenHands: a line of `output.jsonl`, or an event log, which is such a line's `history` alone."""
+
+import re
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
+from fleetwatch.ingest.readers.logs import fields
+from fleetwatch.ingest.readers.logs.fields import amount, embedded, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.openhands_events import add_events, events_of, is_event
+from fleetwatch.ingest.readers.logs.reports import resolved
+from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.model.events import Caps, Grade, Log, ModelCall
+from fleetwatch.model.runs import Limits, StopReason
+
+_ERRORS: dict[StopReason, str] = {
+    "max_turns": r"max(imum)?[ _]?(number of )?iteration",
+    "max_budget": r"max(imum)? budget",
+    "max_tokens": r"ContextWindowExceed|context window",
+    "deadline": r"EvalTimeout|^Timeout after",
+    "blocked": r"stuck in a loop|StuckInLoop",
+}
+_STATES: dict[object, StopReason] = {
+    "finished": "completed",
+    "rejected": "refusal",
+    "stopped": "interrupted",
+    "error": "error",
+}
+
+
+def matches(record: Json) -> bool:
+    history = record.get("history")
+    if "history" not in record or "trajectory" in record:
+        return False
+    if len(record) == 1:  # one event in a file of its own is not a run
+        return isinstance(history, list) and len(history) > 1 and isinstance(history[0], dict) and is_event(history[0])
+    return ("instance_id" in record or "issue" in record) and ("metrics" in record or "test_result" in record)
+
+
+def walk(record: Json, script: Script) -> None:
+    events, metadata = events_of(record), part(record, "metadata")
+    so_far = next((part(event, "llm_metrics") for event in reversed(events) if event.get("llm_metrics")), {})
+    metrics = part(record, "metrics") or so_far
+    model = name(part(metadata, "llm_config") or part(metadata, "llm"), "model")
+    add_events(events, script)
+    _account(metrics, model, script)
+
+    stop, detail = _ending(words(record.get("error")), events)
+    most = re.search(r"max iteration: (\d{1,9})", detail or "")
+    turns = fields.limit(metadata, "max_iterations") or (most and most[1])
+    script.add(Caps(limits=Limits(int(turns) if turns else None, fields.limit(metrics, "max_budget_per_task"))))
+    result, task = part(record, "test_result"), name(record, "instance_id") or name(part(record, "issue"), "number")
+    began = next((fact.at for fact in script.facts if fact.at), None)
+    script.add(
+        Log(
+            stop=stop or ("unknown" if "error" in record or not began else None),
+            detail=detail,
+            drawn=began is None,
+            lists_steps=bool(events),
+            shows_denials=bool(events),
+            model=model,
+            usage=fields.response_usage(part(metrics, "accumulated_token_usage")),
+            cost_usd=amount(metrics, "accumulated_cost"),
+            files=fields.changed_files(result.get("git_patch") or record.get("git_patch")),
+        )
+    )
+    # The resolver's `success` is a model's opinion of its own work, and ships nothing.
+    report = embedded(record.get("report")) or embedded(result.get("report"))
+    if task and resolved(report) is not None:
+        script.add(Grade(id=task, resolved=resolved(report)))
+    opening = events[0].get("content") or events[0].get("message") if events else (task, metadata)
+    script.origin, script.product = fingerprint("openhands", began, opening), "openhands"
+    script.name_ticket(task)
+
+
+def _account(metrics: Json, model: str | None, script: Script) -> None:
+    """Only a reply with a tool call keeps its response. The metrics have the usage and cost of the others."""
+    calls = {place: fact for place, fact in enumerate(script.facts) if isinstance(fact, ModelCall)}
+    place_of = {call.id: place for place, call in calls.items()}
+    bare = [place for place, call in calls.items() if call.side]
+    usages, order = parts(metrics, "token_usages"), []
+    for counts in usages:
+        place = place_of.get(name(counts, "response_id"))
+        place = bare.pop(0) if place is None and bare else place
+        if place is not None:
+            call = calls[place]
+            usage = call.usage or fields.response_usage(counts)
+            calls[place] = replace(call, side=False, usage=usage, model=call.model or name(counts, "model"))
+        order.append(place)
+    costs, order = metrics.get("costs"), order or list(calls)
+    if isinstance(costs, list) and len(costs) == len(order):
+        for place, cost in zip(order, costs, strict=True):
+            if place is not None:
+                usd = amount(cost if isinstance(cost, dict) else {"cost": cost}, "cost")
+                calls[place] = replace(calls[place], side=False, cost_usd=usd)
+    only_bare = all(call.side for call in calls.values())  # versions before tool calls kept no response at all
+    for place, call in calls.items():
+        script.facts[place] = replace(call, model=call.model or model, side=call.side and not only_bare)
+
+
+def _ending(error: str, events: list[Json]) -> tuple[StopReason | None, str | None]:
+    stop: StopReason | None = "error" if error else None
+    for event in () if error else reversed(events):
+        extras = part(event, "extras")
+        if state := name(extras, "agent_state"):
+            stop, error = _STATES.get(state), words(extras.get("reason"))
+            if stop or state == "running":
+                break
+        elif event.get("action") in ("finish", "reject"):
+            return "completed" if event["action"] == "finish" else "refusal", event["action"]
+        elif event.get("action") and event.get("source") != "environment":
+            break
+    if stop == "interrupted" and any(event.get("action") == "finish" for event in events[-5:]):
+        return "completed", "finish"  # closing a finished session stops its agent too
+    if stop == "error":
+        stop = next((reason for reason, sign in _ERRORS.items() if re.search(sign, error, re.IGNORECASE)), stop)
+    return stop, error[:DETAIL_CHARS] or None
+
+
+FORMAT = log_format("openhands", matches, walk, gathering=Gathering("history", is_event))

@@ -1,0 +1,26 @@
+"""A table of the OpenHands Index: the cost and the result of each task, and nothing else."""
+
+from fleetwatch.ingest.readers.format import Json
+from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, part
+from fleetwatch.ingest.readers.logs.reports import resolved
+from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.model.events import Grade
+
+
+def matches(record: Json) -> bool:
+    rows = record.values()
+    if not all(isinstance(row, dict) and ("resolved" in row or "cost" in row) for row in rows):
+        return False
+    return any("resolved" in row and "cost" in row for row in rows)
+
+
+def walk(record: Json, script: Script) -> None:
+    for task in record:
+        try:
+            script.add(Grade(id=task, resolved=resolved(row := part(record, task)), cost_usd=amount(row, "cost")))
+        except ValueError as error:
+            raise ValueError(f"task {task[:100]}: {error}") from None
+    script.origin = fingerprint("index", script.facts[:1])  # a table that grows keeps its first row
+
+
+FORMAT = log_format("openhands-index", matches, walk)

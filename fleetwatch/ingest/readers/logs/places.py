@@ -1,0 +1,36 @@
+"""What a file's path says: its task, and the Harbor trial that it belongs to."""
+
+import os
+import re
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.readers.logs.fields import fingerprint
+from fleetwatch.model.events import Context
+
+_ENDINGS = re.compile(r"([._](traj|trajectory|report))?(\.jsonl?)?(\.gz)?$")
+_GENERIC = ("", "report", "result", "results", "eval", "trajectory", "traj", "output", "events", "last_mini_run")
+_BENCHMARK_TASK = re.compile(r"[\w.-]+__[\w.-]+-\d+")
+_TRIAL = re.compile(r".+__[A-Za-z0-9]{7}")
+
+
+def placed(context: Context, source: str, *, always_named: bool) -> Context:
+    """`always_named`: the format's files are named after their task, or lie in a folder that is."""
+    if source.startswith("<") or not re.search(r"[./\\]", source):  # a pipe or an upload
+        return context
+    path = PurePath(os.path.abspath(source.replace("\\", "/")))
+    stem = _ENDINGS.sub("", path.name, count=1)
+    name = next(filter(_BENCHMARK_TASK.fullmatch, (stem, path.parent.name)), None)
+    if ".traj" in path.suffixes and stem not in _GENERIC:
+        name = stem
+    elif always_named and not name:
+        name = path.parent.name if stem in _GENERIC else stem
+    return replace(context, name=name or None, path=fingerprint(path), trial=_trial(path, stem))
+
+
+def _trial(path: PurePath, stem: str) -> str | None:
+    folder = path.parent.parent if path.parent.name == "agent" else path.parent
+    if _TRIAL.fullmatch(folder.name):
+        return folder.name  # it has a random part, so it holds wherever the trial is copied to
+    return fingerprint(folder) if folder != path.parent or stem in ("result", "trajectory") else None

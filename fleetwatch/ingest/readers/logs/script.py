@@ -1,0 +1,90 @@
+"""One walk over a record gives both its facts and its words, so that their step ids always agree."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.readers.format import Format, Json, Text
+from fleetwatch.ingest.readers.logs.fields import words
+from fleetwatch.model.events import AnyFact, Context, Labels, Reading, ToolCall
+from fleetwatch.model.runs import ToolStatus
+
+
+class Script:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.facts: list[AnyFact] = []
+        self.session: str | None = None
+        self.origin: str | None = None
+        self.ticket: str | None = None
+        self.product: str | None = None
+        self.version: str | None = None
+        self._words: list[tuple[str | None, object, object]] = []
+        self._tools: dict[str | None, int] = {}  # the place of the latest call with each of the source's ids
+        self._taken: set[str] = set()
+
+    def add(self, fact: AnyFact, input: object = None, output: object = None) -> None:
+        self.facts.append(fact)
+        self.say(fact.id, input, output)
+
+    def say(self, step_id: str | None, input: object = None, output: object = None) -> None:
+        if input or output:
+            self._words.append((step_id, input, output))
+
+    def unique(self, wanted: str | None, kind: str) -> str:
+        """Some gateways give every response, or every tool call, the same id."""
+        name = wanted if wanted and wanted not in self._taken else f"{wanted or kind}-{len(self.facts)}"
+        self._taken.add(name)
+        return name
+
+    def ask(self, tool: ToolCall, input: object) -> None:
+        self._tools[tool.id] = self._tools[None] = len(self.facts)
+        self.add(replace(tool, id=self.unique(tool.id, "tool")), input)
+
+    def answer(
+        self, tool_id: str | None, output: object, status: ToolStatus | None, at: datetime | None = None
+    ) -> bool:
+        """With no id, it answers the latest call. False if there is no such call."""
+        if (place := self._tools.get(tool_id)) is None:
+            return False
+        tool = self.facts[place]
+        assert isinstance(tool, ToolCall)
+        took = (at - tool.at).total_seconds() if at and tool.at and at >= tool.at else tool.duration_s
+        self.facts[place] = replace(tool, status=status or tool.status, duration_s=took)
+        self.say(tool.id, None, output)
+        return True
+
+    def name_ticket(self, stated: str | None) -> None:
+        """The file's own word, else the one given at ingest, else the name of the file or its folder."""
+        self.ticket = stated or (None if self.context.given.ticket else self.context.name)
+
+    def reading(self) -> Reading:
+        return Reading(
+            facts=self.facts,
+            session=self.session,
+            origin=self.origin,
+            labels=Labels(ticket=self.ticket),
+            product=self.product,
+            version=self.version,
+        )
+
+    def texts(self) -> Iterator[Text]:
+        for step_id, input, output in self._words:
+            yield Text(step_id, words(input) or None, words(output) or None)
+
+
+def log_format(name: str, matches: Callable[[Json], bool], walk: Callable[[Json, Script], None], **more: Any) -> Format:
+    def walked(record: Json, context: Context) -> Script:
+        walk(record, script := Script(context))
+        return script
+
+    return Format(
+        name,
+        matches,
+        lambda record: walked(record, Context()).reading(),
+        lambda record: walked(record, Context()).texts(),
+        read_in=lambda record, context: walked(record, context).reading(),
+        **more,
+    )
