@@ -44,6 +44,7 @@ class Fleet:
     def __init__(self, db=":memory:", now=NOW, **settings):
         self.now = now
         self.service = Service(db, msgspec.convert(settings, Settings), lambda: self.now)
+        self.service.deriver.on_fault = lambda error: pytest.fail(f"the fold failed: {error!r}")
 
     def configure(self, **settings):
         self.service.settings = msgspec.convert(settings, Settings)

@@ -87,8 +87,12 @@ def test_example_commands_parse():
 
 
 def test_links_lead_somewhere():
-    links = re.findall(r"\]\((\w+\.md)(?:#([\w-]+))?\)", "".join(PAGES.values()))
+    links = re.findall(
+        r"\]\((\w+\.md)(?:#([\w-]+))?\)", "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    )
     assert links
     for file, anchor in links:
         headings = re.findall(r"(?m)^#+ (.*)", (ROOT / "docs" / file).read_text())
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
+        assert not anchor or anchor in [
+            re.sub(r"[`,]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ], (file, anchor)

@@ -1,5 +1,6 @@
 """Keeps the derived rows up with the events, from a stored watermark."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,6 +24,7 @@ _CHUNK_EVENTS = 12_000
 _WATERMARK = "folded_batch"
 _PRICING = "pricing"
 _UNJOINED = "unjoined_changes"
+_FAULTED = "faulted"
 
 Progress = Callable[[int, int], None]  # done, of
 
@@ -35,6 +37,8 @@ class Deriver:
         self.watermark = store.db.counter(_WATERMARK)
         self._unjoined = bool(store.db.counter(_UNJOINED))  # changes are folded, and not yet matched
         self._has_deliveries = store.changes.has_deliveries()
+        self.faulted = bool(store.db.counter(_FAULTED))  # some unit could not be folded, since the last rebuild
+        self.on_fault: Callable[[Exception], None] = _log_fault
 
     def catch_up(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
         """Folds every unit that has new events."""
@@ -62,6 +66,8 @@ class Deriver:
         events = self._store.events
         with self._folding:
             self._mark(0)
+            self._store.db.set_counter(_FAULTED, 0)
+            self.faulted = False
             for batch in range(1, events.last_batch + 1):
                 changed = []
                 for row in events.batch(batch):
@@ -118,7 +124,14 @@ class Deriver:
                 self._save_changes(changes, seen)
             folded = Folded([], [], [], {})
             for unit in (unit for unit in chunk if not unit <= changes):
-                part = fold({scope: events.pop(scope, []) for scope in unit}, basis)
+                try:
+                    part = fold({scope: events.pop(scope, []) for scope in unit}, basis)
+                except Exception as error:  # one unit must not stop the figures, and the rules, for all others
+                    self.on_fault(error)
+                    self._store.db.set_counter(_FAULTED, 1)
+                    self.faulted = True
+                    wanted -= unit
+                    continue
                 folded.runs.extend(part.runs)
                 folded.steps.extend(part.steps)
                 folded.outcomes.extend(part.outcomes)
@@ -153,6 +166,10 @@ class Deriver:
                 matching.take_in_changes(self._store)
                 self._store.db.set_counter(_UNJOINED, 0)
             self._unjoined, self._has_deliveries = False, self._store.changes.has_deliveries()
+
+
+def _log_fault(error: Exception) -> None:
+    logging.getLogger(__name__).error("a session or trace could not be folded", exc_info=error)
 
 
 def _pricing(settings: Settings) -> int:

@@ -24,6 +24,8 @@ _LEAST_TICKETS = 10
 _LEAST_RUNS, _LEAST_OTHER_RUNS = 20, 5
 _RETIRED = timedelta(days=14)
 
+# A worker reports its own pull request as open, which says nothing of the feed that tells of merges.
+_DECIDED = "not (status = 'open' and run_id is not null and scope <> -1)"
 _FIX = "Send `outcome` records, or check the job that runs `fleetwatch outcomes`."
 
 
@@ -51,7 +53,7 @@ class Agent(Struct):
 def outcomes(db: Database, selection: Selection) -> Outcomes:
     """`selection` is every run: a feed serves the whole fleet."""
     now = selection.now
-    [(count, untimed)] = db.rows('select count(*), count(*) - count("at") from outcome_rows')
+    [(count, untimed)] = db.rows('select count(*), count(*) - count("at") from outcome_rows where ' + _DECIDED)
     came = _arrivals(db, now, untimed=bool(untimed))
     last = came[-1] if came else None
     query = {"gap": "no_outcome"} | ({"since": last.isoformat().replace("+00:00", "Z")} if last else {})
@@ -86,10 +88,12 @@ def outcomes(db: Database, selection: Selection) -> Outcomes:
 
 def _arrivals(db: Database, now: datetime, *, untimed: bool) -> list[datetime]:
     """The last outcome of each hour that had any, over the history before the very last."""
-    times = 'select "at" as came from outcome_rows where "at" <= $latest'
+    times = 'select "at" as came from outcome_rows where "at" <= $latest and ' + _DECIDED
     if untimed:
         times += """ union all select least(max(seen_at), $now) from events
-            where scope in (select scope from outcome_rows where "at" is null) group by scope"""
+            where scope in (select scope from outcome_rows where "at" is null) or scope in (
+                select scope from change_rows where exists (from outcome_rows where "at" is null and scope = -1)
+            ) group by scope"""
     sql = f"""select max(came) as latest from ({times}) group by date_trunc('hour', came)
         qualify latest >= max(latest) over () - $history order by 1"""
     return db.column(sql, {"now": now, "latest": now + CLOCK_SKEW, "history": _HISTORY})

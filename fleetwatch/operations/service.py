@@ -72,6 +72,11 @@ class Service:
                 f"The figures and the rules are {display.span(lag.seconds)} behind: "
                 f"{display.counted(lag.records, 'record')} stored and not yet counted."
             )
+        if self.deriver.faulted:
+            found.append(
+                "Some runs are missing or out of date, by a fault in fleetwatch. Their records are kept: "
+                "`fleetwatch rebuild` tries them again, and logs the cause."
+            )
         if self.settings.prices and not self.deriver.priced_under(self.settings):
             found.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
         return found

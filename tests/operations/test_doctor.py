@@ -262,3 +262,11 @@ def test_the_command_fails_only_when_it_cannot_run(tmp_path):
     assert (done.returncode, done.stdout[:11], list(tmp_path.glob("*.duckdb"))) == (0, "No data yet", [])
     (tmp_path / "fleetwatch.duckdb").write_text("not a database")
     assert command("doctor", cwd=tmp_path).returncode == 1
+
+
+def test_a_worker_s_own_word_on_its_pull_request_is_not_the_feed(fleet):
+    opened = {"type": "outcome", "status": "open", "run_id": "r1", "at": "2026-12-31T00:00:00Z"}
+    fleet.load([{"run_id": "r1", "ticket_id": "T-1", "stop_reason": "completed"}, opened])
+    assert examine(fleet).outcomes.last_at is None
+    fleet.load([opened | {"status": "shipped"}])
+    assert examine(fleet).outcomes.last_at is not None
