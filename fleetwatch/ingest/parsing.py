@@ -132,7 +132,9 @@ def _log_row(
 def _gathered(records: Iterable[Record], format: Format) -> Iterator[Record]:
     """The items of a bare list as one record, and after it those that are broken."""
     assert format.gathering
-    items, others, size = [], [], 0
+    items: list[Record] = []
+    others: list[Record] = []
+    size = 0
     for record in records:
         (items if isinstance(record.data, dict) else others).append(record)
         if (size := size + len(record.body)) > LINE_LIMIT:

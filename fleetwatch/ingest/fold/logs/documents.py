@@ -93,9 +93,10 @@ def _same_run(one: Event, other: Event) -> bool:
     if _has_ended(a) and _has_ended(b):
         if (a.detail, a.usage, a.cost_usd, len(calls[0])) != (b.detail, b.usage, b.cost_usd, len(calls[1])):
             return False
-    elif (len(calls[0]) == len(calls[1]) and any(
-        x and y and x != y for x, y in ((a.usage, b.usage), (a.cost_usd, b.cost_usd))
-    )) or any(_has_ended(log) and len(own) < len(max(calls, key=len)) for log, own in zip((a, b), calls, strict=True)):
+    elif (
+        len(calls[0]) == len(calls[1])
+        and any(x and y and x != y for x, y in ((a.usage, b.usage), (a.cost_usd, b.cost_usd)))
+    ) or any(_has_ended(log) and len(own) < len(max(calls, key=len)) for log, own in zip((a, b), calls, strict=True)):
         return False
     if one.context.trial and other.context.trial and "__" in one.context.trial:
         return one.context.trial == other.context.trial

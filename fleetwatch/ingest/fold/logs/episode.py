@@ -9,7 +9,7 @@ from fleetwatch.ingest.fold.spend import NO_TOKENS, Bill, Charge, charge_for, sp
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.ingest.fold.usage import minus, total, whole_sum
 from fleetwatch.ingest.prices import Prices
-from fleetwatch.model.events import Event, Log, Stop, Usage
+from fleetwatch.model.events import Event, Log, Usage
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import LATEST
 
@@ -63,10 +63,11 @@ class LogEpisode(Episode):
         self.shows_tool_errors = not self.tools or any(tool.status for tool, _ in self.tools)
         self.shows_denials, self.shows_edits = log.shows_denials and self.shows_tool_errors, edits
         self.ending = Ending(log.stop, log.detail, if_silent="lost" if log.ends else "unknown")
-        if log.stop is None and self.stops:
-            last: Stop = self.stops[-1].fact
-            if not any(c.seen[0].order > self.stops[-1].seen[0].order for c in self.calls if not c.fact.subagent):
-                self.ending = Ending(last.reason, last.detail)
+        turns = [call.seen[0].order for call in self.calls if not (call.fact.subagent or call.fact.side)]
+        signs = [stop.fact for stop in self.stops if not turns or stop.seen[0].order > turns[-1]]
+        if signs and log.stop is None:  # Codex says that a task is complete after its error, too
+            sign = next((stop for stop in reversed(signs) if stop.reason != "completed"), signs[-1])
+            self.ending = Ending(sign.reason, sign.detail)
 
 
 def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datetime) -> Bill:
@@ -77,7 +78,7 @@ def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datet
     reported = log.cost_usd or whole_sum(call.cost_usd for call, _ in episode.calls)
     if log.usage:
         charges = [charge for charge in charges if charge.usage or charge.cost is not None]
-        rest = minus(log.usage, total(charge.usage for charge in charges if charge.usage))
+        rest = _unlisted(log.usage, total(charge.usage for charge in charges if charge.usage))
         if rest.context or rest.output:
             priced = prices.cost(episode.model, rest, at, one_call=False)
             charges.append(Charge(episode.model, rest, priced, priced))
@@ -90,6 +91,14 @@ def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datet
     if log.cost_usd and not (prefer_priced and found.priced_cost is not None):
         found.charges, found.complete = _summing_to(log.cost_usd, charges, itemised=itemised), True
     return found
+
+
+def _unlisted(whole: Usage, listed: Usage) -> Usage:
+    """Totals may count as plain input what the calls split by cache."""
+    rest, room = minus(whole, listed), max(whole.context - listed.context, 0)
+    if rest.context > room:
+        return Usage(input=room, output=rest.output)
+    return rest
 
 
 def _summing_to(cost: float, charges: list[Charge], *, itemised: bool) -> list[Charge]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import cached_property
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -66,21 +67,19 @@ def episodes(events: list[Event]) -> Iterator[LogEpisode]:
 
 
 def _own_items(thread: _Thread, sources: list[_Thread]) -> tuple[list[Seen], bool]:
-    """What follows the last call that it replays, and whether it replays any."""
-    items = thread.items
-    calls = {call for source in sources for call in source.calls}
-    tools = {mark for source in sources for mark in source.marks}
-    burst = EARLIEST
-    if thread.named and thread.meta.at and not any(source.session in thread.named for source in sources):
-        burst = thread.meta.at + _REPLAY  # the parent is not loaded, so only the time can tell
-        burst = burst if (items[-1].at or burst) > burst else EARLIEST
-    replayed = [
-        place
-        for place, item in enumerate(items, 1)
-        if isinstance(item.fact, ModelCall) and (item.fact.id in calls or (item.at or burst) < burst)
-    ]
-    own = items[max(replayed, default=0) :]
-    return [item for item in own if not (isinstance(item.fact, ToolCall) and item.fact.id in tools)], bool(replayed)
+    """What follows the calls that it replays at its start, and whether there are any."""
+    items, burst = thread.items, EARLIEST
+    parent_loaded = any(source.session in (thread.meta.continues, thread.meta.parent) for source in sources)
+    if thread.named and thread.meta.at and not parent_loaded:  # then only the time can tell
+        burst = thread.meta.at + _REPLAY if (items[-1].at or EARLIEST) > thread.meta.at + _REPLAY else EARLIEST
+    calls = [(place, item) for place, item in enumerate(items, 1) if isinstance(item.fact, ModelCall)]
+    if parent_loaded or any((item.at or burst) < burst for _, item in calls):
+        # Two subagents given like tasks can go on to calls of the same size, and both were made.
+        sources = [source for source in sources if source.session in thread.named]
+    known = {mark for source in sources for mark in (*source.calls, *source.marks)}
+    replayed = list(takewhile(lambda call: call[1].fact.id in known or (call[1].at or burst) < burst, calls))
+    own = items[replayed[-1][0] :] if replayed else items
+    return [item for item in own if not (isinstance(item.fact, ToolCall) and item.fact.id in known)], bool(replayed)
 
 
 def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
@@ -100,7 +99,9 @@ def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
             pieces.append(Piece())
         in_task = starts or (in_task and not isinstance(fact, Stop))
         counted.add(fact.id)
-        if not starts:
+        if isinstance(fact, Log):  # it may be of the next prompt, hours later
+            pieces[-1].items.append(item._replace(at=None))
+        elif not starts:
             pieces[-1].items.append(item._replace(fact=replace(fact, cwd=thread.meta.cwd)) if _asks(item) else item)
     asked = {_text(item) for source in sources for item in source.items if _asks(item)}
     kept: list[Piece] = []
@@ -110,7 +111,10 @@ def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
         if not works and asked.issuperset(prompts) and (prompts or replays or not piece.answered):
             continue
         if kept and not prompts:  # /compact, or a task that goes on unasked
-            kept[-1].items += _with_words(piece.items)
+            compacts = not any(isinstance(item.fact, ToolCall) for item in piece.items) and any(
+                map(_marks, piece.items)
+            )
+            kept[-1].items += _aside(piece.items) if compacts else _with_words(piece.items)
         else:
             kept.append(Piece(_with_words(piece.items)))
     return kept
@@ -118,6 +122,16 @@ def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
 
 def _asks(item: Seen) -> bool:
     return isinstance(item.fact, Prompt)
+
+
+def _marks(item: Seen) -> bool:
+    return isinstance(item.fact, Marker)
+
+
+def _aside(items: list[Seen]) -> list[Seen]:
+    """Spend that is no turn, and does not move the run's end."""
+    calls = [i._replace(fact=replace(i.fact, side=True), at=None) for i in items if isinstance(i.fact, ModelCall)]
+    return calls + [item._replace(at=None) for item in items if _marks(item)]
 
 
 def _text(prompt: Seen) -> str:

@@ -67,7 +67,8 @@ def walk(record: Json, script: Script) -> None:
     elif _is_count(payload):
         if usage := _call_usage(info := part(payload, "info"), trail):
             call = fingerprint(trail.total, usage) if info.get("total_token_usage") else line
-            script.add(ModelCall(id=call, at=at, model=trail.model, usage=usage))
+            # Two threads of one run may have calls with equal counts, and `request_id` keeps them apart.
+            script.add(ModelCall(id=call, request_id=trail.session, at=at, model=trail.model, usage=usage))
     elif kind == "user_message" or (kind == "message" and payload.get("role") == "user"):
         text = words(payload.get("message") or payload.get("content"))
         if kind == "user_message" or not _INJECTED.match(text):
