@@ -24,6 +24,7 @@ from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
 _RECORDS_TO_TELL = 200
+_COPIES_KEPT = 100
 _OPENS_A_LOG = re.compile(
     r'\{\s*"(info|environment|trajectory|schema_version|sessionId|trace|messages|total_instances)"'
 )
@@ -39,12 +40,13 @@ class Copies:
     def __init__(self) -> None:
         self._db: sqlite3.Connection | None = None
 
-    def next(self, content: str) -> int:
+    def next(self, content: str, before: int) -> int:
+        """`before` is its count in the part of the file that an earlier reading covered."""
         if self._db is None:
             self._db = sqlite3.connect("")
             self._db.execute("create table copies (content text primary key, n integer) without rowid")
-        sql = "insert into copies values (?, 1) on conflict do update set n = n + 1 returning n"
-        return int(self._db.execute(sql, (content,)).fetchone()[0])
+        sql = "insert into copies values (?, ? + 1) on conflict do update set n = n + 1 returning n"
+        return int(self._db.execute(sql, (content, before)).fetchone()[0])
 
     def close(self) -> None:
         if self._db:
@@ -58,6 +60,7 @@ class Bookmark(Struct):
     thread: str | None = None
     session: str | None = None
     trail: Trail | None = None
+    copies: dict[str, int] = {}  # of the last records that have a time and no id: equal ones lie close together
     resumable: bool = True  # False once a later line's event depends on more than this
 
 
@@ -70,6 +73,7 @@ def parse(
     mark.thread = mark.thread or next((digest(record.body)[:12] for record in head if record.data), None)
     labels, plain = as_json(given), Context(given=given, thread=mark.thread)
     line = item = 0
+    mark.copies = dict(mark.copies)  # the caller may keep the earlier bookmark, in case this load fails
     copies = Copies()
     records = chain(head, records)
     if format.gathering and len(head) == 1 and not format.matches(_data(head[0])):
@@ -97,7 +101,8 @@ def parse(
                 mark.session = reading.session or mark.session
                 if _lacks_identity(reading):
                     content = digest(as_json(reading), _unstored_text(format, record), context.session)
-                    copy, mark.resumable = copies.next(content), False
+                    copy = copies.next(content, mark.copies.pop(content, 0))
+                    _remember(mark, content, copy, reading)
                     context = replace(context, key=digest(content, copy)[:16])
             event_id = digest(record.body or (source, record.error), labels, context.session, copy)
             row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
@@ -105,6 +110,16 @@ def parse(
         mark.format = format.name if mark.thread else None
     finally:
         copies.close()
+
+
+def _remember(mark: Bookmark, content: str, copy: int, reading: Reading) -> None:
+    if not all(
+        fact.at or (isinstance(fact, Declared) and (fact.started_at or fact.ended_at)) for fact in reading.facts
+    ):
+        mark.resumable = False
+    mark.copies[content] = copy
+    if len(mark.copies) > _COPIES_KEPT:
+        del mark.copies[next(iter(mark.copies))]
 
 
 def _data(record: Record) -> Json:

@@ -1,5 +1,6 @@
 """Many files in one request, as a tar stream that keeps their names and times."""
 
+import os
 import shutil
 import tarfile
 import tempfile
@@ -41,7 +42,8 @@ def _add(tar: tarfile.TarFile, file: Source) -> None:
     # A header needs the size first, and a pipe or a growing log has none.
     with file.open() as stream, tempfile.SpooledTemporaryFile(2**22) as copy:
         shutil.copyfileobj(stream, copy)
-        member = tarfile.TarInfo(file.name)
+        # Readers take a task from a file's folder, and tell a rewritten file by its path.
+        member = tarfile.TarInfo(os.path.abspath(file.name) if os.path.isfile(file.name) else file.name)
         member.size, member.mtime = copy.tell(), (file.written_at or times.now()).timestamp()
         copy.seek(0)
         tar.addfile(member, copy)

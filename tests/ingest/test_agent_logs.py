@@ -354,3 +354,9 @@ def test_no_field_of_the_wrong_kind_raises(fleet):
     ]
     report = fleet.load(*files)
     assert min(report.rejected, report.runs) > 100
+
+
+def test_a_batch_with_no_deploy_ships_nothing_for_one_that_has_results_of_its_own(fleet):
+    fleet.load([{"x": {"cost": 1, "resolved": True}, "y": {"cost": 2, "resolved": True}}])
+    fleet.load([{"x": {"cost": 3, "resolved": False}, "y": {"cost": 4, "resolved": True}}], deploy="b")
+    assert {g["deploy"]: g["shipped_tickets"] for g in fleet.metrics("deploy")} == {None: 2, "b": 1}

@@ -154,3 +154,13 @@ def test_the_server_follows_a_folder_across_a_kill(tmp_path):
     append(logs / "log", [run(3)])
     with serving("serve", *flags, cwd=tmp_path):
         eventually(lambda: tickets() == [("T-7", 3)])
+
+
+def test_steps_with_a_time_and_no_id_are_not_read_again(fleet, tmp_path, decoded):
+    marker = {"type": "marker", "run_id": "r1", "at": "2026-12-01T09:00:00Z", "kind": "cache", "hit": True}
+    for _ in range(3):
+        append(tmp_path / "log", [marker])
+        watching(fleet, tmp_path)()
+    assert decoded == [1, 2, 3]
+    assert fleet.load(tmp_path).events == 0
+    assert len(fleet.show("r1").steps) == 3

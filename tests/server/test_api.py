@@ -150,3 +150,13 @@ def test_check_uses_the_rules_it_is_given_else_the_servers(server, tmp_path):
 
     assert fired(RULE.replace("any", "mine")) == (3, ["mine"])
     assert fired('lost_after = "1h"') == (3, ["any"])
+
+
+def test_files_of_one_name_from_two_folders_are_two_files(tmp_path):
+    with serving("serve", cwd=tmp_path) as server:
+        for cost in (1, 2):
+            (folder := tmp_path / f"batch{cost}").mkdir()
+            (folder / "swe-bench.json").write_text(json.dumps({"x": {"cost": cost, "resolved": True}}))
+            assert command("ingest", "swe-bench.json", "--url", server.url, cwd=folder).returncode == 0
+        runs = json.loads(command("runs", "--json", "--url", server.url, cwd=tmp_path).stdout)
+    assert sorted(run["cost_usd"] for run in runs) == [1, 2]

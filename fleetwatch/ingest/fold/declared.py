@@ -247,10 +247,14 @@ def _adopt_steps(draft: Draft) -> None:
     """Step records become an episode of their own, less those that a trace of the run already shows."""
     calls = [call for episode in draft.episodes for call, _ in episode.calls]
     ids = {fact.id for e in draft.episodes for fact, _ in (*e.calls, *e.tools)} - {None}
-    sizes = {call.usage.context for call in calls if call.usage and call.usage.context}
+    outputs: dict[int, set[int | None]] = defaultdict(set)  # by the size of the input
+    for call in calls:
+        if call.usage and call.usage.context:
+            outputs[call.usage.context].add(None if call.partial else call.usage.output)
 
     def is_new(item: Seen) -> bool:
-        if isinstance(item.fact, ModelCall) and item.fact.usage and item.fact.usage.context in sizes:
+        usage = item.fact.usage if isinstance(item.fact, ModelCall) else None
+        if usage and (alike := outputs.get(usage.context)) and (usage.output is None or alike & {usage.output, None}):
             return False
         return not (isinstance(item.fact, ModelCall | ToolCall) and item.fact.id in ids)
 

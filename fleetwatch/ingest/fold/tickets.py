@@ -37,7 +37,11 @@ def _stand(runs: list[Attempt], outcomes: list[OutcomeRow]) -> Iterator[Standing
     outcomes = [o if o.deploy_stated or o.deploy in ran else replace(o, deploy=None) for o in outcomes]
     named = {outcome.deploy for outcome in outcomes}
     part_of = {run.run_id: run.deploy if run.deploy in named else None for run in runs}
-    verdicts = {part: _verdict([o for o in outcomes if o.deploy in (None, part)]) for part in set(part_of.values())}
+    # An evaluation speaks of its own batch alone, also of one that has no deploy.
+    verdicts = {
+        part: _verdict([o for o in outcomes if o.deploy == part or not (o.deploy or o.deploy_stated)])
+        for part in set(part_of.values())
+    }
     last_at = {part_of[run.run_id]: run.last_event_at for run in sorted(runs, key=lambda run: run.last_event_at)}
     shipped_by: dict[OutcomeRow, list[Attempt]] = defaultdict(list)
     for run in runs:

@@ -143,6 +143,12 @@ create table deploy_rows (
     note varchar
 );
 
+-- The outcomes that changes give are in outcome_rows, under the scope -1.
+create table change_rows (scope bigint not null, sighting varchar not null);
+
+-- A row for each key by which a ticket may find the delivery.
+create table delivery_rows (id varchar not null, key varchar not null, delivery varchar not null);
+
 -- Control state.
 
 create table alert_rows (id varchar primary key, resolved boolean not null, alert varchar not null);
@@ -150,3 +156,8 @@ create table alert_rows (id varchar primary key, resolved boolean not null, aler
 create table holds (id varchar primary key, hold varchar not null, lifted_by varchar);
 
 create table resumes (resume varchar not null);
+
+create table cursors (name varchar primary key, cursor varchar not null);
+
+-- How far `serve --watch` has read each file. Losing it costs only a second reading.
+create table followed_files (path varchar primary key, place varchar not null);
