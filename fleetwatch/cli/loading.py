@@ -98,6 +98,8 @@ def ingest(
 def _explain(report: LoadReport) -> None:
     errors = [f"{e.file}{'' if e.line is None else f':{e.line}'}: {e.cause}" for e in report.errors]
     skipped = [f"{file}: skipped, since it is in no format that fleetwatch reads" for file in report.skipped]
+    hint = "; a tracker's export loads with `fleetwatch outcomes`"
+    skipped = [line + hint * file.lower().endswith(".csv") for line, file in zip(skipped, report.skipped, strict=True)]
     waiting = [f"{file}: its last record is not complete; load the file again once it is" for file in report.unfinished]
     for lines, count in ((errors, report.rejected), (skipped, len(skipped)), (waiting, len(waiting))):
         for line in lines[:_NAMED]:

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Set
+from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -17,6 +18,7 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
+from fleetwatch.ingest.readers import values
 from fleetwatch.ingest.readers.records import KNOWN_FIELDS, field_name
 
 LINE_LIMIT = 128 * 2**20  # characters in one record
@@ -236,7 +238,7 @@ def _csv(lines: Iterator[str], header_line: int, separator: str, columns: Set[st
         yield Record(header_line + 1, separator.join(header), error=f"two columns are named `{doubled}`")
         return
     width = max(i for i, cell in enumerate(header) if cell) + 1
-    line = header_line + 2
+    line, sums = header_line + 2, _Sums(header)
     while True:
         taken.clear()
         try:
@@ -251,13 +253,34 @@ def _csv(lines: Iterator[str], header_line: int, separator: str, columns: Set[st
         else:
             if len(cells) < width and not taken[-1].endswith("\n"):
                 yield Record(line, "".join(taken), unfinished=True)
-            elif _is_not_data([cell.strip() for cell in cells], header):
+            elif _is_not_data([cell.strip() for cell in cells], header) or sums.are(cells):
                 pass
             elif len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
                 yield Record(line, "".join(taken), error=f"the row has {len(cells)} cells and the header {width}")
             else:
                 yield _row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
         line += len(taken)
+
+
+class _Sums:
+    """Tells a row of totals that has no label: its first cell is empty, and its figures are the sums so far."""
+
+    def __init__(self, header: list[str]) -> None:
+        self._sums = {place: 0.0 for place, cell in enumerate(header) if field_name(cell) in ("cost_usd", "turns")}
+        self._rows = 0
+
+    def are(self, cells: list[str]) -> bool:
+        figures = {}
+        for place in self._sums:
+            with suppress(ValueError, IndexError):
+                figures[place] = values.amount(cells[place])
+        adds_up = all(abs(figure - self._sums[place]) < 0.011 for place, figure in figures.items())
+        if self._rows > 1 and any(figures.values()) and adds_up and not re.search("[A-Za-z]", "".join(cells)):
+            return not cells[0].strip()
+        self._rows += 1
+        for place, figure in figures.items():
+            self._sums[place] += figure
+        return False
 
 
 def _is_not_data(cells: list[str], header: list[str]) -> bool:

@@ -78,6 +78,7 @@ class Prompt(Fact, frozen=True, kw_only=True):
 
 class ModelCall(Fact, frozen=True, kw_only=True):
     request_id: str | None = None
+    within: str | None = None  # the id of a call that may only repeat this one and its siblings
     model: str | None = None
     usage: Usage | None = None
     partial: bool = False  # the output count is a placeholder from the start of the response

@@ -356,7 +356,37 @@ def test_no_field_of_the_wrong_kind_raises(fleet):
     assert min(report.rejected, report.runs) > 100
 
 
-def test_a_batch_with_no_deploy_ships_nothing_for_one_that_has_results_of_its_own(fleet):
-    fleet.load([{"x": {"cost": 1, "resolved": True}, "y": {"cost": 2, "resolved": True}}])
-    fleet.load([{"x": {"cost": 3, "resolved": False}, "y": {"cost": 4, "resolved": True}}], deploy="b")
-    assert {g["deploy"]: g["shipped_tickets"] for g in fleet.metrics("deploy")} == {None: 2, "b": 1}
+@pytest.mark.parametrize(
+    ("usage", "counts"),
+    [
+        ({"input": 10, "input_cache_creation_5m": 100, "input_cache_creation_1h": 300, "output": 5}, (10, 0, 400)),
+        ({"input": 10, "cacheRead": 500, "cacheWrite": 100, "output": 5}, (10, 500, 100)),
+        ({"input": 10, "input_modality_1": 500, "output": 5, "total": 515}, (510, None, None)),
+    ],
+)
+def test_langfuse_s_other_kinds_of_token(fleet, usage, counts):
+    fleet.load(document(langfuse(**usage)))
+    assert figures(fleet, "input_tokens", "cache_read_tokens", "cache_write_tokens") == [counts]
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("as_rows", [True, False])
+def test_a_langfuse_generation_that_repeats_those_beneath_it(fleet, parts, as_rows):
+    def generation(name, share, **more):
+        spent = {"usageDetails": {"input": 600 // share, "output": 60 // share}, "costDetails": {"total": 0.5 / share}}
+        return {"id": name, "traceId": "tr", "type": "GENERATION", "startTime": "2026-12-01T09:00:00Z", **spent, **more}
+
+    nodes = [generation("outer", 1), *(generation(f"g{n}", parts, parentObservationId="outer") for n in range(parts))]
+    fleet.load(nodes if as_rows else document({"trace": {"id": "tr"}, "observations": nodes}))
+    assert figures(fleet, "turns", "cost_usd") == [(parts, 0.5)]
+
+
+def test_a_row_of_langfuse_s_table_of_traces(fleet):
+    row = {"id": "tr", "timestamp": "2026-12-01T09:00:00Z", "name": "helper", "bookmarked": False, "totalCost": 0.5}
+    fleet.load([row | {"sessionId": "s1"}])
+    assert figures(fleet, "agent", "cost_usd") == [("helper", 0.5)]
+
+
+def test_two_codex_sessions_with_equal_counts_and_their_own_tools(fleet):
+    fleet.load(*(Rollout(name, start).prompt().call("ls").call().done().lines for name, start in (("a", 0), ("b", 99))))
+    assert figures(fleet, "turns") == [(2,), (2,)]

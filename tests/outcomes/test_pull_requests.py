@@ -186,3 +186,16 @@ def test_recorded_responses():
         if name == "search_open.json":
             expected[2] -= 17  # its reference figures count the plain issues among the results too
         assert [states["merged"], states["closed"], states["open"]] == expected, name
+
+
+def test_a_revert_in_a_person_s_own_words(fleet, day):
+    pulls = [day.pull(1, "Fixes T-1"), day.pull(2, "It broke the build. This reverts #1.", made=13, ended=14)]
+    fleet.load([day.run("T-1")], json.dumps(pulls).encode())
+    assert day.statuses(fleet) == {"T-1": "reverted"}
+
+
+@pytest.mark.parametrize(("minutes_after", "status"), [(1, "shipped"), (12, "rejected")])
+def test_a_change_soon_after_a_failed_run(fleet, day, minutes_after, status):
+    pull = day.pull(1, "Fixes T-1", made=9.1 + minutes_after / 60)
+    fleet.load([day.run("T-1", stop="max_turns")], json.dumps([pull]).encode())
+    assert day.statuses(fleet) == {"T-1": status}

@@ -92,3 +92,10 @@ def test_outcome_records_are_taken_at_their_word(load):
 def test_a_list_that_gh_may_have_cut_is_pointed_out(load, day):
     load(json.dumps([day.pull(n) for n in range(1, 31)]))
     assert "exactly 30" in load.stderr
+
+
+def test_done_with_a_resolution_of_unknown_meaning_is_not_shipped(load):
+    export = "Issue key,Status,Resolution\nT-1,Done,Not a Bug\nT-2,Done,Parked\nT-3,Done,Unresolved\n"
+    with pytest.raises(UsageError, match=r"'Parked' \(1\)\. "):
+        load(export)
+    assert load(export, "--status", "Parked=rejected") == {"T-1": "rejected", "T-2": "rejected", "T-3": "shipped"}

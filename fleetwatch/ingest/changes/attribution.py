@@ -12,6 +12,7 @@ from fleetwatch.model.times import EARLIEST, LATEST
 from fleetwatch.store.derived import MATCHED, Attempt, OutcomeRow
 
 # A harness opens the pull request just after the run, and some agents open a draft just before it.
+_AT_ONCE = timedelta(minutes=2)
 _AROUND_A_RUN = timedelta(minutes=15)
 
 
@@ -121,7 +122,9 @@ def _maker(ticket: Ticket, change: Delivery, changes: list[Delivery], opened_by_
         spoken_for = {_opener(ticket, outcome) for outcome in pulls} if change.number else set()
         free = [run for run in present if run.run_id not in spoken_for]
         return _last(free, change) or f"the runs of {ticket.id} opened another pull request"
-    if run := _last([run for run in present if not run.failed], change) or _last(present, change):
+    # A harness may open what a failed run left, but at once.
+    just_failed = [r for r in present if not (change.made_at and change.made_at > r.last_event_at + _AT_ONCE)]
+    if run := _last([run for run in present if not run.failed], change) or _last(just_failed, change):
         return run
     if not able:
         return f"every run of {ticket.id} before it had failed"

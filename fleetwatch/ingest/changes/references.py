@@ -32,7 +32,7 @@ _NOT_SAID = re.compile(
     r"""<!--.*?(?:-->|\Z)|```.*?(?:```|\Z)|`[^`\n]*`|^[* \t]*Re(?:vert|apply) ["'][^\n]*""", re.DOTALL | re.MULTILINE
 )
 _REVERTS = re.compile(
-    r"This reverts (?:merge )?commit ([\da-f]{7,64})\b|^Reverts ((?:[\w.-]+/[\w.-]+)?#\d+\b|https?://\S+)",
+    r"This reverts (?:merge )?commit ([\da-f]{7,64})\b|(?:^|\bThis )Reverts ((?:[\w.-]+/[\w.-]+)?#\d+\b|https?://\S+)",
     re.IGNORECASE | re.MULTILINE,
 )
 

@@ -33,7 +33,7 @@ _USUAL_COLUMNS = {
 _USUAL_WORDS = {
     "shipped": "shipped, done, completed, complete, resolved, fixed, merged, released, deployed",
     "rejected": "rejected, canceled, cancelled, declined, duplicate, invalid, abandoned, obsolete, not planned, "
-    "won't do, won't fix, wontfix, cannot reproduce, incomplete",
+    "won't do, won't fix, wontfix, cannot reproduce, incomplete, not a bug, not a problem, works as designed",
     "reverted": "reverted, rolled back",
     "open": "open, new, to do, todo, backlog, triage, ready, selected for development, in progress, started, active, "
     "doing, in review, review, code review, blocked, on hold, reopened",
@@ -114,7 +114,7 @@ class Tracker:
             if field_name(name) not in header and any(self._meaning(cells) == "shipped" for _, cells in rows):
                 columns = _listed([repr(name) for name in header.values()])
                 raise UsageError(f"{file}: {_missing(role, name)} Its columns are {columns}.")
-        words = (self._cell(cells, "status") for _, cells in rows if self._meaning(cells) is None)
+        words = (self._unknown_word(cells) for _, cells in rows if self._meaning(cells) is None)
         if unknown := Counter(filter(None, words)):
             counts = _listed([f"{word!r} ({count})" for word, count in unknown.most_common()])
             raise UsageError(
@@ -131,7 +131,15 @@ class Tracker:
         if meaning is None and _word(cells.get("status_category", "")) in ("todo", "inprogress"):
             return "open"  # Jira sorts a workflow's own statuses into these and "Done"
         # Jira's "Done" also holds what was resolved as a duplicate.
-        return resolved_as or meaning if meaning == "shipped" or (not meaning and status == "closed") else meaning
+        is_resolved = resolution not in ("", "unresolved")
+        return (
+            resolved_as if is_resolved and (meaning == "shipped" or (not meaning and status == "closed")) else meaning
+        )
+
+    def _unknown_word(self, cells: dict[str, str]) -> str | None:
+        status, resolution = self._cell(cells, "status"), self._cell(cells, "resolution")
+        is_finished = self._meanings.get(_word(status or "")) == "shipped"
+        return resolution if is_finished else status
 
     def _change(self, ticket: str, cells: dict[str, str], exported_at: datetime) -> Change:
         state = _STATES[self._meaning(cells) or "open"]

@@ -69,7 +69,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         prompted = sorted([*prompted, *views.episodes(logs, prompted)], key=by_order)
     found = drafts(prompted, records, own_steps)
     if logs:
-        found = [*grading.with_trials(found, logs), *grading.table_rows(logs)]
+        found = grading.with_table_rows(grading.with_trials(found, logs), logs)
         folded.outcomes.extend(grading.reported(logs, scope_of))
     last_in_session = {episode.session: episode for episode in prompted}
     for draft, run_id in _identified(found):

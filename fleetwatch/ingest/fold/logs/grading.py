@@ -9,6 +9,7 @@ from fleetwatch.ingest.fold.declared import Draft
 from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.logs.documents import compatible
 from fleetwatch.ingest.fold.logs.episode import first_loaded, log_of, seen
+from fleetwatch.ingest.readers.logs.links import task_and_cost
 from fleetwatch.model.events import Declared, Event, Grade, Labels
 from fleetwatch.model.runs import RunRow
 from fleetwatch.store.derived import OutcomeRow
@@ -53,7 +54,27 @@ def graded(draft: Draft, run: RunRow) -> Iterator[OutcomeRow]:
             yield _outcome(grade, run.scope, run.ticket_id, run.run_id, run.deploy)
 
 
-def table_rows(events: list[Event]) -> Iterator[Draft]:
+def with_table_rows(drafts: list[Draft], events: list[Event]) -> list[Draft]:
+    """A row is a run, unless its trajectory is loaded too: then it only grades that."""
+    logged = {
+        spent: draft
+        for draft in drafts
+        for episode in draft.episodes
+        for event in episode.own_events
+        if (spent := task_and_cost(log_of(event), event.reading))
+    }
+    rows = []
+    for row in _table_rows(events):
+        event = row.records[0].event
+        host = logged.get(task_and_cost(_grades(event)[0], event.reading) or ("", 0))
+        if host and compatible(host.episodes[0].own_events[0].context.given, event.context.given):
+            host.records.append(seen(Declared(), event))
+        else:
+            rows.append(row)
+    return [*drafts, *rows]
+
+
+def _table_rows(events: list[Event]) -> Iterator[Draft]:
     tables: list[list[Event]] = []
     for event in first_loaded(event for event in events if event.format == "openhands-index"):
         if same := next((table for table in tables if _same_table(table, event)), None):

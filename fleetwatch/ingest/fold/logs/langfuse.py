@@ -1,12 +1,26 @@
 """Langfuse's traces: a run for each, whichever exports its observations came in."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, first_loaded
 from fleetwatch.ingest.fold.logs.threads import latest
+from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.model.events import Event, Log, ModelCall, Prompt, Stop
 from fleetwatch.model.times import LATEST
+
+
+def _without_wrappers(items: list[Seen]) -> list[Seen]:
+    """A generation whose tokens are those of the calls just beneath it is no call itself."""
+    beneath: Counter[str | None] = Counter()
+    for item in items:
+        if isinstance(item.fact, ModelCall) and item.fact.within:
+            beneath[item.fact.within] += _tokens(item.fact)
+    return [i for i in items if not (isinstance(i.fact, ModelCall) and 0 < _tokens(i.fact) == beneath[i.fact.id])]
+
+
+def _tokens(call: ModelCall) -> int:
+    return call.usage.context + (call.usage.output or 0) if call.usage else 0
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
@@ -14,7 +28,7 @@ def episodes(events: list[Event]) -> Iterator[LogEpisode]:
     for event in first_loaded(events):
         traces[event.reading.origin or event.id].append(event)
     for name, own in traces.items():
-        items = latest(facts_of(own))
+        items = _without_wrappers(latest(facts_of(own)))
         items.sort(key=lambda item: (not isinstance(item.fact, Prompt), item.at or LATEST, item.fact.id or ""))
         facts = [item.fact for item in items]
         failure = next((fact for fact in facts if isinstance(fact, Stop)), None)

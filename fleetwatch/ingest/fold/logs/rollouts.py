@@ -44,7 +44,10 @@ class _Thread:
         if other.session in self.named or self.session in other.named:
             return self.session not in other.named
         shared = len(self.calls & other.calls) if other.age < self.age else 0
-        return shared > 1 or (shared == 1 and not self.marks.isdisjoint(other.marks))
+        if not self.marks.isdisjoint(other.marks):
+            return shared > 0
+        # A replay keeps the ids of tool calls, so equal counts alone decide only where it copied none.
+        return shared > 1 and not any(isinstance(item.fact, ToolCall) for item in other.items)
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, count, embedded, name, part, parts
@@ -24,7 +26,7 @@ def matches(record: Json) -> bool:
     if isinstance(trace := record.get("trace"), dict):
         return "id" in trace and ("observations" in record or "observations" in trace)
     listed = {"id", "timestamp"} <= record.keys() and (
-        "htmlPath" in record or {"observations", "name"} <= record.keys()
+        "htmlPath" in record or ("name" in record and not record.keys().isdisjoint(("observations", "bookmarked")))
     )
     return listed or _is_observation(record) or bool(pieces(record))
 
@@ -50,13 +52,8 @@ def walk(record: Json, script: Script) -> None:
         script.add(Log(id=trace_id, cost_usd=None if nodes else amount(trace, "totalCost")))
     by_id = {name(node, "id"): node for node in nodes}
     spenders = [node for node in nodes if _usage(node) or _cost(node)]
-    # A span or a wrapping generation may repeat what the calls under it used.
-    repeats = {
-        id(outer)
-        for node in spenders
-        for outer in _ancestors(node, by_id)
-        if outer.get("type") not in _CALLS or _usage(outer) == _usage(node)
-    }
+    # A span may repeat what the calls under it used. The fold sees to a generation that does.
+    repeats = {id(outer) for node in spenders for outer in _ancestors(node, by_id) if outer.get("type") not in _CALLS}
     for node in nodes:
         own, kind, at = name(node, "id"), node.get("type"), fields.time(node, "startTime", "start_time")
         end, failed = fields.time(node, "endTime", "end_time"), node.get("level") == "ERROR"
@@ -76,6 +73,8 @@ def walk(record: Json, script: Script) -> None:
                 cost_usd=cost,
                 duration_s=took,
                 side=kind != "GENERATION",
+                within=next((name(a, "id") for a in _ancestors(node, by_id) if a.get("type") in _CALLS), None)
+                or name(node, *_PARENT),
             )
             script.add(call, node.get("input"), node.get("output"))
         if kind == "TOOL":
@@ -124,10 +123,23 @@ def _usage(node: Json) -> Usage | None:
         """Its tokens, and how many of them `input` and `output` leave out."""
         named = {key: tokens for key, tokens in counts.items() if re.search(pattern, key)}
         beside = [tokens for key, tokens in named.items() if not (are_parts or "details." in key)]
-        return max(named.values(), default=None), max(beside, default=0)
+        lifetimes = sum(tokens for key, tokens in named.items() if re.search(r"_(5m|1h)", key))
+        most = max([*named.values(), lifetimes]) if named else None
+        return most, max([*beside, lifetimes]) if beside else 0
 
-    (read, more_read), (written, more_written) = kind("cache_read|cached"), kind("cache_creation|cache_write")
-    return fields.usage(prompt + more_read + more_written, read, written, output + kind("reasoning|thoughts")[1])
+    (read, more_read), (written, more_written) = kind("cache_?[rR]ead|cached"), kind("cache_?([cC]reation|[wW]rite)")
+    prompt, output = prompt + more_read + more_written, output + kind("reasoning|thoughts")[1]
+    # Kinds with other names, such as audio, count where the total shows that they are beside these.
+    others = [sum(n for key, n in counts.items() if _other_kind(key, side)) for side in ("input", "output")]
+    if count(details, "total", "total_tokens") == prompt + output + sum(others):
+        prompt, output = prompt + others[0], output + others[1]
+    usage = fields.usage(prompt, read, written, output)
+    for_an_hour = max((tokens for key, tokens in counts.items() if "cache" in key and "_1h" in key), default=0)
+    return usage and replace(usage, cache_write_1h=for_an_hour)
+
+
+def _other_kind(key: str, side: str) -> bool:
+    return key.startswith(f"{side}_") and not re.search("cache|reasoning|thoughts|^(in|out)put_tokens$", key)
 
 
 FORMAT = log_format("langfuse", matches, walk, pieces=pieces)

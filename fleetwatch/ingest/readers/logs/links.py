@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.model.events import Context, Log, ModelCall, Reading, ToolCall, Trail
+from fleetwatch.model.events import Context, Grade, Log, ModelCall, Reading, ToolCall, Trail
+
+
+def task_and_cost(fact: object, reading: Reading) -> tuple[str, float] | None:
+    """What a row of a results table has in common with the trajectory that it sums up."""
+    if isinstance(fact, Grade | Log) and fact.cost_usd:
+        task = fact.id if isinstance(fact, Grade) else reading.labels.ticket
+        return (task, round(fact.cost_usd, 5)) if task else None
+    return None
 
 
 def shared_keys(format: str, reading: Reading, context: Context) -> Iterator[tuple[object, ...]]:
@@ -14,6 +22,8 @@ def shared_keys(format: str, reading: Reading, context: Context) -> Iterator[tup
     if trail.subagent:
         yield "log", trail.session
     for fact in reading.facts if format != "langfuse" else ():
+        if spent := task_and_cost(fact, reading):
+            yield "task", *spent
         if isinstance(fact, Log):
             yield from (("log", log) for log in (fact.id, fact.parent, fact.continues, *fact.children) if log)
             yield from (("trial", trial) for trial in fact.trials)

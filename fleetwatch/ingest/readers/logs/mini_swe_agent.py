@@ -88,8 +88,7 @@ def _reply(message: Json, response: Json, model: str | None, script: Script) -> 
     call = ModelCall(
         id=script.unique(name(response, "id") or fingerprint(text, len(script.facts)), "call"),
         at=fields.time(response, "created", "created_at") or answered,
-        # One batch may spell one model with and without the @ of a gateway's route.
-        model=(name(response, "model") or model or "").lstrip("@") or None,
+        model=_model(name(response, "model"), model),
         usage=fields.response_usage(counts),
         finish=finish and finish.lower(),
         cost_usd=amount(extra, "cost") or amount(counts, "cost"),
@@ -105,6 +104,13 @@ def _reply(message: Json, response: Json, model: str | None, script: Script) -> 
         return False
     script.ask(ToolCall(at=answered, name="bash"), commands[0])
     return True
+
+
+def _model(answered_as: str | None, configured: str | None) -> str | None:
+    """One batch may spell one model with and without a gateway's route, and its @."""
+    if answered_as and configured and "/" not in answered_as and configured.endswith(f"/{answered_as}"):
+        answered_as = configured if configured.startswith("@") else answered_as
+    return (answered_as or configured or "").lstrip("@") or None
 
 
 def _status(extra: Json, output: str) -> ToolStatus | None:

@@ -8,7 +8,7 @@ from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, embedded, fingerprint, name, part, parts, words
 from fleetwatch.ingest.readers.logs.openhands_events import add_events, events_of, is_event
-from fleetwatch.ingest.readers.logs.reports import resolved
+from fleetwatch.ingest.readers.logs.reports import is_graded_line, resolved
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Caps, Grade, Log, ModelCall
 from fleetwatch.model.runs import Limits, StopReason
@@ -30,7 +30,7 @@ _STATES: dict[object, StopReason] = {
 
 def matches(record: Json) -> bool:
     history = record.get("history")
-    if "history" not in record or "trajectory" in record:
+    if "history" not in record or "trajectory" in record or is_graded_line(record):
         return False
     if len(record) == 1:  # one event in a file of its own is not a run
         return isinstance(history, list) and len(history) > 1 and isinstance(history[0], dict) and is_event(history[0])

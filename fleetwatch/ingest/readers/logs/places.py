@@ -10,8 +10,22 @@ from fleetwatch.ingest.readers.logs.fields import fingerprint
 from fleetwatch.model.events import Context
 
 _ENDINGS = re.compile(r"([._](traj|trajectory|report))?(\.jsonl?)?(\.gz)?$")
-_GENERIC = ("", "report", "result", "results", "eval", "trajectory", "traj", "output", "events", "last_mini_run")
+_GENERIC = (
+    "",
+    "run",
+    "agent",
+    "report",
+    "result",
+    "results",
+    "eval",
+    "trajectory",
+    "traj",
+    "output",
+    "events",
+    "last_mini_run",
+)
 _BENCHMARK_TASK = re.compile(r"[\w.-]+__[\w.-]+-\d+")
+_TRACKER_KEY = re.compile(r"[A-Z][A-Z0-9]*-\d+")
 _TRIAL = re.compile(r".+__[A-Za-z0-9]{7}")
 
 
@@ -22,7 +36,10 @@ def placed(context: Context, source: str, *, always_named: bool) -> Context:
     path = PurePath(os.path.abspath(source.replace("\\", "/")))
     stem = _ENDINGS.sub("", path.name, count=1)
     name = next(filter(_BENCHMARK_TASK.fullmatch, (stem, path.parent.name)), None)
-    if ".traj" in path.suffixes and stem not in _GENERIC:
+    is_trajectory = ".traj" in path.suffixes
+    if is_trajectory or stem == "trajectory":
+        name = name or next(filter(_TRACKER_KEY.fullmatch, (stem, path.parent.name)), None)
+    if is_trajectory and not name and stem not in _GENERIC:
         name = stem
     elif always_named and not name:
         name = path.parent.name if stem in _GENERIC else stem

@@ -24,7 +24,18 @@ def _lists(record: Json) -> dict[str, bool]:
     return _LISTS if "resolved_ids" in record else {}
 
 
+def is_graded_line(record: Json) -> bool:
+    """A line of OpenHands' evaluation, which has the keys of a run's line and nothing of the run."""
+    result = record.get("test_result")
+    is_run = any(record.get(key) for key in ("history", "metrics", "error"))
+    return (
+        not is_run and "instance_id" in record and isinstance(result, dict) and isinstance(result.get("report"), dict)
+    )
+
+
 def matches(record: Json) -> bool:
+    if is_graded_line(record):
+        return True
     if not {"run_id", "ticket_id", "session_id"}.isdisjoint(record) and "resolved_ids" not in record:
         return False
     return bool(_lists(record) or _is_verdict(record) or (record and all(map(_is_verdict, record.values()))))
@@ -44,6 +55,8 @@ def walk(record: Json, script: Script) -> None:
             if not (isinstance(tasks, list) and all(isinstance(task, str) for task in tasks)):
                 raise ValueError(f"`{key}` is not a list of task ids")
             verdicts |= dict.fromkeys(tasks, verdict)
+    elif is_graded_line(record):
+        verdicts[str(record["instance_id"])] = resolved(record["test_result"]["report"])
     elif _is_verdict(record):
         if not (task := name(record, "instance_id") or script.context.given.ticket or script.context.name):
             raise ValueError("the report names no task, and has no folder to name one; give --ticket")
