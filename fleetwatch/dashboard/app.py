@@ -36,13 +36,14 @@ def render(service: Service) -> None:
 def _page(service: Service, path: str) -> None:
     st.set_page_config(page_title=f"{health.TITLES[path]} · fleetwatch", layout="wide")
     st.html(STYLE)
-    health.render(service, path)
-    st.fragment(_body, run_every=_REFRESH_S.get(path))(service, path)
+    # Read once for the whole page: a refresh that was asked for just before a filter changed has the old URL.
+    at = Address.current()
+    health.render(service, path, at)
+    st.fragment(_body, run_every=_REFRESH_S.get(path))(service, path, at)
     st.html(SCRIPT, unsafe_allow_javascript=True)
 
 
-def _body(service: Service, path: str) -> None:
-    at = Address.current()
+def _body(service: Service, path: str, at: Address) -> None:
     try:
         # Records that made no run are just what the Data page is for.
         if not (pages.has_runs(service) or (path == DATA and pages.has_events(service))):

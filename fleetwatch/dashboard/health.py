@@ -19,12 +19,12 @@ _REFRESH_S = 3
 
 
 @st.fragment(run_every=_REFRESH_S)
-def render(service: Service, path: str) -> None:
+def render(service: Service, path: str, at: Address) -> None:
     try:
         health = pages.health(service)
     except Failure as error:
         return show(notice("The gate cannot be read: ", with_code(str(error)), kind="bad"))
-    scope = Address.current().scope()
+    scope = at.scope()
     tabs = (tag("a", t, href=scope.to(p), aria_current="page" if p == path else None) for p, t in TITLES.items())
     # Each is an element of its own, so that a changing age does not undo the selection of a command.
     with st.container(key="health", gap=None):
