@@ -26,8 +26,10 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
+# Compiling saves each command a second where Python is told to write no bytecode.
 # claude-agent-sdk comes from source: its wheel adds a 300 MB program that no test may run.
 .venv/installed: pyproject.toml client/pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-binary claude-agent-sdk \
 		-r requirements.lock -e . -e client
+	$(BIN)/python -m compileall -q fleetwatch client/fleetwatch_client
 	touch $@

@@ -8,9 +8,9 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from fleetwatch.ingest.formats import LOG_FORMATS, detect
-from fleetwatch.ingest.framing import Record
 from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.links import shared_keys
+from fleetwatch.ingest.record import Record
 from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Context, Declared, Deploy, ModelCall, Outcome, Reading, Span, ToolCall
 from fleetwatch.store.events import EventRow, Link, as_json

@@ -14,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.ingest import framing
-from fleetwatch.ingest.framing import Record
 from fleetwatch.ingest.loader import Source, file_source
 from fleetwatch.ingest.parsing import Bookmark
+from fleetwatch.ingest.record import LINE_LIMIT, Record
 
 _SAMPLE = 2**18  # bytes at each end of what has been read, which show that it is still the same
 _MOST_AT_ONCE = 16 * 2**20
@@ -57,13 +57,13 @@ def read_on(path: Path, place: Place) -> tuple[Source | None, Place]:
         touched = stat.st_size == place.size and stat.st_mtime_ns != place.written_ns
         if touched or not (mark and mark.format) or _sample(file, place.offset) != place.sample:
             file.seek(0)
-            if not _is_object(first := file.readline(framing.LINE_LIMIT)):
+            if not _is_object(first := file.readline(LINE_LIMIT)):
                 return _whole(file, first, source, done)
             place, mark = Place(), Bookmark()
         else:
             mark = replace(mark)
         file.seek(place.offset)
-        part = file.read(_MOST_AT_ONCE) + file.readline(framing.LINE_LIMIT + 1)
+        part = file.read(_MOST_AT_ONCE) + file.readline(LINE_LIMIT + 1)
         more = file.tell() < stat.st_size
         last_line = part[part.rfind(b"\n") + 1 :]
         if not (more or _is_object(last_line)):

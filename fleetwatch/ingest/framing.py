@@ -1,41 +1,26 @@
 """Cuts a file into records, whatever its name: JSON Lines, JSON documents and arrays, CSV, Parquet or OTLP."""
 
-import csv
 import gzip
 import io
 import json
 import re
-import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator, Set
-from contextlib import suppress
-from datetime import date, timedelta
-from decimal import Decimal
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import msgspec
 
+from fleetwatch.ingest import tables
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
-from fleetwatch.ingest.readers import values
-from fleetwatch.ingest.readers.records import KNOWN_FIELDS, field_name
+from fleetwatch.ingest.readers.records import KNOWN_FIELDS
+from fleetwatch.ingest.record import LINE_LIMIT, Record
 
-LINE_LIMIT = 128 * 2**20  # characters in one record
 _CHUNK = 2**20
 _HEAD_LINES = 50
 _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
-_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _decoder = json.JSONDecoder(strict=False)
-
-
-class Record(NamedTuple):
-    line: int
-    body: str
-    data: object = None
-    error: str | None = None
-    unfinished: bool = False  # the file ends inside it, so its writer may not be done
 
 
 def records(stream: IO[bytes], columns: Set[str] = KNOWN_FIELDS) -> Iterator[Record]:
@@ -57,7 +42,7 @@ def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
         buffered = io.BufferedReader(_Unzipped(buffered), _CHUNK)
     start = buffered.peek(1024)[:1024]
     if start.startswith(b"PAR1"):
-        yield from _parquet(buffered)
+        yield from tables.parquet_rows(buffered)
         return
     if re.match(rb"\n[\x80-\xff]{0,4}.[\n\x12]", start, re.DOTALL) and b"\x12" in buffered.peek()[:_CHUNK]:
         yield from _protobuf(buffered.read(BODY_LIMIT + 1))
@@ -68,8 +53,8 @@ def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
     first = "".join(head)[:4096].lstrip()
     if re.match(r"\[\s*([{\]]|$)|\{[ \t]*\n", first) or _is_spread_out(head):
         yield from _documents("".join(head), text)
-    elif not first.startswith("{") and (header := _csv_header(head, columns)):
-        yield from _csv(chain(head, _lines(text)), *header, columns)
+    elif not first.startswith("{") and (header := tables.csv_header(head, columns)):
+        yield from tables.csv_rows(chain(head, _lines(text)), *header, columns)
     else:
         yield from _json_lines(chain(head, _lines(text)))
 
@@ -208,88 +193,6 @@ def _ran_out(error: Exception) -> bool:
     return error.msg.startswith("Unterminated string") or not re.search(r"[,}\]]", error.doc[error.pos :])
 
 
-def _csv_header(head: list[str], columns: Set[str]) -> tuple[int, str] | None:
-    """The header's line and its separator. A title may stand above it."""
-    found = []
-    for number, line in enumerate(head):
-        for separator in ",;\t|":
-            cells = [cell.strip(" \"'") for cell in line[:100_000].split(separator)]
-            known = len(columns & set(map(field_name, cells)))
-            if known and len(cells) > 1 and not line.lstrip().startswith("{"):
-                found.append((-known, number, separator))
-    return min(found)[1:] if found else None
-
-
-def _csv(lines: Iterator[str], header_line: int, separator: str, columns: Set[str]) -> Iterator[Record]:
-    csv.field_size_limit(LINE_LIMIT)
-    taken: list[str] = []  # the lines of the row in hand
-    again: list[str] = []  # lines that a stray quote swallowed, last first
-
-    def feed() -> Iterator[str]:
-        while line := again.pop() if again else next(lines, ""):
-            taken.append(line)
-            yield line
-
-    for _ in range(header_line):
-        next(lines)
-    header = [cell.strip() for cell in next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))]
-    names = [field_name(cell) for cell in header if cell]
-    if doubled := next((name for name in names if name in columns and names.count(name) > 1), None):
-        yield Record(header_line + 1, separator.join(header), error=f"two columns are named `{doubled}`")
-        return
-    width = max(i for i, cell in enumerate(header) if cell) + 1
-    line, sums = header_line + 2, _Sums(header)
-    while True:
-        taken.clear()
-        try:
-            cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=separator != "\t", strict=True))
-        except StopIteration:
-            return
-        except csv.Error as error:
-            again.extend(reversed(taken[1:]))
-            del taken[1:]
-            cut = not taken[0].endswith("\n")
-            yield Record(line, taken[0], error=None if cut else f"a quote is out of place: {error}", unfinished=cut)
-        else:
-            if len(cells) < width and not taken[-1].endswith("\n"):
-                yield Record(line, "".join(taken), unfinished=True)
-            elif _is_not_data([cell.strip() for cell in cells], header) or sums.are(cells):
-                pass
-            elif len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-                yield Record(line, "".join(taken), error=f"the row has {len(cells)} cells and the header {width}")
-            else:
-                yield _row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
-        line += len(taken)
-
-
-class _Sums:
-    """Tells a row of totals that has no label: its first cell is empty, and its figures are the sums so far."""
-
-    def __init__(self, header: list[str]) -> None:
-        self._sums = {place: 0.0 for place, cell in enumerate(header) if field_name(cell) in ("cost_usd", "turns")}
-        self._rows = 0
-
-    def are(self, cells: list[str]) -> bool:
-        figures = {}
-        for place in self._sums:
-            with suppress(ValueError, IndexError):
-                figures[place] = values.amount(cells[place])
-        adds_up = all(abs(figure - self._sums[place]) < 0.011 for place, figure in figures.items())
-        if self._rows > 1 and any(figures.values()) and adds_up and not re.search("[A-Za-z]", "".join(cells)):
-            return not cells[0].strip()
-        self._rows += 1
-        for place, figure in figures.items():
-            self._sums[place] += figure
-        return False
-
-
-def _is_not_data(cells: list[str], header: list[str]) -> bool:
-    """An empty row, the header again, or a spreadsheet's row of totals."""
-    first, *rest = [cell for cell in cells if cell] or [""]
-    sums = _TOTAL.fullmatch(first) and not any(re.search(r"[A-Za-z]", cell) for cell in rest)
-    return not first or cells == header or bool(sums)
-
-
 def _protobuf(body: bytes) -> Iterator[Record]:
     """A saved OTLP request. Its items are numbered as lines are."""
     from fleetwatch.ingest.otlp import protobuf
@@ -303,40 +206,3 @@ def _protobuf(body: bytes) -> Iterator[Record]:
             yield Record(number, "", item)
     except Undecodable as error:
         yield Record(number + 1, "", error=str(error))
-
-
-def _parquet(stream: IO[bytes]) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    number = 0
-    with tempfile.TemporaryFile() as file:  # its index is at the end, which a pipe cannot seek to
-        shutil.copyfileobj(stream, file)
-        try:
-            for batch in pq.ParquetFile(file).iter_batches(batch_size=2048):
-                for row in batch.to_pylist(maps_as_pydicts="lossy"):
-                    number += 1
-                    yield _row(number, {key: _plain(value) for key, value in row.items() if value is not None})
-        except (pa.ArrowException, OSError) as error:
-            yield Record(number + 1, "", error=f"the Parquet file is damaged: {error}")
-
-
-def _plain(value: object) -> object:
-    match value:
-        case date():
-            return value.isoformat()
-        case timedelta():
-            return value.total_seconds()
-        case Decimal():
-            return float(value)
-        case bytes():
-            return value.decode(errors="replace")
-        case dict():
-            return {str(key): _plain(item) for key, item in value.items() if item is not None}
-        case list():
-            return [_plain(item) for item in value]
-    return value
-
-
-def _row(line: int, cells: dict[str, Any]) -> Record:
-    return Record(line, json.dumps(cells, ensure_ascii=False, default=str), cells)

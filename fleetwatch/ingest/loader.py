@@ -13,6 +13,7 @@ from msgspec import Struct
 from fleetwatch.config import Settings
 from fleetwatch.ingest import framing
 from fleetwatch.ingest.parsing import Bookmark, UnknownFormat, parse
+from fleetwatch.ingest.record import Record
 from fleetwatch.ingest.spelling import Spelling, settled
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.events import Labels
@@ -30,7 +31,7 @@ class Source(NamedTuple):
     open: Callable[[], AbstractContextManager[IO[bytes]]]
     size: int = 0
     written_at: datetime | None = None
-    records: Callable[[IO[bytes]], Iterator[framing.Record]] = framing.records
+    records: Callable[[IO[bytes]], Iterator[Record]] = framing.records
     mark: Bookmark | None = None  # where a part of a file goes on from
 
 
@@ -130,7 +131,7 @@ def _rows(
         with file.open() as stream:
             records = settled(file.records(stream), spelling)
             for row in parse(records, file.name, min(file.written_at or now, now), labels, file.mark):
-                if isinstance(row, framing.Record):
+                if isinstance(row, Record):
                     report.unfinished.append(file.name)
                     continue
                 if row.error:

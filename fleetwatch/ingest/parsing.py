@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record
 from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
-from fleetwatch.ingest.framing import LINE_LIMIT, Record, parse_json
+from fleetwatch.ingest.framing import parse_json
 from fleetwatch.ingest.otlp import json_forms
 from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
 from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.foreign import is_foreign
 from fleetwatch.ingest.readers.logs.places import placed
+from fleetwatch.ingest.record import LINE_LIMIT, Record
 from fleetwatch.model.events import Context, Declared, Labels, Marker, ModelCall, Reading, Result, ToolCall, Trail
 from fleetwatch.store.events import EventRow, as_json
 

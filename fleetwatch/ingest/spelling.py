@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fleetwatch.ingest.framing import Record
 from fleetwatch.ingest.readers.records import NUMBER_FIELDS, TIME_FIELDS, field_name
+from fleetwatch.ingest.record import Record
 
 DateOrder = Literal["dmy", "mdy"]
 Decimal = Literal["point", "comma"]

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest, filed, read_record
 from fleetwatch.ingest.formats import FORMATS
-from fleetwatch.ingest.framing import Record, json_record
+from fleetwatch.ingest.framing import json_record
 from fleetwatch.ingest.otlp import claude_code, spans
 from fleetwatch.ingest.otlp.items import Item, Unreadable, count, text, time
 from fleetwatch.ingest.otlp.labels import as_text, reading_of
+from fleetwatch.ingest.record import Record
 from fleetwatch.model.events import Context, Labels, Reading
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.events import EventRow, as_json
