@@ -7,10 +7,9 @@ from typing import Any
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import GATE, HERE, Json, Where, app
+from fleetwatch.cli.options import GATE, HERE, Json, Where, app, request_fields
 from fleetwatch.cli.output import note, one_line, print_json, say
 from fleetwatch.model.control import GateAnswer
-from fleetwatch.model.filters import label_pairs
 from fleetwatch.operations import gating
 from fleetwatch.operations.access import Local
 
@@ -32,12 +31,7 @@ class Scope:
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {
-            "agent": self.agent,
-            "deploy": self.deploy,
-            "tenant": self.tenant,
-            "labels": label_pairs(self.label),
-        }
+        return request_fields(self)
 
 
 WHOLE_FLEET = Scope()

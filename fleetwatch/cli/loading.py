@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Json, Where, app
+from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Json, Where, app, refuse_options_among
 from fleetwatch.cli.output import note, one_line, print_json, say
 from fleetwatch.config import DEFAULT_FILE
 from fleetwatch.ingest.loader import LoadReport, Source, sources
@@ -76,8 +76,7 @@ def ingest(
     """
     if not paths:
         raise UsageError("name a file or a folder to load, or - for standard input")
-    if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
-        raise UsageError(f"unknown option {option}: see `fleetwatch ingest --help`")
+    refuse_options_among(paths, "ingest")
     request = given.request
     with (
         _drained(sources(paths)) as files,

@@ -2,11 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import App, Group, Parameter
 
@@ -39,6 +39,19 @@ START, LOOK, GATE = (Group.create_ordered(title) for title in ("Start and load",
 
 Json = Annotated[bool, Parameter(help="Print one JSON document.")]
 Csv = Annotated[bool, Parameter(help="Print CSV.")]
+
+
+def refuse_options_among(paths: Iterable[str], command: str) -> None:
+    """Paths may begin with a hyphen for the sake of `-`, so a mistyped option arrives as one."""
+    if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
+        raise UsageError(f"unknown option {option}: see `fleetwatch {command} --help`")
+
+
+def request_fields(flags: object) -> dict[str, Any]:
+    """A group of flags as a request takes them: each `--label` goes into `labels`."""
+    named = dict(vars(flags))
+    labels = label_pairs(named.pop("label"))
+    return named | {"labels": labels}
 
 
 @Parameter(name="*", group="Where")
@@ -119,8 +132,7 @@ class Which:
 
     @property
     def filters(self) -> Filters:
-        named = {key: value for key, value in vars(self).items() if key != "label"}
-        return Filters(**named, labels=label_pairs(self.label))
+        return Filters(**request_fields(self))
 
 
 EVERYTHING = Which()
@@ -148,8 +160,7 @@ class Given:
 
     @property
     def request(self) -> IngestRequest:
-        named = {key: value for key, value in vars(self).items() if key != "label"}
-        return IngestRequest(**named, labels=label_pairs(self.label))
+        return IngestRequest(**request_fields(self))
 
 
 NOTHING_GIVEN = Given()

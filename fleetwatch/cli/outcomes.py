@@ -9,7 +9,7 @@ import msgspec
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.options import HERE, START, Json, Where, app, refuse_options_among
 from fleetwatch.cli.output import note, one_line, print_json, print_table, say
 from fleetwatch.config import Outcomes
 from fleetwatch.ingest.changes import git as repositories
@@ -73,8 +73,7 @@ def outcomes(
     decimal
         Which mark is the decimal one in a number such as 1,234.
     """
-    if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
-        raise UsageError(f"unknown option {option}: see `fleetwatch outcomes --help`")
+    refuse_options_among(paths, "outcomes")
     if branch and not git:
         raise UsageError("--branch goes with --git")
     if not (paths or git or github):

@@ -91,12 +91,17 @@ def _scope(reading: Reading, context: Context, row: EventRow) -> int:
     return key("thread", context.thread or reading.product)
 
 
-def _log_links(scope: int, reading: Reading, context: Context, format: str) -> Iterator[Link]:
-    if reading.run:
-        yield scope, key("run", reading.run)
+def _session_links(scope: int, reading: Reading) -> Iterator[Link]:
+    """Ties a scope to its session's, whose own events make no link."""
     if reading.session and (session := key("session", reading.session)) != scope:
         yield scope, session
         yield session, session
+
+
+def _log_links(scope: int, reading: Reading, context: Context, format: str) -> Iterator[Link]:
+    if reading.run:
+        yield scope, key("run", reading.run)
+    yield from _session_links(scope, reading)
     for shared in shared_keys(format, reading, context):
         yield scope, key(*shared)
 
@@ -110,9 +115,7 @@ def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:
         return
     for fact in reading.facts:
         if isinstance(fact, Span):
-            if reading.session and (session := key("session", reading.session)) != scope:
-                yield scope, session
-                yield session, session
+            yield from _session_links(scope, reading)
             if fact.role == "model" and fact.call and fact.at:
                 for shared in _twin_keys(fact, fact.call, fact.at, reading.product):
                     yield scope, shared

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import chain
@@ -84,8 +84,8 @@ def parse(
             if record.unfinished:
                 yield record
                 continue
-            if (items := _otlp_items(record)) is not None:
-                yield from rows(items, source, record.line, given)
+            if _is_otlp(record.data):
+                yield from rows(_otlp_items(record), source, record.line, given)
                 continue
             line, item = record.line, item + 1 if record.line == line else 0
             context = replace(plain, item=item) if item else plain
@@ -181,19 +181,19 @@ def parse_again(row: EventRow, context: Context) -> EventRow:
     return filed(row._replace(format=format.name), reading, context)
 
 
-def _otlp_items(record: Record) -> list[Item] | list[Unreadable] | list[Item | Unreadable] | None:
-    """None for a record that is not OTLP."""
-    data = record.data
-    if isinstance(data, Item | Unreadable):
-        return [data]
-    if not isinstance(data, dict) or "type" in data:
-        return None
-    if json_forms.is_printed_span(data):
+def _is_otlp(data: object) -> bool:
+    if isinstance(data, dict):
+        return "type" not in data and (json_forms.is_printed_span(data) or bool(json_forms.signals_in(data)))
+    return isinstance(data, Item | Unreadable)
+
+
+def _otlp_items(record: Record) -> Sequence[Item | Unreadable]:
+    if isinstance(record.data, Item | Unreadable):
+        return [record.data]
+    if json_forms.is_printed_span(data := _data(record)):
         return json_forms.printed_span(data)
-    if not (signals := json_forms.signals_in(data)):
-        return None
     try:
-        return [item for signal in signals for item in json_forms.items(data, signal)]
+        return [item for signal in json_forms.signals_in(data) for item in json_forms.items(data, signal)]
     except Undecodable as error:
         return [Unreadable(record.body, str(error))]
 
@@ -202,7 +202,7 @@ def _tell_format(records: Iterator[Record]) -> tuple[list[Record], Format]:
     head = []
     for record in records:
         head.append(record)
-        if _otlp_items(record) is not None:
+        if _is_otlp(record.data):
             return head, FORMATS["otlp"]
         if is_foreign(data := _data(record)):
             raise UnknownFormat

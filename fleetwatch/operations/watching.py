@@ -85,8 +85,9 @@ class Watcher:
     def _load(self) -> None:
         sources: list[loader.Source] = []
         places: dict[str, Place] = {}
-        unfinished = []
-        while self._changed and len(places) < _FILES_AT_ONCE and sum(s.size for s in sources) < _BYTES_AT_ONCE:
+        unfinished: list[Path] = []
+        size = 0
+        while self._changed and len(places) < _FILES_AT_ONCE and size < _BYTES_AT_ONCE:
             name = loader.name_of(path := self._changed.popleft())
             try:
                 source, places[name] = read_on(path, self._places.get(name) or Place())
@@ -95,8 +96,11 @@ class Watcher:
             except OSError as refusal:
                 self._note(name, refusal)
                 continue
-            sources += filter(None, [source])
-            unfinished += [path] if source and places[name].size < 0 else []
+            if source:
+                sources.append(source)
+                size += source.size
+                if places[name].size < 0:
+                    unfinished.append(path)
         service, request = self._service, self._request
         report = loader.load(
             service.store, service.settings, sources, request.labels_for, service.clock(), spelling=request.spelling

@@ -234,13 +234,19 @@ def _apply_unnamed(records: list[Seen], session: str | None, runs: list[Draft]) 
     return new
 
 
+def compatible(a: Labels, b: Labels) -> bool:
+    """Whether two loads may have been of one batch."""
+    pairs = [(a.agent, b.agent), (a.deploy, b.deploy), (a.tenant, b.tenant), (a.ticket, b.ticket)]
+    pairs += [(value, b.other.get(key)) for key, value in a.other.items()]
+    return all(x == y or None in (x, y) for x, y in pairs)
+
+
 def _is_reload(one: Seen, other: Seen) -> bool:
     """Of two equal records with no id. Two batches can have equal rows, but not with one time or the same labels."""
     assert isinstance(one.fact, Declared)
-    a, b = one.event.context.given, other.event.context.given
-    pairs = [(a.agent, b.agent), (a.deploy, b.deploy), (a.tenant, b.tenant), (a.ticket, b.ticket)]
-    pairs += [(value, b.other.get(key)) for key, value in a.other.items()]
-    return bool(one.fact.started_at or one.fact.ended_at) or all(x == y or None in (x, y) for x, y in pairs)
+    return bool(one.fact.started_at or one.fact.ended_at) or compatible(
+        one.event.context.given, other.event.context.given
+    )
 
 
 def _adopt_steps(draft: Draft) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.fold.declared import compatible
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, log_of
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import Event, Labels, Log, ModelCall, Prompt, ToolCall
+from fleetwatch.model.events import Event, Log, ModelCall, Prompt, ToolCall
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
@@ -101,10 +102,3 @@ def _same_run(one: Event, other: Event) -> bool:
     if one.context.trial and other.context.trial and "__" in one.context.trial:
         return one.context.trial == other.context.trial
     return all(calls) or (alike_labels and one.context.name == other.context.name)
-
-
-def compatible(a: Labels, b: Labels) -> bool:
-    """Whether two loads may have been of one batch."""
-    pairs = [(a.agent, b.agent), (a.deploy, b.deploy), (a.tenant, b.tenant), (a.ticket, b.ticket)]
-    pairs += [(value, b.other.get(key)) for key, value in a.other.items()]
-    return all(x == y or None in (x, y) for x, y in pairs)

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest
-from fleetwatch.ingest.fold.declared import Draft
+from fleetwatch.ingest.fold.declared import Draft, compatible
 from fleetwatch.ingest.fold.episode import Episode
-from fleetwatch.ingest.fold.logs.documents import compatible
 from fleetwatch.ingest.fold.logs.episode import first_loaded, log_of, seen
 from fleetwatch.ingest.readers.logs.links import task_and_cost
 from fleetwatch.model.events import Declared, Event, Grade, Labels
