@@ -50,11 +50,6 @@ def test_a_whole_file_as_any_editor_saves_it(read, encoding):
     assert (settings.limits["coder"].limits.deadline_s, settings.rules[0].above) == (900, 0.15)
 
 
-def test_settings_that_do_nothing_are_named(read):
-    assert [warning.split("`")[1] for warning in read(WHOLE).warnings] == ["default_rules", "notify", "[notifiers]"]
-    assert read(RULE + "above = 0.1").warnings == []
-
-
 def test_a_rules_defaults(read):
     [rule] = read(RULE + "above = 0").rules
     assert (rule.window, rule.min_runs, rule.by, rule.action) == ("30m", 1, ("agent",), "notify")

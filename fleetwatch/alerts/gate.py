@@ -2,15 +2,16 @@
 
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from fleetwatch import display
-from fleetwatch.alerts.rules import Verdict, active_rules, group_keys, verdicts
 from fleetwatch.config import Settings
-from fleetwatch.model.control import Alert, GateAnswer, Hold, Resume, Scope
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import GateAnswer, Hold, Resume, Scope
 from fleetwatch.store.store import Store
 
 
@@ -24,7 +25,7 @@ class Gate:
     def __init__(self, store: Store, clock: Callable[[], datetime]) -> None:
         self._store = store
         self._clock = clock
-        self._changing = threading.Lock()  # so that a pass of the rules cannot undo a resume made during it
+        self._changing = threading.Lock()
         self._holds = store.control.holds()
 
     def ask(self, scope: Scope) -> GateAnswer:
@@ -47,45 +48,28 @@ class Gate:
             lifted = [hold for hold in self._holds if scope.items() <= hold.scope.items()]
             with self._store.db.transaction():
                 control.add_resume(Resume(scope=scope, reason=reason, by=by, at=now), lifted)
-                for alert in control.firing():
+                for alert in self._store.alerts.firing():
                     if alert.action == "pause" and scope.items() <= alert.group.items():
-                        control.save_alert(replace(alert, resolved_at=now))
+                        self._store.alerts.save(replace(alert, resolved_at=now))
             self._holds = control.holds()
         return lifted
 
-    def evaluate(self, settings: Settings) -> list[Alert]:
-        """One pass of the rules. Returns the alerts that began. Only `resume` lifts the holds that they place."""
-        control = self._store.control
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """One transaction on alerts and holds. A pass of the rules cannot undo a resume made during it."""
         with self._changing:
-            now = self._clock()
-            found = list(verdicts(self._store.db, settings, control.resumes(), now))
-            rules = {rule.name: (set(group_keys(rule)), rule.action) for rule in active_rules(settings)}
-            firing = []
             with self._store.db.transaction():
-                for alert in control.firing():
-                    if rules.get(alert.rule) == (set(alert.group), alert.action):
-                        firing.append(alert)
-                    else:  # its rule was removed or changed
-                        control.save_alert(replace(alert, resolved_at=now))
-                begun = [new for verdict in found if (new := self._apply(verdict, firing, now))]
-            self._holds = control.holds()
-        return begun
+                yield
+            self._holds = self._store.control.holds()
 
-    def _apply(self, verdict: Verdict, firing: list[Alert], now: datetime) -> Alert | None:
-        control, alert = self._store.control, verdict.alert
-        if before := next((a for a in firing if (a.rule, a.group) == (verdict.rule, verdict.group)), None):
-            after = continued(before, alert) if alert else replace(before, resolved_at=now)
-            if after != before:
-                control.save_alert(after)
-            return None
-        if alert:
-            control.save_alert(alert)
-            by = f"rule {alert.rule}"
-            if alert.action == "pause" and not any((h.by, h.scope) == (by, alert.group) for h in self._holds):
-                hold = Hold(id=alert.id, scope=alert.group, reason=alert.message, by=by, at=now, alert_id=alert.id)
-                control.add_hold(hold)
-        return alert
+    def hold_for(self, alert: Alert) -> None:
+        """Inside `changing`: shuts the gate for an alert that has just fired."""
+        by = f"rule {alert.rule}"
+        if not any((h.by, h.scope) == (by, alert.group) for h in self._holds):
+            hold = Hold(
+                id=alert.id, scope=alert.group, reason=alert.message, by=by, at=alert.fired_at, alert_id=alert.id
+            )
+            self._store.control.add_hold(hold)
 
-
-def continued(firing: Alert, latest: Alert) -> Alert:
-    return replace(latest, id=firing.id, since=firing.since, fired_at=firing.fired_at)
+    def tend(self, settings: Settings) -> None:
+        """Starts and judges probes."""

@@ -12,7 +12,8 @@ from fleetwatch.metrics import METRICS, metric_named
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Total
 from fleetwatch.metrics.selection import COLUMNS, Selection, label_name
-from fleetwatch.model.control import Alert, Resume, Scope
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import Resume, Scope
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.times import duration
 from fleetwatch.store.database import Database

@@ -7,7 +7,22 @@ import sys
 from cyclopts import CycloptsError
 
 from fleetwatch import display
-from fleetwatch.cli import doctor, gating, loading, outcomes, reading, serving, showing  # noqa: F401  (each adds its commands)
+from fleetwatch.cli import (  # noqa: F401  (each adds its commands)
+    alerting,
+    capping,
+    comparing,
+    doctor,
+    exporting,
+    failures,
+    gating,
+    loading,
+    notifying,
+    outcomes,
+    reading,
+    reporting,
+    serving,
+    showing,
+)
 from fleetwatch.cli.options import app
 from fleetwatch.model.errors import Failure, UsageError
 

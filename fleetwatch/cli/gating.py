@@ -1,4 +1,4 @@
-"""`check`, `gate`, `pause` and `resume`."""
+"""`gate`, `pause` and `resume`."""
 
 import getpass
 from dataclasses import dataclass, field
@@ -11,9 +11,7 @@ from fleetwatch.cli.options import GATE, HERE, Json, Where, app, request_fields
 from fleetwatch.cli.output import note, one_line, print_json, say
 from fleetwatch.model.control import GateAnswer
 from fleetwatch.operations import gating
-from fleetwatch.operations.access import Local
 
-RULE_FIRES = 3
 PAUSED = 75
 
 
@@ -46,7 +44,7 @@ def _print(answer: GateAnswer, json: bool) -> None:
     return None
 
 
-def _user() -> str:
+def user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -91,7 +89,7 @@ def pause(
     abort
         Also ask running work to stop: the client's `run.should_stop` becomes true.
     """
-    request = gating.PauseRequest(**scope.fields, reason=reason, by=by or _user(), abort=abort)
+    request = gating.PauseRequest(**scope.fields, reason=reason, by=by or user_name(), abort=abort)
     _print(where.call(gating.pause, request, create=True), json)
 
 
@@ -108,30 +106,6 @@ def resume(
     by
         Who; by default, your user name.
     """
-    resumed = where.call(gating.resume, gating.ChangeRequest(**scope.fields, reason=reason, by=by or _user()))
+    resumed = where.call(gating.resume, gating.ChangeRequest(**scope.fields, reason=reason, by=by or user_name()))
     note(f"Lifted {display.counted(len(resumed.lifted), 'hold')}.")
     _print(resumed, json)
-
-
-@app.command(group=GATE)
-def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> int:
-    """Evaluate the rules once, and change nothing. Exits with 3 if one fires.
-
-    Parameters
-    ----------
-    at
-        As of this time: an ISO time, or an age such as 2h.
-    """
-    where.warn_of_idle_settings()
-    rules = where.settings.rules
-    with where.opened() as access:
-        alerts = access.call(gating.check, gating.CheckRequest(at, rules or None))
-    if not rules and isinstance(access, Local):
-        note("No rules are set. `fleetwatch init` writes a settings file with one to start from.")
-    if json:
-        print_json(alerts)
-    for alert in () if json else alerts:
-        say(one_line(f"{alert.rule} ({alert.action}) for {display.scope(alert.group)}: {alert.message}"))
-    if not (alerts or json):
-        say("No rule fires.")
-    return RULE_FIRES if alerts else 0

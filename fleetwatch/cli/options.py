@@ -35,7 +35,9 @@ app = App(
     version=_version,
     default_parameter=Parameter(negative=(), show_default=False, json_list=False, json_dict=False),
 )
-START, LOOK, GATE = (Group.create_ordered(title) for title in ("Start and load", "Look", "Rules and the gate"))
+START, LOOK, GATE, POSTMORTEM, PLAN = map(
+    Group.create_ordered, ("Start and load", "Look", "Rules and the gate", "Postmortems", "Planning")
+)
 
 Json = Annotated[bool, Parameter(help="Print one JSON document.")]
 Csv = Annotated[bool, Parameter(help="Print CSV.")]
@@ -73,10 +75,6 @@ class Where:
         if self.db == "":  # an unset shell variable must not pick another database
             raise UsageError("--db is empty: give it a path, or leave it out")
         return database_path(self.db or os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
-
-    def warn_of_idle_settings(self) -> None:
-        for warning in self.settings.warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
 
     @contextmanager
     def opened(self, *, create: bool = False) -> Iterator[Local | Remote]:
@@ -127,6 +125,10 @@ class Which:
     "The runs behind this alert."
     stop_reason: str | None = None
     "Runs that stopped for this reason."
+    finding: str | None = None
+    "Runs with a finding of this failure class, such as loop."
+    fingerprint: str | None = None
+    "Runs with this error fingerprint."
     behind: str | None = None
     "The runs that this metric counts, such as denial_rate."
 

@@ -34,7 +34,6 @@ def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> b
 @app.command(group=LOOK)
 def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Say whether the fleet is healthy: the gate, alerts and headline figures."""
-    where.warn_of_idle_settings()
     found = where.call(reading.status, which.filters)
     figures = found.metrics
     if json:

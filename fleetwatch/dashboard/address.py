@@ -14,10 +14,13 @@ from fleetwatch.model.times import moment, now
 from fleetwatch.operations.pages import View
 
 FLEET, DEPLOYS, RUNS, SESSION, DATA = "./", "deploys", "runs", "session", "data"
+ALERTS, ALERT, RUNNING, FAILURES, REVIEW = "alerts", "alert", "running", "failures", "review"
+TICKETS, BUDGETS, AGENTS, GATE = "tickets", "budgets", "agents", "gate"
 
 _REPEATED = ("label", "behind", "lacks", "gap")
-_PLACE = ("order", "page", "id", "run", "runs_page", "step", "records")  # where on a page, not which runs
-_DRILL_DOWN = ("behind", "lacks", "gap", "unpriced", "turns", "cost", "stop_reason")
+# Where on a page, not which runs.
+_PLACE = ("order", "page", "id", "run", "runs_page", "step", "records", "before", "after", "tab", "by", "days", "open")
+_DRILL_DOWN = ("behind", "lacks", "gap", "unpriced", "turns", "cost", "stop_reason", "finding", "fingerprint")
 
 
 @dataclass(frozen=True)

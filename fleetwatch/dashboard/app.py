@@ -2,55 +2,90 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import streamlit as st
 
-from fleetwatch.dashboard import data, deploys, filters, fleet, health, runs, session
-from fleetwatch.dashboard.address import DATA, DEPLOYS, FLEET, RUNS, SESSION, Address, server_url
+from fleetwatch.dashboard import address as to
+from fleetwatch.dashboard import (
+    agents,
+    alert,
+    alerts,
+    budgets,
+    data,
+    deploys,
+    failures,
+    filters,
+    fleet,
+    gate,
+    health,
+    review,
+    running,
+    runs,
+    session,
+    tickets,
+)
+from fleetwatch.dashboard.address import DATA, FLEET, Address, server_url
 from fleetwatch.dashboard.markup import link, show, tag, with_code
+from fleetwatch.dashboard.navigation import TITLES
 from fleetwatch.dashboard.parts import notice
 from fleetwatch.dashboard.theme import SCRIPT, STYLE
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.operations import pages
 from fleetwatch.operations.service import Service
 
-_BODIES: dict[str, Callable[[Service, Address], None]] = {
-    FLEET: fleet.render,
-    DEPLOYS: deploys.render,
-    RUNS: runs.render,
-    SESSION: session.render,
-    DATA: data.render,
+
+class _Page(NamedTuple):
+    body: Callable[[Service, Address], None]
+    refresh_s: int | None = None  # listings hold still while they are read
+    filtered: bool = True
+    needs_runs: bool = True
+
+
+_PAGES = {
+    to.FLEET: _Page(fleet.render, 10),
+    to.ALERTS: _Page(alerts.render, filtered=False, needs_runs=False),
+    to.ALERT: _Page(alert.render, 30, filtered=False, needs_runs=False),
+    to.GATE: _Page(gate.render, filtered=False, needs_runs=False),
+    to.RUNNING: _Page(running.render, 5),
+    to.DATA: _Page(data.render, 30, filtered=False),
+    to.FAILURES: _Page(failures.render),
+    to.RUNS: _Page(runs.render),
+    to.SESSION: _Page(session.render, filtered=False),
+    to.REVIEW: _Page(review.render),
+    to.DEPLOYS: _Page(deploys.render),
+    to.TICKETS: _Page(tickets.render),
+    to.BUDGETS: _Page(budgets.render),
+    to.AGENTS: _Page(agents.render),
 }
-# Listings hold still while they are read.
-_REFRESH_S = {FLEET: 10, DEPLOYS: 30, DATA: 30}
 
 
 def render(service: Service) -> None:
     every = [
-        st.Page(partial(_page, service, path), title=title, url_path=title.lower(), default=path == FLEET)
-        for path, title in health.TITLES.items()
+        st.Page(partial(_page, service, path), title=title, url_path=path.strip("./") or "fleet", default=path == FLEET)
+        for path, title in TITLES.items()
     ]
     st.navigation(every, position="hidden").run()
 
 
 def _page(service: Service, path: str) -> None:
-    st.set_page_config(page_title=f"{health.TITLES[path]} · fleetwatch", layout="wide")
+    st.set_page_config(page_title=f"{TITLES[path]} · fleetwatch", layout="wide")
     st.html(STYLE)
     # Read once for the whole page: a refresh that was asked for just before a filter changed has the old URL.
     at = Address.current()
     health.render(service, path, at)
-    st.fragment(_body, run_every=_REFRESH_S.get(path))(service, path, at)
+    st.fragment(_body, run_every=_PAGES[path].refresh_s)(service, path, at)
     st.html(SCRIPT, unsafe_allow_javascript=True)
 
 
 def _body(service: Service, path: str, at: Address) -> None:
     try:
         # Records that made no run are just what the Data page is for.
-        if not (pages.has_runs(service) or (path == DATA and pages.has_events(service))):
+        if _PAGES[path].needs_runs and not (pages.has_runs(service) or (path == DATA and pages.has_events(service))):
             return _first_steps(stored=pages.has_events(service))
-        if path not in (SESSION, DATA):
+        if _PAGES[path].filtered:
             filters.render(at, path, pages.choices(service))
-        _BODIES[path](service, at)
+        _PAGES[path].body(service, at)
     except Failure as error:
         asked_wrongly = isinstance(error, UsageError | NotFound)
         title = "This view cannot be opened: " if asked_wrongly else "The figures cannot be read: "

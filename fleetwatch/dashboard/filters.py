@@ -100,6 +100,8 @@ def _chip(at: Address, path: str, key: str, value: str) -> Html:
     low, _, high = value.partition("..")
     named = {
         "behind": f"Behind: {title}",
+        "finding": f"Finding: {value}",
+        "fingerprint": f"Error: {value}",
         "lacks": f"Cannot tell: {title}",
         "gap": _GAPS.get(value, value),
         "unpriced": f"No price for: {value}",

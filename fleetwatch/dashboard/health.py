@@ -5,16 +5,17 @@ import shlex
 import streamlit as st
 
 from fleetwatch import display
-from fleetwatch.dashboard.address import DATA, DEPLOYS, FLEET, NOWHERE, RUNS, SESSION, Address, server_url
+from fleetwatch.dashboard.address import DEPLOYS, FLEET, NOWHERE, RUNS, Address, server_url
 from fleetwatch.dashboard.markup import Html, link, show, tag, with_code
+from fleetwatch.dashboard.navigation import tabs
 from fleetwatch.dashboard.parts import notice
-from fleetwatch.model.control import Alert, Hold
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import Hold
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import pages
 from fleetwatch.operations.pages import Health
 from fleetwatch.operations.service import Service
 
-TITLES = {FLEET: "Fleet", DEPLOYS: "Deploys", RUNS: "Runs", SESSION: "Session", DATA: "Data"}
 _REFRESH_S = 3
 
 
@@ -24,13 +25,11 @@ def render(service: Service, path: str, at: Address) -> None:
         health = pages.health(service)
     except Failure as error:
         return show(notice("The gate cannot be read: ", with_code(str(error)), kind="bad"))
-    scope = at.scope()
-    tabs = (tag("a", t, href=scope.to(p), aria_current="page" if p == path else None) for p, t in TITLES.items())
     # Each is an element of its own, so that a changing age does not undo the selection of a command.
     with st.container(key="health", gap=None):
         with st.container(horizontal=True, vertical_alignment="center"):
             show(_state(health))
-            show(tag("nav", tabs))
+            show(tabs(path, at))
         if path == FLEET:
             show(tag("div.listed", map(_hold, health.gate.holds)))
             show(tag("div.listed", map(_alert, health.alerts)))

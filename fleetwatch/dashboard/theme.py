@@ -16,7 +16,8 @@ STREAMLIT_OPTIONS: dict[str, object] = {
 }
 
 _FILES = resources.files("fleetwatch.dashboard")
-STYLE = f"<style>{(_FILES / 'style.css').read_text(encoding='utf-8')}</style>"
+_SHEETS = sorted((_FILES / "styles").iterdir(), key=lambda sheet: (sheet.name != "base.css", sheet.name))
+STYLE = f"<style>{''.join(sheet.read_text(encoding='utf-8') for sheet in _SHEETS)}</style>"
 SCRIPT = f"<script>{(_FILES / 'links.js').read_text(encoding='utf-8')}</script>"
 
 # Middle tones, which read on a light and on a dark page alike.

@@ -12,7 +12,7 @@ from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.links import shared_keys
 from fleetwatch.ingest.record import Record
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import Context, Declared, Deploy, ModelCall, Outcome, Reading, Span, ToolCall
+from fleetwatch.model.events import Context, Declared, Deploy, Invoice, ModelCall, Outcome, Reading, Span, ToolCall
 from fleetwatch.store.events import EventRow, Link, as_json
 
 # Two spans of one call end at nearly the same time, so they share one of the stretches that these ends touch.
@@ -30,6 +30,7 @@ def key(*parts: object) -> int:
 
 
 DEPLOYS_SCOPE = key("deploys")
+INVOICES_SCOPE = key("invoices")
 
 
 def format_of(data: Json, usual: Format) -> Format:
@@ -78,6 +79,8 @@ def _scope(reading: Reading, context: Context, row: EventRow) -> int:
         return key("report", context.path or row.event_id.replace("-", ""))
     if isinstance(first, Deploy):
         return DEPLOYS_SCOPE
+    if isinstance(first, Invoice):
+        return INVOICES_SCOPE
     if isinstance(first, Change):
         return key("change", first.id)
     if isinstance(first, Outcome):

@@ -17,7 +17,7 @@ _ORDERS: dict[Order, str] = {
     "dearest": "cost_usd desc nulls last",
     "longest": "turns desc nulls last",
 }
-_RUN_COLUMNS = ", ".join(name for name in Run.__struct_fields__ if name != "findings")
+_RUN_COLUMNS = ", ".join(Run.__struct_fields__)
 _CLOCK_SKEW = timedelta(minutes=5)
 _SHORTEST_PREFIX = 4
 

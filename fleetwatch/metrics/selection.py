@@ -18,6 +18,7 @@ COLUMNS = {
         name: name for name in ("agent", "deploy", "tenant", "model", "stop_reason", "tests", "review", "ticket_status")
     },
     **{name: f"{name.removesuffix('_id')}_id" for name in ("ticket", "ticket_id", "session", "session_id")},
+    "fingerprint": "error_fingerprint",
     "hour": "strftime(placed_at, '%Y-%m-%dT%H:00:00Z')",
     "day": "strftime(placed_at, '%Y-%m-%d')",
     "week": "strftime(date_trunc('week', placed_at), '%Y-%m-%d')",
@@ -110,13 +111,15 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         raise UsageError(
             f"unknown stop reason `{filters.stop_reason}`{suggestion(filters.stop_reason, [*STOP_REASONS])}"
         )
-    keys = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason")
+    keys = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason", "fingerprint")
     scope: Scope = {key: value for key in keys if (value := getattr(filters, key)) is not None}
     selection.where(selection.matching(scope | {f"label.{key}": value for key, value in filters.labels.items()}))
+    if filters.finding:
+        selection.where(f"list_contains(findings, {selection.bind(filters.finding)})")
     if filters.behind:
         selection.where(metric_named(filters.behind).behind)
     if filters.alert:
-        if (alert := store.control.alert(filters.alert)) is None:
+        if (alert := store.alerts.named(filters.alert)) is None:
             raise NotFound(f"no alert has the id {filters.alert}; `status` lists those that fire")
         selection.where(selection.matching(alert.group))
         selection.settled_between(alert.since, alert.resolved_at or now)

@@ -74,6 +74,7 @@ class Prompt(Fact, frozen=True, kw_only=True):
     command: bool = False
     cwd: str | None = None
     model: str | None = None
+    tools: list[str] | None = None  # those that the agent was given
 
 
 class ModelCall(Fact, frozen=True, kw_only=True):
@@ -216,6 +217,10 @@ class Declared(Fact, frozen=True, kw_only=True):
     review: Review | None = None
     files_changed: list[str] | None = None
     files_outside_scope: list[str] | None = None
+    findings: list[str] | None = None
+    cannot_tell: list[str] | None = None
+    error_fingerprint: str | None = None
+    tools: list[str] | None = None  # those that the agent was given
 
 
 class Outcome(Fact, frozen=True, kw_only=True):
@@ -227,6 +232,15 @@ class Outcome(Fact, frozen=True, kw_only=True):
 
 class Deploy(Fact, frozen=True, kw_only=True):
     note: str | None = None
+
+
+class Invoice(Fact, frozen=True, kw_only=True):
+    """What a provider charged for a period."""
+
+    since: datetime
+    until: datetime
+    total_usd: float
+    provider: str | None = None
 
 
 class Log(Fact, frozen=True, kw_only=True):
@@ -264,7 +278,7 @@ class Grade(Fact, frozen=True, kw_only=True):
 
 
 TracedFact = Prompt | ModelCall | ToolCall | Marker | Stop | Caps | TaskDone | Result | Exit | Span | Meter
-AnyFact = TracedFact | Log | Words | Grade | Declared | Outcome | Deploy | Change
+AnyFact = TracedFact | Log | Words | Grade | Declared | Outcome | Deploy | Invoice | Change
 
 
 class Reading(Stored, frozen=True, kw_only=True):

@@ -24,6 +24,8 @@ class Filters(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     labels: dict[str, str] = {}
     alert: str | None = None
     stop_reason: str | None = None
+    finding: str | None = None
+    fingerprint: str | None = None
     behind: str | None = None  # a metric: the runs that it counts
 
 

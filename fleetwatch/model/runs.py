@@ -80,13 +80,15 @@ class RunFigures(Struct, kw_only=True):
     files_changed: list[str] | None
     files_outside_scope: list[str] | None
     last_event_at: datetime
+    findings: list[str] = []  # failure classes
+    cannot_tell: list[str] = []  # those that its source cannot show
+    error_fingerprint: str | None = None  # of a run that failed: its error, without ids, numbers and paths
 
 
 class Run(RunFigures, kw_only=True):
     stop_reason: StopReason
     succeeded: bool | None
     ticket_status: str | None
-    findings: list[str] = []
 
 
 class RunRow(RunFigures, kw_only=True):
@@ -129,6 +131,9 @@ class Step(Struct, kw_only=True):
     cost_usd: float | None = None
     fields: dict[str, str] = {}
     event_ids: list[str] = []
+    call_key: int | None = None  # equal for tool calls with the same name and input
+    result_key: int | None = None  # equal for those with the same result
+    output_chars: int | None = None  # of a tool's result
 
 
 class ShownStep(Step, kw_only=True):

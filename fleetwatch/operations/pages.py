@@ -14,7 +14,8 @@ from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.silences import Outcomes
-from fleetwatch.model.control import Alert, GateAnswer
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import GateAnswer
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
@@ -101,7 +102,7 @@ def health(service: Service) -> Health:
     problems = service.warnings()
     last = listings.last_event_at(service.store.db, now)
     stale = last is not None and now - last > settings.silence
-    alerts = service.store.control.firing()
+    alerts = service.store.alerts.firing()
     behind = bool(problems and service.lag(NOTICEABLE_LAG_S).records)
     return Health(now, service.gate.ask({}), alerts, len(active_rules(settings)), last, stale, problems, behind)
 

@@ -12,7 +12,8 @@ from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
 from fleetwatch.metrics.silences import Outcomes
-from fleetwatch.model.control import Alert, GateAnswer
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import GateAnswer
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
@@ -78,4 +79,4 @@ def status(service: Service, request: Filters) -> Status:
     if outcomes.warning:
         warnings.append(outcomes.warning)
     last = listings.last_event_at(service.store.db, now)
-    return Status(now, service.gate.ask({}), service.store.control.firing(), last, figures, warnings, outcomes)
+    return Status(now, service.gate.ask({}), service.store.alerts.firing(), last, figures, warnings, outcomes)

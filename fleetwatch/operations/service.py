@@ -1,8 +1,11 @@
 """An open database with its settings: what every operation works on."""
 
+import pkgutil
 import time
 from collections.abc import Callable
 from datetime import datetime
+from functools import cache
+from importlib import import_module
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -10,9 +13,11 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 from msgspec import Struct
 
 from fleetwatch import display
-from fleetwatch.alerts import rules
+from fleetwatch.alerts import notify, rules
 from fleetwatch.alerts.gate import Gate
+from fleetwatch.alerts.lookout import Lookout
 from fleetwatch.config import Settings, load_settings
+from fleetwatch.ingest import detectors
 from fleetwatch.ingest.deriver import Deriver
 from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.metrics.selection import Selection, select
@@ -42,6 +47,7 @@ class Service:
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
         self.gate = Gate(self.store, clock)
+        self.lookout = Lookout(self.store, self.gate, clock)
 
     def select(self, filters: Filters) -> Selection:
         return select(self.store, self.settings, self.clock(), filters)
@@ -89,6 +95,8 @@ def checked_settings(path: Path | None) -> Settings:
     settings = load_settings(path)
     try:
         rules.validate(settings)
+        notify.validate(settings)
+        detectors.validate(settings.detectors)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return settings
@@ -110,3 +118,11 @@ def operation(function: F) -> F:
     hints = get_type_hints(function, include_extras=True)
     OPERATIONS[function.__name__] = Operation(function, hints["request"], hints["return"])
     return function
+
+
+@cache
+def every_operation() -> dict[str, Operation]:
+    """Each module of this package registers its own as it is imported."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)], "fleetwatch.operations."):
+        import_module(module.name)
+    return OPERATIONS

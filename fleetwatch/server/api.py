@@ -15,8 +15,8 @@ from starlette.routing import Route
 from fleetwatch.ingest.loader import Source
 from fleetwatch.model.errors import Failure, NotFound, TooLarge, UsageError
 from fleetwatch.model.filters import each_once, filters_from, label_pairs
-from fleetwatch.operations import doctor, gating, loading, outcomes, reading, showing, uploads  # noqa: F401  (each registers its own)
-from fleetwatch.operations.service import OPERATIONS, Service
+from fleetwatch.operations import gating, loading, reading, uploads
+from fleetwatch.operations.service import Service, every_operation
 
 T = TypeVar("T")
 Handler = Callable[[Service, Request], Awaitable[object]]
@@ -48,6 +48,7 @@ def routes(service: Callable[[], Service]) -> list[Route]:
 
         return Route(path, endpoint, methods=method.split())
 
+    every_operation()  # now, and not on the event loop at the first request
     return [
         route("GET", "/healthz", _health),
         route("GET", "/api/v1/gate", _gate),
@@ -166,7 +167,7 @@ async def _ingest(service: Service, request: Request) -> object:
 
 
 async def _operation(service: Service, request: Request) -> object:
-    if (operation := OPERATIONS.get(request.path_params["name"])) is None:
+    if (operation := every_operation().get(request.path_params["name"])) is None:
         raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
     asked = _parsed(await _json(request), operation.request)
     if operation.function in (gating.gate, gating.claim):  # from memory, so that busy threads never delay them

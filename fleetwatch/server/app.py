@@ -20,6 +20,7 @@ from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
 from fleetwatch.ingest.otlp.parser import Parser
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
+from fleetwatch.operations.delivering import delivering
 from fleetwatch.operations.ownership import advertised, database_path, turn
 from fleetwatch.operations.receiving import Overloaded, Receiver
 from fleetwatch.operations.service import Service, checked_settings
@@ -116,8 +117,6 @@ class Server:
                 f"Warning: there is no sign-in. Whoever can reach {host}:{port} can read traces and move the gate.",
                 file=sys.stderr,
             )
-        for warning in settings.warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
         with turn(self._db) as owner:
             if owner:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
@@ -129,7 +128,7 @@ class Server:
             ):
                 self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config, parser)]
-                with short_pauses(), background.running(service, jobs), advertised(self._db, url):
+                with short_pauses(), background.running(service, jobs), delivering(service), advertised(self._db, url):
                     yield url
 
 

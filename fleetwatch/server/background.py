@@ -24,7 +24,7 @@ class Job(NamedTuple):
 
 def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list[Job]:
     def rules() -> None:
-        for alert in service.gate.evaluate(service.settings):
+        for alert in service.lookout.evaluate(service.settings):
             what = "pauses intake" if alert.action == "pause" else "fires"
             log.warning(display.printable(f"{alert.rule} {what} for {display.scope(alert.group)}: {alert.message}"))
 
@@ -37,6 +37,7 @@ def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list
         return more
 
     jobs = [Job("spool", 0.1, spool), Job("fold", 0.2, service.fold), Job("rules", 1, rules)]
+    jobs.append(Job("probes", 1, lambda: service.gate.tend(service.settings)))
     return [*jobs, Job("settings", 2, settings)] if config else jobs
 
 

@@ -1,9 +1,9 @@
-"""Control state: alerts, holds, resumes and cursors. A rebuild leaves it alone."""
+"""Control state: holds, resumes and cursors. A rebuild leaves it alone."""
 
 import msgspec
 
 from fleetwatch.model.changes import Cursor
-from fleetwatch.model.control import Alert, Hold, Resume
+from fleetwatch.model.control import Hold, Resume
 from fleetwatch.store.database import Database
 from fleetwatch.store.events import as_json
 
@@ -11,18 +11,6 @@ from fleetwatch.store.events import as_json
 class Control:
     def __init__(self, db: Database) -> None:
         self._db = db
-
-    def firing(self) -> list[Alert]:
-        rows = self._db.column("select alert from alert_rows where not resolved")
-        return sorted((msgspec.json.decode(row, type=Alert) for row in rows), key=lambda a: (a.fired_at, a.id))
-
-    def alert(self, alert_id: str) -> Alert | None:
-        row = self._db.value("select alert from alert_rows where id = $id", {"id": alert_id})
-        return msgspec.json.decode(row, type=Alert) if row else None
-
-    def save_alert(self, alert: Alert) -> None:
-        row = {"id": alert.id, "resolved": alert.resolved_at is not None, "alert": as_json(alert)}
-        self._db.execute("insert or replace into alert_rows values ($id, $resolved, $alert)", row)
 
     def holds(self) -> list[Hold]:
         rows = self._db.column("select hold from holds where lifted_by is null")

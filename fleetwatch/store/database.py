@@ -112,12 +112,19 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """One inside another is part of the outer one."""
+        if getattr(self._local, "in_transaction", False):
+            yield
+            return
         self._connection.begin()
+        self._local.in_transaction = True
         try:
             yield
         except BaseException:
             self._connection.rollback()
             raise
+        finally:
+            self._local.in_transaction = False
         self._connection.commit()
 
     def counter(self, name: str) -> int:

@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from fleetwatch.store.alerts import Alerts
+from fleetwatch.store.audit import Audit
 from fleetwatch.store.changes import Changes
 from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
 from fleetwatch.store.events import EventLog
+from fleetwatch.store.outbox import Outbox
+from fleetwatch.store.reviews import Reviews
 from fleetwatch.store.spool import Spool
 
 
@@ -17,6 +21,10 @@ class Store:
         self.derived = Derived(self.db)
         self.changes = Changes(self.db)
         self.control = Control(self.db)
+        self.alerts = Alerts(self.db)
+        self.audit = Audit(self.db)
+        self.outbox = Outbox(self.db)
+        self.reviews = Reviews(self.db)
         self.spool = Spool(None if path == ":memory:" else Path(f"{path}.spool"))
 
     def close(self) -> None:

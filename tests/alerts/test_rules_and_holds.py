@@ -6,7 +6,7 @@ import pytest
 
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import gating
+from fleetwatch.operations import alerting, gating
 from harness import NOW, Fleet
 
 RULE = {"name": "turn-limit", "metric": "max_turns_share", "above": 0.5, "min_runs": 2, "action": "pause"}
@@ -23,12 +23,12 @@ def runs(fleet, *stops, ago=0, took=1, **fields):
 
 
 def check(fleet, at=None):
-    return gating.check(fleet.service, gating.CheckRequest(at))
+    return alerting.check(fleet.service, alerting.CheckRequest(at))
 
 
 def tick(fleet, minutes=0):
     fleet.now += timedelta(minutes=minutes)
-    return fleet.service.gate.evaluate(fleet.service.settings)
+    return fleet.service.lookout.evaluate(fleet.service.settings)
 
 
 def gate(fleet, **scope):
@@ -44,7 +44,7 @@ def resume(fleet, **scope):
 
 
 def firing(fleet):
-    return fleet.service.store.control.firing()
+    return fleet.service.store.alerts.firing()
 
 
 @pytest.fixture

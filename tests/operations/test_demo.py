@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import gating
+from fleetwatch.operations import alerting, gating
 from fleetwatch.operations.demo import fleet as simulation
 from fleetwatch.operations.demo.traffic import SETTINGS, Traffic, send
 from fleetwatch.operations.service import checked_settings
@@ -59,7 +59,7 @@ def live(fleet, minutes):
     for _ in range(minutes // 2):
         fleet.now += timedelta(minutes=2)
         fleet.traffic.move_on(lambda written: send(fleet.service, written))
-        fleet.service.gate.evaluate(fleet.service.settings)
+        fleet.service.lookout.evaluate(fleet.service.settings)
     return fleet.runs(since=since.isoformat())
 
 
@@ -109,7 +109,7 @@ def test_a_deploy_halves_the_cache_hit_rate(month):
 def test_a_deploy_runs_into_the_turn_limit(month):
     deploys = by(month, "deploy")
     assert deploys["coder-v41"]["max_turns_share"] < 0.1 < 0.5 < deploys["coder-v42"]["max_turns_share"]
-    [alert] = gating.check(month.service, gating.CheckRequest())
+    [alert] = alerting.check(month.service, alerting.CheckRequest())
     assert (alert.rule, alert.group, alert.action) == ("turn-limit-share", {"agent": "coder"}, "pause")
 
 
@@ -159,7 +159,7 @@ def test_steps_that_arrive_later_change_no_figure():
 def test_workers_obey_the_gate_and_a_resume_brings_the_rollback():
     with simulated() as fleet:
         service = fleet.service
-        service.gate.evaluate(service.settings)
+        service.lookout.evaluate(service.settings)
         running = {run.run_id for run in fleet.runs(stop_reason="running")}
         shipped = fleet.metrics()["shipped_tickets"]
 

@@ -16,6 +16,7 @@ from fleetwatch.ingest.fold.identity import episodes
 from fleetwatch.ingest.fold.logs import grading, views
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, log_bill
 from fleetwatch.ingest.fold.meters import as_result
+from fleetwatch.ingest.fold.service_figures import add_service_figures
 from fleetwatch.ingest.fold.spend import Bill, bill
 from fleetwatch.ingest.fold.steps import steps
 from fleetwatch.ingest.fold.telemetry import aligned
@@ -24,7 +25,7 @@ from fleetwatch.ingest.fold.totals import accounts
 from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import Declared, Deploy, Event, Exit, Meter, ModelCall, Outcome, Result, Totals
+from fleetwatch.model.events import Declared, Deploy, Event, Exit, Invoice, Meter, ModelCall, Outcome, Result, Totals
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
 
@@ -55,7 +56,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
                 records.append(item)
             case Exit():
                 exits.append(item)
-            case Deploy() | Change():
+            case Deploy() | Invoice() | Change():
                 pass
             case _:
                 (own_steps if item.event.format == "records" else traces).append(item)
@@ -79,7 +80,9 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
         folded.outcomes.extend(grading.graded(draft, row) if logs else ())
-        folded.steps.extend(steps(run_id, draft.episodes, charges))
+        listed = steps(run_id, draft.episodes, charges)
+        add_service_figures(row, listed, draft)
+        folded.steps.extend(listed)
         folded.run_of_event.update((event.id, run_id) for event in events)
     _settle_the_overtaken(folded.runs)
     return folded

@@ -40,7 +40,9 @@ _RUN_FIELDS: dict[str, Callable[[object], Any]] = {
     **dict.fromkeys(("cost_usd", "subagent_cost_usd", "max_budget_usd"), values.amount),
     **dict.fromkeys(("duration_s", "deadline_s"), values.seconds),
     **dict.fromkeys(("at", "started_at", "ended_at"), values.time),
-    **dict.fromkeys(("scope", "files_changed", "files_outside_scope"), values.names),
+    **dict.fromkeys(("scope", "files_changed", "files_outside_scope", "tools"), values.names),
+    **dict.fromkeys(("findings", "cannot_tell"), values.names),
+    "error_fingerprint": values.name,
     "breaches": lambda value: [values.one_of({kind: kind for kind in BREACHES})(b) for b in values.names(value)],
     "stop_inferred": values.flag,
     "tests": _choices(Tests, true="passed", false="failed", fail="failed", **{"pass": "passed"}),
@@ -48,7 +50,7 @@ _RUN_FIELDS: dict[str, Callable[[object], Any]] = {
     "harness_exit": _choices(HarnessExit),
 }
 # Keys of `runs --json` that are worked out again, so that its output loads back without stray labels.
-_DERIVED = "succeeded findings priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
+_DERIVED = "succeeded priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
 _IDS = {"run_id", "session_id", "ticket_id"}
 KNOWN_FIELDS = {*_RUN_FIELDS, *_IDS, "stop_reason", "agent", "deploy", "tenant", "model"}
 TIME_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse is values.time}

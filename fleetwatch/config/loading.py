@@ -1,0 +1,114 @@
+"""Reads the settings file, and says in plain words what is wrong with it."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from fleetwatch.config.rules import Rule
+from fleetwatch.config.section import Section, suggestion
+from fleetwatch.config.settings import AgentLimits, Outcomes, Price, Settings
+from fleetwatch.model.errors import UsageError
+
+DEFAULT_FILE = Path("fleetwatch.toml")
+DEFAULT_DB = "fleetwatch.duckdb"
+
+S = TypeVar("S", bound=Section)
+
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "a text in quotes",
+    "bool": "true or false",
+    "array": "a list in [brackets]",
+    "object": "a table of keys",
+}
+
+
+_SECRET_KEYS = ("notifiers", "heartbeat_url")
+
+
+def settings_file(named: Path | None) -> Path | None:
+    return named or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+
+
+def load_settings(path: Path | None) -> Settings:
+    if path is None:
+        return Settings()
+    try:
+        content = path.read_bytes()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        written = tomllib.loads(content.decode(encoding))
+        # A notifier's secret is not needed, and often not set, in the shell that asks the gate.
+        expanded = {key: value if key in _SECRET_KEYS else _expand(value) for key, value in written.items()}
+        _check_entries(expanded)
+        return _convert(expanded, Settings)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _expand(value: object) -> object:
+    match value:
+        case str():
+            return re.sub(r"\$\{(\w+)\}", lambda found: _variable(found[1]), value)
+        case list():
+            return [_expand(item) for item in value]
+        case dict():
+            return {key: _expand(item) for key, item in value.items()}
+    return value
+
+
+def _variable(name: str) -> str:
+    if name not in os.environ:
+        raise ValueError(f"the environment variable {name} is not set")
+    return os.environ[name]
+
+
+def _check_entries(written: dict[str, Any]) -> None:
+    """One by one, since msgspec's own path to a mistake leaves out their names."""
+    kinds: dict[str, type[Section]] = {"limits": AgentLimits, "prices": Price}
+    for table, kind in kinds.items():
+        for name, entry in written[table].items() if isinstance(written.get(table), dict) else ():
+            for rest, inner in entry.items() if isinstance(entry, dict) else ():
+                if isinstance(inner, dict):
+                    raise ValueError(f'a name with a dot needs quotes: [{table}."{name}.{rest}"]')
+            _convert(entry, kind, f"[{table}.{name}]")
+    _convert(written.get("outcomes", {}), Outcomes, "[outcomes]")
+    if not isinstance(rules := written.get("rules", []), list):
+        raise ValueError("each rule begins with [[rules]], in double brackets")
+    for number, rule in enumerate(rules, 1):
+        _convert(rule, Rule, f"rule {rule.get('name', number) if isinstance(rule, dict) else number!r}")
+
+
+def _convert(written: Any, kind: type[S], place: str = "") -> S:
+    try:
+        return msgspec.convert(written, kind, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$.")
+        cause = _in_plain_words(cause, kind, place)
+        if key := re.match(r"\w+", path):
+            cause = f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] != "notifiers" else f"`notifiers`: {cause}"
+        raise ValueError(f"{place}: {cause}" if place else cause) from None
+
+
+def _in_plain_words(cause: str, kind: type[Section], place: str) -> str:
+    if unknown := re.match(r"Object contains unknown field `(.*)`", cause):
+        if unknown[1] in Settings.__struct_fields__:
+            return f"`{unknown[1]}` does not belong here: move it above the first [table]"
+        if any(unknown[1] in section.__struct_fields__ for section in Section.__subclasses__()):
+            return f"`{unknown[1]}` does not belong {'here' if place else 'at the top level'}"
+        return f"unknown key `{unknown[1]}`{suggestion(unknown[1], [*kind.__struct_fields__])}"
+    if expected := re.match(r"Expected `(.*?)`([^,]*)", cause):
+        return (
+            f"expected {' or '.join(_KINDS[name] for name in expected[1].split(' | ') if name in _KINDS)}{expected[2]}"
+        )
+    if cause.startswith("Invalid enum value"):  # `action` is the only choice
+        return 'expected "pause" or "notify"'
+    return cause.replace("Object missing required field", "missing key")

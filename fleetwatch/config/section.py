@@ -1,0 +1,34 @@
+"""What the tables of the settings file share."""
+
+import difflib
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fleetwatch.model.times import duration
+
+Duration = str | float
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+Count = Annotated[int, Meta(ge=1, le=10**15)]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+def check_durations(section: Section, *keys: str) -> None:
+    for key in keys:
+        value = getattr(section, key)
+        if isinstance(value, str) and value.isdecimal():  # seconds from the environment arrive as text
+            msgspec.structs.force_setattr(section, key, value := float(value))
+        try:
+            if value is not None:
+                duration(value)
+        except ValueError as error:
+            raise ValueError(f"`{key}`: {error}") from None
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"; did you mean `{close[0]}`?" if close else ""

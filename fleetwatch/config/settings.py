@@ -1,0 +1,95 @@
+"""The keys of the settings file. docs/settings.md describes each."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, get_args
+
+from msgspec import Meta
+
+from fleetwatch.config.rules import Rule
+from fleetwatch.config.section import Amount, Count, Duration, Section, check_durations
+from fleetwatch.model.runs import Limits, OutcomeStatus
+from fleetwatch.model.times import duration
+
+
+class AgentLimits(Section, frozen=True, kw_only=True):
+    max_turns: Count | None = None
+    max_budget_usd: Amount | None = None
+    max_tokens: Count | None = None
+    deadline: Duration | None = None
+
+    def __post_init__(self) -> None:
+        check_durations(self, "deadline")
+
+    @property
+    def limits(self) -> Limits:
+        deadline_s = None if self.deadline is None else duration(self.deadline).total_seconds()
+        return Limits(self.max_turns, self.max_budget_usd, self.max_tokens, deadline_s)
+
+
+class Price(Section, frozen=True, kw_only=True):
+    """US dollars per million tokens. A cache rate that is left out is that of `input`."""
+
+    input: Amount
+    output: Amount
+    cache_read: Amount | None = None
+    cache_write: Amount | None = None
+    cache_write_1h: Amount | None = None
+
+
+TRACKER_COLUMNS = ("ticket", "status", "resolution", "resolved", "updated", "title", "url", "repo", "author")
+
+
+class Outcomes(Section, frozen=True, kw_only=True):
+    ticket_pattern: str | None = None
+    authors: tuple[str, ...] = ()
+    github_url: str | None = None
+    timezone: str | None = None
+    columns: dict[str, str] = {}
+    statuses: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.ticket_pattern or "")
+        except re.error as error:
+            raise ValueError(f"the ticket pattern is not a regular expression: {error}") from None
+        if unknown := sorted(set(self.columns) - set(TRACKER_COLUMNS)):
+            raise ValueError(f"a column can be named for {', '.join(TRACKER_COLUMNS)}; not for {unknown[0]!r}")
+        for status, meaning in self.statuses.items():
+            if meaning not in get_args(OutcomeStatus):
+                raise ValueError(f"the status {status!r} can mean shipped, rejected, reverted or open; not {meaning!r}")
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    public_url: str | None = None
+    lost_after: Duration = "30m"
+    abandon_after: Duration = "7d"
+    prefer_priced_cost: bool = False
+    memory_limit_mb: Annotated[int, Meta(ge=200)] | None = None
+    limits: dict[str, AgentLimits] = {}
+    prices: dict[str, Price] = {}
+    outcomes: Outcomes = Outcomes()
+    detectors: dict[str, bool] = {}
+    review_usd_per_hour: Amount | None = None
+    ticket_value_usd: Amount | None = None
+    default_rules: bool = True
+    heartbeat_url: str | None = None
+    rules: tuple[Rule, ...] = ()
+    notifiers: dict[str, dict[str, Any]] = {}
+
+    def __post_init__(self) -> None:
+        check_durations(self, "lost_after", "abandon_after")
+        if self.public_url and not re.match(r"https?://(\w|\[[\da-f:]+\])", self.public_url, re.IGNORECASE):
+            raise ValueError(f"`public_url` is {self.public_url!r}, not an address such as https://fleet.example.com")
+        names = [rule.name for rule in self.rules]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two rules are named {name!r}")
+
+    @property
+    def silence(self) -> timedelta:
+        return duration(self.lost_after)
+
+    @property
+    def caps(self) -> dict[str, Limits]:
+        return {agent: section.limits for agent, section in self.limits.items()}

@@ -1,0 +1,17 @@
+"""What someone who is woken by an alert needs to know."""
+
+from msgspec import Struct
+
+
+class Link(Struct, frozen=True):
+    text: str
+    url: str
+
+
+class Brief(Struct, kw_only=True):
+    """Plain text, which may quote traces: whoever sends it on must escape it."""
+
+    title: str
+    lines: list[str]
+    window: Link | None = None  # this and the examples need `public_url`
+    examples: list[Link] = []

@@ -1,0 +1,1 @@
+"""Runs as records that `ingest` reads back."""

@@ -1,0 +1,41 @@
+"""Alerts, and the log of their changes that notifiers follow."""
+
+import msgspec
+
+from fleetwatch.model.alerts import Alert, AlertChange
+from fleetwatch.store.database import Database
+from fleetwatch.store.events import as_json
+
+_alert = msgspec.json.Decoder(Alert).decode
+
+
+class Alerts:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def firing(self) -> list[Alert]:
+        rows = self._db.column("select alert from alert_rows where not resolved")
+        return sorted(map(_alert, rows), key=lambda a: (a.fired_at, a.id))
+
+    def named(self, alert_id: str) -> Alert | None:
+        row = self._db.value("select alert from alert_rows where id = $id", {"id": alert_id})
+        return _alert(row) if row else None
+
+    def history(self) -> list[Alert]:
+        """All of them, the oldest first."""
+        return sorted(map(_alert, self._db.column("select alert from alert_rows")), key=lambda a: (a.fired_at, a.id))
+
+    def save(self, alert: Alert) -> None:
+        """Call it inside a transaction, with the gate's lock held, so that changes commit in order."""
+        row = {"id": alert.id, "resolved": alert.resolved_at is not None, "alert": as_json(alert)}
+        if self._db.value("select resolved from alert_rows where id = $id", row) != row["resolved"]:
+            kind = "resolved" if row["resolved"] else "fired"
+            sql = "insert into alert_changes values (nextval('alert_change_seq'), $kind, $alert)"
+            self._db.execute(sql, {**row, "kind": kind})
+        self._db.execute("insert or replace into alert_rows values ($id, $resolved, $alert)", row)
+
+    def changes(self, after: int) -> list[AlertChange]:
+        rows = self._db.rows(
+            "select seq, kind, alert from alert_changes where seq > $after order by 1", {"after": after}
+        )
+        return [AlertChange(seq=seq, kind=kind, alert=_alert(alert)) for seq, kind, alert in rows]
