@@ -1,25 +1,17 @@
 """Prints JSON, CSV and tables. Text from traces stays text in each."""
 
-import csv
-import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from fleetwatch import display
-
-# JSON allows these unescaped, and a terminal obeys them.
-_OBEYED = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def _escaped(document: bytes) -> str:
-    return _OBEYED.sub(lambda found: f"\\u{ord(found[0]):04x}", document.decode())
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.csv_text import inert_json, write_csv
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(_escaped(msgspec.json.format(msgspec.json.encode(value))).encode() + b"\n")
+    sys.stdout.buffer.write(inert_json(msgspec.json.format(msgspec.json.encode(value))).encode() + b"\n")
 
 
 def say(text: str = "") -> None:
@@ -36,20 +28,18 @@ def one_line(text: str, most: int = 1000) -> str:
 
 
 def print_csv(rows: Iterable[object], columns: Sequence[str]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    for row in rows:
-        fields: Mapping[str, Any] = msgspec.to_builtins(row)
-        writer.writerow(_cell(fields[column]) for column in columns)
+    write_csv(sys.stdout, rows, columns)
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, list | dict | bool):
-        return _escaped(msgspec.json.encode(value))
-    if isinstance(value, str):
-        # A spreadsheet would run it as a formula.
-        return display.printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
-    return value
+def printed_as_data(rows: Sequence[object], columns: Sequence[str], json: bool, csv: bool) -> bool:
+    """Prints a listing if --json or --csv asks for it, and says whether it did."""
+    if json and csv:
+        raise UsageError("give --json or --csv, not both")
+    if json:
+        print_json(rows)
+    elif csv:
+        print_csv(rows, columns)
+    return json or csv
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int) -> None:

@@ -1,8 +1,40 @@
-"""People's marks and notes on runs. A rebuild leaves them alone."""
+"""People's marks and notes on runs. They are only ever added, and a rebuild leaves them alone."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from fleetwatch.store.database import Database
+
+Mark = Literal["fine", "problem", "false_alarm", "unread"]
+
+# Under the id that each run has now.
+RESOLVED_MARKS = """(
+    select distinct m.* replace (coalesce(a.run_id, m.run_id) as run_id)
+    from review_marks m left join run_aliases a on a.alias = m.run_id
+)"""
+
+
+class Remark(Struct, frozen=True):
+    run_id: str
+    at: datetime
+    by: str
+    mark: Mark | None  # None for a note alone, which leaves the mark as it was
+    note: str | None
 
 
 class Reviews:
     def __init__(self, db: Database) -> None:
         self._db = db
+
+    def add(self, remark: Remark) -> None:
+        sql = "insert into review_marks values (nextval('review_seq'), $run_id, $at, $by, $mark, $note)"
+        self._db.execute(sql, asdict(remark))
+
+    def of_runs(self, run_ids: Sequence[str]) -> list[Remark]:
+        """The oldest first."""
+        sql = f"from {RESOLVED_MARKS} where run_id in (select unnest($ids::varchar[])) order by seq"
+        return self._db.structs(Remark, sql, {"ids": list(run_ids)})
