@@ -1,1 +1,100 @@
-"""`caps`."""
+"""`caps` and `agents`."""
+
+import textwrap
+
+from fleetwatch import display
+from fleetwatch.cli.options import EVERYTHING, HERE, PLAN, Json, Where, Which, app
+from fleetwatch.cli.output import note, one_line, print_json, print_table, say
+from fleetwatch.metrics import metric_named
+from fleetwatch.metrics.caps import BUDGETS, Cap
+from fleetwatch.metrics.service import OF_EACH_TOOL
+from fleetwatch.model.figures import Figures
+from fleetwatch.operations import agents as service_figures
+from fleetwatch.operations import capping
+
+
+def _paragraph(text: str) -> None:
+    say(textwrap.fill(one_line(text, 2000), 80, subsequent_indent="  ", break_on_hyphens=False))
+
+
+@app.command(group=PLAN)
+def caps(*, margin: float = capping.MARGIN, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
+    """Propose each agent's turn, cost and time caps from its successful runs.
+
+    Parameters
+    ----------
+    margin
+        How far above the p90 of successful runs; 0.25 by default.
+    """
+    found = where.call(capping.caps, capping.CapsRequest(which.filters, margin))
+    if json:
+        return print_json(found)
+    if not found:
+        return note("No settled run matches.")
+    for advice in found:
+        say(f"Agent {one_line(advice.agent or '(none)', 70)}")
+        header = ("Cap", "Today", "Hit it", "p90", "Successes", "Proposed", "Would cut", "Would save")
+        print_table(header, map(_row, advice.caps), numbers_from=1)
+        for line in advice.notes:
+            _paragraph(line)
+        if capped := list(dict.fromkeys(run for cap in advice.caps for run in cap.read_first)):
+            _paragraph(f"Read first, with `fleetwatch show`: {', '.join(capped)}")
+        if (unused := advice.tools.never_used) is not None:
+            used = f"{len(advice.tools.given or ()) - len(unused)} of {len(advice.tools.given or ())}"
+            _paragraph(f"Tools used: {used}.{' Never used: ' if unused else ''}{', '.join(unused)}")
+        say(f"\n{advice.settings}\n" if advice.settings else "")
+    return _paragraph(
+        f"A proposal is the p90 of successful runs plus {display.share(margin)}. What it would cut are successes; "
+        "what it would save is an estimate. Set caps in your harness too: fleetwatch does not enforce them."
+    )
+
+
+def _row(cap: Cap) -> tuple[str, ...]:
+    budget, point = BUDGETS[cap.setting], cap.at_proposed
+    return (
+        budget.title,
+        display.figure(cap.today, budget.unit),
+        f"{cap.capped_runs:,}",
+        display.figure(cap.p90.value, budget.unit),
+        f"{cap.p90.n:,}",
+        display.figure(cap.proposed, budget.unit),
+        f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})" if point else display.UNKNOWN,
+        display.money(point.saved_usd if point else None),
+    )
+
+
+@app.command(group=PLAN)
+def agents(*, by_tenant: bool = False, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
+    """Print each agent's service figures: latency, load, tools, fallbacks, caches and scores.
+
+    Parameters
+    ----------
+    by_tenant
+        Give them for each tenant of each agent.
+    """
+    found = where.call(service_figures.agents, service_figures.AgentsRequest(which.filters, by_tenant))
+    if json:
+        return print_json(
+            {"agents": [f.measured() for f in found.agents], "tools": [f.measured() for f in found.tools]}
+        )
+    if not found.agents:
+        note("Nothing matches.")
+    for figures in found.agents:
+        say(one_line(display.scope(figures.group), 80))
+        rows = []
+        for key, m in figures.measures.items():
+            unit = metric_named(key).unit
+            rows.append(
+                (one_line(key, 36), display.figure(m.value, unit), f"{m.n:,}", display.interval(m.low, m.high, unit))
+            )
+        print_table(("Metric", "Value", "n", "95% interval"), rows, numbers_from=1)
+        if tools := [tool for tool in found.tools if figures.group.items() <= tool.group.items()]:
+            say()
+            print_table(("Tool", "Calls", "Errors", "p50", "p90"), map(_tool_row, tools), numbers_from=1)
+        say()
+    return None
+
+
+def _tool_row(tool: Figures) -> list[str]:
+    values = (display.figure(tool.measures[metric.key].value, metric.unit) for metric in OF_EACH_TOOL)
+    return [one_line(tool.group["tool"] or "", 40), *values]

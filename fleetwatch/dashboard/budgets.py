@@ -1,8 +1,126 @@
-"""The Budgets page."""
+"""The Budgets page: caps from evidence, and the tools that each agent needs."""
 
-from fleetwatch.dashboard.address import Address
+import altair as alt
+import streamlit as st
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import BUDGETS as PAGE
+from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address
+from fleetwatch.dashboard.charts import DOLLARS, INK, chart_of, draw, tips
+from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
+from fleetwatch.dashboard.parts import heading, notice, swatch
+from fleetwatch.dashboard.theme import AMBER, BLUE
+from fleetwatch.metrics.caps import BUDGETS, Cap
+from fleetwatch.metrics.tool_lists import Tools
+from fleetwatch.operations import capping
+from fleetwatch.operations.capping import Advice
 from fleetwatch.operations.service import Service
+
+_CHARTED_AGENTS = 6
+_BANDS = {"max_turns": "turns", "max_budget_usd": "cost"}  # what the Runs page can narrow by
 
 
 def render(service: Service, at: Address) -> None:
-    pass
+    found = capping.caps(service, capping.CapsRequest(at.view().filters))
+    if not found:
+        return show(notice("No settled run matches these filters. ", link(PAGE, "Show all data")))
+    how = f"each proposal is the p90 of successful runs plus {display.share(capping.MARGIN)}"
+    show(heading("Budgets", how, "savings are estimates", "fleetwatch judges caps, and your harness enforces them"))
+    for place, advice in enumerate(found):
+        own = at.scope().and_(agent=advice.agent or "")
+        show(tag("div.agent", heading(link(own.to(PAGE), advice.agent or "(no agent)")), _summary(advice, own)))
+        if curves := [cap for cap in advice.caps if cap.curve and place < _CHARTED_AGENTS]:
+            for column, cap in zip(st.columns(len(BUDGETS)), curves, strict=False):
+                with column:
+                    keys = (swatch(AMBER), "successes cut off, solid"), (swatch(BLUE), "dollars saved, dashed")
+                    show(heading(f"{BUDGETS[cap.setting].title} cap", *keys))
+                    _trade_off(cap, own)
+    return None
+
+
+def _summary(advice: Advice, at: Address) -> Html:
+    numbers = ("Today", "Runs that hit it", "p90 of successes", "Proposed", "Successes cut", "Saved")
+    head = (tag("th", "Cap"), (tag("th.number", name) for name in numbers), tag("th", "Read first"))
+    settings = (heading("Settings to paste"), tag("pre", tag("code.command", advice.settings)))
+    return joined(
+        table("caps", head, (_row(cap, at) for cap in advice.caps)),
+        (notice(note, kind="warn") for note in advice.notes),
+        tag("div.beside", tag("div", settings if advice.settings else None), tag("div", _tools(advice.tools, at))),
+    )
+
+
+def _row(cap: Cap, at: Address) -> Html:
+    budget, point, p90 = BUDGETS[cap.setting], cap.at_proposed, cap.p90
+    certainty = joined(f"n={p90.n:,}", display.interval(p90.low, p90.high, budget.unit), between=" · ")
+    cut = point and f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})"
+    failures = point and point.saved_usd and f" {display.money(point.saved_on_failures_usd)} on failed runs"
+    cells = (
+        display.figure(cap.today, budget.unit),
+        link(at.to(RUNS, behind=f"{budget.breach}_breach_rate"), f"{cap.capped_runs:,}"),
+        (
+            link(at.to(RUNS, behind="success_rate"), display.figure(p90.value, budget.unit)),
+            " ",
+            tag("small.dim", certainty),
+        ),
+        tag("b", display.figure(cap.proposed, budget.unit)),
+        cut or display.UNKNOWN,
+        (display.money(point.saved_usd if point else None), tag("small.dim", failures or None)),
+    )
+    reading = joined(*(link(NOWHERE.to(SESSION, id=run), run) for run in cap.read_first), between=", ")
+    return tag("tr", tag("td", budget.title), (tag("td.number", cell) for cell in cells), tag("td.name", reading))
+
+
+def _tools(tools: Tools, at: Address) -> Html:
+    used = (
+        joined(link(at.to(RUNS, behind=f"tool_calls.{name}"), name), " ", tag("span.dim", f"{calls:,}"))
+        for name, calls in tools.used.items()
+    )
+    if tools.never_used is not None:
+        given = (
+            tag("b", f"Never used, of the {len(tools.given or ()):,} given: "),
+            ", ".join(tools.never_used) or "none",
+        )
+    elif tools.given is not None:
+        given = tag("b", "Given: "), ", ".join(tools.given)
+    else:
+        given = tag("b", "Given: "), with_code("unknown. Send a `tools` list in run records, or Claude's stream.")
+    return joined(
+        heading("Tools", f"in all {display.counted(tools.runs_with_steps, 'run')} that show theirs"),
+        tag("div.listed", tag("p", tag("b", "Used: "), joined(*used, between=", ") or "none seen"), tag("p", given)),
+    )
+
+
+def _trade_off(cap: Cap, at: Address) -> None:
+    budget, band = BUDGETS[cap.setting], _BANDS.get(cap.setting)
+    rows = [
+        {
+            "cap": float(point.cap),
+            "cut": point.successes_cut_share,
+            "saved": point.saved_usd,
+            "Cap": display.figure(point.cap, budget.unit),
+            "Successes cut off": f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})",
+            "Saved": display.money(point.saved_usd),
+            "Of that on failed runs": display.money(point.saved_on_failures_usd),
+            "href": at.to(RUNS, **({band: f"{point.cap:f}.."} if band else {"order": "longest"})),
+        }
+        for point in cap.curve
+    ]
+    labels = {"usd": DOLLARS, "seconds": "format(datum.value, ',') + ' s'"}.get(budget.unit, "format(datum.value, ',')")
+    x = alt.X("cap:Q", title=None, axis=alt.Axis(labelExpr=labels, tickCount=6), scale=alt.Scale(zero=False))
+    base = chart_of(rows).encode(x=x, **tips("Cap", "Successes cut off", "Saved", "Of that on failed runs"))
+    cut = base.mark_line(color=AMBER, point={"color": AMBER, "size": 20}).encode(
+        y=alt.Y("cut:Q", title="Successes cut off", axis=alt.Axis(format="%", tickCount=4))
+    )
+    saved = base.mark_line(color=BLUE, strokeDash=[5, 3], point={"color": BLUE, "size": 20}).encode(
+        y=alt.Y("saved:Q", title="Saved", axis=alt.Axis(labelExpr=DOLLARS, tickCount=4, orient="right", grid=False))
+    )
+    marks = []
+    for name, value, height in (("proposed", cap.proposed, 8), ("today", cap.today, 22)):
+        if value:
+            mark = chart_of([{"cap": float(value), "text": name}]).encode(x=x)
+            marks += [
+                mark.mark_rule(color=INK, strokeDash=[2, 3], aria=False),
+                mark.mark_text(color=INK, align="right", dx=-3, y=height, aria=False).encode(text="text:N"),
+            ]
+    both = alt.layer(cut, saved).resolve_scale(y="independent")
+    draw([both, *marks], 190, f"Successes cut off and dollars saved at each {budget.title.lower()} cap")

@@ -1,18 +1,27 @@
 """The table of metrics, which pages, commands, rules, the API and docs/metrics.md all read."""
 
 from fleetwatch.config import suggestion
-from fleetwatch.metrics import budgets, cache, cost, stop_reasons, tickets, tools, turns
+from fleetwatch.metrics import budgets, cache, cost, service, stop_reasons, tickets, tools, turns
 from fleetwatch.metrics.metric import Metric
 from fleetwatch.model.errors import UsageError
 
-METRICS: dict[str, Metric] = {
+# These need no more than one pass over the runs, and one over their tickets.
+HEADLINE: dict[str, Metric] = {
     metric.key: metric
     for family in (stop_reasons, turns, cost, tickets, budgets, cache, tools)
     for metric in family.METRICS
 }
+METRICS: dict[str, Metric] = HEADLINE | {metric.key: metric for metric in service.METRICS}
+
+
+def find_metric(key: str) -> Metric | None:
+    family, _, name = key.partition(".")
+    return service.named(family, name) if name and family in service.FAMILIES else METRICS.get(key)
 
 
 def metric_named(key: str) -> Metric:
-    if key not in METRICS:
-        raise UsageError(f"unknown metric `{key}`{suggestion(key, list(METRICS))}")
-    return METRICS[key]
+    if (metric := find_metric(key)) is None:
+        name = key.partition(".")[2] or "NAME"
+        choices = [*METRICS, *(f"{family}.{name}" for family in service.FAMILIES)]
+        raise UsageError(f"unknown metric `{key}`{suggestion(key, choices)}")
+    return metric

@@ -6,7 +6,7 @@ from typing import Any
 from fleetwatch.metrics import intervals
 from fleetwatch.metrics.metric import Metric
 from fleetwatch.metrics.selection import Selection
-from fleetwatch.metrics.tickets import TICKET_COLUMNS
+from fleetwatch.metrics.tables import table
 from fleetwatch.model.figures import Figures, Measure
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.store.database import Database
@@ -19,33 +19,35 @@ def measure(
     by: Mapping[str, str],
     *,
     breakdowns: bool = False,
+    per_tool: bool = False,
 ) -> list[Figures]:
-    """`by` maps each key to its SQL. `breakdowns` adds the stop reasons and the named caches."""
+    """`by` maps each key to its SQL. `breakdowns` adds the stop reasons and the named caches.
+
+    `per_tool` adds the key `tool`, to metrics of steps and of tool uses.
+    """
     metrics = list(metrics)
     keys = [f"key{i}" for i in range(len(by))]
     named = "".join(f"{sql} as {key}, " for key, sql in zip(keys, by.values(), strict=True))
     runs = f"(select {named} * from {selection.sql})"
-    per_ticket = ", ".join([*keys, "ticket_id", "case when ticket_id is null then run_id end"])
-    tables = {
-        "runs": runs,
-        "tickets": f"(select {', '.join([*keys, TICKET_COLUMNS])} from {runs} group by {per_ticket})",
-    }
+    tables = {kind: table(kind, runs, keys) for kind in dict.fromkeys(metric.rows for metric in metrics)}
+    names = [*by, "tool"] if per_tool else list(by)
+    keys += ["tool"] * per_tool
     groups: dict[tuple[Any, ...], Figures] = {}
 
-    def grouped(table: str, columns: list[str], more_keys: int = 0) -> Iterable[tuple[Figures, list[Any]]]:
+    def grouped(rows: str, columns: list[str], more_keys: int = 0) -> Iterable[tuple[Figures, list[Any]]]:
         group_by = ", ".join([*keys, *columns[:more_keys]]) or "()"
-        for row in db.rows(f"select {', '.join(keys + columns)} from {table} group by {group_by}", selection.params):
+        for row in db.rows(f"select {', '.join(keys + columns)} from {rows} group by {group_by}", selection.params):
             values = row[: len(keys)]
             if values not in groups:
                 unseen = dict.fromkeys((metric.key for metric in metrics), Measure(None, 0))
-                groups[values] = Figures(dict(zip(by, values, strict=True)), unseen)
+                groups[values] = Figures(dict(zip(names, values, strict=True)), unseen)
             yield groups[values], list(row[len(keys) :])
 
     with db.transaction():  # one snapshot, so that the figures agree with each other
-        for kind, table in tables.items():
+        for kind, rows in tables.items():
             wanted = [(metric, metric.aggregates()) for metric in metrics if metric.rows == kind]
             columns = list(dict.fromkeys(column for _, aggregates in wanted for column in aggregates))
-            for figures, values in grouped(table, columns) if wanted else ():
+            for figures, values in grouped(rows, columns):
                 value_of = dict(zip(columns, values, strict=True))
                 for metric, aggregates in wanted:
                     figures.measures[metric.key] = metric.measure([value_of[column] for column in aggregates])

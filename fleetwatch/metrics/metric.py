@@ -1,4 +1,4 @@
-"""The kinds of metric. Each gives SQL aggregates over runs or tickets, and makes a Measure of their values."""
+"""The kinds of metric. Each gives SQL aggregates over its rows, and makes a Measure of their values."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -7,6 +7,9 @@ from typing import Any, Literal
 from fleetwatch.display import Unit
 from fleetwatch.metrics import intervals
 from fleetwatch.model.figures import Measure
+
+# What one row is; metrics/tables.py makes each from the selected runs.
+Rows = Literal["runs", "tickets", "steps", "tool_uses", "moments", "workers"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Metric:
     among: str = "true"  # the rows that can tell
     unit: Unit = "count"
     worse: Literal["higher", "lower"] | None = None
-    rows: Literal["runs", "tickets"] = "runs"
+    rows: Rows = "runs"
     opens: str | None = None  # the runs behind it, where `of` and `among` do not say
 
     @property
@@ -102,6 +105,7 @@ class Ratio(Metric):
 
     per: str
     n_is_divisor: bool = False
+    signed: bool = False  # it may be zero or less, so its interval is not on a log scale
 
     def aggregates(self) -> list[str]:
         top, bottom = (f"(case when {self.among} then {part} end)::double" for part in (self.of, self.per))
@@ -115,6 +119,9 @@ class Ratio(Metric):
             return Measure(None, n)
         ratio = top / bottom
         variance = intervals.ratio_variance(rows, top, bottom, *(square or 0 for square in squares))
+        if self.signed and variance:
+            reach = intervals.student(rows) * variance**0.5
+            return Measure(ratio, n, ratio - reach, ratio + reach)
         if self.unit == "share" and ratio <= 1:
             return Measure(ratio, n, *intervals.share_of_sums(ratio, variance, rows))
         return (
@@ -122,6 +129,18 @@ class Ratio(Metric):
             if variance and ratio
             else Measure(ratio, n)
         )
+
+
+@dataclass(frozen=True)
+class Plain(Metric):
+    """`of` is itself an aggregate, over rows that are not independent of each other. So it has no interval."""
+
+    def aggregates(self) -> list[str]:
+        return [self.of, f"count(case when {self.among} then 1 end)"]
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        value, n = values
+        return Measure(None if value is None else round(value, 9), n)
 
 
 def percentiles(
@@ -132,7 +151,7 @@ def percentiles(
     of: str,
     among: str,
     unit: Unit,
-    rows: Literal["runs", "tickets"] = "runs",
+    rows: Rows = "runs",
     opens: str | None = None,
 ) -> list[Metric]:
     return [

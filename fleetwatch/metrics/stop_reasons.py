@@ -15,6 +15,14 @@ METRICS: list[Metric] = [
         worse="lower",
     ),
     Share(
+        "completion_rate",
+        "Completion rate",
+        "Settled runs that the agent saw through to the end, whatever the tests and limits then said.",
+        of="stop_reason = 'completed'",
+        among=_TOLD,
+        worse="lower",
+    ),
+    Share(
         "max_turns_share",
         "Turn-limit share",
         "Settled runs that were stopped by their turn limit.",

@@ -20,15 +20,15 @@ class Figures(Struct):
     stop_reasons: dict[str, int] = {}
     named_caches: dict[str, Measure] = {}
 
-    def flat(self) -> dict[str, object]:
+    def measured(self) -> dict[str, object]:
         """The form that `--json` and the API give: the group's keys, then every metric."""
-        values = {key: measure.value for key, measure in self.measures.items()}
         bounded = {key: m for key, m in self.measures.items() if m.low is not None or m.high is not None}
         return {
             **self.group,
-            **values,
-            "stop_reasons": self.stop_reasons,
-            "named_caches": self.named_caches,
+            **{key: measure.value for key, measure in self.measures.items()},
             "n": {key: measure.n for key, measure in self.measures.items()},
             "intervals": {key: [measure.low, measure.high] for key, measure in bounded.items()},
         }
+
+    def flat(self) -> dict[str, object]:
+        return self.measured() | {"stop_reasons": self.stop_reasons, "named_caches": self.named_caches}

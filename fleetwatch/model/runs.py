@@ -107,6 +107,12 @@ class RunRow(RunFigures, kw_only=True):
     deploy_stated: bool
     cache_hits: dict[str, int]
     cache_lookups: dict[str, int]
+    worker: str | None = None
+    tools_given: list[str] | None = None
+    fallbacks: list[str] = []  # the names of those that it used
+    escape_hatches: list[str] = []
+    score_sums: dict[str, float] = {}
+    score_counts: dict[str, int] = {}
 
 
 class Step(Struct, kw_only=True):

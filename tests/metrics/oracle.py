@@ -198,6 +198,7 @@ def measures(runs):
     found = {
         "runs": count(True for _ in runs),
         "success_rate": share(run.succeeded for run in told),
+        "completion_rate": share(run.stop_reason == "completed" for run in told),
         "max_turns_share": share(run.stop_reason == "max_turns" for run in told),
         "error_rate": share(run.stop_reason == "error" for run in told),
         "lost_rate": share(run.stop_reason == "lost" for run in told),

@@ -5,7 +5,7 @@ import pytest
 from metrics import fleets, oracle
 from msgspec.structs import astuple
 
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import HEADLINE
 from harness import NOW, Fleet
 
 FILTERS = [
@@ -42,7 +42,7 @@ def loaded(request):
 
 def assert_agrees(found, runs):
     expected = oracle.measures(runs)
-    assert set(expected) == set(METRICS), "every metric needs an oracle"
+    assert set(expected) == set(HEADLINE), "every metric needs an oracle"
     for key, (value, n, *bounds) in expected.items():
         assert (key, found[key], found["n"][key]) == (key, pytest.approx(value, abs=1e-8), n)
         near = [None if bound is None else pytest.approx(bound, rel=2e-3, abs=1e-7) for bound in bounds]
@@ -101,7 +101,7 @@ def test_the_ticket_listing(loaded):
 def test_every_number_opens_onto_its_runs(loaded):
     fleet, _ = loaded
     found = fleet.metrics()
-    behind = {key: fleet.runs(behind=key) for key in METRICS}
+    behind = {key: fleet.runs(behind=key) for key in HEADLINE}
     for key in ("success_rate", "lost_rate", "budget_breach_rate", "denial_rate"):
         assert len(behind[key]) == round(found[key] * found["n"][key])
     for key in ("turns_p90", "cache_hit_rate", "pending_cost_usd"):

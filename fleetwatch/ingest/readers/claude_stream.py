@@ -75,6 +75,7 @@ class Line(Struct):
     request_id: str | None = None
     cwd: str | None = None
     model: str | None = None
+    tools: Any = None
     message: Message | str | None = None
     error: Any = None
     error_status: int | None = None
@@ -160,7 +161,8 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
         case Line(type="user" | "assistant"):
             raise ValueError(f"a line of type {line.type} needs a `message`")
         case Line(subtype="init"):
-            yield Prompt(id=line.uuid, at=at, cwd=line.cwd, model=line.model)
+            tools = [tool for tool in line.tools if isinstance(tool, str)] if isinstance(line.tools, list) else None
+            yield Prompt(id=line.uuid, at=at, cwd=line.cwd, model=line.model, tools=tools)
         case Line(subtype="permission_denied", tool_use_id=str()):
             yield ToolCall(id=line.tool_use_id, at=at, status="denied")
         case Line(subtype="task_notification") if line.status != "stopped":

@@ -1,0 +1,38 @@
+"""Service figures for each agent."""
+
+from msgspec import Struct
+
+from fleetwatch.metrics import METRICS, named_figures
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.service import METRICS as SERVICE_METRICS
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations.service import Service, operation
+
+KEYS = (
+    *("runs", "completion_rate", "duration_p50", "duration_p90", "tool_error_rate"),
+    *(metric.key for metric in SERVICE_METRICS),
+)
+
+
+class AgentsRequest(Struct, frozen=True):
+    filters: Filters = Filters()
+    by_tenant: bool = False
+
+
+class Agents(Struct):
+    agents: list[Figures]  # with the named figures that each has, under keys such as score.NAME
+    tools: list[Figures]  # the most called first, within each agent
+
+
+@operation
+def agents(service: Service, request: AgentsRequest) -> Agents:
+    db, selection = service.store.db, service.select(request.filters)
+    by = {key: key for key in (("agent", "tenant") if request.by_tenant else ("agent",))}
+    with db.transaction():
+        named = named_figures.present(db, selection)
+        found = measure(db, selection, [*map(METRICS.__getitem__, KEYS), *named], by)
+        tools = named_figures.of_each_tool(db, selection, by)
+    for figures in found:
+        figures.measures = {key: m for key, m in figures.measures.items() if key in KEYS or m.n}
+    return Agents(found, tools)
