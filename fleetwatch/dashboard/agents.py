@@ -29,7 +29,7 @@ def render(service: Service, at: Address) -> None:
     return show(
         heading("Agents", "under each figure: its 95% interval and n", tag("span.orders", "By:", cuts)),
         table(
-            "deploys",
+            "deploys.agents",
             (who, (tag("th", defined(METRICS[key].title, key)) for key in agents.KEYS)),
             (
                 _row(f, (tag("td", _cell(METRICS[k], f.measures[k], _own(f, at))) for k in agents.KEYS))

@@ -44,7 +44,7 @@ def _summary(advice: Advice, at: Address) -> Html:
     settings = (heading("Settings to paste"), tag("pre", tag("code.command", advice.settings)))
     return joined(
         table("caps", head, (_row(cap, at) for cap in advice.caps)),
-        (notice(note, kind="warn") for note in advice.notes),
+        (notice(note) for note in advice.notes),
         tag("div.beside", tag("div", settings if advice.settings else None), tag("div", _tools(advice.tools, at))),
     )
 
@@ -116,7 +116,7 @@ def _trade_off(cap: Cap, at: Address) -> None:
     )
     marks = []
     for name, value, height in (("proposed", cap.proposed, 8), ("today", cap.today, 22)):
-        if value:
+        if value and value <= cap.curve[-1].cap:
             mark = chart_of([{"cap": float(value), "text": name}]).encode(x=x)
             marks += [
                 mark.mark_rule(color=INK, strokeDash=[2, 3], aria=False),

@@ -110,7 +110,8 @@ def _candidates(cap: Cap, most: float, budget: Budget) -> list[float]:
     p90 = cap.p90.value or 0
     end = min(most, 4 * p90, cap.today if cap.today and cap.capped_runs else most)
     spread = (_rounded_up(p90 / 3 + (end - p90 / 3) * i / _POINTS, budget) for i in range(_POINTS + 1))
-    return sorted({*(c for c in spread if c <= end), *filter(None, (cap.proposed, cap.today))})
+    marked = cap.proposed, cap.today if cap.today and cap.today <= 4 * p90 else None
+    return sorted({*(c for c in spread if c <= end), *filter(None, marked)})
 
 
 def _add_curves(

@@ -80,8 +80,8 @@ def _notes(caps: list[Cap]) -> list[str]:
                 f"{hit}, so it hides the tail: what they needed is unknown, and the p90 of successes may be far too "
                 "low. Read them before changing the cap."
             )
-        elif cap.capped_runs and cap.proposed and cap.today and cap.proposed > cap.today:
-            notes.append(f"{hit}, which hides the tail beyond it: whether more would have saved them is unknown.")
+        elif cap.capped_runs and cap.proposed:
+            notes.append(f"{hit}, too few to hide the p90. Whether more would have saved them is unknown.")
     return notes
 
 
