@@ -1,1 +1,222 @@
-"""Failures across runs, and the review queue."""
+"""`failures`, `requeue`, `running` and `review`."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from fleetwatch import display
+from fleetwatch.cli.gating import user_name
+from fleetwatch.cli.options import EVERYTHING, HERE, LOOK, POSTMORTEM, Csv, Json, Where, Which, app
+from fleetwatch.cli.output import note as remark
+from fleetwatch.cli.output import one_line, print_json, print_table, printed_as_data, say
+from fleetwatch.metrics.failures import FailureGroup
+from fleetwatch.metrics.requeue import FATES
+from fleetwatch.metrics.review_queue import QueuedRun, Reason, State
+from fleetwatch.metrics.running import Order, RunningRun
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.reviews import Mark
+from fleetwatch.operations import failures as failing
+from fleetwatch.operations import reviewing
+from fleetwatch.operations.failures import at_least
+from fleetwatch.operations.pages import View
+from fleetwatch.operations.reviewing import Reviewed
+
+Limit = Annotated[int | None, Parameter(help="List at most this many.", validator=validators.Number(gte=1, lte=10**9))]
+
+_WIDTH = 80
+_ERRORS_SHOWN = 20
+
+
+def _wrapped(text: str, indent: str = "") -> None:
+    say(textwrap.fill(one_line(text, 10_000), _WIDTH, initial_indent=indent, subsequent_indent=indent or "  "))
+
+
+@app.command(group=POSTMORTEM)
+def failures(
+    *, limit: Limit = None, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE
+) -> None:
+    """Group failures by class and by error, with their cost and first deploy.
+
+    Parameters
+    ----------
+    limit
+        List at most this many errors: 20 by default, and all with --json or --csv.
+    """
+    limit = limit or (None if json or csv else _ERRORS_SHOWN)
+    found = where.call(failing.failures, failing.Listing(view=View(filters=which.filters), limit=limit))
+    groups = [*found.classes, *found.errors, *found.stops] if found.totals.runs else []
+    if printed_as_data(groups, FailureGroup.__struct_fields__, json, csv):
+        return None
+    if not (totals := found.totals).runs:
+        return remark("Nothing matches.")
+    spend = f", for {at_least(totals.failed_cost_usd, totals.failed_unpriced)}" if totals.failed else ""
+    say(f"{totals.failed:,} of {display.counted(totals.runs, 'run')} failed{spend}; {totals.flagged:,} with a finding.")
+    _groups("Class", [group for group in found.classes if group.runs])
+    _groups("Error", found.errors)
+    if found.errors_page.next:
+        say(f"These are {len(found.errors):,} of {totals.fingerprints:,} errors; --limit lists more.")
+    _groups("Neither, by stop", found.stops)
+    lines = {
+        "Not seen": [group.name for group in found.classes if group.runs == 0],
+        "Runs that cannot tell": [f"{g.name} {g.cannot_tell:,}" for g in found.classes if g.cannot_tell],
+        "Switched off": found.switched_off,
+    }
+    say()
+    for title, names in lines.items():
+        if names:
+            _wrapped(f"{title}: {', '.join(names)}.")
+    return None
+
+
+def _groups(title: str, groups: Sequence[FailureGroup]) -> None:
+    if not groups:
+        return
+    say(f"\n{title:<21}{'Runs':>7}{'Tickets':>8}{'Cost':>12}  {'Last seen':<12}First seen, deploy")
+    for group in groups:
+        name = group.name + (" (new)" if group.new else "")
+        if len(name) > 21 or not name.isascii() or name != one_line(name):  # whole, since --fingerprint takes it
+            _wrapped(name)
+            name = ""
+        figures = f"{group.runs:>7,}{group.tickets:>8,}{at_least(group.cost_usd, group.unpriced_runs):>12}"
+        seen = f"{group.last_seen_at:%Y-%m-%d}  {group.first_seen_at:%Y-%m-%d}"
+        say(f"{name:<21}{figures}  {seen} {one_line(group.first_deploy or display.UNKNOWN, 40)}")
+
+
+@app.command(group=POSTMORTEM)
+def requeue(
+    *, all: bool = False, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE
+) -> None:
+    """List the tickets that failed runs hit and that still need an attempt.
+
+    Parameters
+    ----------
+    all
+        Also list those that are shipped, running or awaiting review.
+    """
+    request = failing.RequeueRequest(view=View(filters=which.filters), fate=None if all else "requeue")
+    found = where.call(failing.requeue, request)
+    if not printed_as_data(found.tickets, failing.TICKET_COLUMNS, json, csv) and found.tickets:
+        rows = (
+            (
+                t.ticket_id,
+                t.status if t.fate == "requeue" else t.fate,
+                f"{t.last_run_at:%Y-%m-%d %H:%M}",
+                t.stop_reason,
+                f"{t.runs:,}",
+                display.money(t.cost_usd),
+            )
+            for t in found.tickets
+        )
+        print_table(("Ticket", "Status", "Last hit (UTC)", "Stop", "Runs", "Cost"), rows, numbers_from=4)
+    others = [
+        f"{found.counts[key]:,} {name}" for key, name in FATES.items() if key != "requeue" and key in found.counts
+    ]
+    others += [f"{display.counted(found.runs_without_ticket, 'run')} with no ticket"] * bool(found.runs_without_ticket)
+    summary = f"{display.counted(found.counts.get('requeue', 0), 'ticket')} to requeue."
+    remark(textwrap.fill(f"{summary} Not to requeue: {', '.join(others)}." if others else summary, _WIDTH))
+
+
+@app.command(group=LOOK)
+def running(
+    *,
+    order: Order = "rate",
+    limit: Limit = None,
+    json: Json = False,
+    csv: Csv = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """List unfinished runs by dollars a minute, with what they keep calling.
+
+    Parameters
+    ----------
+    order
+        Which come first: the fastest spenders, the nearest to a limit, or the longest silent.
+    """
+    request = failing.RunningRequest(view=View(filters=which.filters), order=order, limit=limit)
+    found = where.call(failing.running, request)
+    if printed_as_data(found.runs, RunningRun.__struct_fields__, json, csv):
+        return None
+    if not (burn := found.burn).runs:
+        return remark("No run is in flight.")
+    rate, spent = at_least(burn.usd_per_minute, burn.unrated), at_least(burn.cost_usd, burn.unpriced)
+    say(f"{burn.runs:,} running: {rate} a minute, {spent} so far.\n")
+    say(f"{'A minute':>9}{'So far':>10}{'Age':>9}{'Silent':>9}  Run")
+    for run in found.runs:
+        partial = run.cost_source == "partial"
+        money = f"{at_least(run.usd_per_minute, partial):>9}{at_least(run.cost_usd, partial):>10}"
+        say(f"{money}{display.span(run.elapsed_s):>9}{display.span(run.silent_s):>9}  {one_line(run.run_id)}")
+        used = ", ".join(
+            f"{name} {'≥' * (partial and name == 'cost')}{display.share(share)}" for name, share in run.budgets.items()
+        )
+        if about := " · ".join(filter(None, (run.agent, run.ticket_id, used, ", ".join(run.findings)))):
+            _wrapped(about, "    ")
+        if repeat := run.repeating:
+            _wrapped(f"{repeat.tool or 'A tool'} `{one_line(repeat.input or '', 60)}` {repeat.verdict}", "    ")
+    return None
+
+
+@app.command(group=POSTMORTEM)
+def review(
+    id: str | None = None,
+    /,
+    *,
+    mark: Mark | None = None,
+    note: str | None = None,
+    by: str | None = None,
+    state: State = "unread",
+    reason: Reason | None = None,
+    limit: Limit = None,
+    json: Json = False,
+    csv: Csv = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """List the week's runs to read; or show, mark or note one run.
+
+    Parameters
+    ----------
+    id
+        A run, whose marks and notes are shown or added to.
+    mark
+        What you make of the run.
+    note
+        What you saw.
+    by
+        Who; by default, your user name.
+    state
+        Which of the queue's runs to list.
+    reason
+        List only those that are in the queue for this.
+    """
+    is_change = (mark, note, by) != (None, None, None)
+    if id is not None:
+        if csv or limit or reason or state != "unread" or which != EVERYTHING:
+            raise UsageError("--csv, --state, --reason, --limit and the filters are for the queue, not for one run")
+        if is_change:
+            change = reviewing.MarkRequest(id, by=user_name() if by is None else by, mark=mark, note=note)
+            return _reviewed(where.call(reviewing.mark_run, change), json)
+        return _reviewed(where.call(reviewing.reviewed, reviewing.ReviewRequest(id)), json)
+    if is_change:
+        raise UsageError("say which run: `fleetwatch review RUN_ID --mark fine`")
+    request = reviewing.QueueRequest(view=View(filters=which.filters), state=state, reason=reason, limit=limit)
+    queue = where.call(reviewing.review, request)
+    if not printed_as_data(queue.runs, QueuedRun.__struct_fields__, json, csv):
+        week = f", of the runs since {display.time(queue.since)}" if queue.since else ""
+        say(f"{queue.whole.unread:,} to read and {queue.whole.read:,} read{week}.")
+        width = max((len(one_line(run.run_id)) for run in queue.runs), default=0)
+        for run in queue.runs:
+            why = ", ".join([*(name for name in run.reasons if name != "flagged"), *run.findings])
+            say(f"{one_line(run.run_id):<{width}}  {run.mark:<11}  {one_line(why, max(_WIDTH - width - 15, 20))}")
+    return None
+
+
+def _reviewed(found: Reviewed, json: bool) -> None:
+    if json:
+        return print_json({"run_id": found.run.run_id, "mark": found.mark, "remarks": found.remarks})
+    say(f"{one_line(found.run.run_id)}: {found.mark}")
+    for entry in found.remarks:
+        _wrapped(f"{display.time(entry.at)}, {entry.by}: {' · '.join(filter(None, (entry.mark, entry.note)))}", "  ")
+    return None

@@ -7,14 +7,19 @@ import streamlit as st
 
 from fleetwatch.dashboard.address import Address
 from fleetwatch.dashboard.markup import Html, link, show, tag
+from fleetwatch.dashboard.parts import words
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
+from fleetwatch.operations.failures import class_names
 
 _WINDOWS = {"1h": "Last hour", "6h": "Last 6 hours", "24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days"}
 _GAPS = {
     "cost_compared": "Has a reported and a priced cost",
     "cost_differs": "Reported and priced cost differ",
     "no_outcome": "Ticket has no outcome",
+    "failed": "Failed",
+    "flagged": "Has a finding",
+    "unexplained": "Failed with no finding and no error",
 }
 _IN_THE_BAR = ("since", "agent", "deploy", "model")
 _WIDTH = 190
@@ -32,6 +37,7 @@ def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
             st.text_input("Add a label", key="label", placeholder="KEY=VALUE", on_change=_add_label)
             _choice(at, "tenant", "Tenant", "All tenants", choices["tenant"], _namer("tenant"))
             _choice(at, "stop_reason", "Stop reason", "All stop reasons", [*STOPS], _stop_name)
+            _choice(at, "finding", "Finding", "All findings", class_names(), lambda name: words(name) or "(no finding)")
         if active := at.filters().pairs:
             chips = (_chip(at, path, key, value) for key, value in active if key not in _IN_THE_BAR)
             show(tag("div.chips", chips, link(path, "Clear filters")))
@@ -96,12 +102,12 @@ def _write(at: Address) -> None:
 
 
 def _chip(at: Address, path: str, key: str, value: str) -> Html:
-    title = METRICS[value].title if value in METRICS else value
+    title = METRICS[value].title if value in METRICS else words(value)
     low, _, high = value.partition("..")
     named = {
         "behind": f"Behind: {title}",
-        "finding": f"Finding: {value}",
-        "fingerprint": f"Error: {value}",
+        "finding": f"Finding: {words(value)}" if value else "No finding",
+        "fingerprint": f"Error: {value}" if value else "No error",
         "lacks": f"Cannot tell: {title}",
         "gap": _GAPS.get(value, value),
         "unpriced": f"No price for: {value}",

@@ -1,15 +1,19 @@
 """Pieces that several pages share: figures, stop reasons, tables of runs and page links."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from fleetwatch import display
 from fleetwatch.dashboard.address import RUNS, SESSION, Address
 from fleetwatch.dashboard.markup import Content, Html, joined, link, table, tag
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
+from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.runs import Run
 from fleetwatch.operations.pages import Page
+
+T = TypeVar("T")
 
 BREACHES = {"turns": "turn", "tokens": "token", "cost": "cost", "time": "time"}
 _SUMS_OF_SPEND = ("cost_usd", "cost_per_shipped_ticket", "settled_cost_per_shipped_ticket")
@@ -75,12 +79,36 @@ def tile(title: Content, value: Content, *lines: Content, kind: str = "") -> Htm
 
 def runs_table(runs: Iterable[Run], at: Address, *, chosen: str | None = None) -> Html:
     """On the Session page, `chosen` is the run that is open, and the others open in its place."""
-    words_first = ("Started (UTC)", "Run", "Ticket", "Agent", "Deploy", "Stop", "Breaches")
+    runs = list(runs)
+    explained = any(run.findings or run.error_fingerprint for run in runs)
+    words_first = ["Started (UTC)", "Run", "Ticket", "Agent", "Deploy", "Stop", "Breaches"]
+    words_first += ["Findings and error"] if explained else []
     head = (*(tag("th", name) for name in words_first), *(tag("th.number", n) for n in ("Turns", "Took", "Cost")))
-    return table("runs", head, (_run_row(run, at, chosen) for run in runs))
+    return table("runs", head, (_run_row(run, at, chosen, explained) for run in runs))
 
 
-def _run_row(run: Run, at: Address, chosen: str | None) -> Html:
+def causes(findings: Iterable[str], fingerprint: str | None, at: Address) -> Html:
+    """A run's classes and error, each opening onto the others like it."""
+    classes = joined(*(link(at.scope().to(RUNS, finding=name), words(name)) for name in findings), between=", ")
+    error = fingerprint and link(at.scope().to(RUNS, fingerprint=fingerprint), fingerprint, title=fingerprint)
+    return joined(classes, tag("div.fingerprint", error) if error else None)
+
+
+def switch(*options: tuple[str, Content, bool]) -> Html:
+    """Links of which one is current: each is an address, a name, and whether it is the one."""
+    links = (tag("a", name, href=href, aria_current="true" if current else None) for href, name, current in options)
+    return tag("span.orders", links)
+
+
+def one_of(at: Address, key: str, choices: Iterable[T], default: T) -> T:
+    """The value of a URL's parameter that has few."""
+    named = {str(choice): choice for choice in choices}
+    if (asked := at.get(key)) and asked not in named:
+        raise UsageError(f"{key}: {asked!r} is not one of {', '.join(named)}")
+    return named[asked] if asked else default
+
+
+def _run_row(run: Run, at: Address, chosen: str | None, explained: bool) -> Html:
     href = at.to(SESSION, run=run.run_id) if chosen else at.to(SESSION, id=run.run_id)
     ticket = run.ticket_id and link(at.to(SESSION, id=run.ticket_id), run.ticket_id, title=run.ticket_id)
     return tag(
@@ -92,6 +120,7 @@ def _run_row(run: Run, at: Address, chosen: str | None) -> Html:
         tag("td.name", run.deploy, title=run.deploy),
         tag("td", stop(run.stop_reason), tag("span.dim", " · tests failed") if run.tests == "failed" else None),
         tag("td", breached(run)),
+        tag("td.causes", causes(run.findings, run.error_fingerprint, at)) if explained else None,
         tag("td.number", display.number(run.turns)),
         tag("td.number", display.span(run.duration_s)),
         tag("td.number", display.run_cost(run.cost_usd, run.cost_source)),

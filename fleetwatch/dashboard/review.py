@@ -1,8 +1,143 @@
-"""The Review page."""
+"""The Review page: the queue for the weekly read, and the form that marks a run."""
 
-from fleetwatch.dashboard.address import Address
+import streamlit as st
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import REVIEW, SESSION, Address
+from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag
+from fleetwatch.dashboard.parts import causes, heading, notice, one_of, pager, runs_table, stop, switch, tile, words
+from fleetwatch.metrics.review_queue import REASONS, QueuedRun, Reason, State, Tally
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.findings import Finding
+from fleetwatch.model.reviews import Mark, Remark
+from fleetwatch.operations import reviewing
+from fleetwatch.operations.pages import RUNS_A_PAGE
+from fleetwatch.operations.reviewing import MarkRequest, Queue, QueueRequest, Reviewed, ReviewRequest
 from fleetwatch.operations.service import Service
+
+_STATES: dict[State, str] = {"unread": "To read", "read": "Read", "all": "All"}
+_REASONS: dict[Reason | None, str] = {
+    None: "Whole queue",
+    "denied": "Denied",
+    "capped": "Capped",
+    "flagged": "Flagged",
+    "sample": "Clean, at random",
+    "picked": "Picked by hand",
+}
+_BUTTONS: dict[Mark | None, str] = {
+    "fine": "Fine",
+    "problem": "Problem",
+    "false_alarm": "False alarm",
+    None: "Save the note only",
+    "unread": "Mark as unread",
+}
 
 
 def render(service: Service, at: Address) -> None:
-    pass
+    state: State = one_of(at, "tab", _STATES, "unread")
+    reason = one_of(at, "by", REASONS, None)
+    request = QueueRequest(view=at.view(), state=state, reason=reason, limit=RUNS_A_PAGE, page=at.number("page") or 1)
+    queue, chosen = reviewing.review(service, request), None
+    if name := at.get("id"):
+        reviewed = reviewing.reviewed(service, ReviewRequest(name))
+        chosen = reviewed.run.run_id
+        with st.container(border=True):
+            show(_run(reviewed, queue, at))
+            _form(service, reviewed)
+    tallies: dict[Reason | None, Tally] = {None: queue.whole}
+    tallies.update(queue.reasons.items())
+    listing = at.without(("id", "page"))
+    states = switch(*((listing.to(REVIEW, tab=key), name, key == state) for key, name in _STATES.items()))
+    week = f"runs since {display.time(queue.since)}" if queue.since else None
+    head = ("Mark", "Started (UTC)", "Run", "Ticket", "Agent", "Stop", "Why it is here", "Latest note")
+    rows = [_row(run, at, chosen) for run in queue.runs]
+    show(
+        tag("div.tiles", (_tile(key, tally, listing, key == reason) for key, tally in tallies.items())),
+        heading("Review queue", states, pager(queue.page, "run", at, REVIEW), week),
+        table("review", ((tag("th", name) for name in head), tag("th.number", "Cost")), rows)
+        if rows
+        else notice("Nothing is left to read here." if state == "unread" else "No run here has a mark."),
+    )
+
+
+def _tile(reason: Reason | None, tally: Tally, at: Address, current: bool) -> Html | None:
+    if reason == "picked" and not (tally.unread or tally.read):
+        return None
+    unread = link(at.to(REVIEW, by=reason, tab=None), f"{tally.unread:,}", tag("small", " to read"))
+    read = link(at.to(REVIEW, by=reason, tab="read"), f"{tally.read:,} read")
+    return tile(_REASONS[reason], unread, read, kind="current" if current else "")
+
+
+def _row(run: QueuedRun, at: Address, chosen: str | None) -> Html:
+    why: dict[Reason, str] = {
+        "denied": display.counted(run.denials, "denial") if run.denials else "blocked",
+        "capped": f"capped: {', '.join(run.breaches)}" if run.breaches else "capped",
+        "flagged": causes(run.findings, None, at),
+        "sample": "clean, at random",
+        "picked": "picked by hand",
+    }
+    note = next((remark.note for remark in reversed(run.remarks) if remark.note), None)
+    return tag(
+        "tr",
+        tag("td", link(at.to(REVIEW, id=run.run_id), "Mark…" if run.mark == "unread" else _mark(run.mark))),
+        tag("td", f"{run.started_at:%Y-%m-%d %H:%M}" if run.started_at else display.UNKNOWN),
+        tag("td.name", link(at.scope().to(SESSION, id=run.run_id), run.run_id, title=run.run_id)),
+        tag("td.name", run.ticket_id, title=run.ticket_id),
+        tag("td.name", run.agent, title=run.agent),
+        tag("td", stop(run.stop_reason)),
+        tag("td.prose", joined(*(why[reason] for reason in run.reasons), between=" · ")),
+        tag("td.name", note, title=note),
+        tag("td.number", display.run_cost(run.cost_usd, run.cost_source)),
+        aria_current="true" if run.run_id == chosen else None,
+    )
+
+
+def _mark(mark: Mark) -> Html:
+    return tag("b.bad" if mark == "problem" else "b", words(mark))
+
+
+def _run(reviewed: Reviewed, queue: Queue, at: Address) -> Html:
+    run = reviewed.run
+    following = next((r.run_id for r in queue.runs if r.mark == "unread" and r.run_id != run.run_id), None)
+    return joined(
+        heading(
+            ("This run is ", _mark(reviewed.mark)) if reviewed.mark == "unread" else ("Marked: ", _mark(reviewed.mark)),
+            link(at.scope().to(SESSION, id=run.run_id), "Read its steps"),
+            following and link(at.to(REVIEW, id=following), "Next to read →"),
+            link(at.to(REVIEW, id=None), "Close"),
+        ),
+        runs_table([run], at.scope()),
+        (_finding(finding, at.scope()) for finding in reviewed.findings),
+        map(_remark, reviewed.remarks),
+    )
+
+
+def _finding(finding: Finding, at: Address) -> Html:
+    href = at.to(SESSION, id=finding.run_id, step=next(iter(finding.steps), None))
+    return tag("p", link(href, words(finding.kind)), ": ", finding.tell)
+
+
+def _remark(remark: Remark) -> Html:
+    return notice(
+        tag("span.dim", f"{remark.by}, {display.time(remark.at)}: "),
+        remark.mark and _mark(remark.mark),
+        tag("div.note", remark.note),
+        kind="remark",
+    )
+
+
+def _form(service: Service, reviewed: Reviewed) -> None:
+    run_id = reviewed.run.run_id
+    # A form of its own for each run, so that a half-typed note does not follow the reader to the next.
+    with st.form(f"mark-{run_id.encode().hex()}", clear_on_submit=True, border=False):
+        note = st.text_area("Note", max_chars=reviewing.NOTE_CHARS, height=68, placeholder="What you saw, if anything")
+        with st.container(horizontal=True):
+            offered = (mark for mark in _BUTTONS if mark != "unread" or reviewed.mark != "unread")
+            pressed = [mark for mark in offered if st.form_submit_button(_BUTTONS[mark])]
+    for mark in pressed:
+        try:
+            reviewing.mark_run(service, MarkRequest(run_id, by="dashboard", mark=mark, note=note))
+        except UsageError as error:
+            show(notice(f"Nothing was saved: {error}.", kind="warn"))
+        else:
+            st.rerun()

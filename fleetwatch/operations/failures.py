@@ -1,1 +1,183 @@
-"""Failures across runs."""
+"""Failures across runs, the tickets to requeue, and what is running now."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from fleetwatch import display
+from fleetwatch.config import suggestion
+from fleetwatch.ingest.detectors import DETECTORS
+from fleetwatch.metrics import failures as failing
+from fleetwatch.metrics import listings
+from fleetwatch.metrics import requeue as requeueing
+from fleetwatch.metrics import running as unfinished
+from fleetwatch.metrics.failures import FAILED, SETS, FailureGroup, Totals
+from fleetwatch.metrics.requeue import Fate, HitTicket
+from fleetwatch.metrics.running import Burn, Repeat, RunningRun
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import Run
+from fleetwatch.operations import pages, showing
+from fleetwatch.operations.csv_text import csv_text
+from fleetwatch.operations.pages import RUNS_A_PAGE, Page, View
+from fleetwatch.operations.service import Service, operation
+
+TICKET_COLUMNS = HitTicket.__struct_fields__
+_CALL_CHARS = 300
+_INPUT_CHARS = 20_000  # enough for most inputs to stay whole JSON
+
+
+class Listing(Struct, frozen=True, kw_only=True):
+    view: View = View()
+    limit: Annotated[int, Meta(ge=1, le=10**9)] | None = None  # rows on a page; None for all
+    page: int = 1
+
+    def part(self, total: int) -> Page:
+        return pages._page(self.page, total, self.limit or max(total, 1))
+
+
+class RequeueRequest(Listing, frozen=True, kw_only=True):
+    fate: Fate | None = "requeue"  # None for every ticket that was hit
+
+
+class RunningRequest(Listing, frozen=True, kw_only=True):
+    order: unfinished.Order = "rate"
+
+
+class Failures(Struct):
+    totals: Totals
+    classes: list[FailureGroup]
+    errors: list[FailureGroup]
+    errors_page: Page
+    stops: list[FailureGroup]
+    switched_off: list[str]  # classes that nothing looks for
+
+
+class Requeue(Struct):
+    tickets: list[HitTicket]
+    page: Page
+    counts: dict[Fate, int]
+    runs_without_ticket: int
+
+
+class Running(Struct):
+    burn: Burn
+    runs: list[RunningRun]
+    page: Page
+
+
+def at_least(usd: float | None, unpriced: int) -> str:
+    """A sum of money, of which the cost of so many runs is not fully known."""
+    return display.run_cost(usd, "partial" if unpriced and usd is not None else "")
+
+
+def class_names() -> list[str]:
+    return list(DETECTORS)
+
+
+def select(service: Service, view: View) -> Selection:
+    """A view's runs, where `lacks` may also name a class, and `gap` a set that the Failures page counts."""
+    finding = view.filters.finding
+    if finding and finding not in DETECTORS:
+        hint = suggestion(finding, class_names()) or f"; the classes are {', '.join(DETECTORS)}"
+        raise UsageError(f"unknown failure class `{finding}`{hint}")
+    lacks, gaps = (tuple(key for key in view.lacks if key not in DETECTORS), tuple(set(view.gaps) - set(SETS)))
+    selection = pages._select(service, replace(view, lacks=lacks, gaps=gaps))
+    for name in set(view.lacks) & set(DETECTORS):
+        selection.where(f"list_contains(cannot_tell, {selection.bind(name)})")
+    for name in set(view.gaps) & set(SETS):
+        selection.where(SETS[name])
+    return selection.where("len(findings) = 0") if finding == "" else selection
+
+
+def runs(service: Service, view: View, order: listings.Order, number: int) -> tuple[list[Run], Page]:
+    db, selection = service.store.db, select(service, view)
+    with db.transaction():
+        total = db.value(f"select count(*) from {selection.sql}", selection.params)
+        page = Listing(limit=RUNS_A_PAGE, page=number).part(total)
+        return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page
+
+
+@operation
+def failures(service: Service, request: Listing) -> Failures:
+    """The limit is on the errors, which alone can be many."""
+    db, filters = service.store.db, request.view.filters
+    selection = select(service, request.view)
+    history = service.select(Filters(agent=filters.agent, tenant=filters.tenant))
+    with db.transaction():
+        totals = failing.totals(db, selection)
+        page = request.part(totals.fingerprints)
+        seen = failing.groups(db, "class", selection, history)
+        errors = failing.groups(db, "error", selection, history, request.limit, page.first - 1)
+        stops = failing.groups(db, "stop", selection, history)
+        untold = failing.cannot_tell(db, selection)
+        has_past = failing.first_start(db, history) != failing.first_start(db, selection)
+    for group in (*seen, *errors, *stops):
+        group.new = group.new and has_past and bool(filters.since or filters.alert or filters.deploy)
+    off = [name for name in DETECTORS if not _is_on(service, name) and name not in {group.name for group in seen}]
+    unseen = (name for name in DETECTORS if name not in {*off, *(group.name for group in seen)})
+    classes = [*seen, *(FailureGroup(kind="class", name=name) for name in unseen)]
+    for group in classes:
+        group.cannot_tell = untold.get(group.name, 0)
+        group.runs = None if 0 < totals.runs == group.cannot_tell and not group.runs else group.runs
+        if detector := DETECTORS.get(group.name):
+            group.meaning, group.fix = detector.meaning, detector.fix
+    return Failures(totals, classes, errors, page, stops, off)
+
+
+def _is_on(service: Service, name: str) -> bool:
+    return service.settings.detectors.get(name, True)
+
+
+@operation
+def requeue(service: Service, request: RequeueRequest) -> Requeue:
+    db, view = service.store.db, request.view
+    hit, every = select(service, view), service.select(Filters())
+    if not (view.filters.finding or view.filters.fingerprint):  # a run with a class may look like a success
+        hit.where(FAILED)
+    with db.transaction():
+        counts = requeueing.counts(db, hit, every)
+        page = request.part(counts.get(request.fate, 0) if request.fate else sum(counts.values()))
+        tickets = requeueing.tickets(db, hit, every, request.fate, request.limit, page.first - 1)
+        return Requeue(tickets, page, counts, requeueing.ticketless(db, hit))
+
+
+def requeue_csv(service: Service, view: View) -> str:
+    return csv_text(requeue(service, RequeueRequest(view=view)).tickets, TICKET_COLUMNS)
+
+
+@operation
+def running(service: Service, request: RunningRequest) -> Running:
+    db, selection = service.store.db, select(service, request.view)
+    with db.transaction():
+        burn = unfinished.burn(db, selection)
+        page = request.part(burn.runs)
+        found = unfinished.runs(db, selection, request.order, request.limit, page.first - 1)
+        repeats = _repeats(service, [run.run_id for run in found]) if found else {}
+    for run in found:
+        run.repeating = repeats.get(run.run_id)
+    return Running(burn, found, page)
+
+
+def _repeats(service: Service, run_ids: list[str]) -> dict[str, Repeat]:
+    if repeats := dict(unfinished.repeats(service.store.db, run_ids)):
+        steps = unfinished.steps_at(service.store.db, [(run_id, repeat.step) for run_id, repeat in repeats.items()])
+        events = service.store.events.by_id([*{event for step in steps for event in step.event_ids}])
+        showing.add_texts(steps, events, _INPUT_CHARS)
+        for step in steps:
+            repeats[step.run_id].input = step.input and _gist(step.input)[:_CALL_CHARS]
+    return repeats
+
+
+def _gist(given: str) -> str:
+    """A shell's command or a lone argument, without the JSON round it."""
+    try:
+        fields = msgspec.json.decode(given, type=dict[str, object])
+    except (msgspec.DecodeError, RecursionError):
+        return given
+    is_shell = "path" not in fields  # an editor's `command` is only a verb
+    main = next(iter(fields.values())) if len(fields) == 1 else is_shell and fields.get("command")
+    return main if isinstance(main, str) else given

@@ -1,29 +1,17 @@
 """People's marks and notes on runs. They are only ever added, and a rebuild leaves them alone."""
 
 from collections.abc import Sequence
-from datetime import datetime
-from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import asdict
 
+from fleetwatch.model.reviews import Remark
 from fleetwatch.store.database import Database
-
-Mark = Literal["fine", "problem", "false_alarm", "unread"]
 
 # Under the id that each run has now.
 RESOLVED_MARKS = """(
     select distinct m.* replace (coalesce(a.run_id, m.run_id) as run_id)
     from review_marks m left join run_aliases a on a.alias = m.run_id
 )"""
-
-
-class Remark(Struct, frozen=True):
-    run_id: str
-    at: datetime
-    by: str
-    mark: Mark | None  # None for a note alone, which leaves the mark as it was
-    note: str | None
 
 
 class Reviews:

@@ -1,0 +1,111 @@
+"""Failures across runs: by class, by error fingerprint, and the rest by stop reason."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.store.database import Database
+
+Kind = Literal["class", "error", "stop"]
+
+# A source that gives no stop reason may still say that the tests failed.
+FAILED = "coalesce(not succeeded, settled and (tests = 'failed' or len(breaches) > 0 or canned), false)"
+# Sets of runs that the Failures page counts, and a link can name.
+SETS = {
+    "failed": FAILED,
+    "flagged": "len(findings) > 0",
+    "unexplained": f"{FAILED} and len(findings) = 0 and error_fingerprint is null",
+}
+
+_NAMED_BY: dict[Kind, tuple[str, str]] = {
+    "class": ("unnest(findings)", SETS["flagged"]),
+    "error": ("error_fingerprint", "error_fingerprint is not null"),
+    "stop": ("stop_reason", SETS["unexplained"]),
+}
+_UNPRICED = "cost_source in ('unknown', 'partial')"
+
+
+class FailureGroup(Struct, kw_only=True):
+    """The runs with one class or one fingerprint; or those that failed with neither, and stopped in one way."""
+
+    kind: Kind
+    name: str
+    runs: int | None = 0  # None for a class that no run can tell of
+    failed_runs: int = 0
+    tickets: int = 0
+    cost_usd: float | None = None
+    unpriced_runs: int = 0  # with any, the cost is a lower bound
+    cannot_tell: int | None = None  # for a class: the runs whose source cannot show it
+    first_seen_at: datetime | None = None  # this and the next two are of the first such run ever
+    first_deploy: str | None = None
+    first_run_id: str | None = None
+    last_seen_at: datetime | None = None
+    last_run_id: str | None = None
+    new: bool = False  # the filters leave out earlier runs, and none of those had it
+    meaning: str | None = None
+    fix: str | None = None
+
+
+class Totals(Struct):
+    runs: int
+    failed: int
+    flagged: int
+    unexplained: int
+    fingerprints: int
+    failed_cost_usd: float | None
+    failed_unpriced: int
+
+
+def totals(db: Database, selection: Selection) -> Totals:
+    counts = ", ".join(f"count(case when {condition} then 1 end) as {name}" for name, condition in SETS.items())
+    sql = f"""select count(*) as runs, {counts}, count(distinct error_fingerprint) as fingerprints,
+            round(sum(case when {FAILED} then cost_usd end), 9) as failed_cost_usd,
+            count(case when {FAILED} and {_UNPRICED} then 1 end) as failed_unpriced
+        from {selection.sql}"""
+    return db.structs(Totals, sql, selection.params)[0]
+
+
+def groups(
+    db: Database, kind: Kind, selection: Selection, history: Selection, limit: int | None = None, offset: int = 0
+) -> list[FailureGroup]:
+    """The commonest first. `history` holds the selection, and is where each was first seen."""
+    name, among = _NAMED_BY[kind]
+    part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
+    sql = f"""
+        select '{kind}' as kind, name, count(*) as runs, count(case when failed then 1 end) as failed_runs,
+            count(distinct ticket_id) as tickets, round(sum(cost_usd), 9) as cost_usd,
+            count(case when {_UNPRICED} then 1 end) as unpriced_runs, min(placed_at) as first_seen_at,
+            max(placed_at) as last_seen_at, arg_max(run_id, (placed_at, run_id)) as last_run_id
+        from (select {name} as name, {FAILED} as failed, run_id, ticket_id, cost_usd, cost_source, placed_at
+            from {selection.sql} where {among})
+        group by name order by runs desc, cost_usd desc nulls last, name {part}
+    """
+    found = {group.name: group for group in db.structs(FailureGroup, sql, selection.params)}
+    if not found:
+        return []
+    sql = f"""
+        select name, min(placed_at), arg_min(run_id, (placed_at, run_id)), arg_min_null(deploy, (placed_at, run_id))
+        from (select {name} as name, run_id, deploy, placed_at from {history.sql} where {among})
+        where name in (select unnest($names::varchar[])) group by name
+    """
+    for key, at, run_id, deploy in db.rows(sql, history.params | {"names": list(found)}):
+        group = found[key]
+        group.new = at == group.first_seen_at
+        group.first_seen_at, group.first_run_id, group.first_deploy = at, run_id, deploy
+    return list(found.values())
+
+
+def cannot_tell(db: Database, selection: Selection) -> dict[str, int]:
+    # There are few distinct lists, so they are counted before they are taken apart.
+    sql = f"""select name, sum(runs) from (
+        select unnest(cannot_tell) as name, runs
+        from (select cannot_tell, count(*) as runs from {selection.sql} group by cannot_tell)
+    ) group by name"""
+    return dict(db.rows(sql, selection.params))
+
+
+def first_start(db: Database, selection: Selection) -> datetime | None:
+    first: datetime | None = db.value(f"select min(placed_at) from {selection.sql}", selection.params)
+    return first

@@ -1,0 +1,91 @@
+"""The tickets that a failure hit, and which of them still need another attempt."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.store.database import Database
+from fleetwatch.store.derived import RESOLVED_OUTCOMES
+
+Fate = Literal["requeue", "shipped", "running", "awaiting_review"]
+
+FATES: dict[Fate, str] = {
+    "requeue": "to requeue",
+    "shipped": "shipped",
+    "running": "with a run in flight",
+    "awaiting_review": "with a later success awaiting review",
+}
+
+
+class HitTicket(Struct):
+    """The figures are over the runs that were hit, and the words are of the last of them."""
+
+    ticket_id: str
+    fate: Fate
+    status: str
+    agent: str | None
+    deploy: str | None
+    tenant: str | None
+    runs: int
+    cost_usd: float | None  # None if any part is unknown
+    last_run_id: str
+    last_run_at: datetime
+    stop_reason: str
+    findings: list[str]
+    error_fingerprint: str | None
+
+
+def _fates(hit: Selection, every: Selection) -> str:
+    """A ticket's other runs count whatever the filters: the retry is often on another deploy, or after the window.
+
+    `every` must bind no parameter of its own.
+    """
+    return f"""(
+        with hit as (
+            select ticket_id, count(*) as runs, max(placed_at) as last_run_at,
+                arg_max(run_id, (placed_at, run_id)) as last_run_id,
+                case when max(cost_source in ('unknown', 'partial')) then null
+                    else round(sum(cost_usd), 9) end as cost_usd
+            from {hit.sql} where ticket_id is not null group by ticket_id
+        ), closed as (
+            select ticket_id, max(coalesce("at", timestamp '9000-01-01')) as closed_at
+            from {RESOLVED_OUTCOMES} where status in ('rejected', 'reverted') group by ticket_id
+        ), since as (
+            select ticket_id, case
+                when bool_or(ticket_status = 'shipped' and placed_at >= last_run_at) then 'shipped'
+                when bool_or(not settled) then 'running'
+                when bool_or(
+                    succeeded and review is distinct from 'rejected' and run_id <> last_run_id
+                    and (placed_at > last_run_at or settled_at > last_run_at)
+                    and (ticket_status in ('open', 'abandoned') or closed_at < placed_at)
+                ) then 'awaiting_review'
+                else 'requeue' end as fate
+            from {every.sql} r join hit using (ticket_id) left join closed using (ticket_id) group by ticket_id
+        )
+        select * from hit join since using (ticket_id)
+    )"""
+
+
+def counts(db: Database, hit: Selection, every: Selection) -> dict[Fate, int]:
+    return dict(db.rows(f"select fate, count(*) from {_fates(hit, every)} group by fate", hit.params))
+
+
+def ticketless(db: Database, hit: Selection) -> int:
+    return int(db.value(f"select count(*) from {hit.sql} where ticket_id is null", hit.params))
+
+
+def tickets(
+    db: Database, hit: Selection, every: Selection, fate: Fate | None, limit: int | None = None, offset: int = 0
+) -> list[HitTicket]:
+    """Those that have waited longest first."""
+    part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
+    sql = f"""
+        select t.*, ticket_status as status, agent, deploy, tenant, stop_reason, findings, error_fingerprint
+        from (
+            select * from {_fates(hit, every)} where fate = coalesce($fate, fate) order by last_run_at, ticket_id {part}
+        ) t join {every.sql} r on r.run_id = t.last_run_id
+        order by last_run_at, t.ticket_id
+    """
+    return db.structs(HitTicket, sql, hit.params | {"fate": fate})
