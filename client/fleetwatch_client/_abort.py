@@ -33,7 +33,7 @@ class AbortWatch:
                 answer = self._gate.ask(self._scope)
                 if answer.abort:
                     self.cause = "; ".join(["asked to stop", *answer.reasons])
-                if not answer.open or polls % _POLLS_PER_REFRESH == 1:
+                if answer.held or polls % _POLLS_PER_REFRESH == 1:
                     self._gate.refresh()
             except Unreachable:
                 pass  # an outage stops no work, and the sender reports it

@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _gate(args: argparse.Namespace, server: Server) -> int:
-    answer = _ask(args, server)
+    answer = _ask(args, server, claim=args.ticket is not None)
     if args.json:
         print(json.dumps({"open": answer.open, "reasons": answer.reasons}))
     return 0 if answer.open else PAUSED
@@ -43,7 +43,7 @@ def _gate(args: argparse.Namespace, server: Server) -> int:
 def _exec(args: argparse.Namespace, server: Server) -> int:
     if os.name != "posix":
         sys.exit("fleetwatch-client: exec needs Linux, macOS or another POSIX system")
-    if not _ask(args, server).open:
+    if not _ask(args, server, claim=True).open:
         return PAUSED
     from fleetwatch_client._exec import execute
     from fleetwatch_client._fleet import Fleet
@@ -92,10 +92,10 @@ def _scope(args: argparse.Namespace) -> Scope:
     return Scope(args.agent, args.deploy).narrowed(args.ticket, args.tenant, dict(args.label))
 
 
-def _ask(args: argparse.Namespace, server: Server) -> Answer:
-    answer = Gate(server, args.when_unreachable).decide(_scope(args))
+def _ask(args: argparse.Namespace, server: Server, *, claim: bool) -> Answer:
+    answer = Gate(server, args.when_unreachable).decide(_scope(args), claim=claim)
     for reason in answer.reasons:
-        _say(f"paused: {reason}")
+        _say(reason if answer.open else f"paused: {reason}")
     return answer
 
 

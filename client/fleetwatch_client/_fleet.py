@@ -50,7 +50,7 @@ class Fleet:
     def claim(
         self, ticket: str | int | None = None, *, tenant: str | None = None, labels: Mapping[str, object] | None = None
     ) -> bool:
-        """Whether the gate lets this worker take a ticket. It reserves nothing: your queue still does that."""
+        """Whether the gate lets this worker take a ticket. During a probe, a yes takes one of its few places."""
         return self._gate.decide(self._scope.narrowed(ticket, tenant, labels)).open
 
     def run(

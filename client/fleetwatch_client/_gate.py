@@ -23,6 +23,7 @@ class Answer(NamedTuple):
     open: bool
     reasons: list[str]
     abort: bool = False
+    held: bool = False  # with `open`: only a probe's few tickets may pass
 
 
 class Gate:
@@ -35,11 +36,11 @@ class Gate:
         self._open_at: dict[Scope, float] = {}  # scopes whose last answer was open; the next ticket is another one
         self._claimed: Scope | None = None
 
-    def decide(self, scope: Scope) -> Answer:
-        """Claims the scope's ticket, or only asks if it has none."""
+    def decide(self, scope: Scope, *, claim: bool = True) -> Answer:
+        """For work that is about to start. Only a claim, with a ticket or without, takes a place in a probe."""
         self._claimed = shared = scope._replace(ticket=None)
         try:
-            answer = self._claim(shared, scope.ticket) if scope.ticket else self.ask(shared)
+            answer = self._claim(shared, scope.ticket) if claim else self._get(shared.query())
         except Refused as refusal:
             answer = Answer(False, [])
             warn("gate refused", f"the gate refused the request ({refusal}); taking it as closed")
@@ -51,15 +52,19 @@ class Gate:
         return answer
 
     def ask(self, scope: Scope) -> Answer:
-        return _answer(self._server.request("/api/v1/gate", query=scope.query(), timeout=_TIMEOUT_S))
+        """For work under way. It must not pass for a harness that asks before it starts."""
+        return self._get([*scope.query(), ("peek", "true")])
+
+    def _get(self, query: list[tuple[str, str]]) -> Answer:
+        return _answer(self._server.request("/api/v1/gate", query=query, timeout=_TIMEOUT_S))
 
     def refresh(self) -> None:
         """Called during a run, which may well last longer than the answer that let it start is trusted."""
         if (scope := self._claimed) is not None and self._trusted_s:
             self._remember(scope, self.ask(scope))
 
-    def _claim(self, scope: Scope, ticket: str) -> Answer:
-        query = [pair for pair in scope.query() if not (pair[0] == "label" and pair[1].startswith("ticket="))]
+    def _claim(self, scope: Scope, ticket: str | None) -> Answer:
+        query = [(k, v) for k, v in scope.query() if not (ticket and k == "label" and v.startswith("ticket="))]
         body = json.dumps({"ticket": ticket}).encode()
         return _answer(self._server.request("/api/v1/gate/claim", query=query, body=body, timeout=_TIMEOUT_S))
 
@@ -71,7 +76,7 @@ class Gate:
         return time.monotonic() - self._open_at.get(scope, float("-inf"))
 
     def _remember(self, scope: Scope, answer: Answer) -> None:
-        if not answer.open:
+        if answer.held or not answer.open:  # one place in a probe is no leave to go on through an outage
             self._open_at.pop(scope, None)
             return
         if len(self._open_at) >= _SCOPES_REMEMBERED:
@@ -87,6 +92,6 @@ def _answer(reply: Reply) -> Answer:
     try:
         said = json.loads(reply.body)
         abort = any(hold.get("abort") is True for hold in said["holds"])
-        return Answer(said["open"] is True, [str(reason) for reason in said["reasons"]], abort)
+        return Answer(said["open"] is True, [str(reason) for reason in said["reasons"]], abort, bool(said["holds"]))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Unreachable("what answered is not fleetwatch's gate") from None

@@ -1,75 +1,170 @@
-"""The gate, with the holds that shut it and the alerts that place them."""
+"""The gate, with the holds that shut it and the probes that try them."""
 
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fleetwatch import display
+from fleetwatch.alerts import probes
+from fleetwatch.alerts.asks import Asks
+from fleetwatch.alerts.probes_evidence import judged
+from fleetwatch.alerts.probes_ledger import Ledger
 from fleetwatch.config import Settings
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import GateAnswer, Hold, Resume, Scope
+from fleetwatch.model.control import Ask, GateAnswer, Hold, Probe, Scope, inside, overlap
+from fleetwatch.model.errors import NotFound
 from fleetwatch.store.store import Store
 
 
-def describe(hold: Hold) -> str:
-    return f"{display.scope(hold.scope)}: {hold.reason} (by {hold.by}, {display.time(hold.at)})"
+class State(NamedTuple):
+    holds: list[Hold]
+    probes: list[Probe]  # under way
+
+    def facing(self, scope: Scope) -> "State":
+        """A hold blocks a request unless the request names a different value for one of the hold's keys."""
+        return State(
+            [hold for hold in self.holds if overlap(hold.scope, scope)],
+            [probe for probe in self.probes if overlap(probe.scope, scope)],
+        )
+
+    def probe_of(self, hold: Hold) -> Probe | None:
+        return next((probe for probe in self.probes if hold.id in probe.hold_ids), None)
+
+    def holds_of(self, probe: Probe) -> list[Hold]:
+        return [hold for hold in self.holds if hold.id in probe.hold_ids]
+
+    def admits(self, scope: Scope) -> bool:
+        return all((probe := self.probe_of(hold)) and probes.admits(probe, scope) for hold in self.holds)
+
+    def places_needed(self, scope: Scope) -> list[Probe]:
+        return [probe for probe in self.probes if not probes.has_place(probe, scope)] if self.admits(scope) else []
+
+    def answer(self, is_open: bool) -> GateAnswer:
+        # A hold that stopped running work must not stop its own probe's.
+        holds = [replace(hold, abort=False) if self.probe_of(hold) else hold for hold in self.holds]
+        return GateAnswer(is_open, [*map(self._describe, holds)], holds, [*map(probes.progress, self.probes)])
+
+    def _describe(self, hold: Hold) -> str:
+        text = f"{display.scope(hold.scope)}: {hold.reason} (by {hold.by}, {display.time(hold.at)})"
+        if probe := self.probe_of(hold):
+            return f"probing, {probes.progress(probe)}; {text}"
+        again = hold.probe_at and probes.next_automatic(hold, self.holds)
+        return "; ".join(filter(None, (hold.last_probe, text, again and f"next probe {display.time(again)}")))
 
 
 class Gate:
-    """Answers from memory. Every change is committed before it shows."""
+    """Answers from memory. Every change is committed, with its audit entry, before it shows."""
 
     def __init__(self, store: Store, clock: Callable[[], datetime]) -> None:
         self._store = store
         self._clock = clock
         self._changing = threading.Lock()
-        self._holds = store.control.holds()
+        self._ledger = Ledger(store, clock)
+        self.asks = Asks(store.control)
+        self.state = self._stored()  # only ever replaced whole, so that it is read with no lock
+
+    def _stored(self) -> State:
+        return State(self._store.control.holds(), self._store.control.probes())
 
     def ask(self, scope: Scope) -> GateAnswer:
-        """A hold blocks a request unless the request names a different value for one of the hold's keys."""
-        holds = [h for h in self._holds if all(scope.get(key, value) == value for key, value in h.scope.items())]
-        return GateAnswer(not holds, [describe(hold) for hold in holds], holds)
+        """How things stand: paused while any hold does, probed or not."""
+        facing = self.state.facing(scope)
+        return facing.answer(not facing.holds)
+
+    def admits(self, scope: Scope, *, harness: bool) -> GateAnswer:
+        """What a claim would be told. It takes no place."""
+        facing = self.state.facing(scope)
+        return self._told(facing, scope) if harness else facing.answer(facing.admits(scope))
+
+    def claim_at_once(self, scope: Scope) -> GateAnswer | None:
+        """From memory; None if the claim may take a place, which needs a commit."""
+        facing = self.state.facing(scope)
+        return None if facing.places_needed(scope) else self._told(facing, scope)
+
+    def claim(self, scope: Scope) -> GateAnswer:
+        """Takes a place in the probe of every hold that blocks it, or in none."""
+        with self._changing:
+            if answer := self.claim_at_once(scope):
+                return answer
+            with self._committing():
+                for probe in self.state.facing(scope).places_needed(scope):
+                    self._ledger.give_place(probe, scope)
+            self.asks.note(Ask(at=self._clock(), scope=scope, open=True))
+            return self.state.facing(scope).answer(True)
+
+    def _told(self, facing: State, scope: Scope) -> GateAnswer:
+        is_open = facing.admits(scope)
+        self.asks.note(Ask(at=self._clock(), scope=scope, open=is_open))
+        return facing.answer(is_open)
 
     def pause(self, scope: Scope, reason: str, by: str, *, abort: bool = False) -> Hold:
-        hold = Hold(id=secrets.token_hex(5), scope=scope, reason=reason, by=by, at=self._clock(), abort=abort)
-        with self._changing:
-            self._store.control.add_hold(hold)
-            self._holds = [*self._holds, hold]
+        with self.changing():
+            hold = Hold(id=secrets.token_hex(5), scope=scope, reason=reason, by=by, at=self._clock(), abort=abort)
+            self._ledger.place(hold)
+            for probe in self.state.probes:
+                if inside(probe.scope, scope):
+                    self._ledger.cancel(probe, self.state.holds_of(probe), hold)
         return hold
 
-    def resume(self, scope: Scope, reason: str, by: str) -> list[Hold]:
-        """Lifts the holds inside the scope, and ends the alerts that placed them."""
-        control = self._store.control
-        with self._changing:
-            now = self._clock()
-            lifted = [hold for hold in self._holds if scope.items() <= hold.scope.items()]
-            with self._store.db.transaction():
-                control.add_resume(Resume(scope=scope, reason=reason, by=by, at=now), lifted)
-                for alert in self._store.alerts.firing():
-                    if alert.action == "pause" and scope.items() <= alert.group.items():
-                        self._store.alerts.save(replace(alert, resolved_at=now))
-            self._holds = control.holds()
+    def resume(self, scope: Scope, reason: str, by: str, only: Collection[str] = ()) -> list[Hold]:
+        """Lifts the holds inside the scope, or `only` those with these ids, and ends their alerts and probes."""
+        with self.changing():
+            lifted = self._chosen(scope, only)
+            for holds in probes.by_scope(lifted) if only else [lifted]:
+                self._ledger.resume(holds[0].scope if only else scope, holds, reason, by)
         return lifted
+
+    def probe(self, scope: Scope, size: int, reason: str, by: str, only: Collection[str] = ()) -> list[Hold]:
+        """Tries the holds that `resume` would lift."""
+        with self.changing():
+            tried = self._chosen(scope, only)
+            for holds in probes.by_scope(tried):
+                self._ledger.start(holds, size, reason, by)
+        return tried
+
+    def _chosen(self, scope: Scope, only: Collection[str]) -> list[Hold]:
+        holds = [hold for hold in self.state.holds if inside(hold.scope, scope) and (not only or hold.id in only)]
+        if gone := set(only) - {hold.id for hold in holds}:
+            raise NotFound(f"there is no hold {min(gone)}: it may have been lifted already")
+        return holds
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         """One transaction on alerts and holds. A pass of the rules cannot undo a resume made during it."""
-        with self._changing:
-            with self._store.db.transaction():
-                yield
-            self._holds = self._store.control.holds()
+        with self._changing, self._committing():
+            yield
+
+    @contextmanager
+    def _committing(self) -> Iterator[None]:
+        with self._store.db.transaction():
+            yield
+            changed = self._stored()
+        self.state = changed
 
     def hold_for(self, alert: Alert) -> None:
         """Inside `changing`: shuts the gate for an alert that has just fired."""
-        by = f"rule {alert.rule}"
-        if not any((h.by, h.scope) == (by, alert.group) for h in self._holds):
-            hold = Hold(
-                id=alert.id, scope=alert.group, reason=alert.message, by=by, at=alert.fired_at, alert_id=alert.id
-            )
-            self._store.control.add_hold(hold)
+        self._ledger.hold_for(alert)
+
+    @property
+    def needs_tending(self) -> bool:
+        state = self.state
+        return bool(state.probes or probes.due(state.holds, state.probes, self._clock()))
 
     def tend(self, settings: Settings) -> None:
-        """Starts and judges probes."""
+        """Judges the probes under way, starts those that are due, and stores when harnesses last asked."""
+        if self.needs_tending:
+            with self.changing():
+                for probe in self.state.probes:
+                    self._judge(probe, self.state.holds_of(probe), settings)
+                for holds in probes.due(*self._stored(), self._clock()):
+                    self._ledger.start(holds, probes.PLACES, "the provider may have recovered", None)
+        self.asks.store()
+
+    def _judge(self, probe: Probe, holds: Sequence[Hold], settings: Settings) -> None:
+        asked = any(ask.at >= probe.at and overlap(probe.scope, ask.scope) for ask in self.asks.latest())
+        self._ledger.record(probe, judged(self._store, settings, self._clock(), probe, holds, asked=asked), holds)

@@ -1,15 +1,18 @@
-"""`gate`, `pause` and `resume`."""
+"""`gate`, `pause`, `resume` and `audit`."""
 
 import getpass
+import os
+import textwrap
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from fleetwatch import display
-from fleetwatch.cli.options import GATE, HERE, Json, Where, app, request_fields
-from fleetwatch.cli.output import note, one_line, print_json, say
-from fleetwatch.model.control import GateAnswer
+from fleetwatch.cli.options import EVERYTHING, GATE, HERE, Csv, Json, Where, Which, app, request_fields
+from fleetwatch.cli.output import note, one_line, print_csv, print_json, say
+from fleetwatch.model.control import AuditEntry, GateAnswer
+from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import gating
 
 PAUSED = 75
@@ -38,7 +41,7 @@ WHOLE_FLEET = Scope()
 def _print(answer: GateAnswer, json: bool) -> None:
     if json:
         return print_json(answer)
-    say("OPEN" if answer.open else "PAUSED")
+    say("PAUSED" if not answer.open else "OPEN for a probe" if answer.holds else "OPEN")
     for reason in answer.reasons:
         say(f"Hold: {one_line(reason)}")
     return None
@@ -51,17 +54,28 @@ def user_name() -> str:
         return "operator"
 
 
+def _typed_by_hand() -> bool:
+    """An interactive shell gives each command a process group of its own, and a script does not."""
+    return os.name == "posix" and (os.isatty(0) or os.isatty(1)) and os.getpgrp() == os.getpid()
+
+
 @app.command(group=GATE)
-def gate(*, claim: str | None = None, json: Json = False, scope: Scope = WHOLE_FLEET, where: Where = HERE) -> int:
+def gate(
+    *, claim: str | None = None, peek: bool = False, json: Json = False, scope: Scope = WHOLE_FLEET, where: Where = HERE
+) -> int:
     """Ask whether another ticket may be taken. Exits with 0 if so, and with 75 if intake is paused.
 
     Parameters
     ----------
     claim
-        The ticket that is about to be taken.
+        The ticket that is about to be taken. During a probe, it takes one of the places.
+    peek
+        Do not count this as a harness asking. A command typed at a terminal never is.
     """
+    if peek and claim is not None:
+        raise UsageError("give --peek or --claim, not both")
     if claim is None:
-        answer = where.call(gating.gate, gating.GateRequest(**scope.fields))
+        answer = where.call(gating.gate, gating.GateRequest(**scope.fields, peek=peek or _typed_by_hand()))
     else:
         answer = where.call(gating.claim, gating.ClaimRequest(**scope.fields, ticket=claim))
     _print(answer, json)
@@ -95,7 +109,13 @@ def pause(
 
 @app.command(group=GATE)
 def resume(
-    *, reason: str, by: str | None = None, json: Json = False, scope: Scope = WHOLE_FLEET, where: Where = HERE
+    *,
+    reason: str,
+    probe: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None,
+    by: str | None = None,
+    json: Json = False,
+    scope: Scope = WHOLE_FLEET,
+    where: Where = HERE,
 ) -> None:
     """Lift the holds inside a scope, and list those left.
 
@@ -103,9 +123,48 @@ def resume(
     ----------
     reason
         Why it is safe to go on.
+    probe
+        First let 3 tickets through, or the number given, and lift the holds only if all of them succeed.
     by
         Who; by default, your user name.
     """
-    resumed = where.call(gating.resume, gating.ChangeRequest(**scope.fields, reason=reason, by=by or user_name()))
-    note(f"Lifted {display.counted(len(resumed.lifted), 'hold')}.")
+    if probe and len(probe) > 1:
+        raise UsageError("--probe takes one number, or none")
+    places = probe[0] if probe else probe is not None
+    request = gating.ChangeRequest(**scope.fields, reason=reason, by=by or user_name(), probe=places)
+    resumed = where.call(gating.resume, request)
+    verb, holds = ("Probing", resumed.probed) if places else ("Lifted", resumed.lifted)
+    note(f"{verb} {display.counted(len(holds), 'hold')}.")
     _print(resumed, json)
+
+
+@app.command(group=GATE)
+def audit(
+    *,
+    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,
+    json: Json = False,
+    csv: Csv = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """List who moved the gate, when and why, oldest first. The filters apply to an entry's own time and scope.
+
+    Parameters
+    ----------
+    limit
+        Only the newest so many.
+    """
+    if json and csv:
+        raise UsageError("give --json or --csv, not both")
+    entries = where.call(gating.audit, gating.AuditRequest(which.filters, limit))
+    if json:
+        return print_json(entries)
+    if csv:
+        return print_csv(entries, AuditEntry.__struct_fields__)
+    for entry in entries:
+        head = f"{entry.at:%Y-%m-%d %H:%M:%S} UTC {entry.action} {display.scope(entry.scope)}, by {entry.by}"
+        remarks = "; ".join(filter(None, (entry.detail, entry.alert_id and f"alert {entry.alert_id}")))
+        say(textwrap.fill(one_line(head), 80, subsequent_indent="  "))
+        body = one_line(entry.reason) + (f" ({one_line(remarks)})" if remarks else "")
+        say(textwrap.fill(body, 80, initial_indent="    ", subsequent_indent="    "))
+    return None if entries else note("The audit log has no such entry.")

@@ -1,8 +1,170 @@
-"""The Gate page."""
+"""The Gate page: the holds and their probes, the operator's buttons, who asks, and who changed what."""
 
-from fleetwatch.dashboard.address import Address
+from collections.abc import Callable
+from datetime import datetime
+
+import streamlit as st
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import ALERT, NOWHERE, SESSION, Address
+from fleetwatch.dashboard.health import hold_links, ignored
+from fleetwatch.dashboard.markup import Html, link, show, table, tag, with_code
+from fleetwatch.dashboard.parts import heading, notice, words
+from fleetwatch.model.control import AuditEntry, Hold, Place, Probe, Progress
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.filters import label_pairs
+from fleetwatch.operations import gating
 from fleetwatch.operations.service import Service
 
+_REFRESH_S = 3
+_BY = "dashboard"
+_SCOPES_SHOWN = 20
+_ENTRIES_SHOWN = 100
 
+
+@st.fragment(run_every=_REFRESH_S)
 def render(service: Service, at: Address) -> None:
-    pass
+    now, activity, held = service.clock(), gating.activity(service), gating.held(service)
+    left, right = st.columns([3, 2], gap="large")
+    with left:
+        warnings = map(ignored, activity.ignored, activity.lines[1:])
+        none = None if held else notice("No hold: every harness that asks may take a ticket.", kind="good")
+        more = f"the oldest {_SCOPES_SHOWN} scopes of {len(held):,}" if len(held) > _SCOPES_SHOWN else None
+        show(heading("Holds", "running work finishes", more), warnings, none)
+        for each in held[:_SCOPES_SHOWN]:
+            _resume_form(service, each, now)
+    with right:
+        _pause_form(service)
+        show(heading("Last asked", "by each agent's harness"), _asks(activity, now))
+    entries = gating.audit(service, gating.AuditRequest(limit=_ENTRIES_SHOWN))
+    whole = (
+        with_code(f"the last {_ENTRIES_SHOWN}; `fleetwatch audit` has all") if entries[_ENTRIES_SHOWN - 1 :] else None
+    )
+    show(heading("Audit log", "newest first", whole), _audit(entries))
+
+
+def _press(form: str, change: Callable[[str], object]) -> None:
+    """A refusal stays beside its form, with what was typed, until the next press."""
+    state = st.session_state
+    try:
+        if not (note := state[f"{form}-note"].strip()):
+            raise UsageError("Write a note first: it goes into the audit log.")
+        change(note)
+    except Failure as failure:
+        state[f"{form}-refusal"] = str(failure)
+    else:
+        state[f"{form}-refusal"] = state[f"{form}-note"] = ""
+
+
+def _refusal(form: str) -> Html | None:
+    text = st.session_state.get(f"{form}-refusal")
+    return notice(with_code(text), kind="bad.refusal") if text else None
+
+
+def _pause_form(service: Service) -> None:
+    def pause(note: str) -> None:
+        agent, deploy, tenant, label = (st.session_state[f"pause-{key}"].strip() or None for key in keys)
+        labels, abort = label_pairs([label] if label else []), st.session_state["pause-abort"]
+        request = gating.PauseRequest(
+            agent=agent, deploy=deploy, tenant=tenant, labels=labels, reason=note, by=_BY, abort=abort
+        )
+        gating.pause(service, request)
+        st.session_state["pause-abort"] = False
+
+    keys = ("agent", "deploy", "tenant", "label")
+    with st.form("pause", enter_to_submit=False):
+        show(heading("Pause intake", "with no field filled, for the whole fleet"), _refusal("pause"))
+        for column, key in zip(st.columns(len(keys)), keys, strict=True):
+            column.text_input(
+                key.capitalize(), key=f"pause-{key}", placeholder="KEY=VALUE" if key == "label" else "any"
+            )
+        st.text_input("Why pause", key="pause-note", placeholder="Required. Harnesses get it back from the gate.")
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.form_submit_button("Pause", type="primary", on_click=_press, args=("pause", pause))
+            st.checkbox("Also ask running work to stop", key="pause-abort")
+
+
+def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
+    # Only the holds that were on the screen are lifted, never one placed since.
+    ids, form = tuple(hold.id for hold in held.holds), f"hold-{held.holds[0].id}"
+
+    def resume(note: str, probe: int | bool = False) -> None:
+        gating.resume(service, gating.ChangeRequest(reason=note, by=_BY, holds=ids, probe=probe))
+
+    def probe(note: str) -> None:
+        resume(note, st.session_state[f"{form}-places"])
+
+    with st.container(key=form), st.form(f"{form}-form", enter_to_submit=False):
+        show(tag("h2", display.scope(held.scope)), map(_hold, held.holds), _trial(held, now), _refusal(form))
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            st.text_input("Why it is safe to go on", key=f"{form}-note", placeholder="Required")
+            st.number_input("Tickets", 1, gating.MOST_PLACES, gating.PROBE_PLACES, key=f"{form}-places", width=70)
+            st.form_submit_button("Probe first", type="primary", on_click=_press, args=(form, probe))
+            st.form_submit_button("Resume", on_click=_press, args=(form, resume))
+
+
+def _hold(hold: Hold) -> Html:
+    who = tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})")
+    abort = tag("b", " Running work is asked to stop.") if hold.abort else None
+    return notice(hold.reason, " ", who, abort, " ", hold_links(hold), kind="bad.hold")
+
+
+def _trial(held: gating.Held, now: datetime) -> Html | None:
+    if held.probe and held.progress:
+        return _probe(held.probe, held.progress, now)
+    failed = next((hold.last_probe for hold in held.holds if hold.last_probe), None)
+    lines = [
+        failed and f"The last {failed}.",
+        held.next_probe_at and f"A provider's errors: a probe starts by itself at {held.next_probe_at:%H:%M:%S} UTC.",
+    ]
+    return notice((tag("div", line) for line in lines if line), kind="progress") if any(lines) else None
+
+
+def _probe(probe: Probe, progress: Progress, now: datetime) -> Html:
+    about = f" · {display.counted(progress.free, 'place')} free · by {probe.by}, {display.age(probe.at, now)}: {probe.reason}"
+    head = (tag("th", name) for name in ("Ticket", "Let through", "State", "Run"))
+    places = table("places", head, (_place(place, now) for place in probe.places[-30:])) if probe.places else None
+    return notice(tag("b", f"Probing: {progress}"), tag("span.dim", about), places, kind="warn.progress")
+
+
+def _place(place: Place, now: datetime) -> Html:
+    return tag(
+        "tr",
+        tag("td.name", place.ticket or tag("span.dim", "none named")),
+        tag("td", display.age(place.at, now)),
+        tag("td", place.state, place.why and tag("span.dim", f" · {place.why}")),
+        tag("td.name", place.run_id and link(NOWHERE.to(SESSION, id=place.run_id), place.run_id)),
+    )
+
+
+def _asks(activity: gating.Activity, now: datetime) -> Html:
+    if not activity.asks:
+        advice = "A pause stops nothing until each worker runs `fleetwatch gate --claim TICKET` before it starts one."
+        return notice(activity.lines[0], " ", with_code(advice), kind="warn.asked")
+    rows = (
+        tag(
+            "tr",
+            tag("td.prose", display.scope(ask.scope)),
+            tag("td", display.age(ask.at, now), title=display.time(ask.at)),
+            tag("td", "open" if ask.open else "paused"),
+        )
+        for ask in activity.asks
+    )
+    return tag("div.listed", table("asked", (tag("th", name) for name in ("For", "When", "Was told")), rows))
+
+
+def _audit(entries: list[AuditEntry]) -> Html:
+    rows = (
+        tag(
+            "tr",
+            tag("td", f"{entry.at:%Y-%m-%d %H:%M:%S}"),
+            tag("td", words(entry.action)),
+            tag("td.name", display.scope(entry.scope), title=display.scope(entry.scope)),
+            tag("td.name", entry.by),
+            tag("td.prose", entry.reason, entry.detail and tag("span.dim", f" ({entry.detail})")),
+            tag("td", entry.alert_id and link(NOWHERE.to(ALERT, id=entry.alert_id), entry.alert_id)),
+        )
+        for entry in reversed(entries)
+    )
+    head = (tag("th", name) for name in ("When (UTC)", "What", "Scope", "Who", "Why", "Alert"))
+    return table("audit", head, rows) if entries else notice("Nobody has moved the gate yet.")

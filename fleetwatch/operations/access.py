@@ -27,6 +27,7 @@ R = TypeVar("R")
 _GATE_TIMEOUT_S = 10
 _TIMEOUT_S = 3600
 _LOADING_MB = 200
+_CHANGE_NOTHING = ("check", "backtest")
 
 
 class Local:
@@ -34,9 +35,15 @@ class Local:
         self.service = service
 
     def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
-        if not isinstance(request, gating.GateRequest):
-            self.service.catch_up()  # a load that was killed may have left events unfolded
-        return function(self.service, request)
+        """With no server to judge probes as time passes, each command does."""
+        service = self.service
+        if service.gate.needs_tending or not isinstance(request, gating.Scoped):
+            service.catch_up()  # a load that was killed may have left events unfolded
+        if function.__name__ not in _CHANGE_NOTHING:
+            service.gate.tend(service.settings)
+        reply = function(service, request)
+        service.gate.asks.store()
+        return reply
 
     def ingest(self, request: IngestRequest, files: list[Source], advance: Callable[[int], None]) -> LoadReport:
         if self.service.settings.memory_limit_mb is None:

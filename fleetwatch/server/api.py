@@ -55,6 +55,7 @@ def routes(service: Callable[[], Service]) -> list[Route]:
         route("POST", "/api/v1/gate/claim", _claim),
         *(route("POST", f"/api/v1{under}/pause", _pause) for under in ("", "/gate")),
         *(route("POST", f"/api/v1{under}/resume", _resume) for under in ("", "/gate")),
+        route("GET", "/api/v1/audit", _audit),
         route("GET", "/api/v1/runs", _runs),
         route("GET", "/api/v1/metrics", _metrics),
         route("POST", "/api/v1/ingest", _ingest),
@@ -117,11 +118,16 @@ async def _health(service: Service, request: Request) -> object:
 
 
 async def _gate(service: Service, request: Request) -> object:
-    return gating.gate(service, _parsed(_from_query(request), gating.GateRequest))
+    in_a_browser = "upgrade-insecure-requests" in request.headers  # sent when a person opens an address
+    return gating.gate(service, _parsed({"peek": in_a_browser, **_from_query(request)}, gating.GateRequest))
 
 
 async def _claim(service: Service, request: Request) -> object:
-    return gating.claim(service, await _from_query_and_body(request, gating.ClaimRequest))
+    return await _claimed(service, await _from_query_and_body(request, gating.ClaimRequest))
+
+
+async def _claimed(service: Service, asked: gating.ClaimRequest) -> object:
+    return gating.claim_at_once(service, asked) or await run_in_threadpool(gating.claim, service, asked)
 
 
 async def _pause(service: Service, request: Request) -> object:
@@ -130,6 +136,12 @@ async def _pause(service: Service, request: Request) -> object:
 
 async def _resume(service: Service, request: Request) -> object:
     return await run_in_threadpool(gating.resume, service, await _from_query_and_body(request, gating.ChangeRequest))
+
+
+async def _audit(service: Service, request: Request) -> object:
+    filters = filters_from(_params(request, "limit"), request.query_params.getlist("label"))
+    asked = _parsed({"limit": request.query_params.get("limit")}, gating.AuditRequest)
+    return await run_in_threadpool(gating.audit, service, msgspec.structs.replace(asked, filters=filters))
 
 
 async def _runs(service: Service, request: Request) -> object:
@@ -170,8 +182,10 @@ async def _operation(service: Service, request: Request) -> object:
     if (operation := every_operation().get(request.path_params["name"])) is None:
         raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
     asked = _parsed(await _json(request), operation.request)
-    if operation.function in (gating.gate, gating.claim):  # from memory, so that busy threads never delay them
-        return operation.function(service, asked)
+    if operation.function is gating.gate:  # from memory, so that busy threads never delay it
+        return gating.gate(service, asked)
+    if operation.function is gating.claim:
+        return await _claimed(service, asked)
     return await run_in_threadpool(lambda: json_response(operation.function(service, asked)))
 
 

@@ -15,7 +15,7 @@ class Audit:
         sql = "insert into audit_log values (nextval('audit_seq'), $at, $entry)"
         self._db.execute(sql, {"at": entry.at, "entry": as_json(entry)})
 
-    def entries(self) -> list[AuditEntry]:
+    def entries(self, last: int | None = None) -> list[AuditEntry]:
         """The oldest first."""
-        rows = self._db.column("select entry from audit_log order by seq")
-        return [msgspec.json.decode(row, type=AuditEntry) for row in rows]
+        rows = self._db.column("select entry from audit_log order by seq desc limit $last", {"last": last})
+        return [msgspec.json.decode(row, type=AuditEntry) for row in reversed(rows)]

@@ -1,9 +1,11 @@
-"""Control state: holds, resumes and cursors. A rebuild leaves it alone."""
+"""Control state: holds, resumes, probes, asks and cursors. A rebuild leaves it alone."""
+
+from datetime import datetime
 
 import msgspec
 
 from fleetwatch.model.changes import Cursor
-from fleetwatch.model.control import Hold, Resume
+from fleetwatch.model.control import Ask, Hold, Probe, Resume
 from fleetwatch.store.database import Database
 from fleetwatch.store.events import as_json
 
@@ -18,6 +20,25 @@ class Control:
 
     def add_hold(self, hold: Hold) -> None:
         self._db.execute("insert into holds values ($id, $hold, null)", {"id": hold.id, "hold": as_json(hold)})
+
+    def update_hold(self, hold: Hold) -> None:
+        self._db.execute("update holds set hold = $hold where id = $id", {"id": hold.id, "hold": as_json(hold)})
+
+    def probes(self, ended_after: datetime | None = None) -> list[Probe]:
+        """Those under way, and those that ended after the time given."""
+        sql = "select probe from probes where ended_at is null or ended_at > $after::timestamp"
+        rows = self._db.column(sql, {"after": ended_after})
+        return sorted((msgspec.json.decode(row, type=Probe) for row in rows), key=lambda p: (p.at, p.id))
+
+    def save_probe(self, probe: Probe) -> None:
+        row = {"id": probe.id, "ended_at": probe.ended_at, "probe": as_json(probe)}
+        self._db.execute("insert or replace into probes values ($id, $ended_at, $probe)", row)
+
+    def asks(self) -> list[Ask]:
+        return msgspec.json.decode(self._db.value("select asks from gate_asks") or "[]", type=list[Ask])
+
+    def save_asks(self, asks: list[Ask]) -> None:
+        self._db.execute("update gate_asks set asks = $asks", {"asks": msgspec.json.encode(asks).decode()})
 
     def cursor(self, name: str) -> Cursor:
         row = self._db.value("select cursor from cursors where name = $name", {"name": name})

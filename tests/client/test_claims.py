@@ -96,3 +96,18 @@ def test_only_the_gate_can_say_open(front, reply):
 def test_wrong_settings_fail_at_start_up(wrong):
     with pytest.raises(ValueError, match=r"URL|Port|token|when_unreachable"):
         Fleet(**{"url": nowhere(), **wrong})
+
+
+def test_a_probe_lets_its_few_through_and_an_outage_no_more(server, front, agent):
+    server.post("pause", agent=agent, reason="bad deploy")
+    server.post("resume", agent=agent, reason="mended", probe=2)
+    client = Fleet(agent=agent, url=front.url)
+    assert [client.claim("T-1"), client.claim()] == [True, True]
+    front.meddle = down
+    assert not client.claim("T-2")
+    front.meddle = lambda request: None
+    assert [client.claim("T-2"), client.claim()] == [False, False]
+    for ticket in ("T-1", None):
+        with client.run(ticket=ticket):
+            pass
+    eventually(lambda: not server.get("gate", agent=agent)["holds"])

@@ -4,12 +4,13 @@ import gzip
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
-from harness import SAMPLES, command, jsonl, serving
+from harness import SAMPLES, command, eventually, jsonl, serving
 
 RULE = '[[rules]]\nname = "any"\nmetric = "runs"\nabove = 0\nwindow = "5000w"\nby = []\n'
 
@@ -57,6 +58,24 @@ def test_the_gates_routes(http, under):
     assert (resumed["open"], resumed["lifted"]) == (True, [hold])
 
 
+def test_forty_workers_that_claim_at_once_get_exactly_the_places(http):
+    def claims(number):
+        return http.post("/gate/claim", json={"agent": "tried", "ticket": f"P-{number}"}).json()["open"]
+
+    http.post("/pause", json={"agent": "tried", "reason": "why"})
+    assert http.post("/resume?probe=true&reason=mended").json()["probes"][0]["size"] == 3
+    with ThreadPoolExecutor(40) as pool:
+        through = [number for number, is_open in enumerate(pool.map(claims, range(40))) if is_open]
+    assert len(through) == 3
+    run = {"agent": "tried", "stop_reason": "completed", "started_at": datetime.now(UTC).isoformat()}
+    http.post("/ingest", content=jsonl([{"run_id": f"p{n}", "ticket_id": f"P-{n}", **run} for n in through]))
+    eventually(lambda: http.get("/gate").json()["open"])
+    assert [entry["action"] for entry in http.get("/audit?agent=tried&limit=2").json()] == [
+        "probe_claimed",
+        "probe_passed",
+    ]
+
+
 def test_a_wrong_request_is_refused_with_its_cause_and_lifts_nothing(http):
     http.post("/pause", json={"reason": "why"})
     mistakes = [
@@ -73,6 +92,8 @@ def test_a_wrong_request_is_refused_with_its_cause_and_lifts_nothing(http):
         ("POST /resume?reason=x&labels=team=web", None, 400, "label=KEY=VALUE"),
         ("POST /resume?agent=a", '{"reason": "x", "agent": null}', 400, "`agent` is given twice"),
         ("POST /resume", '{"reason": "x", "by": ""}', 400, "`by` is empty"),
+        ("POST /resume?reason=x&probe=0", None, 400, "from 1 to 1,000"),
+        ("POST /resume?reason=x&probe=few", None, 400, "probe"),
         ("POST /pause", " " * (2**20 + 1), 413, "1 MB"),
         ("GET /runs?since=soon", None, 400, "since: 'soon'"),
         ("GET /runs?limit=-1", None, 400, "limit"),

@@ -1,0 +1,151 @@
+"""What the stored runs say of a probe, and of whether a hold is for a provider's errors."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from fleetwatch import display
+from fleetwatch.alerts.probes import progress
+from fleetwatch.config import Settings
+from fleetwatch.ingest.fingerprints import is_provider_error
+from fleetwatch.metrics import METRICS, intake
+from fleetwatch.metrics.intake import Trial
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.metric import Percentile, Ratio, Share
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import Hold, Place, Probe, overlap
+from fleetwatch.store.store import Store
+
+_SKEW = timedelta(seconds=5)  # by which a worker's clock may be behind
+_SECOND = timedelta(seconds=1)
+_FAILURES = {"error_rate": "stop_reason = 'error'", "success_rate": "not succeeded"}
+
+# Why a run fails a probe: "" if it does not, and None if it cannot tell.
+Faults = dict[str, str | None]
+
+
+def for_provider_errors(store: Store, alert: Alert) -> bool:
+    """Whether most of the failures that made it fire were the provider's."""
+    if alert.fingerprint:
+        return is_provider_error(alert.fingerprint)
+    if alert.metric not in _FAILURES:
+        return False
+    selection = Selection(Settings(), alert.fired_at).begun_after(store.control.resumes(), alert.group)
+    errors = intake.errors_behind(store.db, selection, alert, _FAILURES[alert.metric])
+    theirs = sum(runs for *texts, runs in errors if any(is_provider_error(str(text)) for text in texts if text))
+    return 2 * theirs > sum(runs for *_, runs in errors)
+
+
+def judged(
+    store: Store, settings: Settings, now: datetime, probe: Probe, holds: Sequence[Hold], *, asked: bool
+) -> Probe:
+    """The probe with each place as its runs now show it. `asked`: a harness has asked the gate since it began."""
+    adopting = asked and not any(place.claimed for place in probe.places)
+    if not (probe.places or adopting):
+        return probe
+    earliest = max(probe.at - _SKEW, min(hold.at for hold in holds))
+    keys = sorted({*probe.scope, *(key for place in probe.places for key in place.scope)})
+    tickets = [place.ticket for place in probe.places if place.ticket]
+    runs = intake.trials(store.db, Selection(settings, now), earliest - _SECOND, probe.scope, tickets, keys)
+    runs = [run for run in runs if _began_after(run, earliest)]
+    if adopting:
+        probe = _adopting(probe, runs)
+    shares = list(_shared_out(probe, runs))
+    faults = _faults(store, Selection(settings, now), [run for own in shares for run in own], holds)
+    places = [
+        _judged(probe, place, own, faults, now - settings.silence)
+        for place, own in zip(probe.places, shares, strict=True)
+    ]
+    return replace(probe, places=places)
+
+
+def _began_after(run: Trial, time: datetime) -> bool:
+    """Many sources cut their times to the second."""
+    return run.placed_at >= (time if run.placed_at.microsecond else time.replace(microsecond=0))
+
+
+def _adopting(probe: Probe, runs: list[Trial]) -> Probe:
+    """A harness that asks and never claims would else find the gate open for good: its first runs fill the places."""
+    places = {place.ticket or place.run_id: place for place in probe.places}
+    most = len(places) + progress(probe).free
+    for run in runs:
+        if len(places) < most and _began_after(run, probe.at) and overlap(probe.scope, run.names):
+            place = Place(
+                scope={"ticket": run.ticket_id} if run.ticket_id else {},
+                at=run.placed_at,
+                claimed=False,
+                run_id=run.run_id,
+            )
+            places.setdefault(run.ticket_id or run.run_id, place)
+    return replace(probe, places=list(places.values()))
+
+
+def _shared_out(probe: Probe, runs: list[Trial]) -> Iterator[list[Trial]]:
+    """Each place's runs. A claim with no ticket gets the first run after it that no other place has."""
+    tickets = {place.ticket for place in probe.places if place.ticket}
+    taken = {place.run_id for place in probe.places}
+    for place in probe.places:
+        later = [run for run in runs if _began_after(run, place.at - _SKEW) and run.run_id not in place.old_runs]
+        if place.ticket:
+            yield [run for run in later if run.ticket_id == place.ticket]
+        elif own := [run for run in later if run.run_id == place.run_id]:
+            yield own
+        elif place.state == "freed":
+            yield []
+        else:
+            spare = (run for run in later if run.run_id not in taken and run.ticket_id not in tickets)
+            own = [run for run in spare if overlap(probe.scope | place.scope, run.names)][:1]
+            taken.update(run.run_id for run in own)
+            yield own
+
+
+def _faults(store: Store, selection: Selection, runs: list[Trial], holds: Sequence[Hold]) -> Faults:
+    """A run must succeed, and must not show what its holds are about."""
+    faults: Faults = {run.run_id: _failure(run) for run in runs}
+    alerts = [alert for hold in holds if hold.alert_id and (alert := store.alerts.named(hold.alert_id))]
+    selection.where(f"list_contains({selection.bind(list(faults))}::varchar[], run_id)")
+    for alert in alerts if runs else ():
+        metric = METRICS.get(alert.metric)
+        if not (isinstance(metric, Share | Ratio | Percentile) and metric.rows == "runs" and metric.worse):
+            continue  # one run has no such figure
+        limit = 0.5 if isinstance(metric, Share) else alert.threshold
+        for figures in measure(store.db, selection, [metric], {"run": "run_id"}):
+            run_id, value = str(figures.group["run"]), figures.measures[metric.key].value
+            if faults[run_id]:
+                continue
+            if value is None:
+                faults[run_id] = None
+            elif value > limit if metric.worse == "higher" else value < limit:
+                shown = "" if isinstance(metric, Share) else f" ({display.figure(value, metric.unit)})"
+                faults[run_id] = f"counts against {metric.key}{shown}, which {alert.rule} paused for"
+    return faults
+
+
+def _failure(run: Trial) -> str | None:
+    if run.succeeded is None or run.stop_reason == "lost":
+        return None
+    if run.succeeded:
+        return ""
+    if run.stop_reason != "completed":
+        return f"stopped with {run.stop_reason}"
+    if run.breaches:
+        return f"went past its {' and '.join(run.breaches)} limit"
+    return "failed its tests" if run.tests == "failed" else "gave a canned fallback"
+
+
+def _judged(probe: Probe, place: Place, runs: list[Trial], faults: Faults, silent_before: datetime) -> Place:
+    own = [run for run in runs if overlap(probe.scope, run.names)]
+    if failed := next((run for run in own if faults[run.run_id]), None):
+        return replace(place, state="failed", run_id=failed.run_id, why=faults[failed.run_id] or "")
+    if running := next((run for run in own if run.stop_reason == "running"), None):
+        return replace(place, state="waiting", run_id=running.run_id, why="running")
+    if passed := next((run for run in own if faults[run.run_id] == ""), None):
+        return replace(place, state="passed", run_id=passed.run_id, why="")
+    if runs and not own and not probe.scope.keys() <= place.scope.keys():
+        return replace(place, state="freed", why="ran outside the hold's scope")
+    # An end that proves nothing keeps the place as long as silence does, or such runs would stream through.
+    over = place.state == "freed" or max([place.at, *(run.last_event_at for run in own)]) <= silent_before
+    why = f"proves nothing ({own[-1].stop_reason})" if own else "never reported" if over else ""
+    return replace(place, state="freed" if over else "waiting", run_id=own[-1].run_id if own else None, why=why)
