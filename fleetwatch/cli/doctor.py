@@ -38,9 +38,11 @@ def doctor(
     found = where.call(operation.doctor, DoctorRequest(most))
     if json:
         return print_json(found)
-    if not (found.sources or found.warnings):
-        return say("No data yet. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`.")
-    _summary(found)
+    if found.sources or found.findings:
+        _summary(found)
+    else:
+        say("No data yet. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`.")
+    _alerting(found)
     _sources(found, most)
     _costs(found, most)
     _lists(found)
@@ -72,6 +74,27 @@ def _summary(found: Diagnosis) -> None:
     say()
     _wrapped(f"{outcomes.count:,}{last}{untimed}" if outcomes.count else "none", "Outcomes  ")
     _wrapped(behind if lag.records else "up to date", "Figures   ")
+
+
+def _alerting(found: Diagnosis) -> None:
+    last = (
+        f"last evaluated {_age(found.rules_evaluated_at, found)}" if found.rules_evaluated_at else "not yet evaluated"
+    )
+    _wrapped(last if found.serving else "not being evaluated: no server runs", "Rules     ")
+    if not found.channels:
+        _wrapped("no notifier is set, so an alert pages nobody", "Delivery  ")
+    channels = [
+        (
+            channel.name,
+            channel.kind,
+            _age(channel.delivered_at, found) if channel.delivered_at else "never",
+            f"{channel.waiting:,}",
+            f"{channel.dropped:,}",
+            "failing" if channel.error else "",
+        )
+        for channel in found.channels
+    ]
+    _table(("Channel", "Kind", "Last delivery", "Waiting", "Dropped", ""), channels, len(channels))
 
 
 def _listing(gap: Gap) -> str:

@@ -1,1 +1,42 @@
 """The test page."""
+
+import getpass
+import textwrap
+from contextlib import suppress
+
+from fleetwatch.cli.options import GATE, HERE, Json, Where, app
+from fleetwatch.cli.output import print_json, say
+from fleetwatch.operations.delivering import Paged, PageRequest, send_test_page
+
+
+@app.command(name="test-page", group=GATE)
+def page(*notifiers: str, resolve: bool = False, json: Json = False, where: Where = HERE) -> int:
+    """Send a test page through each notifier. Exits with 1 if any fails.
+
+    Parameters
+    ----------
+    notifiers
+        The names of the notifiers to try; with none, all of them.
+    resolve
+        Resolve it at once, perhaps before a phone rings. Otherwise a running server does so after 2 minutes.
+    """
+    by = ""
+    with suppress(OSError, KeyError):  # a container's user may have no name
+        by = getpass.getuser()
+    replies = where.call(send_test_page, PageRequest(notifiers, resolve, by))
+    if json:
+        print_json(replies)
+    else:
+        for paged in replies:
+            say(textwrap.fill(f"{paged.channel} ({paged.kind}): {_how(paged, resolve)}", 80, subsequent_indent="  "))
+    return int(any(paged.error for paged in replies))
+
+
+def _how(paged: Paged, at_once: bool) -> str:
+    if not paged.delivered:
+        return f"FAILED: {paged.error}."
+    if paged.resolved_at:
+        later = f"delivered. The server resolves it at {paged.resolved_at:%H:%M:%S} UTC."
+        return "delivered and resolved." if at_once else later
+    why = f", but the resolve FAILED: {paged.error}." if paged.error else ". No server runs, so no resolve follows."
+    return f"delivered{why} {paged.note or ''}"

@@ -6,7 +6,7 @@ from datetime import datetime
 from fleetwatch import display
 from fleetwatch.dashboard import gaps
 from fleetwatch.dashboard.address import DATA, NOWHERE, RUNS, Address
-from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag
+from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice, pager, tile
 from fleetwatch.operations import pages
 from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis
@@ -21,6 +21,7 @@ def render(service: Service, at: Address) -> None:
     show(heading("Can these numbers be trusted?", "the whole database, whatever the filters"), _tiles(found))
     show(_findings(found))
     show(_sources(found))
+    show(_channels(found))
     show(tag("div.beside", tag("div", _agents(found)), tag("div", _costs(found), _unpriced(found))))
     show(_rejected(found, page, at), _unmatched(found))
 
@@ -71,6 +72,11 @@ def _tiles(found: Diagnosis) -> Html:
             f"{display.span(lag.seconds)} behind" if lag.records else "up to date",
             f"{display.counted(lag.records, 'record')} not yet counted" if lag.records else "no record is waiting",
         ),
+        tile(
+            "Rules last evaluated",
+            _age(found.rules_evaluated_at, found) if found.rules_evaluated_at else "not yet",
+            display.time(found.rules_evaluated_at) if found.rules_evaluated_at else None,
+        ),
     )
 
 
@@ -103,6 +109,29 @@ def _sources(found: Diagnosis) -> Html:
     return joined(
         heading("Sources", "lag is the age of the newest record when it was stored", "a repeat changes no figure"),
         _table("sources", {"Format": "name", "Came by": ""} | dict.fromkeys(numbers, "number"), rows),
+    )
+
+
+def _channels(found: Diagnosis) -> Html:
+    if not found.channels:
+        advice = "No notifier is set, so an alert pages nobody. Add a `[notifiers.NAME]` table to the settings."
+        return joined(heading("Delivery"), tag("p.dim", with_code(advice)))
+    rows = (
+        (
+            channel.name,
+            channel.kind,
+            _age(channel.delivered_at, found) if channel.delivered_at else tag("span.dim", "never"),
+            _age(channel.failed_at, found) if channel.failed_at else tag("span.dim", "never"),
+            f"{channel.waiting:,}",
+            tag("b.bad", f"{channel.dropped:,}") if channel.dropped else "0",
+            tag("span.bad", with_code(channel.error)) if channel.error else None,
+        )
+        for channel in found.channels
+    )
+    numbers = dict.fromkeys(("Last delivery", "Last failure", "Waiting", "Dropped"), "number")
+    return joined(
+        heading("Delivery", with_code("`fleetwatch test-page` tries each notifier")),
+        _table("channels", {"Channel": "name", "Kind": ""} | numbers | {"Trouble": "prose"}, rows),
     )
 
 

@@ -6,15 +6,18 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from fleetwatch import display
+from fleetwatch.alerts.notify import health
 from fleetwatch.metrics import gaps, listings, silences, sources
 from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
 from fleetwatch.metrics.silences import Agent, Outcomes
 from fleetwatch.metrics.sources import RejectedLine, Source
 from fleetwatch.model.filters import Filters
+from fleetwatch.model.notifications import Channel
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
 from fleetwatch.operations.service import Lag, Service, operation
 
 VIA_NAMES = {"files": "files", "otlp": "OTLP", "client": "the client"}
+_RULES_STALL_S = 60
 
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
 
@@ -51,6 +54,9 @@ class Diagnosis(Struct, kw_only=True):
     unmatched: int
     unmatched_changes: list[UnmatchedChange]
     fold_lag: Lag
+    serving: bool  # only a server evaluates the rules and delivers
+    rules_evaluated_at: datetime | None
+    channels: list[Channel]
 
     @property
     def findings(self) -> int:
@@ -81,12 +87,15 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
             unmatched=len(unmatched),
             unmatched_changes=unmatched[: request.limit],
             fold_lag=service.lag(),
+            serving=service.store.outbox.served,
+            rules_evaluated_at=service.lookout.evaluated_at,
+            channels=health.channels(service.store.outbox, service.settings),
         )
     # An agent that the gate holds is meant to be silent.
     held = {hold.scope.get("agent", "") for hold in service.gate.ask({}).holds if set(hold.scope) <= {"agent"}}
     for agent in found.agents:
         agent.quiet = agent.quiet and not held & {agent.agent, ""}
-    found.problems = _problems(found)
+    found.problems = _alerting_problems(found) + _problems(found)
     if (last := found.last_event_at) and now - last > service.settings.silence and "" not in held:
         what = f"The newest data is {display.span((now - last).total_seconds())} old."
         fix = "If the fleet is running, check what sends its traces or loads its logs."
@@ -100,6 +109,26 @@ def rejected_problem(count: int) -> Problem:
         f"{display.counted(count, 'record')} in this database could not be read.",
         "Mend each line and load its file again, or mend what sends it.",
     )
+
+
+def _alerting_problems(found: Diagnosis) -> list[Problem]:
+    if found.serving:  # its failing channels are among the warnings
+        if (last := found.rules_evaluated_at) and (found.now - last).total_seconds() > _RULES_STALL_S:
+            what = f"The rules were last evaluated {display.age(last, found.now)}, so nothing can fire or pause."
+            return [Problem("stalled_rules", what, "Read the server's log, and restart it.")]
+        return []
+    problems = []
+    for channel in found.channels:
+        if channel.error:
+            fix = (
+                "No server runs, so its settings were read in this shell's environment. "
+                "Mend it, then try `fleetwatch test-page`."
+            )
+            problems.append(Problem("failing_channel", health.trouble(channel.name, channel.error), fix))
+    if waiting := sum(channel.waiting for channel in found.channels):
+        what = f"No server runs to deliver {display.counted(waiting, 'waiting message')}."
+        problems.append(Problem("undelivered", what, "Start `fleetwatch serve`."))
+    return problems
 
 
 def _problems(found: Diagnosis) -> list[Problem]:

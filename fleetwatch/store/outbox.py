@@ -1,8 +1,129 @@
-"""Notifications that wait to be delivered."""
+"""Notifications that wait to be delivered, and how each channel last fared.
 
+A row is `waiting`, `sent` or `dropped`. Its `due_at` is the time of its next try, or of its last.
+"""
+
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from fleetwatch.model.notifications import Channel, Message, Waiting
 from fleetwatch.store.database import Database
+from fleetwatch.store.events import as_json
+
+State = Literal["waiting", "sent", "dropped"]
+
+_CURSOR = "outbox_cursor"
+_LATEST = "seq in (select max(seq) from outbox group by channel, alert_id)"
+_message = msgspec.json.Decoder(Message).decode
 
 
 class Outbox:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._lock = threading.RLock()  # a test page writes beside the courier, and DuckDB would fail one of them
+        self.served = False  # whether this process delivers, as only a server does
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self._lock, self._db.transaction():
+            yield
+
+    @property
+    def cursor(self) -> int:
+        """The last change of an alert that has been queued."""
+        return self._db.counter(_CURSOR)
+
+    def advance(self, cursor: int) -> None:
+        self._db.set_counter(_CURSOR, cursor)
+
+    def add(self, message: Message, channels: Collection[str], due_at: datetime) -> None:
+        alert = message.alert
+        row = {
+            "subject": as_json([alert.rule, sorted(alert.group.items()), message.test and alert.id]),
+            "alert": alert.id,
+            "kind": message.kind,
+            "message": as_json(message),
+            "due": due_at,
+        }
+        sql = """insert into outbox values
+            (nextval('outbox_seq'), $channel, $subject, $alert, $kind, $message, 'waiting', 0, null, $due, $due)"""
+        with self.changing():
+            for channel in channels:
+                self._db.execute(sql, row | {"channel": channel})
+
+    def told_of(self, alert_id: str) -> list[str]:
+        """The channels for which it is still open."""
+        sql = f"select channel from outbox where alert_id = $id and kind = 'fired' and {_LATEST} order by 1"
+        return self._db.column(sql, {"id": alert_id})
+
+    def due(self, channels: list[str], now: datetime) -> list[Waiting]:
+        """Each channel's next message. Those about one rule and group go in order; others do not wait for them."""
+        sql = """select seq, channel, message, queued_at, attempts from outbox
+            where seq in (select min(seq) from outbox where state = 'waiting' group by channel, subject)
+                and due_at <= $now and list_contains($channels::varchar[], channel)
+            qualify row_number() over (partition by channel order by due_at, seq) = 1"""
+        return [
+            Waiting(seq=seq, channel=channel, message=_message(message), queued_at=queued_at, attempts=attempts)
+            for seq, channel, message, queued_at, attempts in self._db.rows(sql, {"now": now, "channels": channels})
+        ]
+
+    def standing(self, channel: str, resolved_since: datetime) -> list[Message]:
+        """The last word sent of each alert that still fires, or has just resolved."""
+        sql = f"""select message from outbox where channel = $channel and state = 'sent' and {_LATEST}
+            and (kind = 'fired' or due_at > $since) order by seq"""
+        return list(map(_message, self._db.column(sql, {"channel": channel, "since": resolved_since})))
+
+    def tried(self, waiting: Waiting, state: State, error: str | None, due_at: datetime) -> None:
+        row = {"seq": waiting.seq, "name": waiting.channel, "state": state, "error": error, "due": due_at}
+        sql = "update outbox set state = $state, error = $error, due_at = $due, attempts = attempts + 1"
+        with self.changing():
+            self._db.execute(f"{sql} where seq = $seq", row)
+            if state == "dropped":
+                self._db.execute("update channel_rows set dropped = dropped + 1 where name = $name", row)
+
+    def revive(self, channel: str, now: datetime) -> None:
+        """Queues again what it was not told of alerts that still fire."""
+        sql = f"""update outbox set state = 'waiting', attempts = 0, queued_at = $now, due_at = $now
+            where channel = $channel and state = 'dropped' and kind = 'fired' and {_LATEST}"""
+        with self.changing():
+            self._db.execute(sql, {"channel": channel, "now": now})
+
+    def meet(self, channel: str) -> bool:
+        """Whether it is new."""
+        with self.changing():
+            if new := not self._db.value("select true from channel_rows where name = $name", {"name": channel}):
+                self._db.execute("insert into channel_rows (name) values ($name)", {"name": channel})
+        return new
+
+    def note(self, channel: str, error: str | None, now: datetime) -> None:
+        sql = f"update channel_rows set {'failed_at' if error else 'delivered_at'} = $now, error = $error"
+        with self.changing():
+            self.meet(channel)
+            self._db.execute(f"{sql} where name = $name", {"name": channel, "error": error, "now": now})
+
+    def channels(self) -> dict[str, Channel]:
+        """A later success does not hide a message that has not got through."""
+        sql = """select name, delivered_at, failed_at, dropped, coalesce(channel_rows.error, stuck) as error,
+                coalesce(waiting, 0) as waiting
+            from channel_rows left join (
+                select channel as name, count(*) filter (state = 'waiting') as waiting, arg_max(error, seq) as stuck
+                from outbox group by channel
+            ) using (name)"""
+        return {channel.name: channel for channel in self._db.structs(Channel, sql)}
+
+    def prune(self, channels: list[str], done_before: datetime, queued_before: datetime) -> None:
+        """Forgets resolved alerts: those done with, and those that wait for a channel that is no longer set."""
+        params = {"channels": channels, "done": done_before, "queued": queued_before}
+        gone = "not list_contains($channels::varchar[], {})".format
+        over = f"""select channel, alert_id from outbox where kind = 'resolved' and {_LATEST}
+            and if(state = 'waiting', queued_at < $queued and {gone("channel")}, due_at < $done)"""
+        with self.changing():
+            self._db.execute(f"delete from outbox where (channel, alert_id) in ({over})", params)
+            self._db.execute(
+                f"delete from channel_rows where {gone('name')} and name not in (select channel from outbox)", params
+            )

@@ -1,7 +1,125 @@
-"""The table of notifiers."""
+"""The table of notifiers, and the channels that the settings make of it. No error quotes a value."""
 
-from fleetwatch.config import Settings
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from fleetwatch.alerts.notify.alertmanager import Alertmanager
+from fleetwatch.alerts.notify.chat import Chat
+from fleetwatch.alerts.notify.command import Command
+from fleetwatch.alerts.notify.heartbeat import Heartbeat
+from fleetwatch.alerts.notify.notifier import Misconfigured, Notifier
+from fleetwatch.alerts.notify.pagerduty import PagerDuty
+from fleetwatch.alerts.notify.webhook import Webhook
+from fleetwatch.config import Settings, suggestion
+from fleetwatch.model.errors import UsageError
+
+NOTIFIERS: dict[str, type[Notifier]] = {
+    "webhook": Webhook,
+    "pagerduty": PagerDuty,
+    "alertmanager": Alertmanager,
+    "apprise": Chat,
+    "command": Command,
+}
+HEARTBEAT = "heartbeat_url"
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_EXPECTED = {
+    "command": 'a list such as ["./page", "--loud"], since no shell is used',
+    "labels": "a table of texts",
+    "timeout": 'a duration such as "15s"',
+}
+
+
+class Route(NamedTuple):
+    """A channel as the settings have it, with each `${NAME}` still in place."""
+
+    notifier: str
+    kind: str
+    written: Notifier
+
+    def ready(self) -> Notifier:
+        """Raises `Misconfigured` where this process cannot use it."""
+        notifier = _checked(msgspec.convert(_expanded(msgspec.to_builtins(self.written)), type(self.written)))
+        notifier.prepare()
+        return notifier
+
+
+def routes(settings: Settings) -> dict[str, Route]:
+    """By channel: a notifier's name, then `name (2)` for its second address, and so on. The heartbeat is last."""
+    found = {}
+    for name, table in settings.notifiers.items():
+        for number, route in enumerate(_routes(name, table), 1):
+            found[name if number == 1 else f"{name} ({number})"] = route
+    if settings.heartbeat_url is not None:
+        found[HEARTBEAT] = Route(HEARTBEAT, "heartbeat", Heartbeat(heartbeat_url=settings.heartbeat_url))
+    return found
 
 
 def validate(settings: Settings) -> None:
     """Refuses bad `[notifiers]`, and a rule that names none of them. It needs no secret to be set."""
+    for channel, route in routes(settings).items():
+        try:
+            if not _VARIABLE.search(repr(route.written)):
+                _checked(route.written)
+        except Misconfigured as error:
+            raise UsageError(f"[notifiers.{route.notifier}]: " * (channel != HEARTBEAT) + str(error)) from None
+    for rule in settings.rules:
+        for name in rule.notify if rule.enabled else ():
+            if name not in settings.notifiers:
+                raise UsageError(f"rule {rule.name!r}: `notify` names {unknown(name, settings)}")
+
+
+def unknown(name: str, settings: Settings) -> str:
+    if "://" in name:
+        return "an address, which belongs in a [notifiers.NAME] table"
+    return f"{name!r}, and there is no [notifiers.{name}]{suggestion(name, [*settings.notifiers])}"
+
+
+def _routes(name: str, table: dict[str, Any]) -> Iterator[Route]:
+    place, kinds = f"[notifiers.{name}]", [key for key in table if key in NOTIFIERS]
+    if name == HEARTBEAT or re.fullmatch(r"\s*|.* \(\d+\)", name):
+        raise UsageError(f"{place}: choose another name")
+    if len(kinds) != 1:
+        hint = "" if kinds else max((suggestion(key, [*NOTIFIERS]) for key in table), default="")
+        raise UsageError(f"{place} needs exactly one of the keys {', '.join(NOTIFIERS)}{hint}")
+    [key], kind = kinds, NOTIFIERS[kinds[0]]
+    for other in table.keys() - kind.__struct_fields__:
+        if other in Settings.__struct_fields__:
+            raise UsageError(f"{place}: `{other}` does not belong here: move it above the first [table]")
+        raise UsageError(f"{place}: unknown key `{other}`{suggestion(other, [*kind.__struct_fields__])}")
+    for address in table[key] if kind.one_each and isinstance(table[key], list) and table[key] else [table[key]]:
+        try:
+            yield Route(name, key, msgspec.convert(table | {key: address}, kind))
+        except msgspec.ValidationError as error:
+            if wrong := re.search(r" - at `\$\.(\w+)", str(error)):
+                cause = f"`{wrong[1]}` must be {_EXPECTED.get(wrong[1], 'a text in quotes')}"
+            else:
+                cause = str(error).replace("Object missing required field", "missing key")
+            raise UsageError(f"{place}: {cause}") from None
+
+
+def _checked(notifier: Notifier) -> Notifier:
+    _ = notifier.timeout_s
+    notifier.check()
+    return notifier
+
+
+def _expanded(value: object) -> object:
+    match value:
+        case str():
+            return _VARIABLE.sub(_variable, value)
+        case list() | tuple():
+            return list(map(_expanded, value))
+        case dict():
+            return {key: _expanded(item) for key, item in value.items()}
+    return value
+
+
+def _variable(found: re.Match[str]) -> str:
+    if value := os.environ.get(found[1], "").strip():  # a mounted secret often ends in a newline
+        return value
+    raise Misconfigured(f"the environment variable {found[1]} is {'empty' if found[1] in os.environ else 'not set'}")

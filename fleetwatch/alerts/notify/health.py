@@ -1,0 +1,33 @@
+"""Whether a page would get through."""
+
+from fleetwatch import display
+from fleetwatch.alerts.notify import HEARTBEAT, routes
+from fleetwatch.alerts.notify.notifier import Misconfigured
+from fleetwatch.config import Settings
+from fleetwatch.model.notifications import Channel
+from fleetwatch.store.outbox import Outbox
+
+
+def channels(outbox: Outbox, settings: Settings) -> list[Channel]:
+    configured, found = routes(settings), []
+    stored = outbox.channels() if configured else {}
+    for name, route in configured.items():
+        channel = stored.get(name) or Channel(name=name)
+        channel.kind = route.kind
+        try:
+            route.ready()
+        except Misconfigured as error:
+            channel.error = str(error)
+        found.append(channel)
+    return found
+
+
+def trouble(name: str, error: str, waiting: int = 0) -> str:
+    subject = "The heartbeat" if name == HEARTBEAT else f"Notifier {name}"
+    return f"{subject} is failing: {error}." + f" {display.counted(waiting, 'message')} waiting." * bool(waiting)
+
+
+def warnings(outbox: Outbox, settings: Settings) -> list[str]:
+    """Only of a server: another process has neither its secrets nor its work."""
+    found = channels(outbox, settings) if outbox.served else []
+    return [trouble(channel.name, channel.error, channel.waiting) for channel in found if channel.error]

@@ -1,0 +1,98 @@
+"""What every notifier is. An error's text is always our own: a library's or a receiver's may quote a secret."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import ClassVar
+from urllib.parse import urlsplit
+
+from fleetwatch.config.section import Duration, Section
+from fleetwatch.model.notifications import Message
+from fleetwatch.model.times import duration
+
+_LONGEST_TIMEOUT_S = 600
+_GRACE_S = 5
+
+
+class Undelivered(Exception):
+    def __init__(self, cause: str, *, for_good: bool = False, wait_s: float | None = None) -> None:
+        super().__init__(cause)
+        self.for_good = for_good
+        self.wait_s = wait_s  # set where the receiver asked to be left alone; 0 if it did not say for how long
+
+
+class Misconfigured(Undelivered):
+    pass
+
+
+class Notifier(Section, frozen=True, kw_only=True):
+    """The keys of a `[notifiers.NAME]` table, and the sending."""
+
+    one_each: ClassVar[bool] = False  # its address may be a list, and each is then a channel of its own
+    repeat_s: ClassVar[float | None] = None  # how often its receiver must hear again of what still fires
+    left_open: ClassVar[str | None] = None  # what becomes of an alert that is never resolved
+
+    timeout: Duration = 15
+
+    @property
+    def timeout_s(self) -> float:
+        try:
+            written = self.timeout
+            seconds = duration(float(written) if str(written).isdecimal() else written).total_seconds()
+        except ValueError:
+            seconds = 0
+        if not 0 < seconds <= _LONGEST_TIMEOUT_S:
+            raise Misconfigured('`timeout` is not a duration of up to 10 minutes, such as "15s"')
+        return seconds
+
+    @property
+    def deadline_s(self) -> float:
+        """A timeout is for each read, so a receiver that trickles its reply would outlast it."""
+        return self.timeout_s + _GRACE_S
+
+    def check(self) -> None:
+        """Raises `Misconfigured` for a value that is wrong anywhere. It must be quick."""
+
+    def prepare(self) -> None:
+        """Raises `Misconfigured` where this machine cannot send it."""
+
+    def send(self, message: Message) -> None:
+        raise NotImplementedError
+
+    def repeat(self, messages: list[Message]) -> None:
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """Ends whatever of its sending would outlive this process."""
+
+
+def check_address(key: str, url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or " " in url or not url.isprintable():
+        raise Misconfigured(f"`{key}` is not an address that begins with http:// or https://")
+
+
+def attempt(work: Callable[[], None]) -> Future[Undelivered | None]:
+    """On a thread that nothing has to wait for, as the interpreter would for a pool's."""
+    outcome: Future[Undelivered | None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+        except Undelivered as failure:
+            outcome.set_result(failure)
+        except Exception as error:
+            outcome.set_result(Undelivered(f"sending raised {type(error).__name__}"))
+        else:
+            outcome.set_result(None)
+
+    threading.Thread(target=run, name="notifier", daemon=True).start()
+    return outcome
+
+
+def too_slow(notifier: Notifier) -> Undelivered:
+    return Undelivered(f"no answer in {notifier.timeout_s:g} s")

@@ -1,0 +1,55 @@
+"""PagerDuty's Events API v2."""
+
+from urllib.parse import urlsplit
+
+import msgspec
+
+from fleetwatch import display
+from fleetwatch.alerts.notify import http, text
+from fleetwatch.alerts.notify.notifier import Misconfigured, Notifier, check_address
+from fleetwatch.model.notifications import Message
+
+_SEVERITIES = ("critical", "error", "warning", "info")
+_SUMMARY_BYTES, _KEY_CHARS = 1024, 255
+
+
+class PagerDuty(Notifier, frozen=True, kw_only=True):
+    left_open = "The incident stays open until you resolve it in PagerDuty."
+
+    pagerduty: str
+    url: str = "https://events.pagerduty.com"
+    severity: str | None = None
+
+    def check(self) -> None:
+        check_address("url", self.url)
+        if len(self.pagerduty.split()) != 1 or "://" in self.pagerduty:
+            raise Misconfigured("`pagerduty` is not an integration key; an address goes in `url`")
+        if self.severity not in (None, *_SEVERITIES):
+            raise Misconfigured(f"`severity` is not one of {', '.join(_SEVERITIES)}")
+
+    def send(self, message: Message) -> None:
+        event: dict[str, object] = {
+            "routing_key": self.pagerduty,
+            "dedup_key": f"fleetwatch-{message.alert.id}"[:_KEY_CHARS],
+            "event_action": "resolve",
+        }
+        if message.kind == "fired":
+            event |= self._trigger(message)
+        parts = urlsplit(self.url)
+        url = self.url if parts.path.strip("/") else parts._replace(path="/v2/enqueue").geturl()
+        http.request(url, msgspec.json.encode(event), self.timeout_s)
+
+    def _trigger(self, message: Message) -> dict[str, object]:
+        alert, lines = message.alert, list(map(text.without_pings, text.lines(message)))
+        summary = text.without_pings(f"{text.title(message)}: {text.one_line(alert.message)}")
+        payload = {
+            "summary": summary.encode()[:_SUMMARY_BYTES].decode(errors="ignore"),
+            "source": "fleetwatch",
+            "severity": self.severity or ("critical" if alert.action == "pause" else "warning"),
+            "timestamp": alert.fired_at,
+            "class": text.one_line(alert.rule, 200),
+            "group": text.without_pings(text.one_line(display.scope(alert.group), 200)),
+            "custom_details": {"alert": alert.id, "details": "\n".join(lines)},
+        }
+        links = [{"href": link.url, "text": text.without_pings(link.text)} for link in text.links(message)]
+        return {"event_action": "trigger", "payload": payload, "links": links, "client": "fleetwatch"}

@@ -1,0 +1,45 @@
+"""What notifiers are sent, and how that went."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.briefs import Brief
+
+
+class Message(Struct, kw_only=True):
+    """Stored whole, so that each try sends the same."""
+
+    id: str
+    kind: Literal["fired", "resolved"]
+    alert: Alert
+    brief: Brief
+    test: bool = False
+
+    @property
+    def at(self) -> datetime:
+        return self.alert.resolved_at or self.alert.fired_at
+
+
+class Waiting(Struct, kw_only=True):
+    """A message in the outbox, for one channel."""
+
+    seq: int
+    channel: str
+    message: Message
+    queued_at: datetime
+    attempts: int
+
+
+class Channel(Struct, kw_only=True):
+    """One address of a notifier, or the heartbeat. Nothing in it comes from an address, a key or a reply."""
+
+    name: str
+    kind: str = ""
+    delivered_at: datetime | None = None
+    failed_at: datetime | None = None
+    error: str | None = None  # null while all is well
+    waiting: int = 0
+    dropped: int = 0  # ever: refused, or given up on
