@@ -1,1 +1,82 @@
 """`export`."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from cyclopts import Parameter
+
+from fleetwatch import display
+from fleetwatch.cli.options import EVERYTHING, HERE, POSTMORTEM, Where, Which, app
+from fleetwatch.cli.output import note, print_json
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations import exporting
+
+
+@app.command(group=POSTMORTEM)
+def export(
+    id: str | None = None,
+    /,
+    *,
+    out: Annotated[str, Parameter(allow_leading_hyphen=True)] = "-",
+    json: bool = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """Write runs, with their steps, outcomes and deploys, as JSON Lines that `ingest` reads back.
+
+    Parameters
+    ----------
+    id
+        A session, run, ticket or pull request, as for `show`. Without it, every run that the filters select.
+    out
+        The file to write, in place of standard output.
+    json
+        Print one JSON document: the counts with --out, else the records as an array, which `ingest` also reads.
+    """
+    if out != "-" and Path(out).resolve() == where.path.resolve():
+        raise UsageError(f"--out {out} is the database itself")
+    counts: Counter[str] = Counter()
+    as_array, before = json and out == "-", "["
+    with where.opened() as access, _writing(out) as file:
+        asked = exporting.ExportRequest(id, which.filters)
+        for part in exporting.parts(partial(access.call, exporting.export), asked):
+            counts.update(part.counts)
+            if not as_array:
+                file.write(part.lines)
+            elif part.lines:
+                file.write(before + ",\n".join(part.lines.splitlines()))
+                before = ",\n"
+    if as_array:
+        print("[]" if before == "[" else "]")
+    elif json:
+        print_json(dict(counts))
+    runs, *others = (display.counted(counts[f"{noun}s"], noun) for noun in ("run", "step", "outcome", "deploy"))
+    note(f"Exported {runs}, with {', '.join(others)}.")
+    if split := counts["split_tickets"]:
+        note(f"Other runs on {display.counted(split, 'ticket')} are left out: a ship is credited among those exported.")
+
+
+@contextmanager
+def _writing(out: str) -> Iterator[TextIO]:
+    """A file appears whole or not at all, since half an export would load without complaint."""
+    if out == "-":
+        yield sys.stdout
+        return
+    path = Path(out)
+    target = path if path.exists() and not path.is_file() else Path(f"{path.resolve()}.{os.getpid()}.part")
+    try:
+        with target.open("w", encoding="ascii", newline="\n") as file:
+            yield file
+        if target != path:
+            target.replace(path.resolve())
+    except OSError as error:
+        raise Failure(f"cannot write {out}: {error.strerror}") from None
+    finally:
+        if target != path and target.exists():
+            target.unlink()

@@ -1,75 +1,164 @@
 """`show`."""
 
+import textwrap
 from collections import defaultdict
+from collections.abc import Iterator
 
 from fleetwatch import display
 from fleetwatch.cli.options import HERE, LOOK, Json, Where, app
 from fleetwatch.cli.output import one_line, print_json, print_table, say
+from fleetwatch.metrics.cost_split import PARTS, CostSplit
+from fleetwatch.metrics.marks import Mark, nested
+from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run, ShownStep
 from fleetwatch.operations import showing
+from fleetwatch.operations.showing import BUDGET_UNITS, Shown, by_run
+
+_WIDTH = 80
+_MOST_LISTED = 12
+_WHAT_CHARS = 42
 
 
 @app.command(group=LOOK)
 def show(id: str, /, *, full: bool = False, json: Json = False, where: Where = HERE) -> None:
-    """Show a session, a run or a ticket, step by step.
+    """Show a session, a run or a ticket: what went wrong, where the money went, and each step.
 
     Parameters
     ----------
     id
-        Its id. The start of a session's or a run's is enough.
+        Its id, the start of a session's or a run's, or a pull request: a URL, owner/repo#7, #7 or "PR 7".
     full
         Give each step's input and output whole.
     """
     shown = where.call(showing.show, showing.ShowRequest(id, None if full else 2000))
     if json:
         return print_json(shown)
-    steps = defaultdict(list)
-    for step in shown.steps:
-        steps[step.run_id].append(step)
-    for run in shown.runs:
-        for line in _header(run):
-            say(one_line(line))
-        if steps[run.run_id]:
-            print_table(("UTC", "Step", "Context", "Cost"), map(_row, steps[run.run_id]), numbers_from=2)
-        for step in steps[run.run_id] if full else ():
+    steps, findings, marks = by_run(shown.steps), by_run(shown.findings), by_run(shown.marks)
+    for run, split in zip(shown.runs, shown.cost_splits, strict=True):
+        _wrapped(*_header(run, shown))
+        say()
+        _findings(run, findings[run.run_id], shown.clean[run.run_id])
+        say()
+        _split(split, run)
+        if own := steps[run.run_id]:
+            say()
+            print_table(("Step", "UTC", "What", "Context", "Cost"), _rows(own, marks[run.run_id]), numbers_from=3)
+        for step in own if full else ():
             for name, text in (("input", step.input), ("output", step.output)):
                 if text:
-                    say(f"\n--- step {step.seq + 1}, {one_line(step.name or step.type)}: {name}\n{text}")
+                    say(f"\n--- step {step.seq}, {one_line(step.name or step.type)}: {name}\n{text}")
         say()
+    if shown.other_attempts:
+        head = ("Other attempts", "Started", "Stop", "Turns", "Cost")
+        print_table(head, map(_attempt, shown.other_attempts), numbers_from=3)
     return None
 
 
-def _header(run: Run) -> list[str]:
+def _wrapped(*lines: str, indent: str = "") -> None:
+    for line in filter(None, lines):
+        rest = indent + "  "
+        say(
+            textwrap.fill(one_line(line), _WIDTH, initial_indent=indent, subsequent_indent=rest, break_on_hyphens=False)
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + (f" … ({len(names):,} in all)" if len(names) > _MOST_LISTED else "")
+
+
+def _header(run: Run, shown: Shown) -> Iterator[str]:
     named = {"session": run.session_id, "ticket": run.ticket_id, "agent": run.agent, "deploy": run.deploy}
-    named |= {"model": run.model, "tests": run.tests, "breaches": ", ".join(run.breaches), **run.labels}
+    named |= {"model": run.model, "tests": run.tests, "review": run.review, "breaches": ", ".join(run.breaches)}
     how = " (inferred)" if run.stop_inferred else ""
     detail = f": {run.stop_detail}" if run.stop_detail not in (None, run.stop_reason) else ""
-    return [
-        f"Run {run.run_id} · {run.stop_reason}{how}{detail}",
-        " · ".join(f"{key} {value}" for key, value in named.items() if value),
+    yield f"Run {run.run_id} · {run.stop_reason}{how}{detail}"
+    yield " · ".join(f"{key} {value}" for key, value in (*named.items(), *run.labels.items()) if value)
+    yield (
         f"started {display.time(run.started_at)} · took {display.span(run.duration_s)}"
         f" · turns {display.number(run.turns)}"
-        f" · cost {display.run_cost(run.cost_usd, run.cost_source)} ({run.cost_source})",
-    ]
+    )
+    for budget in shown.budgets[run.run_id]:
+        used, limit = (display.figure(amount, BUDGET_UNITS[budget.kind]) for amount in (budget.used, budget.limit))
+        yield f"budget for {budget.kind}: {used} of {limit} ({display.share(budget.share)})"
+    for title, paths in (("files changed", run.files_changed), ("outside its scope", run.files_outside_scope)):
+        if paths:
+            yield f"{title}: {_some(paths)}"
+    if run.ticket_id:
+        urls = dict.fromkeys(o.url for o in shown.outcomes if o.ticket_id == run.ticket_id and o.url)
+        yield " · ".join([f"outcome: {run.ticket_status}", *urls])
+    if run.error_fingerprint:
+        yield f"fingerprint: {run.error_fingerprint}"
 
 
-def _row(step: ShownStep) -> tuple[str, ...]:
+def _findings(run: Run, findings: list[Finding], clean: list[str]) -> None:
+    for finding in findings:
+        cited = f" (step{'s' * (len(finding.steps) > 1)} {_some([*map(str, finding.steps)])})" if finding.steps else ""
+        _wrapped(f"{finding.kind}{cited}")
+        _wrapped(finding.tell, finding.fix and f"Fix: {finding.fix}", indent="  ")
+    if not findings:
+        say("No findings.")
+    _wrapped(
+        *(
+            f"{title}: {', '.join(kinds)}"
+            for title, kinds in (("Clean", clean), ("Cannot tell", run.cannot_tell))
+            if kinds
+        )
+    )
+
+
+def _split(split: CostSplit, run: Run) -> None:
+    say(f"Cost {display.run_cost(run.cost_usd, run.cost_source)} ({run.cost_source})")
+    for key, usd in split.parts.items() if split.total_usd else ():
+        if usd or key not in ("side_calls", "unexplained"):
+            figures = "cannot tell" if usd is None else f"{display.money(usd):>11}{display.share(split.shares[key]):>8}"
+            say(f"  {PARTS[key][0]:14}{figures}")
+    _wrapped(*split.notes, indent="  ")
+    if split.dearest_results:
+        say()
+        rows = (
+            (
+                str(r.seq),
+                one_line(f"{r.tool} {r.input or ''}", _WHAT_CHARS),
+                f"{r.tokens:,}",
+                f"{r.turns:,}",
+                display.money(r.cost_usd),
+            )
+            for r in split.dearest_results
+        )
+        print_table(("Step", "Dearest results to carry", "Tokens", "Turns", "Cost"), rows, numbers_from=2)
+
+
+def _attempt(run: Run) -> tuple[str, ...]:
+    cost = display.run_cost(run.cost_usd, run.cost_source)
+    return one_line(run.run_id, 26), display.time(run.started_at), run.stop_reason, display.number(run.turns), cost
+
+
+def _rows(steps: list[ShownStep], marks: list[Mark]) -> Iterator[tuple[str, ...]]:
+    marked = defaultdict(list)
+    for mark in marks:
+        marked[mark.seq].append(mark)
+    subagent = None
+    for step in nested(steps):
+        if step.subagent not in (None, subagent):
+            yield "", "", one_line(f"· subagent {step.subagent}", _WHAT_CHARS), "", ""
+        subagent = step.subagent
+        depth = 2 * bool(step.subagent) + (step.type == "tool_call")
+        yield (
+            str(step.seq),
+            f"{step.at:%H:%M:%S}" if step.at else "",
+            one_line("· " * depth + " ".join(filter(None, _words(step))), _WHAT_CHARS),
+            "" if step.context_tokens is None else f"{step.context_tokens:,}",
+            "" if step.cost_usd is None else display.money(step.cost_usd),
+        )
+        for mark in marked[step.seq]:
+            said = f"^ {mark.kind.replace('_', ' ').upper()} {mark.note or ''}"
+            yield from (("", "", line, "", "") for line in textwrap.wrap(said, _WHAT_CHARS))
+
+
+def _words(step: ShownStep) -> list[str | None]:
     if step.type == "model_call":
         kind = f"turn {step.turn}" if step.turn else "side call" if step.side_call else "subagent turn"
-        words = [kind, step.output or step.model]
-    elif step.type == "tool_call":
-        words = [step.name, None if step.status == "ok" else f"[{step.status or 'no result'}]", step.input]
-    else:
-        words = [
-            f"{step.name}:",
-            step.input,
-            step.model,
-            *(f"{key}={value}" for key, value in step.fields.items()),
-        ]
-    depth = bool(step.subagent) + (step.type == "tool_call")
-    return (
-        f"{step.at:%H:%M:%S}" if step.at else "",
-        "· " * depth + one_line(" ".join(filter(None, words)), 50 - 2 * depth),
-        "" if step.context_tokens is None else f"{step.context_tokens:,}",
-        "" if step.cost_usd is None else display.money(step.cost_usd),
-    )
+        return [kind, step.output or step.model]
+    if step.type == "tool_call":
+        return [step.name, None if step.status == "ok" else f"[{step.status or 'no result'}]", step.input]
+    return [f"{step.name}:", step.input, step.model, *(f"{key}={value}" for key, value in step.fields.items())]

@@ -1,33 +1,55 @@
 """A run's steps, and the source records under them."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 from fleetwatch import display
+from fleetwatch.dashboard import postmortem
 from fleetwatch.dashboard.address import SESSION, Address
 from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag
 from fleetwatch.dashboard.parts import heading, notice, pager, stop, words
 from fleetwatch.dashboard.theme import STOPS
+from fleetwatch.metrics.marks import Mark, MarkKind
 from fleetwatch.model.runs import ShownStep
 from fleetwatch.operations.pages import Page
+from fleetwatch.operations.session_page import Session
 from fleetwatch.operations.showing import OpenedStep, SourceRecord
 
 _TOOL_STATUS = {"ok": None, "error": "failed", "denied": "denied", None: "no result"}
 _MOST_CHARS = 100_000  # of one text; a browser stalls on megabytes
 _GIST_CHARS = 200
+_MOST_OF_A_KIND = 8
 
 
-def listing(steps: list[ShownStep], at: Address) -> Html:
+def timeline(session: Session, at: Address, opened: int | None = None) -> Html:
+    turning = pager(session.steps_page, "step", at, SESSION)
     numbers = (tag("th.number", title) for title in ("Context", "Output", "Cost"))
-    head = (tag("th", "UTC"), tag("th", "Step"), tag("th", "What"), numbers, tag("th", "Source"))
-    return table("steps", head, (_row(step, at) for step in steps))
+    head = (tag("th.number", "Step"), tag("th", "UTC"), tag("th"), tag("th", "What"), numbers, tag("th", "Source"))
+    return joined(
+        heading("Timeline", turning),
+        _moments(session.marks, at),
+        table("steps", head, _rows(session, at, opened)),
+        tag("p", turning) if session.steps_page.next else None,
+    )
 
 
-def opened(found: OpenedStep, at: Address) -> None:
+def opened(found: OpenedStep, session: Session, at: Address) -> None:
+    step, count = found.step, session.steps_page.total
+    beside = (("Previous step", step.seq - 1), ("Next step", step.seq + 1))
     show(
-        heading(_title(found.step), f"run {found.step.run_id}", link(at.to(SESSION), "← Back to the run")),
-        listing([found.step], at),
-        _texts(found.step),
+        heading(
+            joined(f"Step {step.seq}: ", _title(step)),
+            f"run {step.run_id}",
+            link(at.to(SESSION), "← Back to the run"),
+            *(link(at.to(SESSION, step=seq), name) for name, seq in beside if 0 <= seq < count),
+        ),
+        (tag("p", _badge(mark.kind), mark.note) for mark in session.marks if mark.seq == step.seq),
+        (postmortem.finding(finding, at) for finding in session.findings if step.seq in finding.steps),
+        tag("div.opened", _texts(step)),
         heading("Source records", display.counted(len(found.records), "record")),
         map(_record, found.records),
         None if found.records else notice("This step is the part of the run's totals that no listed call explains."),
+        timeline(session, at, step.seq),
     )
 
 
@@ -40,14 +62,53 @@ def records(found: list[SourceRecord], page: Page, at: Address) -> None:
     )
 
 
-def _row(step: ShownStep, at: Address) -> Html:
+def _badge(kind: MarkKind, note: str | None = None) -> Html:
+    return tag(f"span.mark.{kind}", words(kind), title=note)
+
+
+def _moments(marks: list[Mark], at: Address) -> Html:
+    """Links to the marked steps, on whichever page they lie."""
+    kinds = defaultdict(list)
+    for mark in marks:
+        kinds[mark.kind].append(mark)
+
+    def links(own: list[Mark]) -> Html:
+        first = (link(at.to(SESSION, step=m.seq), str(m.seq), title=m.note) for m in own[:_MOST_OF_A_KIND])
+        return joined(*first, f"… ({len(own):,} in all)" if len(own) > _MOST_OF_A_KIND else None, between=", ")
+
+    return tag("div.moments", (tag("span", _badge(kind), links(own)) for kind, own in kinds.items()))
+
+
+def _rows(session: Session, at: Address, opened: int | None) -> Iterator[Html]:
+    marks, cited = defaultdict(list), defaultdict(list)
+    for mark in session.marks:
+        marks[mark.seq].append(mark)
+    for finding in session.findings:
+        for seq in finding.steps:
+            cited[seq].append(finding.kind)
+    subagent = None
+    for step in session.steps:
+        if step.subagent and step.subagent != subagent:
+            whole = session.subagents.get(step.subagent)
+            sums = f"{display.counted(whole.turns, 'turn')}, {display.money(whole.cost_usd)} in all" if whole else None
+            title = tag("td.what", tag("b", "Subagent ", step.subagent), " ", tag("span.dim", sums), colspan="6")
+            yield tag("tr.inner", tag("td", colspan="2"), title)
+        subagent = step.subagent
+        own = marks[step.seq]
+        classes = (tag("span.mark.cited", words(kind)) for kind in dict.fromkeys(cited[step.seq]))
+        badges = joined((_badge(mark.kind, mark.note) for mark in own), classes)
+        kind = f"tr{'.inner' * bool(step.subagent)}{'.marked' * bool(own)}"
+        yield tag(kind, _cells(step, badges, at), aria_current="true" if step.seq == opened else None)
+
+
+def _cells(step: ShownStep, badges: Html, at: Address) -> Html:
     call = step.type == "model_call"
     fields = ", ".join(f"{words(key)}: {value}" for key, value in step.fields.items())
     gist = ((step.output or step.model) if call else (step.input or fields or step.output or step.model)) or ""
-    what = tag("span.gist", gist[:_GIST_CHARS])
+    what = joined(badges, tag("span.gist", gist[:_GIST_CHARS]))
     nesting = (".nested" if step.subagent else "") + (".tool" if step.type == "tool_call" else "")
-    return tag(
-        "tr",
+    return joined(
+        tag("td.number", link(at.to(SESSION, step=step.seq), str(step.seq))),
         tag("td.dim", f"{step.at:%H:%M:%S}" if step.at else None),
         tag(f"td.name{nesting}", _title(step)),
         tag("td.what", tag("details", tag("summary", what), _texts(step)) if step.input or step.output else what),

@@ -1,6 +1,7 @@
-"""A run's cost and context size, turn by turn. Every bar opens onto its step."""
+"""A run's cost, context size and cache reads, turn by turn. Every bar opens onto its step."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import altair as alt
 
@@ -8,13 +9,18 @@ from fleetwatch import display
 from fleetwatch.dashboard.address import SESSION, Address
 from fleetwatch.dashboard.charts import DOLLARS, chart_of, draw, tips
 from fleetwatch.dashboard.markup import show, tag
-from fleetwatch.dashboard.parts import heading, notice, swatch
+from fleetwatch.dashboard.parts import heading, notice, swatch, words
 from fleetwatch.dashboard.theme import AMBER, BLUE, GREY
 from fleetwatch.metrics.charts import TurnBar
-from fleetwatch.operations.pages import Session
+from fleetwatch.operations.session_page import Session
 
 _COSTS = {"Main agent": BLUE, "Subagents and side calls": AMBER}
 _TOKENS = {"Cache read": BLUE, "Cache write": AMBER, "Uncached": GREY}
+_MARKS = {"first_error": "#d6353f", "loop_start": "#b02a86", "compaction": "#58b0a2", "cache_break": "#9c6644"}
+_MOST_MARKS = 50  # of a kind
+_HEIGHT = 170
+
+Rows = list[dict[str, object]]
 
 
 def cost(session: Session, at: Address) -> None:
@@ -28,7 +34,7 @@ def cost(session: Session, at: Address) -> None:
         for place, (part, usd) in enumerate(zip(_COSTS, (bar.cost_usd, bar.other_cost_usd), strict=True))
         if usd
     ]
-    _stacked(rows, _COSTS, session, DOLLARS, "cost")
+    _stacked(rows, _COSTS, session, DOLLARS, "cost", _marks(session, at, "first_error", "loop_start"))
 
 
 def context(session: Session, at: Address) -> None:
@@ -41,12 +47,42 @@ def context(session: Session, at: Address) -> None:
         )
         if tokens
     ]
-    _stacked(rows, _TOKENS, session, "format(datum.value, '~s')", "context size")
+    _stacked(rows, _TOKENS, session, "format(datum.value, '~s')", "context size", _marks(session, at, "compaction"))
+
+
+def cache(session: Session, at: Address) -> None:
+    show(heading("Cache reads per turn", "in tokens", _grouping(session, "their least")))
+    rows = [
+        {
+            **_turns(bar, at),
+            "Part": "Cache read",
+            "place": 0,
+            "amount": tokens,
+            "Amount": display.counted(tokens, "token"),
+        }
+        | {"href": at.to(SESSION, step=bar.trough.seq)}
+        for bar in session.bars
+        if (tokens := bar.trough.cache_read_tokens) is not None
+    ]
+    _stacked(rows, _TOKENS, session, "format(datum.value, '~s')", "cache reads", _marks(session, at, "cache_break"))
+
+
+def _marks(session: Session, at: Address, *kinds: str) -> Rows:
+    return [
+        {
+            "turn": mark.turn or 1,
+            "Part": words(kind).capitalize(),
+            "Step": str(mark.seq),
+            "href": at.to(SESSION, step=mark.seq),
+        }
+        for kind in kinds
+        for mark in [mark for mark in session.marks if mark.kind == kind][:_MOST_MARKS]
+    ]
 
 
 def _grouping(session: Session, shown: str) -> str | None:
     size = session.bars[0].last
-    return f"a bar is {size} turns, and shows {shown}" if size > 1 else None
+    return f"a bar is {size} turns: {shown}" if size > 1 else None
 
 
 def _turns(bar: TurnBar, at: Address) -> dict[str, object]:
@@ -54,9 +90,11 @@ def _turns(bar: TurnBar, at: Address) -> dict[str, object]:
     return {"first": bar.first, "last": bar.last, "Turn": name, "href": at.to(SESSION, step=bar.peak.seq)}
 
 
-def _stacked(rows: list[dict[str, object]], parts: Mapping[str, str], session: Session, form: str, what: str) -> None:
+def _stacked(rows: Rows, parts: Mapping[str, str], session: Session, form: str, what: str, marks: Rows) -> None:
     if not rows:
         return show(notice(f"The source does not tell the {what} of its turns."))
+    parts = {**parts, **{words(kind).capitalize(): colour for kind, colour in _MARKS.items()}}
+    colour = alt.Color("Part:N", scale=alt.Scale(domain=[*parts], range=[*parts.values()]), legend=None)
     turns = alt.Scale(domain=[0.5, session.bars[-1].last + 0.5], nice=False, zero=False)
     bars = (
         chart_of(rows)
@@ -68,10 +106,14 @@ def _stacked(rows: list[dict[str, object]], parts: Mapping[str, str], session: S
             x2="right:Q",
             y=alt.Y("bottom:Q", title=None, axis=alt.Axis(labelExpr=form, tickCount=4)),
             y2="top:Q",
-            color=alt.Color("Part:N", scale=alt.Scale(domain=[*parts], range=[*parts.values()]), legend=None),
+            color=colour,
             **tips("Turn", "Part", "Amount"),
         )
     )
-    draw([bars], 200, f"The {what} of each turn")
-    used = {row["Part"] for row in rows}
-    return show(tag("div.legend", (tag("span", swatch(colour), p) for p, colour in parts.items() if p in used)))
+    layers: list[Any] = [bars]
+    if marks:
+        rules = chart_of(marks).mark_rule(strokeWidth=2, strokeDash=[4, 3])
+        layers.append(rules.encode(x=alt.X("turn:Q", title="Turn"), color=colour, **tips("Part", "Step")))
+    draw(layers, _HEIGHT, f"The {what} of each turn")
+    used = {row["Part"] for row in (*rows, *marks)}
+    return show(tag("div.legend", (tag("span", swatch(ink), p) for p, ink in parts.items() if p in used)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from math import ceil
+from math import ceil, inf
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -57,13 +57,16 @@ class Bin(NamedTuple):
 
 
 class TurnBar(Struct):
-    """One turn, or several in a long run. `peak` is the one with the largest context."""
+    """One turn, or several in a long run. `peak` is the one with the largest context, `trough` that with the
+    fewest cache reads.
+    """
 
     first: int
     last: int
     cost_usd: float | None
     other_cost_usd: float | None  # of subagents and side calls, until the next turn
     peak: Step
+    trough: Step
 
 
 def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeline | None:
@@ -143,15 +146,20 @@ def turn_bars(steps: Sequence[Step]) -> list[TurnBar]:
         TurnBar(
             first=place * size + 1,
             last=min((place + 1) * size, turns),
-            cost_usd=_cost([call for call in calls if call.turn]),
-            other_cost_usd=_cost([call for call in calls if not call.turn]),
+            cost_usd=cost_of([call for call in calls if call.turn]),
+            other_cost_usd=cost_of([call for call in calls if not call.turn]),
             peak=max((call for call in calls if call.turn), key=lambda call: call.context_tokens or 0),
+            trough=min((call for call in calls if call.turn), key=_cache_reads),
         )
         for place, calls in groups.items()
     ]
 
 
-def _cost(calls: list[Step]) -> float | None:
+def _cache_reads(call: Step) -> float:
+    return inf if call.cache_read_tokens is None else call.cache_read_tokens
+
+
+def cost_of(calls: Sequence[Step]) -> float | None:
     """A sum with an unknown part is unknown."""
     known = [call.cost_usd for call in calls if call.cost_usd is not None]
     return sum(known) if len(known) == len(calls) else None

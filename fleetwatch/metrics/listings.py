@@ -7,7 +7,7 @@ from typing import Literal
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.runs import Run, ShownStep, Ticket
 from fleetwatch.store.database import Database
-from fleetwatch.store.derived import RESOLVED_OUTCOMES
+from fleetwatch.store.derived import RESOLVED_OUTCOMES, OutcomeRow
 
 Order = Literal["oldest", "newest", "dearest", "longest"]
 
@@ -67,10 +67,30 @@ def steps(db: Database, run_ids: Sequence[str]) -> list[ShownStep]:
     return sorted(db.structs(ShownStep, sql, {"ids": list(run_ids)}), key=lambda s: (place[s.run_id], s.seq))
 
 
+def outcomes(db: Database, tickets: Sequence[str], run_ids: Sequence[str]) -> list[OutcomeRow]:
+    sql = f"""from {RESOLVED_OUTCOMES}
+        where ticket_id in (select unnest($tickets::varchar[])) or run_id in (select unnest($runs::varchar[]))
+        order by "at" nulls first, ticket_id, url, status, run_id"""
+    return db.structs(OutcomeRow, sql, {"tickets": list(tickets), "runs": list(run_ids)})
+
+
+def with_url_holding(db: Database, text: str) -> list[tuple[str, str, str]]:
+    """The addresses of outcomes, each with the column and the id of the ticket or run that it is about."""
+    sql = f"""select distinct url, case when ticket_id is null then 'run_id' else 'ticket_id' end,
+            coalesce(ticket_id, run_id)
+        from {RESOLVED_OUTCOMES}
+        where contains(url, $text) and (run_id is not null or ticket_id in (select ticket_id from run_rows))"""
+    return db.rows(sql, {"text": text})
+
+
+def present_id(db: Database, run_id: str) -> str:
+    """A run may have lost the id that it was first known by."""
+    return str(db.value("select run_id from run_aliases where alias = $name", {"name": run_id}) or run_id)
+
+
 def named(db: Database, name: str) -> list[tuple[str, str]]:
     """The columns and ids that a name stands for: a run, a session or a ticket, whole or by its start."""
-    alias = db.value("select run_id from run_aliases where alias = $name", {"name": name})
-    params = {"name": name, "run": alias or name}
+    params = {"name": name, "run": present_id(db, name)}
     for column, value in (("run_id", "$run"), ("session_id", "$name"), ("ticket_id", "$name")):
         if found := db.value(f"select {column} from run_rows where {column} = {value} limit 1", params):
             return [(column, found)]

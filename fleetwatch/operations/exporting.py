@@ -1,1 +1,135 @@
 """Runs as records that `ingest` reads back."""
+
+import json
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from itertools import accumulate
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch.ingest.filing import digest
+from fleetwatch.ingest.readers import exported
+from fleetwatch.ingest.readers.format import Json
+from fleetwatch.ingest.readers.records import KNOWN_FIELDS, field_name
+from fleetwatch.metrics import exports, findings, listings
+from fleetwatch.metrics.selection import Selection, select
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.findings import Finding
+from fleetwatch.model.runs import RunRow, ShownStep, Step
+from fleetwatch.model.times import EARLIEST
+from fleetwatch.operations import naming, showing
+from fleetwatch.operations.service import Service, operation
+from fleetwatch.store.derived import OutcomeRow
+
+RECORDS_A_PART = 4000  # a part holds whole runs, so one longer than this is a part by itself
+_RUN_FIELDS = {*KNOWN_FIELDS, "labels", "stop_detail", "cost_source"} - {"scope"}
+_NOT_A_MARKERS = {*exported.NAMES, *exported.STEP_FIELDS["marker"], "kind", "labels", "input", "output", exported.KEY}
+_BARE_STEP = msgspec.to_builtins(Step(type="marker"))
+
+
+class Place(Struct, frozen=True):
+    """Where an export goes on."""
+
+    now: datetime  # of its first part, so that `--since 24h` means one thing throughout
+    run: tuple[datetime, str] | None = (EARLIEST, "")  # the next one; None when the outcomes' turn has come
+    outcomes: int = 0
+
+
+class ExportRequest(Struct, frozen=True):
+    id: str | None = None
+    filters: Filters = Filters()
+    place: Place | None = None
+
+
+class ExportPart(Struct):
+    lines: str
+    counts: dict[str, int]
+    next: Place | None
+
+
+def parts(ask: Callable[[ExportRequest], ExportPart], request: ExportRequest) -> Iterator[ExportPart]:
+    yield (part := ask(request))
+    while part.next:
+        yield (part := ask(replace(request, place=part.next)))
+
+
+@operation
+def export(service: Service, request: ExportRequest) -> ExportPart:
+    """Deploys, then each run with its steps, then outcomes."""
+    db, place = service.store.db, request.place or Place(service.clock())
+    selection = select(service.store, service.settings, place.now, request.filters)
+    if request.id is not None:
+        naming.narrow(service.store, selection, request.id)
+    records: list[Json] = []
+    counts = dict.fromkeys(("runs", "steps", "outcomes", "deploys", "split_tickets"), 0)
+    following: Place | None
+    with db.transaction():  # a run and its steps are of one fold
+        if request.place is None:
+            whole = request == ExportRequest()
+            for deploy in exports.deploys(db, selection, every=whole):
+                records.append(_known({"type": "deploy", **msgspec.to_builtins(deploy), "scope": None}))
+            counts["split_tickets"] = 0 if whole else exports.split_tickets(db, selection)
+        if place.run:
+            found, after = _runs(service, selection, place.run)
+            following = replace(place, run=after)
+        else:
+            found = list(map(_outcome, exports.outcomes(db, selection, place.outcomes, RECORDS_A_PART)))
+            following = replace(place, outcomes=place.outcomes + len(found)) if len(found) == RECORDS_A_PART else None
+    for record in (records := records + found):
+        counts["steps" if record["type"] in exported.STEP_FIELDS else f"{record['type']}s"] += 1
+    # All in ASCII, so that nothing in a line is obeyed by a terminal.
+    return ExportPart("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in records), counts, following)
+
+
+def _runs(
+    service: Service, selection: Selection, first: tuple[datetime, str]
+) -> tuple[list[Json], tuple[datetime, str] | None]:
+    db = service.store.db
+    ahead = exports.runs_from(db, selection, first, RECORDS_A_PART + 1)
+    fitting = max(sum(size <= RECORDS_A_PART for size in accumulate(1 + steps for *_, steps in ahead)), 1)
+    stops = {run_id: stop for run_id, stop, _ in ahead[:fitting]}
+    rows = exports.rows(db, [run_id for run_id, *_ in ahead[: fitting + 1]])
+    steps = listings.steps(db, list(stops))
+    showing.read_texts(service, steps, None)
+    own_steps, own_findings = showing.by_run(steps), showing.by_run(findings.of_runs(db, list(stops)))
+    records = []
+    for row in rows[:fitting]:
+        records += _records(row, stops[row.run_id], own_steps[row.run_id], own_findings[row.run_id])
+    return records, (rows[fitting].placed_at, rows[fitting].run_id) if len(rows) > fitting else None
+
+
+def _records(row: RunRow, stop_reason: str, steps: list[ShownStep], cited: list[Finding]) -> list[Json]:
+    rest = msgspec.to_builtins(row) | {"cited": msgspec.to_builtins(cited)}
+    del rest["last_batch"]
+    listed = [_step(step) for step in steps]
+    version = digest(msgspec.json.encode((rest, listed), order="sorted"))[:12]  # tells two exports of one run apart
+    refused = {"ended_at"} if row.started_at and row.ended_at and row.ended_at < row.started_at else set()
+    own = {key: rest.pop(key) for key in list(rest) if key in _RUN_FIELDS and key not in refused}
+    written = {"at": rest["last_event_at"]} if row.started_at else {}
+    records = [{"type": "run", **own, "stop_reason": stop_reason, **written, exported.KEY: rest}, *listed]
+    for record in records:
+        record[exported.KEY]["version"] = version
+    return records
+
+
+def _step(step: ShownStep) -> Json:
+    rest = {key: value for key, value in msgspec.to_builtins(step).items() if value != _BARE_STEP.get(key)}
+    rest.pop("event_ids", None)
+    own = {key: rest.pop(key) for key in ("run_id", *exported.STEP_FIELDS[step.type], "input", "output") if key in rest}
+    if step.type == "marker":
+        own |= {"kind": step.name} | {k: v for k, v in step.fields.items() if field_name(k) not in _NOT_A_MARKERS}
+    return {"type": step.type, **own, exported.KEY: rest}
+
+
+def _outcome(row: OutcomeRow) -> Json:
+    # An evaluation of a batch with no deploy speaks of that batch alone, which the format cannot say.
+    rest = {"deploy_stated": True} if row.deploy_stated and row.deploy is None else None
+    return _known(
+        {"type": "outcome", **msgspec.to_builtins(row), "scope": None, "deploy_stated": None, exported.KEY: rest}
+    )
+
+
+def _known(record: Json) -> Json:
+    return {key: value for key, value in record.items() if value is not None}

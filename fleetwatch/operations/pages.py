@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fleetwatch.alerts.rules import active_rules
 from fleetwatch.metrics import METRICS, charts, gaps, listings, metric_named, silences
-from fleetwatch.metrics.charts import Bin, Timeline, TurnBar
+from fleetwatch.metrics.charts import Bin, Timeline
 from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
@@ -16,19 +16,16 @@ from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import GateAnswer
-from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
-from fleetwatch.model.runs import Run, ShownStep
-from fleetwatch.operations import doctor, showing
+from fleetwatch.model.runs import Run
+from fleetwatch.operations import doctor
 from fleetwatch.operations.doctor import Diagnosis, DoctorRequest, Problem
 from fleetwatch.operations.service import NOTICEABLE_LAG_S, Service
-from fleetwatch.operations.showing import SourceRecord
 
-RUNS_A_PAGE, DEPLOYS_A_PAGE, STEPS_A_PAGE, RECORDS_A_PAGE, SIBLINGS_A_PAGE = 50, 20, 100, 20, 10
-REJECTED_A_PAGE = 20
+RUNS_A_PAGE, DEPLOYS_A_PAGE, REJECTED_A_PAGE = 50, 20, 20
 _MOST_CHOICES = 500
-_STEP_CHARS = 1500
 _BAND = re.compile(r"(\d{1,18}(?:\.\d+)?)\.\.(\d{1,18}(?:\.\d+)?)?")
 
 
@@ -85,16 +82,6 @@ class Deploy(Struct):
     first_at: datetime
     note: str | None
     figures: Figures
-
-
-class Session(Struct):
-    run: Run
-    runs: list[Run]  # a page of all that the id names
-    runs_page: Page
-    bars: list[TurnBar]
-    unlisted_cost_usd: float | None  # spend that belongs to no turn
-    steps: list[ShownStep]
-    steps_page: Page
 
 
 def health(service: Service) -> Health:
@@ -164,38 +151,6 @@ def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[
     with db.transaction():
         page = _page(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
         return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page
-
-
-def session(service: Service, name: str, run_id: str | None, number: int, runs_number: int | None) -> Session:
-    """One run of those that `name` stands for: the one asked for, else the latest."""
-    shown = showing.show(service, showing.ShowRequest(name, text_chars=0))
-    ids = [run.run_id for run in shown.runs]
-    if run_id and run_id not in ids:  # an id that the run has since lost still finds it
-        run_id = next((found for _, found in listings.named(service.store.db, run_id) if found in ids), None)
-        if run_id is None:
-            raise NotFound(f"{name} has no such run")
-    place = ids.index(run_id or ids[-1])
-    steps = [step for step in shown.steps if step.run_id == ids[place]]
-    runs_page = _page(runs_number or place // SIBLINGS_A_PAGE + 1, len(ids), SIBLINGS_A_PAGE)
-    page = _page(number, len(steps), STEPS_A_PAGE)
-    if listed := steps[page.part]:
-        events = service.store.events.by_id([event for step in listed for event in step.event_ids])
-        showing.add_texts(listed, events, _STEP_CHARS)
-    unlisted = sum(step.cost_usd or 0 for step in steps if step.type != "model_call") or None
-    bars = charts.turn_bars(steps)
-    return Session(shown.runs[place], shown.runs[runs_page.part], runs_page, bars, unlisted, listed, page)
-
-
-def records(service: Service, run_id: str, number: int) -> tuple[list[SourceRecord], Page]:
-    """Every record that was folded with a run, so also those that are no step: its result, or its row of a CSV."""
-    db = service.store.db
-    units = service.store.events.units(db.column("select scope from run_rows where run_id = $id", {"id": run_id}))
-    params = {"scopes": [scope for unit in units for scope in unit]}
-    events = "from events where scope in (select unnest($scopes::bigint[])) and error is null"
-    page = _page(number, db.value(f"select count(*) {events}", params), RECORDS_A_PAGE)
-    part = f"order by batch, source, position limit {RECORDS_A_PAGE} offset {page.first - 1}"
-    rows = db.rows(f"select source, position, format, body {events} {part}", params)
-    return [SourceRecord(*row) for row in rows], page
 
 
 def _select(service: Service, view: View) -> Selection:

@@ -2,20 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
+from typing import TypeVar
 
 from msgspec import Struct
 
+from fleetwatch.display import Unit
+from fleetwatch.ingest.detectors import DETECTORS, switched_on
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.framing import parse_json
+from fleetwatch.ingest.prices import Prices
 from fleetwatch.ingest.readers.format import Text
-from fleetwatch.metrics import listings
+from fleetwatch.metrics import findings, listings, marks
+from fleetwatch.metrics.cost_split import CostSplit, cost_split
+from fleetwatch.metrics.marks import Mark
 from fleetwatch.model.errors import NotFound
 from fleetwatch.model.filters import Filters
-from fleetwatch.model.runs import Run, ShownStep
+from fleetwatch.model.findings import Finding
+from fleetwatch.model.runs import Breach, OutcomeStatus, Run, ShownStep
+from fleetwatch.operations import naming
 from fleetwatch.operations.service import Service, operation
 from fleetwatch.store.events import EventRow
 
-_RECORDS_AT_ONCE = 500
+BUDGET_UNITS: dict[Breach, Unit] = {"turns": "count", "tokens": "count", "cost": "usd", "time": "seconds"}
+_RECORDS_AT_ONCE = 2000
+_GIST_CHARS = 200
+
+OfRun = TypeVar("OfRun", ShownStep, Finding, Mark)
 
 
 class ShowRequest(Struct, frozen=True):
@@ -23,10 +36,31 @@ class ShowRequest(Struct, frozen=True):
     text_chars: int | None = 2000  # of each step's input and output; 0 for none, None for all
 
 
+class Budget(Struct):
+    kind: Breach
+    used: float | None
+    limit: float
+    share: float | None
+
+
+class TicketOutcome(Struct, frozen=True):
+    ticket_id: str | None
+    run_id: str | None
+    status: OutcomeStatus
+    at: datetime | None
+    url: str | None
+
+
 class Shown(Struct):
     runs: list[Run]
     steps: list[ShownStep]
-    findings: list[str] = []
+    findings: list[Finding] = []
+    marks: list[Mark] = []
+    cost_splits: list[CostSplit] = []  # one for each run
+    clean: dict[str, list[str]] = {}  # by run: the failure classes that were looked for and not found
+    budgets: dict[str, list[Budget]] = {}  # by run
+    outcomes: list[TicketOutcome] = []
+    other_attempts: list[Run] = []  # at the tickets of these runs
 
 
 class StepRequest(Struct, frozen=True):
@@ -48,19 +82,93 @@ class OpenedStep(Struct):
 
 @operation
 def show(service: Service, request: ShowRequest) -> Shown:
-    db = service.store.db
-    match listings.named(db, request.id.strip()):
-        case []:
-            raise NotFound(f"no session, run or ticket is named {request.id}")
-        case [(column, name)]:
-            selection = service.select(Filters())
-            runs = listings.runs(db, selection.where(f"{column} = {selection.bind(name)}"))
-        case several:
-            raise NotFound(f"{request.id} is the start of several ids: {', '.join(name for _, name in several)}")
-    steps = listings.steps(db, [run.run_id for run in runs])
-    for some in _stretches(steps) if request.text_chars != 0 else ():
-        add_texts(some, service.store.events.by_id([*{i for step in some for i in step.event_ids}]), request.text_chars)
-    return Shown(runs, steps)
+    db, prices = service.store.db, Prices(service.settings.prices)
+    with db.transaction():  # the fold may replace the runs meanwhile
+        runs = runs_named(service, request.id)
+        ids = dict.fromkeys(run.run_id for run in runs)
+        shown = Shown(runs, listings.steps(db, list(ids)), outcomes=outcomes(service, runs))
+        shown.other_attempts = [run for run in with_attempts(service, runs, runs) if run.run_id not in ids]
+        found = by_run(findings.of_runs(db, list(ids)))
+    if request.text_chars != 0:
+        read_texts(service, shown.steps, request.text_chars)
+    steps = by_run(shown.steps)
+    for run in runs:
+        own = steps[run.run_id]
+        shown.findings += all_findings(run, found[run.run_id])
+        shown.marks += marks.of_run(own, found[run.run_id])
+        shown.cost_splits.append(split := cost_split(run, own, prices))
+        name_dearest(split, own)
+        shown.clean[run.run_id], shown.budgets[run.run_id] = clean(service, run), budgets(run)
+    return shown
+
+
+def by_run(items: list[OfRun]) -> defaultdict[str, list[OfRun]]:
+    grouped = defaultdict(list)
+    for item in items:
+        grouped[item.run_id].append(item)
+    return grouped
+
+
+def runs_named(service: Service, name: str) -> list[Run]:
+    if not (runs := listings.runs(service.store.db, naming.narrow(service.store, service.select(Filters()), name))):
+        raise NotFound(f"{name} has no run")
+    return runs
+
+
+def with_attempts(service: Service, runs: list[Run], of: list[Run]) -> list[Run]:
+    """`runs` with every run on the tickets of `of`, oldest first."""
+    if not (tickets := [run.ticket_id for run in of if run.ticket_id]):
+        return runs
+    selection = service.select(Filters())
+    wanted = {"run_id": [run.run_id for run in runs], "ticket_id": tickets}
+    tests = (f"{column} in (select unnest({selection.bind(ids)}::varchar[]))" for column, ids in wanted.items())
+    return listings.runs(service.store.db, selection.where(" or ".join(tests)))
+
+
+def outcomes(service: Service, runs: list[Run]) -> list[TicketOutcome]:
+    """Less those that speak of another deploy's batch."""
+    rows = listings.outcomes(service.store.db, [r.ticket_id for r in runs if r.ticket_id], [r.run_id for r in runs])
+    deploys = {None, *(run.deploy for run in runs)}
+    own = (row for row in rows if row.deploy in deploys or not row.deploy_stated)
+    return list(dict.fromkeys(TicketOutcome(o.ticket_id, o.run_id, o.status, o.at, o.url) for o in own))
+
+
+def budgets(run: Run) -> list[Budget]:
+    kinds = (run.input_tokens, run.cache_read_tokens, run.cache_write_tokens, run.output_tokens)
+    tokens = None if kinds == (None,) * 4 else sum(filter(None, kinds))
+    each: tuple[tuple[Breach, float | None, float | None], ...] = (
+        ("turns", run.turns, run.max_turns),
+        ("tokens", tokens, run.max_tokens),
+        ("cost", run.cost_usd, run.max_budget_usd),
+        ("time", run.duration_s, run.deadline_s),
+    )
+    return [Budget(kind, used, limit, None if used is None else used / limit) for kind, used, limit in each if limit]
+
+
+def all_findings(run: Run, found: list[Finding]) -> list[Finding]:
+    """With the classes that a harness stated, which cite no step."""
+    cited = {finding.kind for finding in found}
+    return found + [
+        Finding(run_id=run.run_id, kind=kind, tell="Its run record says so.", fix=known.fix if known else "", steps=[])
+        for kind in run.findings
+        if kind not in cited
+        for known in [DETECTORS.get(kind)]
+    ]
+
+
+def clean(service: Service, run: Run) -> list[str]:
+    looked_for = (detector.name for detector in switched_on(service.settings.detectors))
+    return [kind for kind in looked_for if kind not in run.findings and kind not in run.cannot_tell]
+
+
+def name_dearest(split: CostSplit, steps: list[ShownStep]) -> None:
+    for result in split.dearest_results:
+        result.input = (steps[result.seq].input or "")[:_GIST_CHARS] or None
+
+
+def read_texts(service: Service, steps: list[ShownStep], most: int | None) -> None:
+    for some in _stretches(steps):
+        add_texts(some, service.store.events.by_id([*{i for step in some for i in step.event_ids}]), most)
 
 
 def _stretches(steps: list[ShownStep]) -> Iterator[list[ShownStep]]:

@@ -14,7 +14,7 @@ from fleetwatch.dashboard.parts import figure
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.model.control import Hold
 from fleetwatch.model.runs import STOP_REASONS
-from fleetwatch.operations import pages
+from fleetwatch.operations import pages, session_page
 from fleetwatch.operations.pages import View
 from harness import NOW
 
@@ -99,7 +99,7 @@ def test_a_long_run_is_paged_and_its_bars_sum_to_its_cost(fleet):
         for i in range(1000)
     ]
     fleet.load([run("long", 3), *calls])
-    found = pages.session(fleet.service, "long", None, 99, None)
+    found = session_page.session(fleet.service, "long", None, 99, None)
     assert (len(found.bars), found.bars[-1].last, found.bars[-1].peak.context_tokens) == (180, 900, 1099)
     assert sum(bar.cost_usd + bar.other_cost_usd for bar in found.bars) == pytest.approx(found.run.cost_usd)
     assert sum(bar.other_cost_usd for bar in found.bars) == pytest.approx(found.run.subagent_cost_usd)
@@ -108,7 +108,7 @@ def test_a_long_run_is_paged_and_its_bars_sum_to_its_cost(fleet):
 
 def test_a_ticket_opens_on_its_latest_run(fleet):
     fleet.load([run(f"try{i}", 30 - i, ticket_id="T") for i in range(12)])
-    latest, asked = (pages.session(fleet.service, "T", name, 1, None) for name in (None, "try3"))
+    latest, asked = (session_page.session(fleet.service, "T", name, 1, None) for name in (None, "try3"))
     assert (latest.run.run_id, [r.run_id for r in latest.runs]) == ("try11", ["try10", "try11"])
     assert (asked.run.run_id, asked.runs_page.first, asked.runs_page.next) == ("try3", 1, 2)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from fleetwatch.ingest.readers import values
+from fleetwatch.ingest.readers import exported, values
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
 from fleetwatch.model.events import (
@@ -129,6 +129,9 @@ def read(record: Json) -> Reading:
     if KNOWN_FIELDS.isdisjoint(map(field_name, record)):
         raise ValueError("the record has none of the format's fields, such as `run_id`")
     fields = Fields(record)
+    if exported.row_of(record) is not None:
+        for key in (exported.KEY, "input", "output"):  # none is a label, or a marker's field
+            fields.take(key, bool)
     reader = fields.take("type", _reader) or (_outcome if fields.has("status") else _run)
     # A spreadsheet has a run and its outcome in one row.
     has_both = reader is _outcome and fields.has("stop_reason")
@@ -265,6 +268,9 @@ def _reader(value: object) -> Callable[[Fields, str | None], AnyFact]:
 
 
 def texts(record: Json) -> Iterator[Text]:
+    if isinstance(record.get(exported.KEY), dict):  # to the letter: an output may be "None", or end in a space
+        yield Text(None, *(text if isinstance(text := record.get(key), str) else None for key in ("input", "output")))
+        return
     fields = Fields(record)
     yield Text(None, fields.take("input", values.text), fields.take("output", values.text))
 

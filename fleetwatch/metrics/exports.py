@@ -1,0 +1,50 @@
+"""The rows of an export, a bounded part at a time."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.runs import RunRow
+from fleetwatch.store.database import Database
+from fleetwatch.store.derived import RESOLVED_OUTCOMES, DeployRow, OutcomeRow
+
+
+def runs_from(db: Database, selection: Selection, first: tuple[datetime, str], most: int) -> list[tuple[str, str, int]]:
+    """Each one's id, its stop reason as of now, and its number of steps."""
+    at, run_id = map(selection.bind, first)
+    sql = f"""with part as (
+            select run_id, stop_reason, placed_at from {selection.sql}
+            where placed_at >= {at} and (placed_at > {at} or run_id >= {run_id}) order by placed_at, run_id limit {most}
+        ) select run_id, stop_reason, coalesce(steps, 0) from part left join (
+            select run_id, count(*) as steps from step_rows where run_id in (select run_id from part) group by run_id
+        ) using (run_id) order by placed_at, run_id"""
+    return db.rows(sql, selection.params)
+
+
+def rows(db: Database, run_ids: Sequence[str]) -> list[RunRow]:
+    sql = "from run_rows where run_id in (select unnest($ids::varchar[])) order by placed_at, run_id"
+    return db.structs(RunRow, sql, {"ids": list(run_ids)})
+
+
+def outcomes(db: Database, selection: Selection, offset: int, most: int) -> list[OutcomeRow]:
+    """A deploy that was only given at ingest binds where the ticket has a run of it, so that is settled here."""
+    sql = f"""select distinct 0 as scope, ticket_id, run_id, url, "at", status, review_minutes, deploy_stated,
+            case when deploy_stated or exists (
+                from run_rows r where r.ticket_id = o.ticket_id and r.deploy = o.deploy
+            ) then deploy end as deploy
+        from {RESOLVED_OUTCOMES} o
+        where ticket_id in (select ticket_id from {selection.sql}) or run_id in (select run_id from {selection.sql})
+        order by all limit {most} offset {int(offset)}"""
+    return db.structs(OutcomeRow, sql, selection.params)
+
+
+def deploys(db: Database, selection: Selection, *, every: bool) -> list[DeployRow]:
+    used = "true" if every else f"deploy in (select deploy from {selection.sql})"
+    return db.structs(DeployRow, f'from deploy_rows where {used} order by "at", deploy, agent', selection.params)
+
+
+def split_tickets(db: Database, selection: Selection) -> int:
+    """How many tickets have runs both in the selection and outside it."""
+    sql = f"""select count(distinct ticket_id) from run_rows where ticket_id in (select ticket_id from {selection.sql})
+        and run_id not in (select run_id from {selection.sql})"""
+    return int(db.value(sql, selection.params))
