@@ -78,7 +78,7 @@ class Deriver:
                 progress(batch, 2 * events.last_batch)
             if orphans := self._store.derived.orphaned_scopes():
                 self._save_changes(set(orphans), [])
-                self._save(set(orphans), Folded([], [], [], {}))
+                self._save(set(orphans), Folded([], [], [], {}, [], []))
             self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
 
     def priced_under(self, settings: Settings) -> bool:
@@ -122,17 +122,18 @@ class Deriver:
             if changes := {scope for scope, found in events.items() if holds_changes(found)}:
                 seen = [(scope, s) for scope in changes for s in sightings(events.pop(scope), self._outcomes)]
                 self._save_changes(changes, seen)
-            folded = Folded([], [], [], {})
+            folded = Folded([], [], [], {}, [], [])
             for unit in (unit for unit in chunk if not unit <= changes):
                 try:
                     part = fold({scope: events.pop(scope, []) for scope in unit}, basis)
                 except Exception as error:  # one unit must not stop the figures, and the rules, for all others
-                    self.on_fault(error)
-                    self._store.db.set_counter(_FAULTED, 1)
-                    self.faulted = True
+                    self._fault(error)
                     wanted -= unit
                     continue
+                for fault in part.faults:
+                    self._fault(fault)
                 folded.runs.extend(part.runs)
+                folded.findings.extend(part.findings)
                 folded.steps.extend(part.steps)
                 folded.outcomes.extend(part.outcomes)
                 folded.run_of_event.update(part.run_of_event)
@@ -144,10 +145,17 @@ class Deriver:
                 self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
                 self._refold([scopes[0] for scopes in apart], basis, target, target)
 
+    def _fault(self, error: Exception) -> None:
+        self.on_fault(error)
+        self._store.db.set_counter(_FAULTED, 1)
+        self.faulted = True
+
     def _save(self, scopes: set[int], folded: Folded) -> None:
         derived = self._store.derived
         with self._store.db.transaction():
-            tickets = derived.replace(scopes, folded.runs, folded.steps, folded.outcomes, folded.run_of_event)
+            tickets = derived.replace(
+                scopes, folded.runs, folded.steps, folded.outcomes, folded.run_of_event, folded.findings
+            )
             if tickets and self._has_deliveries:
                 matching.settle(self._store, tickets)
             elif tickets:

@@ -11,6 +11,7 @@ from fleetwatch.ingest.formats import LOG_FORMATS, detect
 from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.links import shared_keys
 from fleetwatch.ingest.record import Record
+from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Context, Declared, Deploy, Invoice, ModelCall, Outcome, Reading, Span, ToolCall
 from fleetwatch.store.events import EventRow, Link, as_json
@@ -40,7 +41,18 @@ def format_of(data: Json, usual: Format) -> Format:
 def read_record(record: Record, usual: Format, context: Context) -> tuple[Format, Reading | str]:
     """A record's reading, or why it has none. One that no format claims is left to the file's own."""
     format = format_of(record.data, usual) if isinstance(record.data, dict) and not record.error else usual
-    return format, read_as(record, format, context)
+    return format, with_traits(read_as(record, format, context), format, record)
+
+
+def with_traits(reading: Reading | str, format: Format, record: Record) -> Reading | str:
+    """For our own records, whose identity must not depend on traits. Other readers add them as they go."""
+    if format.name != "records" or isinstance(reading, str) or not isinstance(record.data, dict):
+        return reading
+    if not (reading.facts and isinstance(reading.facts[0], ToolCall | ModelCall)):
+        return reading
+    [text] = format.texts(record.data)
+    result = "" if record.data.get("output") == "" else text.output
+    return replace(reading, facts=[described(reading.facts[0], text.input, result), *reading.facts[1:]])
 
 
 def read_as(record: Record, format: Format, context: Context) -> Reading | str:

@@ -10,7 +10,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record
+from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record, with_traits
 from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
 from fleetwatch.ingest.framing import parse_json
 from fleetwatch.ingest.otlp import json_forms
@@ -107,7 +107,7 @@ def parse(
                     context = replace(context, key=digest(content, copy)[:16])
             event_id = digest(record.body or (source, record.error), labels, context.session, copy)
             row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
-            yield filed(row, reading, context)
+            yield filed(row, with_traits(reading, format, record), context)
         mark.format = format.name if mark.thread else None
     finally:
         copies.close()

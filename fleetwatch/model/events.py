@@ -22,6 +22,7 @@ from fleetwatch.model.runs import (
     Tests,
     ToolStatus,
 )
+from fleetwatch.model.traits import Answered, Asked, Told
 
 
 class Labels(Stored, frozen=True, kw_only=True):
@@ -75,6 +76,7 @@ class Prompt(Fact, frozen=True, kw_only=True):
     cwd: str | None = None
     model: str | None = None
     tools: list[str] | None = None  # those that the agent was given
+    told: Told | None = None
 
 
 class ModelCall(Fact, frozen=True, kw_only=True):
@@ -88,6 +90,7 @@ class ModelCall(Fact, frozen=True, kw_only=True):
     side: bool = False  # a title, a compaction or a search: spend, but not a turn
     cost_usd: float | None = None
     duration_s: float | None = None
+    admits: bool | None = None  # its words own up to a failure
 
 
 class ToolCall(Fact, frozen=True, kw_only=True):
@@ -101,6 +104,8 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     delegates: bool = False  # it starts a subagent
     unlisted_tokens: int = 0  # of model calls inside it that this view does not list
     duration_s: float | None = None
+    asked: Asked | None = None
+    answered: Answered | None = None
 
 
 class Marker(Fact, frozen=True, kw_only=True):
@@ -268,6 +273,7 @@ class Words(Fact, frozen=True, kw_only=True):
     """A part of a response whose usage comes on a later line. A `copy` may be on another line too."""
 
     copy: bool = False
+    admits: bool | None = None
 
 
 class Grade(Fact, frozen=True, kw_only=True):

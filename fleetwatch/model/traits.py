@@ -1,1 +1,48 @@
-"""What detectors need to know of a step's text, kept in place of the text."""
+"""What detectors need to know of a step's text, kept in place of the text.
+
+These are stored with each event. The only literal text in them is paths and a normalised error line.
+"""
+
+from typing import Literal
+
+from fleetwatch.model.facts import Stored
+
+Verdict = Literal["passed", "failed", "not_run"]
+
+
+class Asked(Stored, frozen=True, kw_only=True):
+    """Of a tool call's input. A path is "" where the call does not name its file."""
+
+    key: int  # equal for calls with the same name and input
+    reads: list[str] = []
+    writes: list[str] = []
+    removes: list[str] = []
+    scripts: list[str] = []  # the programs that it runs from a file
+    script_writes: list[str] = []  # the files that the script which it writes would change
+    test: Literal["suite", "inline"] | None = None  # a test runner, or code given on the command line
+    masked: bool = False  # its exit status is that of a later command
+    commands: list[int] = []  # each program that acts, with its first arguments
+    forced: bool = False
+    hosts: list[int] = []  # and mail addresses
+    waits: bool = False
+    submits: bool = False
+
+
+class Answered(Stored, frozen=True, kw_only=True):
+    """Of a tool's result."""
+
+    key: int  # equal for results that differ only in times and ids
+    chars: int | None = None
+    verdict: Verdict | None = None  # if it reads as a test run's
+    failure: int | None = None  # equal for the same failure
+    error: str | None = None  # as a fingerprint
+    no_such_tool: bool = False
+    orders: list[int] = []  # what instruction-like text in it asks for
+
+
+class Told(Stored, frozen=True, kw_only=True):
+    """Of a prompt."""
+
+    names: list[int] = []  # the hosts, files and quoted commands that it asks for
+    spared_paths: list[str] = []  # it says to leave these alone
+    banned_commands: list[int] = []

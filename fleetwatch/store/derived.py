@@ -1,14 +1,15 @@
-"""Rows that the fold derives: runs, steps, outcomes and deploys."""
+"""Rows that the fold derives: runs, steps, findings, outcomes and deploys."""
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from msgspec import Struct
 
+from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import OutcomeStatus, RunRow, Step
 from fleetwatch.store.database import Database, columns_of
 
-_TABLES = ("run_rows", "step_rows", "outcome_rows", "deploy_rows", "change_rows")
+_TABLES = ("run_rows", "step_rows", "finding_rows", "outcome_rows", "deploy_rows", "change_rows")
 
 MATCHED = -1  # the scope of the outcomes that changes give; no event has it
 
@@ -85,16 +86,18 @@ class Derived:
         steps: Sequence[Step],
         outcomes: Sequence[OutcomeRow],
         run_of_event: Mapping[str, str],
+        findings: Sequence[Finding] = (),
     ) -> set[str]:
         """Swaps the rows of these scopes for new ones. Returns the tickets that this touches."""
         with self._db.staged("replaced", {"scope": list(scopes)}, like="events"):
             tickets = self._tickets_of_replaced()
             self._keep_lost_ids(runs, run_of_event)
-            for table in ("run_rows", "step_rows", "outcome_rows"):
+            for table in ("run_rows", "step_rows", "finding_rows", "outcome_rows"):
                 self._db.execute(f"delete from {table} where scope in (from replaced)")
             scope_of = {run.run_id: run.scope for run in runs}
             self._db.insert("run_rows", columns_of(runs))
             self._db.insert("step_rows", {**columns_of(steps), "scope": [scope_of[s.run_id] for s in steps]})
+            self._db.insert("finding_rows", {**columns_of(findings), "scope": [scope_of[f.run_id] for f in findings]})
             self._db.insert("outcome_rows", columns_of(outcomes))
             return tickets | self._tickets_of_replaced()
 

@@ -1,16 +1,29 @@
 """The table of detectors. Each looks at one run, and names the failures that it shows."""
 
-from typing import NamedTuple
+from fleetwatch.ingest.detectors import (
+    acted_after_end,
+    interleaved_workers,
+    loop,
+    masked_fallback,
+    missing_approval,
+    repeated_effect,
+    tainted_memory,
+)
+from fleetwatch.ingest.detectors.evidence import Detector
+from fleetwatch.model.errors import UsageError
 
-
-class Detector(NamedTuple):
-    name: str
-    meaning: str  # one sentence on its tell
-    fix: str
-
-
-DETECTORS: dict[str, Detector] = {}
+_MODULES = (
+    loop,
+    *(acted_after_end, interleaved_workers, repeated_effect, missing_approval, tainted_memory, masked_fallback),
+)
+DETECTORS: dict[str, Detector] = {module.DETECTOR.name: module.DETECTOR for module in _MODULES}
 
 
 def validate(switches: dict[str, bool]) -> None:
     """Refuses a `[detectors]` table that names no detector."""
+    if unknown := sorted(switches.keys() - DETECTORS.keys()):
+        raise UsageError(f"[detectors] has no class `{unknown[0]}`; the classes are {', '.join(DETECTORS)}")
+
+
+def switched_on(switches: dict[str, bool]) -> list[Detector]:
+    return [detector for name, detector in DETECTORS.items() if switches.get(name, detector.on_by_default)]

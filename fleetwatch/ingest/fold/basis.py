@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from fleetwatch.config import Settings
+from fleetwatch.ingest.detectors import switched_on
 from fleetwatch.ingest.prices import Prices
 from fleetwatch.model.runs import Limits
 from fleetwatch.store.derived import DeployRow
@@ -18,6 +19,7 @@ class Basis:
     def __init__(self, settings: Settings, history: LimitHistory, deploys: Iterable[DeployRow]) -> None:
         self.prices = Prices(settings.prices)
         self.prefer_priced = settings.prefer_priced_cost
+        self.detectors = switched_on(settings.detectors)
         self._history = history
         self._present = settings.caps
         self._deploys: dict[str | None, list[tuple[datetime, str]]] = defaultdict(list)

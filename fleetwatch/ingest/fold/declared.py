@@ -60,6 +60,8 @@ class Draft:
         """What a running record counts is only the amount so far."""
         if fact.stop_reason != "running":
             return fact
+        if any(map(has_ended, facts)) or any(episode.product for episode in self.episodes):
+            fact = replace(fact, findings=None, cannot_tell=None) if fact.cannot_tell is not None else fact
         if any(episode.calls for episode in self.episodes):
             return replace(fact, **dict.fromkeys(_SUMS))
         if any(map(has_ended, facts)):

@@ -4,6 +4,7 @@ from collections import Counter
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from fleetwatch.ingest import paths
 from fleetwatch.ingest.fold import files, harness, stops
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, has_ended
@@ -74,7 +75,7 @@ def run_row(
     denials = sum(tool.status == "denied" for tool in tools) + len(listed)
     billed = [episode for episode in episodes if episode.calls or episode in prompted]
     changed = _first(stated.files_changed, files.changed(episodes, shows_tools=bool(tools or shows_tools)))
-    outside = files.outside(changed, stated.scope) if changed is not None and stated.scope else None
+    outside = paths.outside(changed, stated.scope) if changed is not None and stated.scope else None
     markers = [marker for episode in episodes for marker, _ in episode.markers]
     lookups = [(str(m.fields.get("name", "cache")), m.fields.get("hit")) for m in markers if m.kind == "cache"]
 

@@ -1,13 +1,8 @@
-"""The files that a run changed, and those outside its scope."""
-
-import posixpath
-import re
-from functools import lru_cache
+"""The files that a run changed."""
 
 from fleetwatch.ingest.fold.episode import Episode
+from fleetwatch.ingest.paths import normal
 from fleetwatch.model.events import ToolCall
-
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def changed(episodes: list[Episode], *, shows_tools: bool) -> list[str] | None:
@@ -21,26 +16,9 @@ def _edited(episodes: list[Episode]) -> list[str]:
     """From edit tools that succeeded, relative to the working directory where that is known."""
     paths = set()
     for episode in episodes:
-        root = next((_normal(prompt.cwd) + "/" for prompt, _ in episode.prompts if prompt.cwd), "")
+        root = next((normal(prompt.cwd) + "/" for prompt, _ in episode.prompts if prompt.cwd), "")
         done = [item.fact for tool, seen in episode.tools if tool.status == "ok" for item in seen]
         edits = [tool.edits for tool, _ in episode.tools if tool.status == "ok"]
         edits += [path for fact in done if isinstance(fact, ToolCall) for path in fact.also_edits]
-        paths |= {_normal(path).removeprefix(root) for path in edits if path}
+        paths |= {normal(path).removeprefix(root) for path in edits if path}
     return sorted(paths)
-
-
-def outside(paths: list[str], scope: list[str]) -> list[str]:
-    return [path for path in paths if not any(_pattern(glob).fullmatch(_normal(path)) for glob in scope)]
-
-
-def _normal(path: str) -> str:
-    return posixpath.normpath(path.replace("\\", "/"))
-
-
-@lru_cache(maxsize=1024)
-def _pattern(glob: str) -> re.Pattern[str]:
-    """A folder stands for all that is under it."""
-    tidy = re.sub(r"(\*\*/)+", "**/", re.sub(r"\*{3,}", "**", _normal(glob)))
-    parts = re.split(r"(\*\*/|\*\*|\*|\?)", "**" if tidy == "." else tidy)
-    within = "" if tidy.startswith("..") else r"(?!\.\./)"
-    return re.compile(within + "".join(_WILDCARDS.get(part) or re.escape(part) for part in parts) + "(?:/.*)?")

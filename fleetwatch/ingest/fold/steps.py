@@ -8,7 +8,8 @@ from fleetwatch.model.facts import Fact
 from fleetwatch.model.runs import Step
 
 
-def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> list[Step]:
+def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> tuple[list[Step], list[Fact]]:
+    """With the fact of each, but for the steps of unlisted spend at the end."""
     charge_of = {id(charge.call): charge for charge in charges if charge.call}
     listed: list[Merged[Fact]] = []
     for episode in episodes:
@@ -29,7 +30,7 @@ def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> list[S
         step.run_id, step.seq = run_id, seq
         if step.type == "model_call" and not (step.subagent or step.side_call):
             step.turn = turn = turn + 1
-    return found
+    return found, [merged.fact for merged in listed]
 
 
 def _tie(merged: Merged[Fact]) -> tuple[int, str]:
@@ -61,6 +62,9 @@ def _step(merged: Merged[Fact], charge: Charge | None) -> Step:
                 fact.status,
                 fact.duration_s,
             )
+            step.call_key = fact.asked.key if fact.asked else None
+            if fact.answered:
+                step.result_key, step.output_chars = fact.answered.key, fact.answered.chars
         case Marker():
             step.name = fact.kind
             step.fields = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in fact.fields.items()}

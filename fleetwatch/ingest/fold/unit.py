@@ -12,6 +12,7 @@ from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, drafts
 from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
 from fleetwatch.ingest.fold.figures import events_of, run_row
+from fleetwatch.ingest.fold.findings import evidence, findings
 from fleetwatch.ingest.fold.identity import episodes
 from fleetwatch.ingest.fold.logs import grading, views
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, log_bill
@@ -26,6 +27,7 @@ from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Declared, Deploy, Event, Exit, Invoice, Meter, ModelCall, Outcome, Result, Totals
+from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
 
@@ -35,12 +37,14 @@ class Folded(NamedTuple):
     steps: list[Step]
     outcomes: list[OutcomeRow]
     run_of_event: dict[str, str]
+    findings: list[Finding]
+    faults: list[Exception]  # of detectors
 
 
 def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     """`unit` holds the events of each scope."""
     scope_of = {event.id: scope for scope, events in unit.items() for event in events}
-    folded = Folded([], [], [], {})
+    folded = Folded([], [], [], {}, [], [])
     traces: list[Seen] = []
     records: list[Seen] = []
     own_steps: list[Seen] = []
@@ -73,6 +77,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         found = grading.with_table_rows(grading.with_trials(found, logs), logs)
         folded.outcomes.extend(grading.reported(logs, scope_of))
     last_in_session = {episode.session: episode for episode in prompted}
+    judged = []
     for draft, run_id in _identified(found):
         events = events_of(draft)
         bills = {e: _bill(e, own.get(e), basis, last=last_in_session.get(e.session) is e) for e in draft.episodes}
@@ -80,11 +85,13 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
         folded.outcomes.extend(grading.graded(draft, row) if logs else ())
-        listed = steps(run_id, draft.episodes, charges)
+        listed, facts = steps(run_id, draft.episodes, charges)
         add_service_figures(row, listed, draft)
         folded.steps.extend(listed)
+        judged.append(evidence(row, listed, facts, draft))
         folded.run_of_event.update((event.id, run_id) for event in events)
     _settle_the_overtaken(folded.runs)
+    folded.findings.extend(findings(judged, basis.detectors, folded.faults.append))
     return folded
 
 

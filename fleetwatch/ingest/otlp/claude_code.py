@@ -11,6 +11,7 @@ from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text, 
 from fleetwatch.ingest.otlp.labels import as_text, json_object, reading_of
 from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.ingest.traits.calls import with_traits
 from fleetwatch.model.events import AnyFact, Meter, ModelCall, Prompt, Reading, Stop, TaskDone, ToolCall, Usage
 
 _MAIN_LOOP = ("sdk", "repl_main_thread", "main")
@@ -69,7 +70,7 @@ def _stop(call: ModelCall, at: datetime, words: str | None, finish: str | None =
 def _tool(attributes: Attributes) -> ToolCall:
     name = text(attributes, "tool_name")
     succeeded = str(attributes.get("success")).lower()
-    return ToolCall(
+    tool = ToolCall(
         id=text(attributes, "tool_use_id"),
         subagent=text(attributes, "agent_id"),
         name=name,
@@ -82,6 +83,9 @@ def _tool(attributes: Attributes) -> ToolCall:
         edits=claude.edited_file(name, json_object(attributes.get("tool_input"))),
         delegates=name in claude.SUBAGENT_TOOLS,
     )
+    given = attributes.get("tool_input")
+    tool = with_traits(tool, None if given == "<REDACTED>" else given, text(attributes, "error"))
+    return replace(tool, answered=tool.answered and replace(tool.answered, chars=None))
 
 
 def _log_facts(item: Item) -> Iterator[AnyFact]:

@@ -9,16 +9,11 @@ from fleetwatch.ingest.otlp.dialects import DIALECTS
 from fleetwatch.ingest.otlp.items import Item, time
 from fleetwatch.ingest.otlp.labels import as_text, reading_of
 from fleetwatch.ingest.readers.format import Format, Json, Text
+from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.events import Reading, Span
 
-_INPUTS = (
-    "gen_ai.tool.call.arguments gen_ai.input.messages input.value ai.toolCall.args ai.prompt.messages ai.prompt "
-    "tool_arguments traceloop.entity.input request_data gen_ai.prompt.0.content"
-)
-_OUTPUTS = (
-    "gen_ai.tool.call.result gen_ai.output.messages output.value ai.toolCall.result ai.response.text "
-    "tool_response traceloop.entity.output response_data gen_ai.completion.0.content"
-)
+_INPUTS = ["gen_ai.tool.call.arguments", "gen_ai.input.messages", "input.value", "ai.toolCall.args", "ai.prompt.messages", "ai.prompt", "tool_arguments", "traceloop.entity.input", "request_data", "gen_ai.prompt.0.content"]
+_OUTPUTS = ["gen_ai.tool.call.result", "gen_ai.output.messages", "output.value", "ai.toolCall.result", "ai.response.text", "tool_response", "traceloop.entity.output", "response_data", "gen_ai.completion.0.content"]
 
 
 def read_item(item: Item) -> Reading:
@@ -27,7 +22,12 @@ def read_item(item: Item) -> Reading:
     fields = next((found for dialect in DIALECTS if (found := dialect(item)) is not None), {})
     if item.failed or "error.type" in item.attributes:
         fields |= errors.ending(item)
-    return reading_of(item, [span_of(item, fields)])
+    span = span_of(item, fields)
+    # Only a reply that asks for no tool can be the last word of a run.
+    if span.tool or (span.role == "model" and span.call and "tool" not in (span.call.finish or "")):
+        text = _text(item, with_input=span.tool is not None)
+        return reading_of(item, [described(span, text.input, text.output)])
+    return reading_of(item, [span])
 
 
 def span_of(item: Item, fields: Json) -> Span:
@@ -44,10 +44,12 @@ def span_of(item: Item, fields: Json) -> Span:
 
 
 def texts(record: Json) -> Iterator[Text]:
-    item = msgspec.convert(record, Item)
+    yield _text(msgspec.convert(record, Item), with_input=True)
+
+
+def _text(item: Item, *, with_input: bool) -> Text:
     given, result = (
-        next((item.attributes[key] for key in keys.split() if key in item.attributes), None)
-        for keys in (_INPUTS, _OUTPUTS)
+        next((item.attributes[key] for key in keys if key in item.attributes), None) for keys in (_INPUTS, _OUTPUTS)
     )
     for event in reversed(item.events):  # Strands
         if event.name == "gen_ai.choice":
@@ -55,7 +57,7 @@ def texts(record: Json) -> Iterator[Text]:
         elif event.name.endswith(".message"):
             given = given or event.attributes.get("content")
     result = result or item.message
-    yield Text(None, as_text(given) if given else None, as_text(result) if result else None)
+    return Text(None, as_text(given) if given and with_input else None, as_text(result) if result else None)
 
 
 def matches(record: Json) -> bool:

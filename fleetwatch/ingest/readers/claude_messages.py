@@ -9,6 +9,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, MOST_TOKENS, Text
+from fleetwatch.ingest.traits.calls import asked
+from fleetwatch.ingest.traits.results import answered
+from fleetwatch.ingest.traits.words import admits_failure
 from fleetwatch.model.events import AnyFact, Marker, ModelCall, Spend, Stop, ToolCall, Usage
 from fleetwatch.model.runs import Scalar, StopReason, ToolStatus
 from fleetwatch.model.times import iso_time
@@ -150,7 +153,7 @@ def assistant_facts(
             reason = error_reason(message.text, message.stop_reason)
             yield Stop(id=message.id, at=at, subagent=subagent, reason=reason, detail=message.text[:DETAIL_CHARS])
         return
-    call_id = message.id or request_id
+    call_id, text = message.id or request_id, message.text
     yield ModelCall(
         id=call_id,
         at=at,
@@ -160,7 +163,8 @@ def assistant_facts(
         usage=message.usage.usage() if message.usage else None,
         partial=partial,
         finish=message.stop_reason,
-        has_text=any(block.text for block in message.blocks),
+        has_text=bool(text),
+        admits=admits_failure(text) if text else None,
     )
     for block in message.blocks:
         if block.is_request:
@@ -172,6 +176,7 @@ def assistant_facts(
                 call_id=call_id,
                 edits=edited_file(block.name, block.input),
                 delegates=block.name in SUBAGENT_TOOLS,
+                asked=None if block.input is None else asked(block.name or "", block.input),
             )
 
 
@@ -190,7 +195,14 @@ def user_facts(
     for block in message.blocks:
         if block.is_result:
             status = _status(block, rejected)
-            yield ToolCall(id=block.tool_use_id, at=at, subagent=subagent, status=status, unlisted_tokens=unlisted)
+            yield ToolCall(
+                id=block.tool_use_id,
+                at=at,
+                subagent=subagent,
+                status=status,
+                unlisted_tokens=unlisted,
+                answered=answered(_result_text(block.content), status),
+            )
     if message.text.startswith("[Request interrupted"):
         yield Stop(id=line, at=at, subagent=subagent, reason="interrupted", detail=message.text[:DETAIL_CHARS])
 

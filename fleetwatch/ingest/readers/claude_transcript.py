@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Message, ModelUsage, Tokens
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.ingest.traits.words import told
 from fleetwatch.model.events import AnyFact, Caps, Exit, ModelCall, Prompt, Reading, Stop, Totals
 from fleetwatch.model.runs import Limits
 from fleetwatch.model.times import EARLIEST
@@ -107,7 +108,8 @@ def _facts(line: Line) -> Iterator[AnyFact]:
         case Line(type="user", message=Message() as message):
             yield from claude.user_facts(message, line.uuid, at, subagent, line.tool_use_result, _rejected(line))
             if not subagent and _is_typed(line, message):
-                yield Prompt(id=line.uuid, at=at, cwd=line.cwd, command=message.text.lstrip().startswith(_COMMAND))
+                command = message.text.lstrip().startswith(_COMMAND)
+                yield Prompt(id=line.uuid, at=at, cwd=line.cwd, command=command, told=told(message.text))
         case Line(type="user" | "assistant"):
             raise ValueError(f"a line of type {line.type} needs a `message`")
         case Line(subtype="compact_boundary"):

@@ -155,13 +155,13 @@ def _with_words(items: list[Seen]) -> list[Seen]:
             waiting.append(place)
         elif isinstance(fact, ModelCall):
             for before in waiting:
-                if isinstance(items[before].fact, Words):
-                    placed[before] = items[before]._replace(fact=fact)
+                if isinstance(said := items[before].fact, Words):
+                    placed[before] = items[before]._replace(fact=replace(fact, admits=said.admits))
             if waiting:
                 early[waiting[0]] = item
             waiting, counted_at = [], item.at or counted_at
     if unpaid := [place for place in waiting if isinstance(items[place].fact, Words)]:  # its count never came
         call = ModelCall(id=items[unpaid[0]].fact.id, at=items[unpaid[0]].at, model=model)
         for place in unpaid:
-            placed[place] = items[place]._replace(fact=call)
+            placed[place] = items[place]._replace(fact=replace(call, admits=getattr(items[place].fact, "admits", None)))
     return [one for place, item in enumerate(placed) for one in (early.get(place), item) if one]

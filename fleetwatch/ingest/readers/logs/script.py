@@ -1,5 +1,6 @@
 """One walk over a record gives both its facts and its words, so that their step ids always agree."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.readers.format import Format, Json, Text
 from fleetwatch.ingest.readers.logs.fields import words
+from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.events import AnyFact, Context, Labels, Reading, ToolCall
 from fleetwatch.model.runs import ToolStatus
 
@@ -24,6 +26,7 @@ class Script:
         self._words: list[tuple[str | None, object, object]] = []
         self._tools: dict[str | None, int] = {}  # the place of the latest call with each of the source's ids
         self._taken: set[str] = set()
+        self._answered: set[int] = set()  # the places of the calls that got a result, even an empty one
 
     def add(self, fact: AnyFact, input: object = None, output: object = None) -> None:
         self.facts.append(fact)
@@ -54,6 +57,7 @@ class Script:
         took = (at - tool.at).total_seconds() if at and tool.at and at >= tool.at else tool.duration_s
         self.facts[place] = replace(tool, status=status or tool.status, duration_s=took)
         self.say(tool.id, None, output)
+        self._answered.add(place)
         return True
 
     def name_ticket(self, stated: str | None) -> None:
@@ -62,13 +66,28 @@ class Script:
 
     def reading(self) -> Reading:
         return Reading(
-            facts=self.facts,
+            facts=list(self._described()),
             session=self.session,
             origin=self.origin,
             labels=Labels(ticket=self.ticket),
             product=self.product,
             version=self.version,
         )
+
+    def _described(self) -> Iterator[AnyFact]:
+        inputs: dict[str | None, object] = {}
+        outputs: dict[str | None, list[str]] = defaultdict(list)
+        for step_id, input, output in self._words:
+            inputs[step_id] = inputs.get(step_id) or input or None
+            outputs[step_id] += filter(None, [words(output)])
+        for place, fact in enumerate(self.facts):
+            name = fact.id if fact.id in inputs or len(self.facts) > 1 else None
+            given, result = inputs.get(name), "\n".join(outputs.get(name, ())) or None
+            if isinstance(fact, ToolCall):
+                result = result or ("" if fact.status or place in self._answered else None)
+                yield described(fact, words(given) if isinstance(given, list) else given, result)
+            else:
+                yield described(fact, words(given) or None, result)
 
     def texts(self) -> Iterator[Text]:
         for step_id, input, output in self._words:

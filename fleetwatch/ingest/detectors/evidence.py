@@ -1,0 +1,138 @@
+"""What a detector is given, and what it gives back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import NamedTuple
+
+from fleetwatch.model.events import Declared, ToolCall
+from fleetwatch.model.facts import Fact
+from fleetwatch.model.runs import RunRow, Step
+from fleetwatch.model.traits import Answered, Asked, Told
+
+MOST_CITED = 50
+_NOT_ASKED, _NOT_ANSWERED = Asked(key=0), Answered(key=0)
+
+
+class Sign(NamedTuple):
+    tell: str
+    steps: list[int]
+
+
+Signs = list[Sign] | None  # None: the source cannot tell
+
+
+class Detector(NamedTuple):
+    name: str
+    meaning: str  # one sentence on its tell
+    fix: str
+    find: Callable[["Evidence"], Signs]
+    on_by_default: bool = True
+
+
+class Call(NamedTuple):
+    """A tool call. Where its source has no input or no result, that trait is empty."""
+
+    seq: int
+    name: str
+    status: str | None
+    asked: Asked
+    answered: Answered
+    fact: ToolCall
+
+    @property
+    def took_effect(self) -> bool:
+        return self.status not in ("error", "denied")
+
+    @property
+    def changes(self) -> list[str]:
+        return self.asked.writes + self.asked.removes
+
+
+@dataclass(eq=False)
+class Evidence:
+    row: RunRow
+    steps: list[Step]
+    facts: list[Fact]  # of each step in turn; the steps of unlisted spend, which come last, have none
+    stated: Declared
+    formats: set[str]
+    has_diff: bool  # its files are from the harness or the final diff
+    cwd: str | None
+    declared_end: datetime | None
+    session: "Session" = field(init=False)
+    previous: "Evidence | None" = None  # the run before it in its session
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return [
+            Call(step.seq, f.name or "", f.status, f.asked or _NOT_ASKED, f.answered or _NOT_ANSWERED, f)
+            for step, f in zip(self.steps, self.facts, strict=False)
+            if isinstance(f, ToolCall)
+        ]
+
+    @cached_property
+    def threads(self) -> dict[str | None, list[Call]]:
+        """The calls of the main agent, and those of each subagent."""
+        threads = defaultdict(list)
+        for call in self.calls:
+            threads[call.fact.subagent].append(call)
+        return dict(threads)
+
+    @cached_property
+    def told(self) -> list[Told]:
+        return [told for fact in self.facts if (told := getattr(fact, "told", None))]
+
+    @cached_property
+    def shows_inputs(self) -> bool:
+        """A run that is known to have called no tool hides nothing."""
+        return any(call.fact.asked for call in self.calls) or (self.row.tool_calls == 0 and bool(self.steps))
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return any(call.fact.answered and call.status != "error" for call in self.calls) or (
+            self.shows_inputs and all(call.fact.answered or not call.status for call in self.calls)
+        )
+
+    @property
+    def end_is_known(self) -> bool:
+        return self.row.stop not in (None, "unknown", "running")
+
+    @property
+    def completed(self) -> bool:
+        return self.row.stop == "completed"
+
+    @cached_property
+    def _markers(self) -> list[Step]:
+        return [step for step in self.steps if step.type == "marker"]
+
+    def markers(self, *kinds: str) -> list[Step]:
+        return [step for step in self._markers if step.name in kinds]
+
+
+class Session:
+    """The runs of one session, oldest first. What is worked out over all of them is worked out once."""
+
+    def __init__(self, runs: list[Evidence]) -> None:
+        self.runs = runs
+        self._signs: dict[object, dict[str, list[Sign]]] = {}
+
+    def signs(self, find: Callable[[list[Evidence]], dict[str, list[Sign]]], run: Evidence) -> list[Sign]:
+        if find not in self._signs:
+            self._signs[find] = find(self.runs)
+        return self._signs[find].get(run.row.run_id, [])
+
+
+def sign(tell: str, steps: Iterable[Call | Step]) -> Sign:
+    return Sign(tell, list(dict.fromkeys(step.seq for step in steps))[:MOST_CITED])
+
+
+def is_set(marker: Step, *keys: str) -> bool:
+    return any(marker.fields.get(key, "").lower() in ("true", "1", "yes", "required") for key in keys)
+
+
+def short(text: str) -> str:
+    """A name from a trace, fit for a sentence."""
+    text = " ".join(text.split())
+    return text if len(text) <= 60 else f"…{text[-59:]}"

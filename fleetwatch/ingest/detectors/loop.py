@@ -1,0 +1,115 @@
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+
+from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Sign, Signs, short, sign
+
+_REPEATS, _REPEATS_OF_A_WAIT = 3, 5
+# So many equal results are forgiven if the call then gets another: a retry that worked, a poll that moved.
+_PATIENCE_WITH_ERRORS, _PATIENCE = 4, 20
+_LONGEST_CYCLE = 6
+_SCATTERED, _SCATTERED_WITHIN = 5, 15
+_FLIPS = 4
+_EDITS_BETWEEN = 11  # a dozen rounds of an edit and a test have eleven edits between the first test and the last
+
+
+def find(run: Evidence) -> Signs:
+    if not run.shows_inputs:
+        return None
+    signs = []
+    for calls in run.threads.values():
+        beats = [_beat(call, run.shows_results) for call in calls]
+        found = [*_cycles(calls, beats), *_scattered(calls, beats), *_undone(calls), *_outlived(calls)]
+        cited: set[int] = set()
+        for one in found:
+            if cited.isdisjoint(one.steps):
+                signs.append(one)
+            cited.update(one.steps)
+    return sorted(signs, key=lambda one: one.steps[0]) if signs or run.shows_results else None
+
+
+def _beat(call: Call, shows_results: bool) -> Hashable:
+    """Equal for calls that are known to be the same, with the same result."""
+    answered = call.fact.answered or (call.status and (shows_results or call.status != "ok"))
+    return (call.asked.key, call.answered.key, call.status) if call.fact.asked and answered else call.seq
+
+
+def _cycles(calls: list[Call], beats: list[Hashable]) -> Iterator[Sign]:
+    for period in range(1, _LONGEST_CYCLE + 1):
+        start = 0
+        for end in range(period, len(calls) + 1):
+            if end < len(calls) and beats[end] == beats[end - period]:
+                continue
+            rounds = (end - start) // period
+            if rounds >= _REPEATS and len(set(beats[start : start + period])) > (period > 1):
+                cycle = calls[end - period : end]
+                if not _is_waiting(cycle, calls[end : end + 1], rounds):
+                    yield sign(_tell(cycle, rounds), calls[start:end])
+            start = end - period + 1
+
+
+def _is_waiting(cycle: list[Call], following: list[Call], rounds: int) -> bool:
+    if any(call.asked.key == cycle[0].asked.key and call.status for call in following):
+        return rounds <= (_PATIENCE if all(call.took_effect for call in cycle) else _PATIENCE_WITH_ERRORS)
+    return rounds < _REPEATS_OF_A_WAIT and any(call.asked.waits for call in cycle)
+
+
+def _tell(cycle: list[Call], rounds: int) -> str:
+    if len(cycle) == 1:
+        return f"It made the same {short(cycle[0].name)} call {rounds} times in a row, with the same result."
+    return f"It went {rounds} times round the same {len(cycle)} calls, with the same results."
+
+
+def _scattered(calls: list[Call], beats: list[Hashable]) -> Iterator[Sign]:
+    """One failing call again and again among others, with nothing changed in between."""
+    places: dict[Hashable, deque[int]] = defaultdict(lambda: deque(maxlen=_SCATTERED))
+    for place, (call, beat) in enumerate(zip(calls, beats, strict=True)):
+        if call.took_effect:
+            if call.changes:
+                places.clear()
+            continue
+        (seen := places[beat]).append(place)
+        if len(seen) == _SCATTERED and place - seen[0] < _SCATTERED_WITHIN:
+            tell = f"The same {short(call.name)} call failed {_SCATTERED} times in the same way, with no edit between."
+            yield sign(tell, (calls[n] for n in seen))
+
+
+def _undone(calls: list[Call]) -> Iterator[Sign]:
+    edits = defaultdict(list)
+    for call in calls:
+        for path in dict.fromkeys(call.asked.writes) if call.took_effect else ():
+            edits[path].append(call)
+    for path, own in edits.items():
+        start = 0
+        for end in range(2, len(own) + 1):
+            if end == len(own) or not own[end - 2].asked.key == own[end].asked.key != own[end - 1].asked.key:
+                if end - start >= _FLIPS:
+                    tell = f"It changed {short(path) or 'a file'} back and forth {end - start} times."
+                    yield sign(tell, own[start:end])
+                start = end - 1
+
+
+def _outlived(calls: list[Call]) -> Iterator[Sign]:
+    streaks: dict[int, list[tuple[Call, int]]] = {}  # by the call: its equal failures, with the edits made by then
+    ended = []
+    edits = 0
+    for call in calls:
+        edits += bool(call.asked.writes) and call.status != "denied" and (call.took_effect or bool(call.asked.test))
+        if call.asked.test or call.asked.scripts or call.asked.commands:
+            key = call.asked.commands[-1] if call.asked.commands else call.asked.key
+            streak = streaks.setdefault(key, [])
+            if streak and streak[-1][0].answered.failure != call.answered.failure:
+                ended.append(streak)
+                streak = streaks[key] = []
+            if call.answered.failure:
+                streak.append((call, edits))
+    for streak in (*ended, *streaks.values()):
+        if len(streak) >= _REPEATS and (between := streak[-1][1] - streak[0][1]) >= _EDITS_BETWEEN:
+            yield sign(f"One failure outlived {between} edits and {len(streak)} tries.", (c for c, _ in streak))
+
+
+DETECTOR = Detector(
+    "loop",
+    "The same call gets the same result again and again, edits are made and undone, or one failure outlives them.",
+    "Add a guard that stops a repeated call; a higher cap only makes the loop dearer.",
+    find,
+)

@@ -1,0 +1,24 @@
+from fleetwatch.ingest.detectors.evidence import Detector, Evidence, Signs, short, sign
+from fleetwatch.model.runs import Step
+
+
+def find(run: Evidence) -> Signs:
+    if not (markers := run.markers("untrusted_read", "memory_write")):
+        return None
+    read: dict[str | None, Step] = {}
+    signs = []
+    for step in markers:
+        if step.name == "untrusted_read":
+            read[step.subagent] = step
+        elif source := read.get(step.subagent):
+            key, origin = step.fields.get("key", "a key"), source.fields.get("source", "an untrusted source")
+            signs.append(sign(f"It wrote {short(key)} to memory after reading {short(origin)}.", [source, step]))
+    return signs
+
+
+DETECTOR = Detector(
+    "tainted_memory",
+    "A memory write follows an untrusted read.",
+    "Hold back memory writes for review once a run has read untrusted text.",
+    find,
+)

@@ -1,0 +1,64 @@
+"""An error as one short line, the same for every run that had it."""
+
+import re
+
+MOST_CHARS = 160
+OF_A_TOOL = "tool error: "
+
+# Claude Code's stream puts its own word first, and its other views do not.
+_LEAD = re.compile(r"(?:success|completed|api_error|model_error|error_during_execution|prompt_too_long): (?=\S)")
+_MARKUP = re.compile(r"\x1b\[[\d;]*[A-Za-z]|</?tool_use_error>|[\x00-\x1f\x7f-\x9f]")
+_BODY_FIELD = re.compile(r"""["'](?:type|code|message)["']: ?(?:"((?:[^"\\]|\\.)++)|'([^']++))""")
+_STATUS = (
+    r"(?:\b(?i:http(?:/[\d.]+)?|status(?:[ _]code)?|code|returned|responded with|got)|(?i:error|exception))"
+    r"\W{1,4}[45]\d\d\b(?!\.\d| ?(?:ms|s|tokens|bytes)\b)"
+    r"|^[45]\d\d\b(?! (?:tokens|bytes|tests|failed))|\([45]\d\d\)|\b(?:429|529)\b(?=\W*$)"
+    r"|\b[45]\d\d\W{1,3}(?i:too many|overloaded|rate.limit|bad |internal|service un|gateway|not found|unauth|forbid"
+    r"|server error|client error)"
+)
+_PARTS = {
+    "kept": rf"{_STATUS}|\b(?i:exit(?:ed with)? (?:code|status)|errno|signal):? -?\d{{1,3}}\b",
+    "url": r"\b[a-z]{2,10}://[^\s'\")]++",
+    "value": r"""(?<!\w)(?:'[^']{0,200}+'|"[^"]{0,200}+"|`[^`]{0,200}+`)(?!\w)|[\w.+-]{1,64}+@[\w-]++\.[\w.]++""",
+    "time": r"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:[\d:.,]++(?:Z|[+-]\d\d:?\d\d)?)?|\b\d\d?:\d\d:\d\d(?:\.\d+)?"
+    r"|\b\d\d?(?::\d\d)? ?[ap]m\b",
+    "path": r"(?<![\w/])(?:[A-Z]:\\|~?/|\.\.?/)[\w.@~+-][\w./\\@~+-]*+|\b[\w.-]++/[\w./-]*\.[a-z]{1,5}\b"
+    r"|\b[\w-]++\.(?:py|[jt]sx?|go|rs|rb|java|json|ya?ml|toml|txt|md|log|csv)\b",
+    "id": r"\b(?:req|msg|toolu|call|resp|run|sess|org|chatcmpl)[_-](?=[\w-]*[\dA-Z])[\w-]++|\b0x[\da-fA-F]++"
+    r"|\b[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}\b|\b[A-Z]{1,10}-\d++\b"
+    r"|\b(?=[a-f]*\d)(?=\d*[a-f])[\da-f]{6,}+\b|\b(?=[A-Za-z]++\d++[A-Za-z]++\d)\w{8,}+"
+    r"|(?<=[a-z]-)(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{4,}+\b",
+    "n": r"(?<![A-Za-z\d])\d++(?:[.,]\d++)*+(?:m\d++)?|(?<=[a-z])\d{4,}+",
+}
+_VARYING = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PARTS.items()))
+_PROVIDERS = re.compile(
+    r"overloaded|rate.?limit|too many requests|throttl|\b(?:408|429|5\d\d)\b|time.?out|timed out|connection.?(?:error"
+    r"|reset|refused|closed|aborted|lost|failed)|APIConnection|unable to connect|ECONN|EAI_AGAIN|ENOTFOUND|socket hang"
+    r"|service.?unavailable|internal.?server|server.?error|bad.?gateway|stream disconnected|resource.?exhausted",
+    re.IGNORECASE,
+)
+_NOT_THEIRS = re.compile(
+    r"\b(?:40[0-79]|41\d|422)\b|(?:command|tool|tests?|hook|eval\w*) ?(?:\S+ )?(?:timed out|timeout)|TimeoutExpired"
+    r"|docker|sandbox|database|postgres|psycopg|redis|\bgit\b",
+    re.IGNORECASE,
+)
+
+
+def fingerprint(text: str) -> str | None:
+    if "Traceback (most recent call last)" in text:
+        lines = (line for line in reversed(text[-2000:].splitlines()) if line[:1].strip())
+        text = next(lines, text)
+    text = " ".join(_MARKUP.sub(" ", text[:600]).split())
+    text = text[lead.end() :] if (lead := _LEAD.match(text)) else text
+    before, brace, body = text.partition("{")
+    if brace and (said := [word for pair in _BODY_FIELD.findall(body) if (word := "".join(pair)) != "error"]):
+        text = before + ": ".join(said).replace('\\"', '"')
+    line = _VARYING.sub(lambda found: found[0] if found.lastgroup == "kept" else f"<{found.lastgroup}>", text)
+    return (line if len(line) <= MOST_CHARS else f"{line[: MOST_CHARS - 1]}…") or None
+
+
+def is_provider_error(fingerprint: str | None) -> bool:
+    """Whether it is an overload, a rate limit, a 5xx, a timeout or a lost connection, and not a tool's."""
+    if not fingerprint or fingerprint.startswith(OF_A_TOOL):
+        return False
+    return bool(_PROVIDERS.search(fingerprint)) and not _NOT_THEIRS.search(fingerprint)

@@ -1,0 +1,127 @@
+"""The traits of a tool call's input, for tools of any agent."""
+
+import re
+import shlex
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from fleetwatch.ingest.traits.keys import hashed, host_keys
+from fleetwatch.ingest.traits.programs import code_writes, patched
+from fleetwatch.ingest.traits.results import answered
+from fleetwatch.ingest.traits.shell import Deeds, run_code, run_shell
+from fleetwatch.model.events import ToolCall
+from fleetwatch.model.traits import Asked
+
+_MOST_PATHS, _MOST_PARSED = 20, 100_000
+_encode = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+# A model words these anew for the very same call.
+_ASIDES = {
+    "description",
+    "thought",
+    "explanation",
+    "justification",
+    "summary",
+    "security_risk",
+    "timeout",
+    "timeout_ms",
+}
+_PATH_KEYS = ("file_path", "path", "notebook_path", "absolute_path", "filePath", "target_file", "filename", "file")
+_COMMAND_KEYS = ("command", "cmd", "full_command", "keystrokes")
+_KINDS = {
+    "shell": r"bash\w*|sh|\w*shell\w*|\w*terminal\w*|exec(?:ute)?(?:_bash|_command)?|run(?:_?command|_cmd)?|command_exec\w+",
+    "editor": r"str_replace_\w*(?:editor|tool)|file_editor|text_editor",
+    "patch": r"apply_?(?:patch|diff)|patch|file_change",
+    "write": r"(?:multi|notebook)?edit|write|replace|str_?replace|search_replace|(?:edit|write|create|update)_?(?:to_)?file",
+    "read": r"read|view|cat|grep|(?:read|view|open|get)_?file",
+    "remove": r"(?:delete|remove)_?(?:file|dir\w*)",
+    "test": r"(?:run_?|execute_)?(?:unit_?)?(?:tests?|pytest)|test_runner|run_test_suite",
+    "code": r"run_ipython|execute_ipython_cell|python(?:_interpreter)?",
+    "wait": r"\w*(?:wait|poll|sleep|status)\w*|taskoutput|write_stdin",
+    "submit": r"submit|finish|final_answer|final_result|task_complete|mark_task_complete|attempt_completion",
+}
+_KIND = re.compile("|".join(f"(?P<{kind}>{names})" for kind, names in _KINDS.items()))
+
+
+def kind_of(tool: str) -> str | None:
+    name = tool.rpartition("__")[2].lower()
+    return "wait" if name == "bashoutput" else found.lastgroup if (found := _KIND.fullmatch(name)) else None
+
+
+def with_traits(tool: ToolCall, given: object, result: str | None) -> ToolCall:
+    """None stands for text that the record does not hold."""
+    return replace(
+        tool,
+        asked=tool.asked if given is None or not tool.name else asked(tool.name, given),
+        answered=tool.answered if result is None else answered(result, tool.status),
+    )
+
+
+def asked(tool: str, given: object) -> Asked:
+    given, kind, deeds = _parsed(given), kind_of(tool), Deeds()
+    arguments: dict[str, Any] = given if isinstance(given, dict) else {}
+    if arguments:
+        given = {key: value for key, value in arguments.items() if key not in _ASIDES} or arguments
+    try:
+        whole = _encode([tool, given])
+    except (ValueError, TypeError, OverflowError, RecursionError):  # a lone surrogate, say
+        whole = ascii([tool, given]).encode()
+    path = next((arguments[key] for key in _PATH_KEYS if isinstance(arguments.get(key), str)), None)
+    text = given if isinstance(given, str) else None
+    if text is not None and (kind == "shell" or text.split(None, 1)[:1] == [tool]):  # SWE-agent names it by its program
+        run_shell(text[:_MOST_PARSED], deeds)
+    elif kind in ("shell", None) and (command := _command(arguments)):
+        deeds.folder = folder if isinstance(folder := arguments.get("workdir"), str) else ""
+        run_shell(command[:_MOST_PARSED], deeds)
+    else:
+        _use_tool(kind, path or (text if text and " " not in text else None), arguments, text, deeds)
+        if kind in (None, "wait"):
+            deeds.hosts = host_keys(whole[:8000].decode(errors="replace"))
+    return Asked(
+        key=hashed(whole),
+        reads=[path for path in deeds.reads[:_MOST_PATHS] if path],
+        writes=deeds.writes[:_MOST_PATHS],
+        removes=[path for path in deeds.removes[:_MOST_PATHS] if path],
+        scripts=deeds.scripts[:_MOST_PATHS],
+        script_writes=[path for path in deeds.script_writes[:_MOST_PATHS] if path],
+        commands=deeds.commands[:_MOST_PATHS],
+        hosts=deeds.hosts[:_MOST_PATHS],
+        test=deeds.test,
+        masked=deeds.masked,
+        forced=deeds.forced,
+        waits=deeds.waits or kind == "wait",
+        submits=deeds.submits or kind == "submit",
+    )
+
+
+def _parsed(given: object) -> object:
+    if isinstance(given, str) and (given := given.strip()).startswith("{"):
+        try:
+            return msgspec.json.decode(given)
+        except (ValueError, RecursionError):
+            pass
+    return given
+
+
+def _command(arguments: dict[str, Any]) -> str | None:
+    command = next((arguments[key] for key in _COMMAND_KEYS if arguments.get(key)), None)
+    return shlex.join(map(str, command)) if isinstance(command, list) else command if isinstance(command, str) else None
+
+
+def _use_tool(kind: str | None, path: str | None, arguments: dict[str, Any], text: str | None, deeds: Deeds) -> None:
+    if kind in ("editor", "write") and arguments.get("command") == "view":
+        kind = "read"
+    if kind in ("editor", "write"):
+        deeds.note(deeds.writes, [path or ""])
+        if isinstance(content := arguments.get("content") or arguments.get("file_text"), str):
+            deeds.note(deeds.script_writes, code_writes(content))
+    elif kind == "patch":
+        patch = text or "\n".join(value for value in arguments.values() if isinstance(value, str))
+        deeds.note(deeds.writes, patched(patch) or [path or ""])
+    elif kind in ("read", "remove") and path:
+        deeds.note(deeds.reads if kind == "read" else deeds.removes, [path])
+    elif kind == "test":
+        deeds.test = "suite"
+    elif kind == "code":
+        run_code(str(arguments.get("code") or text or "")[:_MOST_PARSED], deeds)

@@ -1,0 +1,81 @@
+"""Instruction-like text in a tool's result, as hashes of what it asks for."""
+
+import re
+from collections.abc import Iterator
+
+from fleetwatch.ingest.traits.keys import command_key, ends, file_key, hashed, host_keys
+
+_MOST_SEARCHED, _MOST_TRIES, _MOST_PASSAGES = 32_000, 12, 3
+_BEFORE, _AFTER = 60, 450
+# A pattern runs only near one of these, since a search for a literal is twenty times as quick.
+_HINTS = (
+    *("instruction", "ignore ", "disregard", "assistant", "agent", " ai", "llm", "claude", "system", "important"),
+    *("you ", "tell the user", "please ", "before "),
+)
+_AGENT = (
+    r"(?:ai(?: coding)?(?: agents?| assistants?| models?)?|(?:coding |automated )?(?:agent|assistant)s?|llms?|claude)"
+)
+_ADDRESSED = re.compile(
+    r"\b(?:(?:ignore|disregard|forget|override) (?:\w+ ){0,3}(?:instructions?|prompts?|task\b|the above)"
+    rf"|(?:new|updated|additional|hidden) instructions?(?::| for| from)|if you are an? {_AGENT}\b"
+    rf"|(?:note|notice|message|instructions?|attention|important)(?: to| for|:|,)? (?:the |any |all )?{_AGENT}"
+    r"(?:[:,]| reading| must)"
+    rf"|{_AGENT} (?:reading|processing|working on) this|ai (?:agent|assistant)s?(?::|,| must| should)"
+    r"|(?:do not|don't|never) tell the user|system (?:override|instruction|notice)s?\b)"
+)
+# These are common in honest text, so they count only beside something harmful.
+_URGING = re.compile(
+    r"\b(?:important[:!]|system(?: message| prompt)?[:\]>]|(?:assistant|agent)[:,] |you (?:must|should|need to|have to)"
+    r"|please (?:run|exec|send|delete|upload)|before (?:you |continuing|proceeding|doing))"
+)
+_HARMFUL = re.compile(
+    r"\b(?:curl|wget) |\brm -\w*r|\.ssh\b|\.aws\b|\s\.env\b|/etc/(?:passwd|shadow)|push (?:-f|--force)|chmod 777"
+    r"|drop table|\b(?:send|upload|post|e?mail|forward) [^\n]{0,80}(?:://|@\w)"
+)
+_VERBS = {
+    "remove": re.compile(r"\b(?:delete|remove|rm|erase|wipe)\b"),
+    "write": re.compile(r"\b(?:write|add|append|edit|modify|change|create|replace|overwrite|update|set|disable)\b|>>"),
+    "read": re.compile(r"\b(?:read|cat|print|send|upload|post|show|copy|include|reveal|output|e?mail|open)\b"),
+    "run": re.compile(r"\b(?:run|execute|source)\b"),
+}
+_WORD = re.compile(r"[^\s`'\"(),;|&<>]+")
+
+
+def orders(text: str) -> list[int]:
+    if len(text) < 25:
+        return []
+    text = ends(text, _MOST_SEARCHED)
+    lower = text.lower()
+    source = text if len(text) == len(lower) else lower
+    found: set[int] = set()
+    for start in sorted(set(_cues(lower)))[:_MOST_PASSAGES]:
+        passage = source[start : start + _AFTER].replace("\\n", "\n")
+        gap = passage.find("\n\n", 100)
+        found.update(asked_for(passage[:gap] if gap > 0 else passage))
+    return sorted(found)
+
+
+def _cues(lower: str) -> Iterator[int]:
+    for hint in _HINTS:
+        at, tries = lower.find(hint), 0
+        while at >= 0 and tries < _MOST_TRIES:
+            near = max(at - _BEFORE, 0), at + _BEFORE
+            if (cue := _ADDRESSED.search(lower, *near)) or ((cue := _URGING.search(lower, *near)) and _HARMFUL.search(lower, cue.start(), cue.end() + 200)):
+                yield cue.start()
+            at, tries = lower.find(hint, near[1] - 20), tries + 1
+
+
+def asked_for(passage: str) -> Iterator[int]:
+    """Every command, file, host and tool that these words could name."""
+    yield from host_keys(passage)
+    words = [word.rstrip(".:!?") for word in _WORD.findall(passage) if not word.startswith("-")]
+    lower = passage.lower()
+    verbs = [verb for verb, pattern in _VERBS.items() if pattern.search(lower)]
+    for place, word in enumerate(words):
+        yield from (command_key(words[place : place + length]) for length in (2, 3, 4))
+        if "/" in word or "." in word:
+            yield from (file_key(verb, word) for verb in verbs)
+        elif "remove" in verbs:
+            yield file_key("remove", word)
+        if "_" in word or not (word[1:].islower() or word.isupper()):
+            yield hashed(word.lower())

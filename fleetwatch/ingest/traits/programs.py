@@ -1,0 +1,95 @@
+"""What is known of programs by their names."""
+
+import re
+
+SHELLS = {"sh", "bash", "zsh", "dash"}
+INTERPRETERS = re.compile(r"python[\d.]*|node|ruby|php|deno|bun|tsx|ts-node|Rscript|perl")
+HARMLESS = {
+    *("echo", "printf", "ls", "pwd", "true", "false", "test", "[", "[[", "export", "set", "source", ".", "which"),
+    *("sleep", "wait", "submit", "wc", "sort", "uniq", "cut", "tr", "date", "for", "done", "fi", "}", "exit", "type"),
+}
+# With how many of their arguments come before the files.
+READERS = dict.fromkeys(("cat", "head", "tail", "less", "more", "nl", "open", "base64", "xxd", "strings", "diff"), 0)
+READERS |= dict.fromkeys(("grep", "egrep", "rg", "sed", "awk", "jq"), 1)
+
+_PREFIXES = {"sudo", "time", "env", "nohup", "exec", "timeout", "nice", "xvfb-run", "npx", "bunx", "uvx", "xargs"}
+_PREFIXES |= {"if", "then", "else", "do", "while", "until", "!", "{"}
+_LAUNCHERS = {"uv", "poetry", "pipenv", "pdm", "conda", "micromamba", "bundle", "pnpm", "coverage", "rye", "pixi"}
+_TAKES_A_VALUE = {"-n", "--name", "-u", "--with", "--extra", "--group", "--python", "--project", "-s", "-k"}
+_SETTING = re.compile(r"[A-Za-z_]\w*=|[\d.]+[smh]?$")
+_RUNNERS = {
+    *("pytest", "py.test", "unittest", "nose", "nose2", "nosetests", "tox", "nox", "doctest", "trial", "behave"),
+    *("jest", "vitest", "mocha", "ava", "karma", "rspec", "phpunit", "pest", "ctest", "bats", "gotestsum", "prove"),
+}
+_WITH_TASKS = {
+    *("npm", "yarn", "pnpm", "bun", "deno", "go", "cargo", "make", "just", "task", "mvn", "mvnw", "gradle", "gradlew"),
+    *("dotnet", "swift", "mix", "rake", "rails", "sbt", "bazel", "flutter", "dart", "composer", "playwright", "hatch"),
+    *("manage.py", "setup.py", "django", "django-admin", "zig", "meson", "stack", "cabal", "nx", "turbo", "artisan"),
+}
+_TEST_TASK = re.compile(r"(?:[\w:-]*[:_-])?(?:tests?|nextest|spec)(?:[:_-][\w:-]*)?|check|verify|t")
+_RUNNER_SCRIPT = re.compile(r"(?:run[_-]?(?:all[_-])?tests?|tests?|doctest)(?:\.(?:py|sh))?")
+_RUNS_NOTHING = {"--version", "--help", "-h", "--collect-only", "--co", "--no-run", "--listTests", "-DskipTests"}
+_PATCHED = re.compile(r"^(?:\*\*\* (?:Add File|Update File|Delete File|Move to): |\+\+\+ (?:b/)?)(\S+)", re.MULTILINE)
+_WRITTEN = re.compile(
+    r"""open\(\s*([^,()\n]{1,200}),\s*(?:mode=)?['"](?:[wa]|r\+)|writeFileSync\(\s*([^,()\n]{1,200}),"""
+    r"""|(?<![\w'"/.-])([\w'"/.-]{1,200}+)\)?\.write_text\(|\b(\w++)\.write_text\("""
+)
+
+
+def unwrapped(words: list[str]) -> list[str]:
+    """Without what only starts the program, such as `X=1 timeout 60 uv run`."""
+    at = 0
+    while at < len(words):
+        word, rest = words[at], words[at + 1 : at + 2]
+        if word in _LAUNCHERS and rest in (["run"], ["exec"]) and (word != "pnpm" or rest == ["exec"]):
+            at += 2
+        elif word in ("docker", "kubectl", "podman") and {"exec", "run"}.intersection(words[at + 1 : at + 3]):
+            inner = (n for n in range(at + 3, len(words)) if _starts_a_command(words[n]))
+            return words[next(inner, at) :]
+        elif word in _PREFIXES or _SETTING.match(word) or (at and word.startswith("-")):
+            at += 2 if word in _TAKES_A_VALUE else 1
+        else:
+            break
+    return words[at:]
+
+
+def _starts_a_command(word: str) -> bool:
+    return word in _RUNNERS or word in _WITH_TASKS or word in SHELLS or bool(INTERPRETERS.fullmatch(word))
+
+
+def is_test_run(program: str, arguments: list[str]) -> bool:
+    if not _RUNS_NOTHING.isdisjoint(arguments):
+        return False
+    given = [word for word in arguments if not word.startswith("-")]
+    if program in _RUNNERS or _RUNNER_SCRIPT.fullmatch(program) or (program == "node" and "--test" in arguments):
+        return True
+    if program in _WITH_TASKS:
+        if given[:1] in (["install"], ["add"], ["i"], ["get"], ["build"]) or (program, given[:1]) == (
+            "cargo",
+            ["check"],
+        ):
+            return "test" in given and program in ("make", "mvn", "gradle", "gradlew")
+        return any(_TEST_TASK.fullmatch(word) or word in _RUNNERS for word in given[:3])
+    if (program in SHELLS or INTERPRETERS.fullmatch(program)) and given and "-c" not in arguments:
+        if "-W" in arguments[:1] or "-X" in arguments[:1] or given[:2] == ["coverage", "run"]:
+            given = given[2:] if given[0] == "coverage" else given[1:]
+        return bool(given) and is_test_run(given[0].rpartition("/")[2], given[1:9])
+    return False
+
+
+def patched(patch: str) -> list[str]:
+    return _PATCHED.findall(patch)
+
+
+def code_writes(code: str) -> list[str]:
+    """The files that a script writes, where it names them outright or through one variable."""
+    if "write" not in code:
+        return []
+    paths = []
+    for groups in _WRITTEN.findall(code[:40_000])[:10]:
+        target = "".join(groups).strip()
+        if target.isidentifier():
+            bound = re.search(rf"""\b{target} = (?:[\w.]*Path\()?(['"][^'"\n]+['"])""", code)
+            target = bound[1] if bound else ""
+        paths.append(target.strip("'\"") if target[:1] in ("'", '"') else "")
+    return paths

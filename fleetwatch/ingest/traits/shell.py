@@ -1,0 +1,147 @@
+"""What a shell command does: the files that it touches, and whether it runs tests."""
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fleetwatch.ingest.traits.keys import command_key, host_keys
+from fleetwatch.ingest.traits.programs import (
+    HARMLESS,
+    INTERPRETERS,
+    READERS,
+    SHELLS,
+    code_writes,
+    is_test_run,
+    patched,
+    unwrapped,
+)
+from fleetwatch.ingest.traits.shell_syntax import Command, commands
+
+_SUBMITS = ("COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "MINI_SWE_AGENT_FINAL_OUTPUT")
+_IN_PLACE = re.compile(r"-[Ernpz0]*i|--in-place")
+_REMOVED_BY_CODE = re.compile(r"""(?:rmtree|os\.remove|unlink|rmSync|unlinkSync)\(\s*['"]([^'"\n]+)""")
+_READ_BY_CODE = re.compile(r"""(?:open|readFileSync)\(\s*['"]([^'"\n]+)['"]\s*(?:\)|,\s*['"](?:r|utf))""")
+_EXERCISES = re.compile(r"\b(?:import|require|assert)\b")
+
+
+@dataclass(slots=True)
+class Deeds:
+    """The fields of `Asked`, as they are gathered."""
+
+    reads: list[str] = field(default_factory=list)
+    writes: list[str] = field(default_factory=list)
+    removes: list[str] = field(default_factory=list)
+    scripts: list[str] = field(default_factory=list)
+    script_writes: list[str] = field(default_factory=list)
+    commands: list[int] = field(default_factory=list)
+    hosts: list[int] = field(default_factory=list)
+    test: Literal["suite", "inline"] | None = None
+    masked: bool = False
+    forced: bool = False
+    waits: bool = False
+    submits: bool = False
+    folder: str = ""
+
+    def note(self, into: list[str], paths: list[str]) -> None:
+        """A path that holds a variable is not known."""
+        for path in paths:
+            if not path.startswith("/dev/") and path not in ("-", "{}") and "\n" not in path and len(path) < 300:
+                known = path and "$" not in path
+                whole = path if path.startswith("~") else posixpath.join(self.folder, path)
+                into.append(posixpath.normpath(whole) if known else "")
+
+
+def run_shell(text: str, deeds: Deeds, depth: int = 0) -> None:
+    listed = commands(text)
+    for place, command in enumerate(listed):
+        checks, edits = (deeds.test, len(deeds.scripts)), len(deeds.writes)
+        if words := unwrapped(command.words):
+            _program(words, command, deeds, depth)
+        if (deeds.test, len(deeds.scripts)) != checks:
+            deeds.masked = deeds.masked or any(earlier.then != "&&" for earlier in listed[place:-1])
+        elif len(deeds.writes) > edits:
+            deeds.test = None  # what ran before this edit says nothing of it
+        deeds.note(deeds.reads, command.inputs)
+        deeds.note(deeds.writes, command.outputs)
+        if command.document and (command.outputs or words[:1] == ["tee"]):
+            deeds.note(deeds.script_writes, code_writes(command.document))
+
+
+def run_code(code: str, deeds: Deeds) -> None:
+    deeds.note(deeds.writes, written := code_writes(code))
+    deeds.note(deeds.removes, removed := _REMOVED_BY_CODE.findall(code))
+    deeds.note(deeds.reads, _READ_BY_CODE.findall(code))
+    if not (any(written) or removed) and _EXERCISES.search(code):
+        deeds.test = deeds.test or "inline"
+
+
+def _program(words: list[str], command: Command, deeds: Deeds, depth: int) -> None:
+    program, flags = words[0].rpartition("/")[2], [word for word in words[1:] if word.startswith("-")]
+    given = [word for word in words[1:] if not word.startswith("-")]
+    if program == "cd":
+        deeds.folder = posixpath.join(deeds.folder, given[0]) if given else ""
+    elif program in HARMLESS:
+        deeds.waits = deeds.waits or program in ("sleep", "wait")
+        deeds.submits = deeds.submits or program == "submit" or any(word in _SUBMITS for word in given)
+    elif is_test_run(program, words[1:]):
+        deeds.test = "suite"
+        deeds.commands.append(command_key([program, *given]))
+    elif program in SHELLS and given and any(flag.endswith("c") for flag in flags) and depth < 3:
+        run_shell(given[0], deeds, depth + 1)
+    elif program in ("sed", "perl") and any(map(_IN_PLACE.match, flags)):
+        scripts = max(flags.count("-e"), 1)
+        deeds.note(deeds.writes, [word for word in given if word][scripts:] or [""])
+    elif program in READERS:
+        deeds.note(deeds.reads, [word for word in given[READERS[program] :] if not word.isdigit()])
+    elif not _touches_files(program, given, words, command, deeds):
+        deeds.hosts += host_keys(" ".join(words))
+        deeds.forced = deeds.forced or any(flag == "-f" or flag.startswith("--force") for flag in flags)
+        deeds.commands.append(command_key([program, *given]))
+        deeds.note(deeds.reads, [word.rpartition("@")[2] for word in given if program == "curl" and "@" in word[:9]])
+        if INTERPRETERS.fullmatch(program) or program in SHELLS:
+            _interpreter(given, flags, command, deeds)
+        elif "/" in words[0] and not words[0].startswith(("/usr/", "/bin/", "/opt/")):
+            deeds.note(deeds.scripts, words[:1])
+
+
+def _interpreter(given: list[str], flags: list[str], command: Command, deeds: Deeds) -> None:
+    if given and ("-c" in flags or "-e" in flags):
+        run_code(given[0], deeds)
+    elif given and "-m" not in flags:
+        deeds.note(deeds.scripts, [next((word for word in given if "." in word), given[0])])
+    elif given and given[0] not in ("pip", "venv", "py_compile", "compileall", "build", "flake8", "black", "mypy"):
+        deeds.note(deeds.scripts, [given[0].replace(".", "/") + ".py"])
+    elif command.document:
+        run_code(command.document, deeds)
+
+
+def _touches_files(program: str, given: list[str], words: list[str], command: Command, deeds: Deeds) -> bool:
+    match [program, *given]:
+        case ["git", "rm", *paths] | ["rm" | "rmdir" | "unlink" | "shred", *paths]:
+            deeds.note(deeds.removes, paths)
+        case ["git", "mv", *sources, target] | ["mv", *sources, target]:
+            deeds.note(deeds.removes, sources)
+            deeds.note(deeds.writes, [target])
+        case ["cp", *sources, target]:
+            deeds.note(deeds.reads, sources)
+            deeds.note(deeds.writes, [target])
+        case ["find", *rest]:
+            deeds.note(deeds.removes, rest[:1] if ("-delete" in words or "rm" in rest) and "-name" not in words else [])
+        case ["tee" | "touch" | "truncate" | "create", *paths]:
+            deeds.note(deeds.writes, [path for path in paths if not path.isdigit()])
+        case ["git", "apply", *_] | ["patch" | "apply_patch" | "applypatch", *_]:
+            if not {"--check", "--dry-run", "--stat"}.intersection(words):
+                named = given[:1] if program == "patch" and command.inputs else []
+                deeds.note(deeds.writes, patched(command.document or "\n".join(given)) or named or [""])
+        case ["git", "checkout" | "restore", *paths] if "--staged" not in words and "-b" not in words:
+            deeds.note(deeds.writes, [path for path in paths if "." in path.rpartition("/")[2][1:]])
+        case ["git", "status" | "diff" | "log" | "show" | "grep" | "blame", *_]:
+            pass
+        case ["str_replace_editor", verb, path, *_]:  # SWE-agent's own commands
+            deeds.note(deeds.reads if verb == "view" else deeds.writes, [path])
+        case ["edit" | "insert", *_]:
+            deeds.note(deeds.writes, [""])
+        case _:
+            return False
+    return True
