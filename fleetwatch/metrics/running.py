@@ -1,19 +1,25 @@
 """Unfinished runs: how fast they spend, how near their limits they are, and what they keep calling."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from msgspec import Struct
 
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.runs import CostSource, ShownStep
+from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.database import Database
 
 Order = Literal["rate", "budget", "silence"]
 
 _ORDERS: dict[Order, str] = {"rate": "usd_per_minute", "budget": "budget_used", "silence": "silent_s"}
 RECENT_CALLS, REPEATS = 20, 3
+_CLOCK_SKEW = timedelta(hours=6)
+# The bound on time lets the engine skip all but the newest steps.
+_STEPS = """(
+    select * from step_rows where ("at" >= $earliest or "at" is null) and run_id in (select unnest($ids::varchar[]))
+)"""
 
 
 class Repeat(Struct, kw_only=True):
@@ -112,14 +118,19 @@ def runs(db: Database, selection: Selection, order: Order, limit: int | None, of
     return db.structs(RunningRun, sql, selection.params | {"now": selection.now})
 
 
-def repeats(db: Database, run_ids: Sequence[str]) -> list[tuple[str, Repeat]]:
+def _naming(runs: Sequence[RunningRun]) -> dict[str, object]:
+    earliest = min(run.started_at - _CLOCK_SKEW if run.started_at else EARLIEST for run in runs)
+    return {"ids": [run.run_id for run in runs], "earliest": earliest}
+
+
+def repeats(db: Database, runs: Sequence[RunningRun]) -> list[tuple[str, Repeat]]:
     """For each run, the call that one agent made most among the latest ones, if it made it often enough."""
     sql = f"""
         with calls as (
             select run_id, subagent, call_key, result_key, name, status, seq,
                 row_number() over (partition by run_id order by seq desc) <= {RECENT_CALLS} as recent,
                 arg_max(result_key, seq) over (partition by run_id, subagent, call_key) as latest_result
-            from step_rows where type = 'tool_call' and run_id in (select unnest($ids::varchar[]))
+            from {_STEPS} where type = 'tool_call'
         )
         select run_id, max(name), count(*), count(result_key), count(case when result_key = latest_result then 1 end),
             arg_max(status, case when result_key is not null then seq end), max(seq)
@@ -141,12 +152,11 @@ def repeats(db: Database, run_ids: Sequence[str]) -> list[tuple[str, Repeat]]:
                 step=step,
             ),
         )
-        for run_id, tool, count, results, same, status, step in db.rows(sql, {"ids": list(run_ids)})
+        for run_id, tool, count, results, same, status, step in db.rows(sql, _naming(runs))
     ]
 
 
-def steps_at(db: Database, steps: Sequence[tuple[str, int]]) -> list[ShownStep]:
-    sql = """select * replace (event_ids::varchar[] as event_ids) from step_rows
-        where run_id in (select unnest($ids::varchar[]))
-            and (run_id, seq) in (select unnest($ids::varchar[]), unnest($seqs::integer[]))"""
-    return db.structs(ShownStep, sql, {"ids": [run_id for run_id, _ in steps], "seqs": [seq for _, seq in steps]})
+def repeated_steps(db: Database, runs: Sequence[RunningRun]) -> list[ShownStep]:
+    sql = f"""select * replace (event_ids::varchar[] as event_ids) from {_STEPS}
+        where (run_id, seq) in (select unnest($ids::varchar[]), unnest($seqs::integer[]))"""
+    return db.structs(ShownStep, sql, _naming(runs) | {"seqs": [run.repeating and run.repeating.step for run in runs]})

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.ingest.detectors import DETECTORS
+from fleetwatch.ingest.detectors import DETECTORS, switched_on
 from fleetwatch.metrics import failures as failing
 from fleetwatch.metrics import listings
 from fleetwatch.metrics import requeue as requeueing
 from fleetwatch.metrics import running as unfinished
 from fleetwatch.metrics.failures import FAILED, SETS, FailureGroup, Totals
 from fleetwatch.metrics.requeue import Fate, HitTicket
-from fleetwatch.metrics.running import Burn, Repeat, RunningRun
+from fleetwatch.metrics.running import Burn, RunningRun
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
@@ -81,7 +81,9 @@ def class_names() -> list[str]:
 def select(service: Service, view: View) -> Selection:
     """A view's runs, where `lacks` may also name a class, and `gap` a set that the Failures page counts."""
     finding = view.filters.finding
-    if finding and finding not in DETECTORS:
+    # A harness may state classes of its own.
+    is_unknown = finding and finding not in DETECTORS
+    if finding and is_unknown and not failing.first_start(service.store.db, service.select(Filters(finding=finding))):
         hint = suggestion(finding, class_names()) or f"; the classes are {', '.join(DETECTORS)}"
         raise UsageError(f"unknown failure class `{finding}`{hint}")
     lacks, gaps = (tuple(key for key in view.lacks if key not in DETECTORS), tuple(set(view.gaps) - set(SETS)))
@@ -117,19 +119,15 @@ def failures(service: Service, request: Listing) -> Failures:
         has_past = failing.first_start(db, history) != failing.first_start(db, selection)
     for group in (*seen, *errors, *stops):
         group.new = group.new and has_past and bool(filters.since or filters.alert or filters.deploy)
-    off = [name for name in DETECTORS if not _is_on(service, name) and name not in {group.name for group in seen}]
-    unseen = (name for name in DETECTORS if name not in {*off, *(group.name for group in seen)})
-    classes = [*seen, *(FailureGroup(kind="class", name=name) for name in unseen)]
+    on = {detector.name for detector in switched_on(service.settings.detectors)}
+    unseen = [name for name in DETECTORS if name not in {group.name for group in seen}]
+    classes = [*seen, *(FailureGroup(kind="class", name=name) for name in unseen if name in on)]
     for group in classes:
         group.cannot_tell = untold.get(group.name, 0)
         group.runs = None if 0 < totals.runs == group.cannot_tell and not group.runs else group.runs
         if detector := DETECTORS.get(group.name):
             group.meaning, group.fix = detector.meaning, detector.fix
-    return Failures(totals, classes, errors, page, stops, off)
-
-
-def _is_on(service: Service, name: str) -> bool:
-    return service.settings.detectors.get(name, True)
+    return Failures(totals, classes, errors, page, stops, [name for name in unseen if name not in on])
 
 
 @operation
@@ -156,20 +154,19 @@ def running(service: Service, request: RunningRequest) -> Running:
         burn = unfinished.burn(db, selection)
         page = request.part(burn.runs)
         found = unfinished.runs(db, selection, request.order, request.limit, page.first - 1)
-        repeats = _repeats(service, [run.run_id for run in found]) if found else {}
-    for run in found:
-        run.repeating = repeats.get(run.run_id)
+        if found:
+            _add_repeats(service, found)
     return Running(burn, found, page)
 
 
-def _repeats(service: Service, run_ids: list[str]) -> dict[str, Repeat]:
-    if repeats := dict(unfinished.repeats(service.store.db, run_ids)):
-        steps = unfinished.steps_at(service.store.db, [(run_id, repeat.step) for run_id, repeat in repeats.items()])
-        events = service.store.events.by_id([*{event for step in steps for event in step.event_ids}])
-        showing.add_texts(steps, events, _INPUT_CHARS)
-        for step in steps:
-            repeats[step.run_id].input = step.input and _gist(step.input)[:_CALL_CHARS]
-    return repeats
+def _add_repeats(service: Service, runs: list[RunningRun]) -> None:
+    repeats = dict(unfinished.repeats(service.store.db, runs))
+    for run in runs:
+        run.repeating = repeats.get(run.run_id)
+    steps = unfinished.repeated_steps(service.store.db, runs) if repeats else []
+    showing.read_texts(service, steps, _INPUT_CHARS)
+    for step in steps:
+        repeats[step.run_id].input = step.input and _gist(step.input)[:_CALL_CHARS]
 
 
 def _gist(given: str) -> str:

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+
+def test_a_failure_opens_onto_its_runs_and_ends_in_a_csv(page, visit):
+    visit("/failures")
+    expect(page.locator("table.errors")).to_contain_text("planted")
+    visit("/failures?agent=coder")
+    expect(page.locator(".tile .value").first).to_have_text("10")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download tickets to requeue").click()
+    rows = Path(download.value.path()).read_text().splitlines()
+    assert [row.split(",")[0] for row in rows] == ["ticket_id", *(f"T-{i}" for i in range(50, 60))]
+    page.locator("table.failures td.cause a").first.click()
+    expect(page.locator("table.runs tbody tr")).to_have_count(10)
+    visit("/running?agent=coder")
+    expect(page.get_by_text("No run is in flight")).to_be_visible()
+
+
+def test_a_run_is_marked_with_a_note_that_stays_text(page, visit, hostile):
+    visit("/review?agent=coder&by=capped")
+    rows = page.locator("table.review tbody tr")
+    expect(rows).to_have_count(10)
+    rows.first.get_by_role("link", name="Mark…").click()
+    page.get_by_label("Note", exact=True).fill(hostile)
+    page.get_by_role("button", name="Problem").click()
+    expect(page.locator(".remark .note")).to_have_text(hostile)
+    expect(rows).to_have_count(9)
+    expect(page.get_by_label("Note", exact=True)).to_have_value("")
