@@ -5,17 +5,16 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, HERE, LOOK, Csv, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, GATE, HERE, LOOK, Csv, Json, Where, Which, app
 from fleetwatch.cli.output import note, one_line, print_csv, print_json, print_table, say
+from fleetwatch.cli.status_screen import in_full, linked_at, screen, server_of
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.listings import Order
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.runs import Run, Ticket
-from fleetwatch.operations import reading
+from fleetwatch.operations import explaining, reading
 
-_LISTED = 3  # holds or alerts, so that `status` fits one screen
-_LINE_CHARS = 230
 _CERTAINTY = ("n", "low", "high")
 
 
@@ -33,70 +32,29 @@ def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> b
 
 @app.command(group=LOOK)
 def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
-    """Say whether the fleet is healthy: the gate, alerts and headline figures."""
-    found = where.call(reading.status, which.filters)
-    figures = found.metrics
+    """Say whether the fleet is healthy: the gate, the most pressing alert and headline figures."""
+    with where.opened() as access:
+        found = access.call(reading.status, which.filters)
+    if found.explained:
+        found.explained.address = linked_at(found.explained.address, access)
     if json:
-        fields = {key: getattr(found, key) for key in ("gate", "alerts", "last_event_at", "warnings", "outcomes")}
-        return print_json({**fields, "metrics": figures.flat()})
-
-    def value(key: str) -> str:
-        return display.figure(figures.measures[key].value, METRICS[key].unit)
-
-    fresh = f"newest data {display.age(found.last_event_at, found.now)}" if found.last_event_at else "no data yet"
-    say(f"{'OPEN' if found.gate.open else 'PAUSED'} · {fresh}")
-    alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts]
-    stale = found.outcomes.warning  # said beside the figure that it spoils
-    notes = [warning for warning in found.warnings if warning != stale]
-    for kind, lines in (("Hold", found.gate.reasons), ("Alert", alerts), ("Note", notes)):
-        shown = lines if len(lines) <= _LISTED else [*lines[: _LISTED - 1], f"and {len(lines) - _LISTED + 1} more"]
-        for line in shown:
-            say(f"{kind}: {_abridged(one_line(line, len(line)))}")
-    if not figures.stop_reasons and found.last_event_at:
-        return say("No run matches these filters.")
-    if not figures.stop_reasons:
-        return say("No runs. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`.")
-    stops = ", ".join(f"{count:,} {reason}" for reason, count in figures.stop_reasons.items())
-    rates = (
-        "success_rate",
-        "max_turns_share",
-        "error_rate",
-        "budget_breach_rate",
-        "denial_rate",
-        "cache_hit_rate",
-    )
-    rows = [
-        ("Runs", f"{value('runs')}: {stops}"),
-        *((METRICS[key].title, f"{value(key)} {_certainty(figures, key)}") for key in rates),
-        ("Turns per run", f"p50 {value('turns_p50')}, p90 {value('turns_p90')}"),
-        ("Cost per run", f"p50 {value('cost_p50')}, p90 {value('cost_p90')}"),
-        (
-            "Spend",
-            f"{value('cost_usd')}: {value('pending_cost_usd')} pending, {value('unattributed_cost_usd')} unattributed",
-        ),
-        (
-            "Cost per shipped ticket",
-            f"{value('cost_per_shipped_ticket')} ({value('shipped_tickets')} shipped, {value('open_tickets')} open)",
-        ),
-    ]
-    say()
-    for title, text in rows:
-        say(f"{title:<25}{text}")
-    if stale:
-        say(f"Note: {stale} See `fleetwatch doctor`.")
-    return None
+        keys = ("gate", "alerts", "last_event_at", "warnings", "outcomes", "explained")
+        return print_json({**{key: getattr(found, key) for key in keys}, "metrics": found.metrics.flat()})
+    return say("\n".join(screen(found)))
 
 
-def _abridged(line: str) -> str:
-    """Cut in the middle, since a hold's line ends with who placed it, and when."""
-    half = _LINE_CHARS // 2
-    return line if len(line) <= _LINE_CHARS else f"{line[:half]}…{line[-half:]}"
+@app.command(group=GATE)
+def explain(alert: str, /, *, json: Json = False, where: Where = HERE) -> None:
+    """Explain an alert: since when, what it cost, what its bad runs have in common, and which to read.
 
-
-def _certainty(figures: Figures, key: str) -> str:
-    measure = figures.measures[key]
-    bounds = display.interval(measure.low, measure.high, METRICS[key].unit)
-    return f"(n={measure.n:,}{'; ' + bounds if bounds else ''})"
+    Parameters
+    ----------
+    alert
+        Its id, the start of that, or its rule's name.
+    """
+    with where.opened() as access:
+        found = access.call(explaining.explain, explaining.ExplainRequest(alert, server_of(access)))
+    return print_json(found) if json else say("\n".join(in_full(found)))
 
 
 @app.command(group=LOOK)

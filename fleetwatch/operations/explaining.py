@@ -1,11 +1,192 @@
-"""One alert, explained."""
+"""One alert, explained: the same facts for its page, `status`, `explain` and notifications."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.briefs import Brief
-from fleetwatch.operations.service import Service
+from fleetwatch.model.briefs import Brief, Link
+from fleetwatch.model.control import inside, overlap
+from fleetwatch.model.errors import Failure, NotFound
+from fleetwatch.operations import gating, incidents
+from fleetwatch.operations import incident_words as words
+from fleetwatch.operations.incident_words import FactorRow
+from fleetwatch.operations.incidents import Incident
+from fleetwatch.operations.phrases import Line, Phrase, address, flat, line, listed, page, plain, quoted
+from fleetwatch.operations.service import Service, operation
+
+Intake = Literal["paused", "partly_paused", "open"]
+
+_SHORTEST_PREFIX = 4
+
+
+class ExplainRequest(Struct, frozen=True):
+    alert: str  # its id, the start of that, or its rule's name for the latest
+    server: str | None = None  # the address for links, where the settings have no `public_url`
+
+
+class Example(Struct):
+    run_id: str
+    page: str
+    summary: Line
+    findings: list[Line]
+
+
+class Explanation(Struct, kw_only=True):
+    alert: Alert
+    title: str
+    message: str
+    facts: dict[str, Line]  # by their titles, in reading order
+    intake: Intake
+    lost_usd: float | None
+    factors: list[FactorRow]
+    examples: list[Example]
+    advice: str
+    address: str  # what the links are relative to
+    page: str
+    window: str
+    incident: Incident
+
+
+@operation
+def explain(service: Service, request: ExplainRequest) -> Explanation:
+    return explained(service, named(service, request.alert), request.server)
+
+
+def named(service: Service, name: str) -> Alert:
+    if alert := service.store.alerts.named(name := name.strip()):
+        return alert
+    history = service.store.alerts.history()
+    if of_rule := [alert for alert in history if alert.rule == name]:
+        found = [alert for alert in of_rule if not alert.resolved_at] or of_rule[-1:]
+    else:
+        found = [alert for alert in history if len(name) >= _SHORTEST_PREFIX and alert.id.startswith(name)]
+    if len(found) > 1:
+        some = ", ".join(f"{alert.id} ({display.scope(alert.group)})" for alert in found[:5])
+        raise NotFound(f"{name} names several alerts: {some}")
+    if not found:
+        raise NotFound(f"no alert has the id {name}; `status` lists those that fire")
+    return found[0]
+
+
+def explained(service: Service, alert: Alert, server: str | None = None) -> Explanation:
+    incident = incidents.of_alert(service, alert)
+    excess, now = incident.excess, service.clock()
+    intake, gate = _intake(service, alert)
+    counted = words.count(incident, excess) if excess else []
+    facts = {
+        "Window": [] if plain(counted) in alert.message else counted,
+        "Error": line(quoted(alert.fingerprint, most=200))
+        if alert.fingerprint and alert.fingerprint not in alert.message
+        else [],
+        "Since": _since(incident, alert, now),
+        "Last deploy": words.deployed(incident) if excess or incident.examples else [],
+        "Lost": words.lost(incident, excess) if excess else [],
+        "Intake": gate,
+        "Harness": _harness(service, alert) if intake != "open" else [],
+        "Cause": words.cause(incident, excess) if excess else [],
+        "Findings": words.classes(incident, excess) if excess else [],
+    }
+    examples = [
+        Example(
+            run.run_id,
+            page("session", id=run.run_id),
+            line(words.ended(run), None if excess else f", last heard {display.age(run.last_event_at, now)}"),
+            [words.finding(found) for found in incident.findings if found.run_id == run.run_id],
+        )
+        for run in incident.examples
+    ]
+    return Explanation(
+        alert=alert,
+        title=title(alert),
+        message=flat(alert.message, 500),
+        facts={name: fact for name, fact in facts.items() if fact},
+        intake=intake,
+        lost_usd=words.lost_usd(excess) if excess else None,
+        factors=words.factor_rows(incident, excess) if excess else [],
+        examples=examples,
+        advice=_advice(incident, alert),
+        address=address(service.settings, server),
+        page=page("alert", id=alert.id),
+        window=words.runs_page(incident),
+        incident=incident,
+    )
+
+
+def title(alert: Alert) -> str:
+    return f"{flat(alert.rule, 80)} for {flat(display.scope(alert.group), 120)}"
+
+
+def _since(incident: Incident, alert: Alert, now: datetime) -> Line:
+    began = Phrase(f"{display.time(alert.since)} ({display.age(alert.since, now)})", words.runs_page(incident))
+    times = (("fired", alert.fired_at), ("resolved", alert.resolved_at))
+    return listed([began, *(f"{what} {_clock(at, alert.since)}" for what, at in times if at)], "; ")
+
+
+def _clock(at: datetime, day: datetime) -> str:
+    return f"{at:%H:%M}" if at.date() == day.date() else f"{at:%Y-%m-%d %H:%M}"
+
+
+def _intake(service: Service, alert: Alert) -> tuple[Intake, Line]:
+    """As it is now, whoever placed the hold."""
+    answer = service.gate.ask(alert.group)
+    if not answer.holds:
+        why = ": this rule only notifies" if alert.action == "notify" else ": its hold was lifted"
+        return "open", line(Phrase("OPEN", "gate"), " for this scope", why)
+    whole = [hold for hold in answer.holds if inside(alert.group, hold.scope)]
+    hold = (whole or answer.holds)[0]
+    return "paused" if whole else "partly_paused", line(
+        Phrase("PAUSED" if whole else "PARTLY PAUSED", "gate"),
+        " for ",
+        words.scope(hold.scope),
+        f" since {_clock(hold.at, service.clock())} UTC",
+        line(", by ", quoted(hold.by)) if hold.alert_id != alert.id else None,
+        "; running work was asked to stop" if hold.abort else None,
+        *(f"; probing, {progress}" for progress in answer.probes[:1]),
+        f"; next probe {_clock(hold.probe_at, service.clock())}" if hold.probe_at and not answer.probes else None,
+    )
+
+
+def _harness(service: Service, alert: Alert) -> Line:
+    """A pause that nobody reads is no pause."""
+    activity = gating.activity(service)
+    asked, *warnings = activity.lines
+    own = (
+        text for text, found in zip(warnings, activity.ignored, strict=False) if overlap(found.hold.scope, alert.group)
+    )
+    return listed(map(flat, [*own, asked][-3:]), " ")
+
+
+def _advice(incident: Incident, alert: Alert) -> str:
+    if incident.excess and incident.examples:
+        return "Read these sessions before changing a cap."
+    if incidents.is_broken_rule(alert):
+        return "This rule guards nothing until it is mended. Try it with `fleetwatch check`."
+    return "Silence is not health. `fleetwatch doctor` says what each source last sent."
 
 
 def brief(service: Service, alert: Alert) -> Brief:
     """For a notification, of an alert that has fired or has resolved."""
-    return Brief(title=f"{alert.rule} for {display.scope(alert.group)}", lines=[alert.message])
+    try:
+        found = explained(service, alert)
+    except Failure:  # a bare page is better than none
+        return Brief(title=title(alert), lines=[flat(alert.message, 500)])
+    lines = [found.message, *(f"{name}: {plain(fact)}" for name, fact in found.facts.items())]
+    examples = [] if alert.resolved_at else found.examples
+    if not service.settings.public_url:
+        lines += [f"Example: {flat(example.run_id, 80)} ({plain(example.summary)})" for example in examples]
+    if not alert.resolved_at:
+        lines.append(found.advice)
+    lines.append(
+        f"{'Postmortem: fleetwatch report --alert' if alert.resolved_at else 'More: fleetwatch explain'} {alert.id}"
+    )
+    if not service.settings.public_url:
+        return Brief(title=found.title, lines=lines)
+    return Brief(
+        title=found.title,
+        lines=lines,
+        window=Link("The alert and its runs", f"{found.address}/{found.page}"),
+        examples=[Link(f"Session: {plain(e.summary)}", f"{found.address}/{e.page}") for e in examples],
+    )

@@ -13,11 +13,12 @@ from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import GateAnswer
+from fleetwatch.model.control import GateAnswer, overlap
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run, Ticket
+from fleetwatch.operations.explaining import Explanation, explained
 from fleetwatch.operations.service import Service, operation
 
 
@@ -41,6 +42,7 @@ class Status(Struct):
     metrics: Figures
     warnings: list[str]
     outcomes: Outcomes  # of the whole fleet, whatever the filters
+    explained: Explanation | None = None  # the most pressing of the alerts
 
 
 @operation
@@ -79,4 +81,15 @@ def status(service: Service, request: Filters) -> Status:
     if outcomes.warning:
         warnings.append(outcomes.warning)
     last = listings.last_event_at(service.store.db, now)
-    return Status(now, service.gate.ask({}), service.store.alerts.firing(), last, figures, warnings, outcomes)
+    alerts = service.store.alerts.firing()
+    pressing = explained(service, _most_pressing(alerts, request)) if alerts else None
+    return Status(now, service.gate.ask({}), alerts, last, figures, warnings, outcomes, pressing)
+
+
+def _most_pressing(alerts: list[Alert], filters: Filters) -> Alert:
+    """One that the filters name, else one that pauses, else one about bad runs; of those, the newest."""
+    named = {key: value for key in ("agent", "deploy", "tenant") if (value := getattr(filters, key))} | filters.labels
+    return max(
+        alerts,
+        key=lambda a: (a.id == filters.alert, overlap(a.group, named), a.action == "pause", bool(a.hits), a.fired_at),
+    )

@@ -1,0 +1,88 @@
+"""How often an alert's table names a factor that does not matter, and finds the one that does. Simulated and seeded.
+
+usage: python benchmarks/suspects.py [INCIDENTS]
+"""
+
+import random
+import sys
+from collections import defaultdict
+from math import log
+from typing import NamedTuple
+
+from fleetwatch.metrics.suspects import FEWEST_RUNS, Counts, Factor, Level, Tally, chance, ranked
+
+USUAL, HISTORY = 0.05, 200
+SIZES = (2, 3, 5, 10, 40) * 4  # the number of values of each of 20 labels that never matter
+
+
+class Case(NamedTuple):
+    cause: str | None
+    rate: float  # of the runs that the cause reaches; with no cause, of all
+    reach: float = 1
+    deploy_age: int = 10**9  # healthy runs of the current deploy before the trouble
+    retries: int = 1
+
+
+CASES = {
+    "Outage, 60%": Case(None, 0.6),
+    "Slow rise, 20%": Case(None, 0.2),
+    "Outage, failures retried 3 times": Case(None, 0.6, retries=3),
+    "Outage 100 runs after a deploy": Case(None, 0.6, deploy_age=100),
+    "Bad deploy on every run, 60%": Case("deploy", 0.6),
+    "Bad deploy on every run, 20%": Case("deploy", 0.2),
+    "Bad deploy on half of the runs, 60%": Case("deploy", 0.6, 0.5),
+    "One repository in five, 90%": Case("label.repo", 0.9, 0.2),
+}
+
+
+def incident(case: Case, rng: random.Random) -> tuple[list[dict], list[dict]]:
+    """The runs up to the moment that a CUSUM fires, cut where its sum last left zero."""
+    runs, score, since = [], 0.0, 0
+    while score < 8.5 or len(runs) <= HISTORY:
+        after, reached = len(runs) >= HISTORY, rng.random() < case.reach
+        new = after and reached if case.cause == "deploy" else len(runs) >= HISTORY - case.deploy_age
+        run = {f"label.l{i}": str(rng.randrange(size)) for i, size in enumerate(SIZES)}
+        run |= {"deploy": "new" if new else "old", "ticket": len(runs)}
+        run["label.repo"] = "0" if case.cause == "label.repo" and reached else str(rng.randrange(1, 5))
+        run["bad"] = rng.random() < (case.rate if after and reached else USUAL)
+        since = since if score else len(runs)
+        score = max(0, score + (log(0.2 / USUAL) if run["bad"] else log(0.8 / (1 - USUAL))))
+        runs += [run] * (case.retries if run["bad"] else 1)
+    return runs[:since], runs[since:]
+
+
+def counted(before: list[dict], during: list[dict]) -> tuple[list[Factor], Counts]:
+    def tally(runs: list[dict]) -> Tally:
+        return Tally(sum(run["bad"] for run in runs), len(runs))
+
+    factors = []
+    for key in sorted(during[0].keys() - {"bad", "ticket"}):
+        groups = defaultdict(lambda: ([], []))
+        for place, runs in enumerate((during, before)):
+            for run in runs:
+                groups[run[key]][place].append(run)
+        levels = [Level(value, tally(now), tally(then), tally(then)) for value, (now, then) in groups.items() if now]
+        if any(level.during.runs >= FEWEST_RUNS for level in levels):
+            factors.append(Factor(key=key, levels=levels, values=len(levels)))
+    tickets = len({run["ticket"] for run in during if run["bad"]})
+    return factors, Counts(tally(during), tally(before), tally(during).bad / tickets)
+
+
+def rates(case: Case, incidents: int) -> list[float]:
+    """Found and false, for the table and then for the baseline: each value against the window's rest, at 5%."""
+    rng, sums = random.Random(1), [0] * 4
+    for _ in range(incidents):
+        factors, counts = counted(*incident(case, rng))
+        plain = {f.key for f in factors for v in f.levels if chance(v.during, counts.during - v.during) < 0.05}
+        named = {factor.key for factor in ranked(factors, counts) if factor.verdict}
+        marks = [mark for keys in (named, plain) for mark in (case.cause in keys, bool(keys - {case.cause}))]
+        sums = [total + mark for total, mark in zip(sums, marks, strict=True)]
+    return [total / incidents for total in sums]
+
+
+if __name__ == "__main__":
+    print(f"{'':37}{'Found':>7}{'False':>7}{'Baseline: found':>17}{'false':>7}")
+    for name, case in CASES.items():
+        shares = [f"{share:.1%}" for share in rates(case, int(sys.argv[1]) if sys.argv[1:] else 500)]
+        found, false, plain_found, plain_false = shares if case.cause else ("", shares[1], "", shares[3])
+        print(f"{name:37}{found:>7}{false:>7}{plain_found:>17}{plain_false:>7}")

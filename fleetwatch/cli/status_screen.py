@@ -1,0 +1,138 @@
+"""The lines of `status` and `explain`."""
+
+import textwrap
+from collections.abc import Iterator
+
+from fleetwatch import display
+from fleetwatch.cli.output import one_line
+from fleetwatch.metrics import METRICS
+from fleetwatch.model.figures import Figures
+from fleetwatch.operations.access import Local, Remote
+from fleetwatch.operations.explaining import Explanation
+from fleetwatch.operations.incident_words import explained_share
+from fleetwatch.operations.phrases import DEFAULT_URL, plain
+from fleetwatch.operations.reading import Status
+
+_HEIGHT, _WIDTH = 24, 80
+_LISTED = 3  # holds, alerts or notes
+_LINE_CHARS = 230
+_RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "denial_rate", "cache_hit_rate")
+# On a full screen the lowest go first, from the bottom up.
+_FIGURE, _DETAIL, _RUNS, _LISTING, _FACT, _ALWAYS = range(6)
+
+_Block = tuple[int, list[str]]
+
+
+def server_of(access: Local | Remote) -> str | None:
+    return access.url if isinstance(access, Remote) else None
+
+
+def linked_at(address: str, access: Local | Remote) -> str:
+    """For a reply whose request could not say which server was asked."""
+    return (server_of(access) or address) if address == DEFAULT_URL else address
+
+
+def screen(found: Status) -> list[str]:
+    blocks = list(_blocks(found))
+    while sum(len(lines) for _, lines in blocks) > _HEIGHT:
+        del blocks[min(reversed(range(len(blocks))), key=lambda place: blocks[place][0])]
+    return [line for _, lines in blocks for line in lines]
+
+
+def _blocks(found: Status) -> Iterator[_Block]:
+    fresh = f"newest data {display.age(found.last_event_at, found.now)}" if found.last_event_at else "no data yet"
+    yield _ALWAYS, [f"{'OPEN' if found.gate.open else 'PAUSED'} · {fresh}"]
+    shown = found.explained and found.explained.alert.id
+    if found.explained:
+        yield from _alert(found.explained, most_lines=2)
+    holds = [
+        why
+        for why, hold in zip(found.gate.reasons, found.gate.holds, strict=True)
+        if not shown or hold.alert_id != shown
+    ]
+    alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts if a.id != shown]
+    stale = found.outcomes.warning  # said beside the figure that it spoils
+    notes = [warning for warning in found.warnings if warning != stale]
+    most = _LISTED - bool(shown)
+    for kind, lines in (("Hold", holds), ("Alert", alerts), ("Note", notes)):
+        some = lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
+        yield _LISTING, [f"{kind}: {_abridged(one_line(line, len(line)))}" for line in some]
+    if not found.metrics.stop_reasons:
+        empty = "No runs. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`."
+        yield _RUNS, ["No run matches these filters." if found.last_event_at else empty]
+        return
+    (_, runs), *rest = _figures(found.metrics)
+    yield _RUNS, ["", f"{'Runs':<25}{runs}"]
+    yield from ((_FIGURE, [f"{title:<25}{text}"]) for title, text in rest)
+    if stale:
+        yield _DETAIL, [f"Note: {stale} See `fleetwatch doctor`."]
+
+
+def _alert(found: Explanation, most_lines: int | None) -> Iterator[_Block]:
+    yield _ALWAYS, _wrapped(f"Alert: {found.title} ({found.alert.id})", most_lines, "")
+    yield _ALWAYS, _wrapped(found.message, most_lines)
+    for name, fact in found.facts.items():
+        yield _DETAIL if name == "Findings" else _FACT, _wrapped(f"{name}: {plain(fact)}", most_lines)
+    if most_lines:
+        sessions = [f"    {one_line(e.run_id, 40)} ({one_line(plain(e.summary), 60)})" for e in found.examples]
+        yield _FACT, [*_wrapped(found.advice, most_lines), *sessions]
+        yield _ALWAYS, [f"  {found.address}/{found.page}"]
+
+
+def in_full(found: Explanation) -> Iterator[str]:
+    yield from (line for _, lines in _alert(found, None) for line in lines)
+    yield from (f"  Page: {found.address}/{found.page}", f"  Runs: {found.address}/{found.window}")
+    if found.factors:
+        names = [one_line(plain(row.name), 16) for row in found.factors]
+        width = max(map(len, ["Factor", *names]))
+        yield f"\n{'Factor':<{width}}  Explains  Bad runs / runs"
+        for name, row in zip(names, found.factors, strict=True):
+            lead = f"{name:<{width}}  {explained_share(row):>8}  "
+            yield from _wrapped(plain(row.during), None, lead, " " * len(lead))
+            yield from _wrapped(f"{plain(row.verdict)}; before: {plain(row.before)}", None, *[" " * len(lead)] * 2)
+    yield f"\n{found.advice}"
+    for example in found.examples:
+        yield from _wrapped(f"{example.run_id} ({plain(example.summary)})", 2)
+        yield f"    {found.address}/{example.page}"
+        yield from (line for finding in example.findings for line in _wrapped(plain(finding), None, "    ", "      "))
+
+
+def _wrapped(text: str, most_lines: int | None, first: str = "  ", rest: str = "    ") -> list[str]:
+    return textwrap.wrap(
+        one_line(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        max_lines=most_lines,
+        placeholder="…",
+        break_on_hyphens=False,
+    )
+
+
+def _figures(figures: Figures) -> list[tuple[str, str]]:
+    def value(key: str) -> str:
+        return display.figure(figures.measures[key].value, METRICS[key].unit)
+
+    stops = ", ".join(f"{count:,} {reason}" for reason, count in figures.stop_reasons.items())
+    parts = f"{value('pending_cost_usd')} pending, {value('unattributed_cost_usd')} unattributed"
+    tickets = f"{value('shipped_tickets')} shipped, {value('open_tickets')} open"
+    return [
+        ("Runs", f"{value('runs')}: {stops}"),
+        *((METRICS[key].title, f"{value(key)} {_certainty(figures, key)}") for key in _RATES),
+        ("Turns per run", f"p50 {value('turns_p50')}, p90 {value('turns_p90')}"),
+        ("Cost per run", f"p50 {value('cost_p50')}, p90 {value('cost_p90')}"),
+        ("Spend", f"{value('cost_usd')}: {parts}"),
+        ("Cost per shipped ticket", f"{value('cost_per_shipped_ticket')} ({tickets})"),
+    ]
+
+
+def _abridged(line: str) -> str:
+    """Cut in the middle, since a hold's line ends with who placed it, and when."""
+    half = _LINE_CHARS // 2
+    return line if len(line) <= _LINE_CHARS else f"{line[:half]}…{line[-half:]}"
+
+
+def _certainty(figures: Figures, key: str) -> str:
+    measure = figures.measures[key]
+    bounds = display.interval(measure.low, measure.high, METRICS[key].unit)
+    return f"(n={measure.n:,}{'; ' + bounds if bounds else ''})"

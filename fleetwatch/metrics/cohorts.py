@@ -1,0 +1,142 @@
+"""The runs of an incident beside the usual ones before it, and what tells a bad run from a good one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from math import floor, log10
+from typing import Any, Literal
+
+from fleetwatch import display
+from fleetwatch.metrics.metric import Count, Metric, Percentile, Ratio, Total
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.suspects import Tally, chance
+from fleetwatch.store.database import Database
+
+USUAL_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class Symptom:
+    did: str  # completes "14 of 31 runs …"
+    among: str  # SQL: the runs that can tell
+    bad: str
+    # A failure wastes what the run cost. An expense is a run that is dearer or longer than usual. Volume is any run.
+    kind: Literal["failure", "expense", "volume"] = "failure"
+    opens: tuple[str, str] | None = None  # the parameter that narrows the Runs page to the bad runs
+
+
+FAILED = Symptom("did not succeed", "succeeded is not null", "not succeeded")
+_UNSHIPPED = Symptom("were on tickets that did not ship", "ticket_status <> 'open'", "ticket_status <> 'shipped'")
+_DID = {
+    "max_turns_share": "hit max_turns",
+    "error_rate": "ended in an error",
+    "lost_rate": "were lost",
+    "unknown_rate": "stopped for an unknown reason",
+    "budget_breach_rate": "breached a budget",
+    "denial_rate": "had a tool call denied",
+    "unpriced_runs": "have no full cost",
+    **{f"{kind}_breach_rate": f"breached their limit on {kind}" for kind in ("turns", "tokens", "cost", "time")},
+}
+_DID_NOT = {"success_rate": FAILED.did, "tests_run_share": "ran no tests"}
+
+
+class Cohort:
+    def __init__(self, db: Database, during: Selection, before: Selection, start: datetime, end: datetime) -> None:
+        """`before` shares its parameters with `during`, and is cut down here to its latest runs."""
+        self.db, self.during, self.before, self.start, self.end = db, during, before, start, end
+        latest = f"select placed_at from {before.sql} order by placed_at desc limit {USUAL_RUNS}"
+        self.usual_from: datetime | None = self.row(f"select min(placed_at) from ({latest})")[0]
+        before.where(f"placed_at >= {before.bind(self.usual_from)}" if self.usual_from else "false")
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        return self.db.rows(sql, self.during.params)
+
+    def row(self, sql: str) -> tuple[Any, ...]:
+        return self.rows(sql)[0]
+
+    def both(self, symptom: Symptom) -> str:
+        """A table of the runs that can tell, with `during` and `bad`."""
+        parts = (
+            f"select *, {during} as during, coalesce({symptom.bad}, false) as bad from {runs.sql} where {symptom.among}"
+            for during, runs in (("true", self.during), ("false", self.before))
+        )
+        return f"({' union all '.join(parts)})"
+
+    def bad(self, symptom: Symptom) -> str:
+        return f"(select * from {self.during.sql} where ({symptom.among}) and ({symptom.bad}))"
+
+    def tallies(self, symptom: Symptom) -> tuple[Tally, Tally]:
+        sql = f"select during, count(case when bad then 1 end), count(*) from {self.both(symptom)} group by during"
+        found = {during: Tally(bad, runs) for during, bad, runs in self.rows(sql)}
+        return found.get(True, Tally()), found.get(False, Tally())
+
+    @property
+    def stretch(self) -> float | None:
+        """The window's length over that of the usual runs' period."""
+        if self.usual_from is None or self.usual_from >= self.start:
+            return None
+        return (self.end - self.start) / (self.start - self.usual_from)
+
+
+def of_metric(cohort: Cohort, metric: Metric, *, rising: bool) -> Symptom | None:
+    """None where no run is at fault, as when a rule finds too few runs or too little spend."""
+    if metric.rows == "tickets":
+        turns = metric.unit == "number"
+        return _clearest(cohort, filter(None, [_turns(cohort) if turns else _dear(cohort), _UNSHIPPED]))
+    if metric.rows != "runs" or not isinstance(metric, Count | Total | Ratio | Percentile):
+        return FAILED
+    if metric.key == "runs" or isinstance(metric, Total):
+        busy = Symptom("ran", metric.among, "true", "volume")
+        return None if not rising else busy if metric.key == "runs" or _is_busier(cohort) else _dear(cohort) or busy
+    if isinstance(metric, Count):
+        if rising:
+            did = _DID.get(metric.key, f"count in {metric.key}")
+            return Symptom(did, metric.among, metric.of, opens=("behind", metric.key))
+        return Symptom(_DID_NOT.get(metric.key, f"do not count in {metric.key}"), metric.among, f"not ({metric.of})")
+    if rising and metric.of in ("cost_usd", "turns"):
+        return _dear(cohort) if metric.of == "cost_usd" else _turns(cohort)
+    amount = f"({metric.of})::double / nullif({metric.per}, 0)" if isinstance(metric, Ratio) else metric.of
+    if (cut := _cut(cohort, amount, metric.among, metric.unit, rising=rising)) is None:
+        return None
+    title, edge = metric.title.partition(",")[0].lower(), display.figure(cut, metric.unit)
+    did = f"had {title} {f'of {edge} or more' if rising else f'under {edge}'}"
+    return Symptom(
+        did, f"({metric.among}) and {amount} is not null", f"{amount} {'>=' if rising else '<'} {cut}", "expense"
+    )
+
+
+def _dear(cohort: Cohort) -> Symptom | None:
+    among = "cost_usd is not null"
+    if (cut := _cut(cohort, "cost_usd", among, "usd")) is None:
+        return None
+    return Symptom(f"cost {display.money(cut)} or more", among, f"cost_usd >= {cut}", "expense", ("cost", f"{cut:f}.."))
+
+
+def _turns(cohort: Cohort) -> Symptom | None:
+    if (cut := _cut(cohort, "turns", "turns is not null", "number")) is None:
+        return None
+    return Symptom(
+        f"took {cut:.0f} turns or more", "turns is not null", f"turns >= {cut}", "expense", ("turns", f"{cut}..")
+    )
+
+
+def _cut(cohort: Cohort, amount: str, among: str, unit: display.Unit, *, rising: bool = True) -> float | None:
+    """A round figure just outside nine in ten of the usual runs. With none of those, the window's own mean."""
+    usual = f"select quantile_cont({amount}, {0.9 if rising else 0.1}) from {cohort.before.sql} where {among}"
+    [edge] = cohort.row(f"select coalesce(({usual}), (select avg({amount}) from {cohort.during.sql} where {among}))")
+    if edge is None:
+        return None
+    step = {"number": 1, "share": 0.01}.get(unit) or 10.0 ** (floor(log10(max(edge, 0.001))) - 1)
+    return round((floor(edge / step + 1e-9) + rising) * step, 6)
+
+
+def _is_busier(cohort: Cohort) -> bool:
+    """Whether spend rose more by the number of runs than by what each costs."""
+    (runs, each), (usual_runs, usual_each) = (
+        cohort.row(f"select count(*), avg(cost_usd) from {part.sql}") for part in (cohort.during, cohort.before)
+    )
+    return bool(cohort.stretch and each and usual_each and runs / (usual_runs * cohort.stretch) > each / usual_each)
+
+
+def _clearest(cohort: Cohort, symptoms: Iterable[Symptom]) -> Symptom:
+    return min(symptoms, key=lambda symptom: chance(*cohort.tallies(symptom)))

@@ -1,0 +1,276 @@
+"""An incident's figures as sentences, each linked to its runs."""
+
+from msgspec import Struct
+
+from fleetwatch import display
+from fleetwatch.metrics.incidents import Deploy
+from fleetwatch.metrics.suspects import FEWEST_RUNS, FINGERPRINT, Factor, Level
+from fleetwatch.model.control import Scope
+from fleetwatch.model.findings import Finding
+from fleetwatch.model.runs import Run
+from fleetwatch.operations.incidents import Excess, Incident, query
+from fleetwatch.operations.phrases import Line, Phrase, flat, line, listed, page, quoted
+
+FACTOR_HEAD = ("Factor", "Explains", "Bad runs / runs", "Before", "Verdict")
+_LEVELS_SHOWN = 3
+_FACTORS_SHOWN = 10
+_STEPS_CITED = 4
+
+
+class FactorRow(Struct):
+    name: Line
+    explains: float | None
+    during: Line
+    before: Line
+    verdict: Line
+    stands_out: bool
+
+
+def scope(keys: Scope) -> Line:
+    return line(quoted(display.scope(keys), most=120) if keys else display.scope(keys))
+
+
+def runs_page(incident: Incident, *, bad: bool = False, **narrower: str | None) -> str:
+    """With `bad`, only the bad runs, where the Runs page has a filter for them."""
+    opens = incident.excess.opens if bad and incident.excess else ()
+    more = tuple(pair for pair in query(narrower) if pair not in (*incident.window, *opens))
+    return page("runs", (*incident.window, *opens, *more))
+
+
+def session(run: Run) -> Phrase:
+    return quoted(run.run_id, page("session", id=run.run_id), 40)
+
+
+def count(incident: Incident, excess: Excess) -> Line:
+    """`14 of 31 runs hit max_turns (45%; usual 8%)`"""
+    during, alert = excess.during, incident.alert
+    if not during.runs:
+        return line(Phrase("No run in the window can tell", runs_page(incident)))
+    if excess.kind == "volume":
+        usual = "no usual known" if excess.usual_runs is None else f"usual {excess.usual_runs:,.0f} in as long"
+        runs = Phrase(display.counted(during.runs, "run"), runs_page(incident))
+        return line(runs, f" in {display.span((incident.end - incident.start).total_seconds())} ({usual})")
+    # The rule's own usual, where it is of the same share, so that the page shows one figure.
+    learned = (
+        alert.usual if alert and alert.hits is not None and excess.opens[:1] == (("behind", alert.metric),) else None
+    )
+    share = excess.before.share if learned is None else learned
+    known = (
+        Phrase(f"usual {_percent(share)}", incident.usual_window and page("runs", incident.usual_window))
+        if share is not None
+        else None
+    )
+    return line(
+        Phrase(f"{during.bad:,}", runs_page(incident, bad=True) if excess.opens else None),
+        " of ",
+        Phrase(display.counted(during.runs, "run"), runs_page(incident)),
+        f" {excess.did} ({_percent(during.share or 0)}; ",
+        known or "no usual known",
+        ")",
+    )
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if 0.01 <= share <= 0.99 else display.share(share)
+
+
+def last_deploy(incident: Incident) -> Deploy | None:
+    """Before the alert fired; in a window, before its first bad run."""
+    first = incident.excess and incident.excess.first
+    limit = incident.alert.fired_at if incident.alert else (first and first.started_at) or incident.end
+    return next((deploy for deploy in reversed(incident.deploys) if deploy.at <= limit), None)
+
+
+def deploy_name(deploy: Deploy, incident: Incident) -> Phrase:
+    agent = incident.scope.get("agent")
+    return quoted(deploy.deploy, page("runs", query({"agent": agent} if agent else {}), deploy=deploy.deploy))
+
+
+def deployed(incident: Incident) -> Line:
+    if (deploy := last_deploy(incident)) is None:
+        return line("none known; send deploy records, or label runs with their deploy")
+    first = incident.excess and incident.excess.first
+    began, what = (
+        (first.started_at, "the first bad run") if first and first.started_at else (incident.start, "it began")
+    )
+    gap = (began - deploy.at).total_seconds()
+    when = f"{display.span(abs(gap))} {'before' if gap > 0 else 'after'} {what}" if gap else f"with {what}"
+    how = "at" if deploy.recorded else "first seen"
+    note = line(": ", quoted(deploy.note)) if deploy.note else None
+    return line(deploy_name(deploy, incident), f" {how} {display.time(deploy.at)}, {when}", note)
+
+
+def lost_usd(excess: Excess) -> float | None:
+    above = excess.toll.above_usual_usd
+    return excess.toll.wasted_usd if excess.kind == "failure" else above and max(above, 0)
+
+
+def lost(incident: Incident, excess: Excess) -> Line:
+    """For failures, what the bad runs that did not succeed cost. For expense, spend above the usual."""
+    toll = excess.toll
+    if excess.kind != "failure":
+        return above_usual(incident, excess)
+    if not toll.wasted_runs:
+        return line("$0.00: no bad run failed")
+    failed = "" if toll.wasted_runs == excess.during.bad else " that failed"
+    runs = Phrase(f"the {display.counted(toll.wasted_runs, 'bad run')}{failed}", runs_page(incident, bad=True))
+    if toll.wasted_usd is None:
+        return line("unknown: no cost is known for ", runs)
+    if toll.wasted_unpriced_runs:
+        return line(
+            f"at least {display.money(toll.wasted_usd)}, the cost of ",
+            runs,
+            f" ({toll.wasted_unpriced_runs:,} not fully priced)",
+        )
+    return line(f"{display.money(toll.wasted_usd)}, the cost of ", runs)
+
+
+def above_usual(incident: Incident, excess: Excess) -> Line:
+    toll = excess.toll
+    runs = Phrase(display.counted(toll.runs, "run"), runs_page(incident))
+    if toll.spend_usd is None:
+        return line("unknown: no cost is known for the ", runs)
+    spent = line(runs, f" cost {'at least ' if toll.unpriced_runs else ''}{display.money(toll.spend_usd)}")
+    if toll.above_usual_usd is None:
+        return line(
+            "unknown, for want of ", "earlier " if toll.usual_usd is None else "", "runs with a full cost; ", spent
+        )
+    usual = f"usual {display.money(toll.usual_usd)} {'an hour' if toll.usual_per == 'hour' else 'a run'}"
+    return line(
+        f"{display.money(abs(toll.above_usual_usd))} {'below' if toll.above_usual_usd < 0 else 'above'} the ",
+        Phrase(usual, incident.usual_window and page("runs", incident.usual_window)),
+        "; ",
+        spent,
+        f" ({toll.unpriced_runs:,} not fully priced)" if toll.unpriced_runs else None,
+    )
+
+
+def cause(incident: Incident, excess: Excess) -> Line:
+    standing = [factor for factor in excess.factors if factor.verdict == "stands_out"]
+    if not standing:
+        if excess.during.bad < FEWEST_RUNS:
+            return line("Nothing stands out: there are too few bad runs to compare.")
+        if excess.kind != "volume" and (excess.during.share or 0) <= (excess.before.share or 0):
+            return line("Nothing stands out: these runs are no worse than the ones before.")
+        return line("Nothing stands out: no deploy, model, label or error explains it better than chance would.")
+    return listed((_standing(incident, excess, factor) for factor in standing[:3]), " ")
+
+
+def _standing(incident: Incident, excess: Excess, factor: Factor) -> Line:
+    level = factor.levels[0]
+    if factor.key == FINGERPRINT:
+        counts = line(f"{level.during.bad:,} of {display.counted(excess.during.bad, 'bad run')}")
+    elif factor.against_before:
+        rest = excess.before - level.before
+        counts = line(_level(incident, excess, factor, level), f"; others before it {rest.bad:,}/{rest.runs:,}")
+    else:
+        counts = _levels(incident, excess, factor, 2)
+    twins = [_named(twin) for twin in excess.factors if twin.verdict == "twin" and twin.of == factor.key]
+    more = f" and {len(twins) - 2} more" if len(twins) > 2 else None
+    return line(
+        _named(factor),
+        f" explains {factor.explains or 0:.0%} of the excess (",
+        counts,
+        ")",
+        line(", but cannot be told apart from ", listed(twins[:2], " or "), more) if twins else None,
+        ".",
+    )
+
+
+def _title(key: str) -> Line:
+    name = key.removeprefix("label.")
+    return line(quoted(name, most=40) if name != key else "error" if key == FINGERPRINT else key)
+
+
+def _named(factor: Factor) -> Line:
+    return line(_title(factor.key), " ", _value(factor.levels[0], 70))
+
+
+def _value(level: Level, most: int = 40) -> Phrase:
+    return Phrase("(none)") if level.value is None else quoted(level.value, most=most)
+
+
+def _level(incident: Incident, excess: Excess, factor: Factor, level: Level) -> Line:
+    """`v42 13/15`. An error's count is out of the bad runs, since no other run has one."""
+    runs = runs_page(incident, bad=False, **{factor.key: level.value})
+    if excess.kind == "volume":
+        return line(_value(level), " ", Phrase(display.counted(level.during.runs, "run"), runs))
+    whole = excess.during.bad if factor.key == FINGERPRINT else level.during.runs
+    return line(_value(level), " ", Phrase(f"{level.during.bad:,}/{whole:,}", runs))
+
+
+def _levels(incident: Incident, excess: Excess, factor: Factor, most: int) -> Line:
+    shown = _shown(factor, most)
+    more = factor.values - len(shown)
+    return listed([*(_level(incident, excess, factor, level) for level in shown), *[f"{more:,} more"] * bool(more)])
+
+
+def _shown(factor: Factor, most: int) -> list[Level]:
+    """The leading value, and the commonest of the others to set it against."""
+    return [factor.levels[0], *sorted(factor.levels[1:], key=lambda level: -level.during.runs)][:most]
+
+
+def factor_rows(incident: Incident, excess: Excess) -> list[FactorRow]:
+    """Without those that are the same in every run, now and before."""
+    rows = []
+    for factor in excess.factors:
+        level = factor.levels[0]
+        if factor.key != FINGERPRINT and (level.during, level.before) == (excess.during, excess.before):
+            continue
+        verdict = {
+            "stands_out": line("stands out", ", against the runs before" if factor.against_before else None),
+            "twin": line("cannot be told apart from ", _title(factor.of or "")),
+            "follows": line("only goes with ", _title(factor.of or "")),
+            None: line("in every run of the window" if level.during == excess.during else "could be chance"),
+        }[factor.verdict]
+        during = _levels(incident, excess, factor, _LEVELS_SHOWN)
+        standing = factor.verdict in ("stands_out", "twin")
+        rows.append(FactorRow(_title(factor.key), factor.explains, during, _before(excess, factor), verdict, standing))
+    return rows[:_FACTORS_SHOWN]
+
+
+def _before(excess: Excess, factor: Factor) -> Line:
+    level = factor.levels[0]
+    own, rest = level.before, excess.before - level.before
+    if not excess.before.runs:
+        return line("no runs")
+    if excess.kind == "volume":
+        return line(_value(level), f" {own.runs:,} of {excess.before.runs:,}")
+    if factor.key == FINGERPRINT:
+        return line(f"{own.bad:,}/{excess.before.bad:,}")
+    others = f", others {rest.bad:,}/{rest.runs:,}" if rest.runs else None
+    return line(_value(level), f" {own.bad:,}/{own.runs:,}" if own.runs else " new", others)
+
+
+def explained_share(row: FactorRow) -> str:
+    return display.UNKNOWN if row.explains is None else f"{row.explains:.0%}"
+
+
+def ended(run: Run) -> Line:
+    """`T-12, max_turns, 30 turns, $1.20`"""
+    turns = run.turns is not None and display.counted(run.turns, "turn")
+    cost = "cost unknown" if run.cost_usd is None else display.run_cost(run.cost_usd, run.cost_source)
+    return listed(
+        part for part in (run.ticket_id and quoted(run.ticket_id, most=40), run.stop_reason, turns, cost) if part
+    )
+
+
+def step(run_id: str, seq: int) -> Phrase:
+    return Phrase(f"step {seq}", page("session", id=run_id, step=seq))
+
+
+def finding(found: Finding) -> Line:
+    steps = listed(step(found.run_id, seq) for seq in found.steps[:_STEPS_CITED])
+    more = f" and {len(found.steps) - _STEPS_CITED:,} more" if len(found.steps) > _STEPS_CITED else None
+    cited = line(" See ", steps, more, ".") if steps else None
+    return line(f"{found.kind}: {flat(found.tell)}", cited, found.fix and f" Usual fix: {flat(found.fix)}")
+
+
+def classes(incident: Incident, excess: Excess) -> Line:
+    return listed(
+        Phrase(
+            f"{kind} in {runs:,}",
+            page("runs", tuple(dict.fromkeys((*incident.window, *excess.opens, ("finding", kind))))),
+        )
+        for kind, runs in excess.classes.items()
+    )

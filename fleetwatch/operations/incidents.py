@@ -1,0 +1,217 @@
+"""The figures of one incident: an alert's runs, or those of a window."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch.metrics import cohorts, factors, find_metric, findings, incidents, metric_named
+from fleetwatch.metrics.cohorts import FAILED, Cohort, Symptom
+from fleetwatch.metrics.incidents import Deploy, Hit, Toll
+from fleetwatch.metrics.metric import Total
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.suspects import Factor, Tally
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import Scope
+from fleetwatch.model.errors import NotFound
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.findings import Finding
+from fleetwatch.model.runs import Run
+from fleetwatch.model.times import moment
+from fleetwatch.operations.phrases import Query
+from fleetwatch.operations.service import Service
+
+_EXAMPLES = 3
+_TICKETS_LISTED = 25
+_SHORT_LIVED = ("deploy", "ticket", "ticket_id", "session", "session_id", "fingerprint", "stop_reason", "hour", "day")
+
+
+class Excess(Struct, kw_only=True):
+    """The bad runs."""
+
+    did: str  # completes "14 of 31 runs …"
+    kind: Literal["failure", "expense", "volume"]
+    opens: Query  # what narrows the window's runs to these; empty where the Runs page cannot
+    during: Tally
+    before: Tally
+    usual_runs: float | None  # in a time as long as the window's
+    toll: Toll
+    factors: list[Factor]
+    first: Run | None
+    hit: Hit
+    stop_reasons: dict[str, int]
+    classes: dict[str, int]
+
+    @property
+    def suspect(self) -> Factor | None:
+        return next((factor for factor in self.factors if factor.verdict == "stands_out"), None)
+
+
+class Incident(Struct, kw_only=True):
+    alert: Alert | None
+    scope: Scope
+    start: datetime
+    end: datetime
+    window: Query  # opens exactly its runs
+    usual_window: Query | None
+    narrowed: bool = False  # the window that was asked for began earlier, and that part gives the usual
+    deploys: list[Deploy]
+    excess: Excess | None  # None where no run is at fault: data that stopped, or a broken rule
+    examples: list[Run]
+    findings: list[Finding]  # of the examples
+
+
+def of_alert(service: Service, alert: Alert) -> Incident:
+    during = service.select(Filters(alert=alert.id))
+    scope = _lasting(alert.group)
+    before = _before(service, during, scope).where(f"settled_at <= {during.bind(alert.since)}")
+    metric = find_metric(alert.metric)
+    if not isinstance(metric, Total):  # an hourly rate needs a period with no holes
+        _leave_out(before, (a for a in service.store.alerts.history() if a.metric == alert.metric), alert.since)
+    cohort = Cohort(service.store.db, during, before, alert.since, alert.resolved_at or during.now)
+    symptom = None
+    if alert.fingerprint is not None:
+        symptom = _having(during, "fingerprint", alert.fingerprint)
+    elif metric:
+        rule = next((rule for rule in service.settings.rules if rule.name == alert.rule), None)
+        falling = (
+            rule.below is not None if rule and (rule.above, rule.below) != (None, None) else metric.worse == "lower"
+        )
+        symptom = cohorts.of_metric(cohort, metric, rising=not falling)
+    return _studied(cohort, symptom, alert.group, (("alert", alert.id),), alert, hourly=isinstance(metric, Total))
+
+
+def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> Incident:
+    """`behind`, `stop_reason`, `finding` or `fingerprint` says which runs are bad. Else those that failed are."""
+    named = {key: value for key in ("fingerprint", "finding", "stop_reason") if (value := getattr(filters, key))}
+    service.select(filters)  # refuses what is wrong in them
+    runs = replace(filters, behind=None, fingerprint=None, finding=None, stop_reason=None)
+    during = service.select(runs)
+    first, last = service.store.db.rows(f"select min(placed_at), max(last_event_at) from {during.sql}", during.params)[
+        0
+    ]
+    if first is None:
+        raise NotFound("no run matches these filters, so there is nothing to report")
+    start = moment(filters.since, during.now) if filters.since else first
+    end = min(moment(filters.until, during.now), max(during.now, last)) if filters.until else max(last, start)
+    keys = ("agent", "deploy", "tenant", "model", "ticket")
+    scope: Scope = {key: value or None for key in keys if (value := getattr(filters, key)) is not None}
+    scope |= {f"label.{key}": value or None for key, value in filters.labels.items()}
+    before = _before(service, during, _lasting(scope)).where(f"placed_at < {during.bind(start)}")
+    metric = metric_named(filters.behind) if filters.behind else None
+    if not isinstance(metric, Total):
+        _leave_out(before, (a for a in service.store.alerts.history() if a.action == "pause"), start)
+    cohort = Cohort(service.store.db, during, before, start, end)
+    symptom = metric and cohorts.of_metric(cohort, metric, rising=metric.worse != "lower")
+    symptom = symptom or next((_having(during, *pair) for pair in named.items()), FAILED)
+    began = incidents.rise(cohort, symptom, cohort.tallies(symptom)[0])
+    if began and began > start and cohort.usual_from is None:
+        return of_window(service, replace(filters, since=_iso(began)), narrowed=True)
+    # An age such as 24h would open other runs tomorrow.
+    until = _iso(moment(filters.until, during.now)) if filters.until else _iso(max(during.now, last))
+    window = (("since", _iso(start)), ("until", until), *query(scope))
+    found = _studied(cohort, symptom, scope, window, None, hourly=isinstance(metric, Total), began=began)
+    return replace(found, narrowed=narrowed)
+
+
+def is_broken_rule(alert: Alert) -> bool:
+    return "rule" in alert.metric
+
+
+def query(scope: Scope) -> Query:
+    """The parameters that select a scope's runs on a page."""
+    filters = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason", "fingerprint")
+    return tuple(
+        (key, value or "") if key in filters else ("label", f"{key.removeprefix('label.')}={value or ''}")
+        for key, value in scope.items()
+    )
+
+
+def _iso(at: datetime) -> str:
+    return at.isoformat().replace("+00:00", "Z")
+
+
+def _lasting(scope: Scope) -> Scope:
+    """A new deploy has no past of its own, so its usual is that of the deploys before it."""
+    return {key: value for key, value in scope.items() if key not in _SHORT_LIVED}
+
+
+def _before(service: Service, during: Selection, scope: Scope) -> Selection:
+    before = Selection(service.settings, during.now)
+    before.params = during.params
+    if "agent" not in scope:  # another agent's runs are no measure of this one's
+        agents = service.store.db.column(f"select distinct coalesce(agent, '') from {during.sql}", during.params)
+        before.where(f"list_contains({before.bind(agents)}::varchar[], coalesce(agent, ''))" if agents else "true")
+    return before.where("settled").where(before.matching(scope))
+
+
+def _leave_out(before: Selection, alerts: Iterable[Alert], start: datetime) -> None:
+    """An earlier incident is not the usual."""
+    for alert in [alert for alert in alerts if alert.since < start][-20:]:
+        since, until = before.bind(alert.since), before.bind(alert.resolved_at or start)
+        before.where(f"not ({before.matching(alert.group)} and settled_at > {since} and placed_at <= {until})")
+
+
+def _having(runs: Selection, key: str, value: str) -> Symptom:
+    did, bad = {
+        "fingerprint": ("failed with this error", f"error_fingerprint = {runs.bind(value)}"),
+        "finding": (f"show {value}", f"list_contains(findings, {runs.bind(value)})"),
+        "stop_reason": (f"stopped as {value}", f"stop_reason = {runs.bind(value)}"),
+    }[key]
+    among = f"not list_contains(cannot_tell, {runs.bind(value)})" if key == "finding" else "stop_reason <> 'unknown'"
+    return Symptom(did, f"settled and ({among} or {bad})", bad, opens=(key, value))
+
+
+def _studied(
+    cohort: Cohort,
+    symptom: Symptom | None,
+    scope: Scope,
+    window: Query,
+    alert: Alert | None,
+    *,
+    hourly: bool,
+    began: datetime | None = None,
+) -> Incident:
+    excess, examples = None, []
+    if symptom:
+        during, before = cohort.tallies(symptom)
+        ranked = factors.rank(cohort, symptom, during, before)
+        ranked = [f for f in ranked if f.key != "fingerprint" or symptom.opens is None or symptom.opens[0] != f.key]
+        excess = Excess(
+            did=symptom.did,
+            kind=symptom.kind,
+            opens=(symptom.opens,) if symptom.opens else (),
+            during=during,
+            before=before,
+            usual_runs=cohort.stretch and before.runs * cohort.stretch,
+            toll=incidents.toll(cohort, symptom, hourly=hourly or symptom.kind == "volume"),
+            factors=ranked,
+            first=None,
+            hit=incidents.hit(cohort, symptom, _TICKETS_LISTED),
+            stop_reasons=incidents.stops(cohort, symptom),
+            classes=incidents.classes(cohort, symptom),
+        )
+        suspect = factors.having(cohort, excess.suspect) if excess.suspect else "true"
+        # A stray failure from before the rise is not its first, unless the deploy at fault was already there.
+        if began and not (excess.suspect and excess.suspect.key == "deploy"):
+            suspect += f" and placed_at >= {cohort.during.bind(began)}"
+        excess.first = incidents.first_bad(cohort, symptom, suspect)
+        examples = incidents.examples(cohort, symptom, suspect, _EXAMPLES)
+    elif alert and not is_broken_rule(alert):
+        examples = incidents.last_heard(cohort, _EXAMPLES)
+    deploys = incidents.deploys(cohort, scope.get("agent"))
+    usual = cohort.usual_from and (("since", _iso(cohort.usual_from)), ("until", _iso(cohort.start)))
+    return Incident(
+        alert=alert,
+        scope=scope,
+        start=cohort.start,
+        end=cohort.end,
+        window=window,
+        usual_window=(*usual, *query(_lasting(scope))) if usual else None,
+        deploys=[deploy for deploy in deploys if deploy.deploy == scope.get("deploy", deploy.deploy)][-50:],
+        excess=excess,
+        examples=examples,
+        findings=findings.of_runs(cohort.db, [run.run_id for run in examples]),
+    )

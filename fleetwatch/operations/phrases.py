@@ -1,0 +1,107 @@
+"""Sentences with links, written once for pages, the terminal, notifications and Markdown."""
+
+import re
+from collections.abc import Iterable, Sequence
+from urllib.parse import quote, urlencode
+
+from msgspec import Struct
+
+from fleetwatch import display
+from fleetwatch.config import Settings
+
+DEFAULT_URL = "http://127.0.0.1:4318"
+
+Query = tuple[tuple[str, str], ...]
+
+_WORD = re.compile(r"(?<!\S)`([^`]+)`(?=[.,;:)]?(?:\s|$))|\S+")
+# Markup, and what renderers make a link, a mention, an emoji or a formula of by themselves.
+_ACTIVE = re.compile(
+    r"[\\`*\[\]<>!#&|~@{}^]|(?<![^\W_])_|_(?![^\W_])|\.[^\W\d]|:[^\d]|//|www\.|\$(?!\d)", re.IGNORECASE
+)
+
+
+class Phrase(Struct, frozen=True, omit_defaults=True):
+    text: str
+    to: str | None = None  # a page, relative to the dashboard's address
+    quoted: bool = False  # a name or words from a trace
+
+
+Line = list[Phrase]
+
+
+def line(*parts: str | Phrase | Line | None) -> Line:
+    nested = ([Phrase(part)] if isinstance(part, str) else part for part in parts if part)
+    return [phrase for part in nested for phrase in (part if isinstance(part, list) else [part])]
+
+
+def listed(items: Iterable[str | Phrase | Line], between: str = ", ") -> Line:
+    return line(*[part for item in items for part in (between, item)][1:])
+
+
+def flat(text: str, most: int = 300) -> str:
+    words = display.printable(" ".join(text.split()))
+    return words if len(words) <= most else words[: most - 1] + "…"
+
+
+def quoted(text: str, to: str | None = None, most: int = 80) -> Phrase:
+    return Phrase(flat(text, most), to, quoted=True)
+
+
+def page(path: str, query: Query = (), **more: str | int) -> str:
+    pairs = [*query, *more.items()]
+    return f"{path}?{urlencode(pairs, safe=':')}" if pairs else path
+
+
+def address(settings: Settings, server: str | None) -> str:
+    """What links begin with."""
+    return quote((settings.public_url or server or DEFAULT_URL).rstrip("/"), safe=":/%[]@~")
+
+
+def plain(phrases: Line) -> str:
+    return "".join(phrase.text for phrase in phrases)
+
+
+def markdown(phrases: Line, base: str) -> str:
+    """Anything that a renderer could act on goes in a code span, the one place where none does."""
+    written = ""
+    for phrase in phrases:
+        text = display.printable(re.sub(r"\s+", " ", phrase.text))
+        text = _code(text) if phrase.quoted else _WORD.sub(_inert, text)
+        text = f"[{text}]({base}/{phrase.to})" if phrase.to else text
+        written += f" {text}" if written.endswith("`") and text.startswith("`") else text
+    return written
+
+
+class Document:
+    """Markdown. Each block must begin with words of ours, so that no text from a trace can start another kind."""
+
+    def __init__(self, base: str) -> None:
+        self._base = base
+        self._blocks: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(filter(None, self._blocks)) + "\n"
+
+    def heading(self, *parts: str | Phrase | Line | None, level: int = 2) -> None:
+        self._blocks.append(f"{'#' * level} {markdown(line(*parts), self._base)}")
+
+    def paragraph(self, *parts: str | Phrase | Line | None) -> None:
+        self._blocks.append(markdown(line(*parts), self._base).rstrip())
+
+    def bullets(self, lines: Iterable[Line]) -> None:
+        self._blocks.append("\n".join(f"- {markdown(item, self._base)}" for item in lines))
+
+    def table(self, head: Sequence[str], rows: Iterable[Sequence[Line]]) -> None:
+        # Renderers disagree on an escaped bar that follows a backslash, so a cell holds none.
+        if cells := [[markdown(cell, self._base).replace("|", "¦") for cell in row] for row in rows]:
+            self._blocks.append("\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *cells)))
+
+
+def _inert(word: re.Match[str]) -> str:
+    return _code(word[1]) if word[1] else _code(word[0]) if _ACTIVE.search(word[0]) else word[0]
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if len(fence) > 1 or not text.strip() else f"`{text}`"

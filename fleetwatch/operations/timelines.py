@@ -1,0 +1,149 @@
+"""What happened when in an incident: deploy, first bad run, alert, pause and resume."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import Struct
+
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import AuditEntry, Scope, overlap
+from fleetwatch.model.times import LATEST
+from fleetwatch.operations import incident_words as words
+from fleetwatch.operations.incidents import Incident
+from fleetwatch.operations.phrases import Line, Phrase, flat, line, page, quoted
+from fleetwatch.operations.service import Service
+
+_LIFTS = ("resume", "probe_passed")
+_ACTIONS = {
+    "pause": "Intake paused",
+    "resume": "Intake resumed",
+    "probe": "Probe started",
+    "probe_passed": "Intake resumed, as its probe passed,",
+    "probe_failed": "Probe failed",
+    "probe_cancelled": "Probe cancelled",
+    "snooze": "Alert snoozed",
+}
+
+
+class Moment(Struct):
+    at: datetime
+    kind: str  # deploy, first_bad_run, alert, resolved, or an action of the audit log
+    what: Line
+
+
+class Timeline(Struct, kw_only=True):
+    moments: list[Moment]
+    # Both from the start of the first bad run; where no run is at fault, from the alert's `since`.
+    time_to_detect_s: float | None
+    time_to_pause_s: float | None
+    time_paused_s: float | None  # None unless it was resumed
+    missing: list[str]
+
+
+def of(service: Service, incident: Incident) -> Timeline:
+    first = incident.excess.first if incident.excess else None
+    began = (first.started_at or first.ended_at) if first else incident.start if incident.alert else None
+    scope = _gate_scope(incident)
+    alerts = [incident.alert] if incident.alert else _alerts(service, incident, scope)
+    entries = _entries(service, incident, scope, alerts)
+    moments = [*_deploys(incident, max((entry.at for entry in entries), default=incident.end))]
+    if first and began:
+        moments.append(
+            Moment(
+                began,
+                "first_bad_run",
+                line("First bad run started: ", words.session(first), " (", words.ended(first), ")"),
+            )
+        )
+    for alert in alerts:
+        name = line("Alert ", quoted(alert.rule, page("alert", id=alert.id)))
+        moments.append(Moment(alert.fired_at, "alert", line(name, " fired for ", words.scope(alert.group))))
+    moments += map(_moment, entries)
+    for alert in alerts:
+        if alert.resolved_at:
+            moments.append(
+                Moment(
+                    alert.resolved_at,
+                    "resolved",
+                    line("Alert ", quoted(alert.rule, page("alert", id=alert.id)), " resolved"),
+                )
+            )
+    fired = next((alert.fired_at for alert in alerts if began and alert.fired_at >= began), None)
+    pause = next((entry for entry in entries if entry.action == "pause" and began and entry.at >= began), None)
+    lifts = (e.at for e in entries if pause and e.action in _LIFTS and e.at >= pause.at and e.scope == pause.scope)
+    resumed = next(lifts, None)
+    gaps = {
+        "No deploy is known. Send deploy records, or label runs with their deploy.": not words.last_deploy(incident),
+        "No alert is stored for this window. History that is loaded later raises none: `fleetwatch backtest` says "
+        "when each rule would have fired.": not alerts,
+        "No pause is recorded.": not any(entry.action == "pause" for entry in entries),
+        "No resume is recorded: intake is still paused.": pause and not resumed,
+        "No earlier run is stored for this scope, so the usual is unknown.": incident.excess
+        and not incident.usual_window,
+    }
+    return Timeline(
+        moments=sorted(moments, key=lambda moment: moment.at),
+        time_to_detect_s=_seconds(began, fired),
+        time_to_pause_s=_seconds(began, pause.at if pause else None),
+        time_paused_s=_seconds(pause.at if pause else None, resumed),
+        missing=[text for text, holds in gaps.items() if holds],
+    )
+
+
+def _seconds(start: datetime | None, end: datetime | None) -> float | None:
+    return (end - start).total_seconds() if start and end else None
+
+
+def _gate_scope(incident: Incident) -> Scope:
+    return {key.removeprefix("label."): value for key, value in incident.scope.items()}
+
+
+def _alerts(service: Service, incident: Incident, scope: Scope) -> list[Alert]:
+    return [
+        alert
+        for alert in service.store.alerts.history()
+        if overlap(alert.group, scope)
+        and alert.since <= incident.end
+        and (alert.resolved_at or LATEST) >= incident.start
+    ]
+
+
+def _entries(service: Service, incident: Incident, scope: Scope, alerts: list[Alert]) -> list[AuditEntry]:
+    """Those of the window, and after it those that end a pause which began in it."""
+    found: list[AuditEntry] = []
+    paused: list[Scope] = []
+    ids = {alert.id for alert in alerts}
+    for entry in service.store.audit.entries():
+        during = incident.start <= entry.at <= incident.end and overlap(entry.scope, scope)
+        if entry.action in _ACTIONS and (during or entry.alert_id in ids or entry.scope in paused):
+            if entry.action == "pause" and entry.scope not in paused:
+                paused.append(entry.scope)
+            elif entry.action in _LIFTS and entry.scope in paused:
+                paused.remove(entry.scope)
+            # One resume has an entry for each alert whose hold it lifts.
+            if not (
+                found and (found[-1].at, found[-1].action, found[-1].scope) == (entry.at, entry.action, entry.scope)
+            ):
+                found.append(entry)
+    return found
+
+
+def _moment(entry: AuditEntry) -> Moment:
+    action = Phrase(_ACTIONS[entry.action], "gate")
+    why = line(": ", quoted(entry.reason, most=300)) if entry.reason else None
+    detail = f" ({flat(entry.detail)})" if entry.detail else None
+    return Moment(
+        entry.at, entry.action, line(action, " for ", words.scope(entry.scope), " by ", quoted(entry.by), why, detail)
+    )
+
+
+def _deploys(incident: Incident, until: datetime) -> Iterator[Moment]:
+    """From the one that the first bad run used, or else the last before the trouble."""
+    first, last = incident.excess.first if incident.excess else None, words.last_deploy(incident)
+    used = [d for d in incident.deploys if first and d.deploy == first.deploy and d.at <= (first.started_at or d.at)]
+    since = min([incident.start, *(deploy.at for deploy in (*used[-1:], last) if deploy)])
+    for deploy in incident.deploys:
+        if since <= deploy.at <= max(until, incident.end):
+            note = line(": ", quoted(deploy.note, most=300)) if deploy.note else None
+            how = None if deploy.recorded else " first seen on a run (no deploy record)"
+            yield Moment(deploy.at, "deploy", line("Deploy ", words.deploy_name(deploy, incident), how, note))
