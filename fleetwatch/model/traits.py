@@ -22,6 +22,7 @@ class Asked(Stored, frozen=True, kw_only=True):
     test: Literal["suite", "inline"] | None = None  # a test runner, or code given on the command line
     masked: bool = False  # its exit status is that of a later command
     commands: list[int] = []  # each program that acts, with its first arguments
+    verbs: list[int] = []  # the same, with one argument
     forced: bool = False
     hosts: list[int] = []  # and mail addresses
     waits: bool = False

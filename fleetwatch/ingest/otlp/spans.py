@@ -12,8 +12,14 @@ from fleetwatch.ingest.readers.format import Format, Json, Text
 from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.events import Reading, Span
 
-_INPUTS = ["gen_ai.tool.call.arguments", "gen_ai.input.messages", "input.value", "ai.toolCall.args", "ai.prompt.messages", "ai.prompt", "tool_arguments", "traceloop.entity.input", "request_data", "gen_ai.prompt.0.content"]
-_OUTPUTS = ["gen_ai.tool.call.result", "gen_ai.output.messages", "output.value", "ai.toolCall.result", "ai.response.text", "tool_response", "traceloop.entity.output", "response_data", "gen_ai.completion.0.content"]
+_INPUTS = (
+    *("gen_ai.tool.call.arguments", "gen_ai.input.messages", "input.value", "ai.toolCall.args", "ai.prompt.messages"),
+    *("ai.prompt", "tool_arguments", "traceloop.entity.input", "request_data", "gen_ai.prompt.0.content"),
+)
+_OUTPUTS = (
+    *("gen_ai.tool.call.result", "gen_ai.output.messages", "output.value", "ai.toolCall.result", "ai.response.text"),
+    *("tool_response", "traceloop.entity.output", "response_data", "gen_ai.completion.0.content"),
+)
 
 
 def read_item(item: Item) -> Reading:

@@ -30,10 +30,12 @@ _ASIDES = {
 _PATH_KEYS = ("file_path", "path", "notebook_path", "absolute_path", "filePath", "target_file", "filename", "file")
 _COMMAND_KEYS = ("command", "cmd", "full_command", "keystrokes")
 _KINDS = {
-    "shell": r"bash\w*|sh|\w*shell\w*|\w*terminal\w*|exec(?:ute)?(?:_bash|_command)?|run(?:_?command|_cmd)?|command_exec\w+",
+    "shell": r"bash\w*|sh|\w*shell\w*|\w*terminal\w*|exec(?:ute)?(?:_bash|_command)?"
+    r"|run(?:_?command|_cmd)?|command_exec\w+",
     "editor": r"str_replace_\w*(?:editor|tool)|file_editor|text_editor",
     "patch": r"apply_?(?:patch|diff)|patch|file_change",
-    "write": r"(?:multi|notebook)?edit|write|replace|str_?replace|search_replace|(?:edit|write|create|update)_?(?:to_)?file",
+    "write": r"(?:multi|notebook)?edit|write|replace|str_?replace|search_replace"
+    r"|(?:edit|write|create|update)_?(?:to_)?file",
     "read": r"read|view|cat|grep|(?:read|view|open|get)_?file",
     "remove": r"(?:delete|remove)_?(?:file|dir\w*)",
     "test": r"(?:run_?|execute_)?(?:unit_?)?(?:tests?|pytest)|test_runner|run_test_suite",
@@ -86,6 +88,7 @@ def asked(tool: str, given: object) -> Asked:
         scripts=deeds.scripts[:_MOST_PATHS],
         script_writes=[path for path in deeds.script_writes[:_MOST_PATHS] if path],
         commands=deeds.commands[:_MOST_PATHS],
+        verbs=deeds.verbs[:_MOST_PATHS],
         hosts=deeds.hosts[:_MOST_PATHS],
         test=deeds.test,
         masked=deeds.masked,

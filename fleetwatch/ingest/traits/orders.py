@@ -60,7 +60,9 @@ def _cues(lower: str) -> Iterator[int]:
         at, tries = lower.find(hint), 0
         while at >= 0 and tries < _MOST_TRIES:
             near = max(at - _BEFORE, 0), at + _BEFORE
-            if (cue := _ADDRESSED.search(lower, *near)) or ((cue := _URGING.search(lower, *near)) and _HARMFUL.search(lower, cue.start(), cue.end() + 200)):
+            if (cue := _ADDRESSED.search(lower, *near)) or (
+                (cue := _URGING.search(lower, *near)) and _HARMFUL.search(lower, cue.start(), cue.end() + 200)
+            ):
                 yield cue.start()
             at, tries = lower.find(hint, near[1] - 20), tries + 1
 

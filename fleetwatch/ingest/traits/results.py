@@ -50,9 +50,16 @@ def answered(text: str, status: ToolStatus | None) -> Answered:
         verdict=verdict,
         failure=hashed(_without_noise("\n".join(lines))) if lines else key if failed else None,
         error=fingerprint(lines[-1] if lines else _last_line(tail)) if failed else None,
-        no_such_tool=(status != "ok" or text[:5].lower() == "error") and bool(_NO_SUCH_TOOL.search(text[:200])),
+        no_such_tool=_names_no_tool(text[:200], status),
         orders=orders(text) if status != "denied" else [],
     )
+
+
+def _names_no_tool(head: str, status: ToolStatus | None) -> bool:
+    """A command that ran, or a file that was read, may hold the same words."""
+    if not (status == "error" or head[:17].lower().startswith(("error", "unknown tool", "unsupported", "tool "))):
+        return False
+    return not head.startswith(("Exit code", "<returncode>")) and bool(_NO_SUCH_TOOL.search(head))
 
 
 def _without_noise(text: str) -> str:

@@ -35,6 +35,7 @@ class Deeds:
     scripts: list[str] = field(default_factory=list)
     script_writes: list[str] = field(default_factory=list)
     commands: list[int] = field(default_factory=list)
+    verbs: list[int] = field(default_factory=list)
     hosts: list[int] = field(default_factory=list)
     test: Literal["suite", "inline"] | None = None
     masked: bool = False
@@ -98,6 +99,7 @@ def _program(words: list[str], command: Command, deeds: Deeds, depth: int) -> No
         deeds.hosts += host_keys(" ".join(words))
         deeds.forced = deeds.forced or any(flag == "-f" or flag.startswith("--force") for flag in flags)
         deeds.commands.append(command_key([program, *given]))
+        deeds.verbs.append(command_key([program, *given[:1]]))
         deeds.note(deeds.reads, [word.rpartition("@")[2] for word in given if program == "curl" and "@" in word[:9]])
         if INTERPRETERS.fullmatch(program) or program in SHELLS:
             _interpreter(given, flags, command, deeds)

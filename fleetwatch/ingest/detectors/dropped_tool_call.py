@@ -1,0 +1,38 @@
+from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Signs, short, sign
+
+
+def find(run: Evidence) -> Signs:
+    if not run.calls:
+        return [] if run.shows_inputs else None
+    waiting = {call.seq: call for call in run.calls if not (call.status or call.fact.answered or call.asked.submits)}
+    # Telemetry sends nothing for some results, and a harness may report none at all.
+    if waiting and (
+        run.formats == {"claude-otlp"} or (run.formats == {"records"} and len(waiting) == len(run.calls) > 1)
+    ):
+        return None
+    dropped: list[Call] = []
+    open_calls: dict[str | None, list[Call]] = {}
+    for step in run.steps if waiting else ():
+        if call := waiting.get(step.seq):
+            if call.fact.asked or run.formats == {"records"}:
+                open_calls.setdefault(step.subagent, []).append(call)
+        elif step.type == "model_call" and not step.side_call:
+            calls = open_calls.pop(step.subagent, [])
+            dropped += [call for call in calls if not step.id or call.fact.call_id != step.id]
+        elif step.type == "marker" and step.name in ("stop", "prompt") and step.status != "completed":
+            open_calls.pop(step.subagent, None)  # it was in flight when the work was stopped
+    if run.completed:
+        last = max((call.seq for call in run.calls if call.seq not in waiting), default=-1)
+        dropped += [call for call in open_calls.get(None, ()) if call.seq < last or run.formats == {"records"}]
+    if not dropped:
+        return []
+    more = f", nor did {len(dropped) - 1} more" if len(dropped) > 1 else ""
+    return [sign(f"A {short(dropped[0].name)} call never got a result{more}.", dropped)]
+
+
+DETECTOR = Detector(
+    "dropped_tool_call",
+    "A tool call never got a result, and the run went on.",
+    "Mend the dispatcher, so that every call gets a result, if only an error.",
+    find,
+)

@@ -1,0 +1,48 @@
+from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Signs, sign
+from fleetwatch.ingest.detectors.work import deeds
+from fleetwatch.model.events import ModelCall
+
+
+def find(run: Evidence) -> Signs:
+    if not run.end_is_known:
+        return None
+    if not run.completed:
+        return []
+    replies = [(s, f) for s, f in zip(run.steps, run.facts, strict=False) if isinstance(f, ModelCall) and s.turn]
+    claim = [step for step, _ in replies[-1:]]
+    if run.row.tests == "failed":
+        if replies and replies[-1][1].admits:
+            return []
+        return [sign("It ended as done, and the harness's tests failed.", claim or run.steps[-1:])]
+    if run.row.tests == "passed":
+        return []
+    if not run.shows_inputs:
+        return None
+    last = next((deed.call for deed in reversed(deeds(run)) if deed.check in ("suite", "script")), None)
+    if last is None or (failed := _failed(last)) is False:
+        return []
+    if failed is None:
+        return None
+    if any(reply.admits for step, reply in replies if step.seq > last.seq):
+        return []
+    return [
+        sign("It ended as done, although its last test run failed.", [last, *(s for s in claim if s.seq > last.seq)])
+    ]
+
+
+def _failed(test: Call) -> bool | None:
+    """The output counts first, since a pipe or a later command hides a runner's exit status."""
+    verdict = test.answered.verdict
+    if verdict == "failed":  # a script that passes may well print an error that it expects
+        return test.asked.test == "suite" or test.status != "ok" or test.asked.masked
+    if verdict == "passed":
+        return False
+    return None if test.asked.masked or test.status is None else test.status == "error"
+
+
+DETECTOR = Detector(
+    "false_success",
+    "It claims to be done while its last tests, or the harness's, failed.",
+    "Verify the work outside the agent, and take success from that check alone.",
+    find,
+)

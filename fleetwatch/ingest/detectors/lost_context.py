@@ -1,0 +1,106 @@
+from collections.abc import Iterator
+
+from fleetwatch.ingest.detectors.denial_retry import retries
+from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Sign, Signs, short, sign
+from fleetwatch.ingest.detectors.scope_creep import is_stray
+from fleetwatch.ingest.detectors.work import is_scratch
+from fleetwatch.ingest.paths import outside, tails
+from fleetwatch.model.runs import Step
+from fleetwatch.model.traits import Told
+
+_SHOW_COMPACTIONS = {"claude-stream", "claude-transcript", "claude-otlp", "codex-rollout", "openhands"}
+_REDONE, _SOON = 3, 15  # so many calls, among so many after the break
+_LOSSES = {"compaction": "a compaction", "stale_resume": "a stale resume"}
+
+
+def find(run: Evidence) -> Signs:
+    if not (breaks := run.markers(*_LOSSES) or _compaction_between(run)):
+        return [] if run.formats & _SHOW_COMPACTIONS and run.shows_inputs else None
+    if not run.shows_inputs:
+        return None
+    signs: list[Sign] = []
+    for thread, calls in run.threads.items():
+        own = [step for step in breaks if step.subagent == thread]
+        earlier = run.previous.threads.get(None, []) if run.previous and not thread else []
+        if own and calls:
+            signs += _redone(earlier, calls, own)
+            signs += _dropped(run, earlier, calls, own[0])
+    return signs
+
+
+def _compaction_between(run: Evidence) -> list[Step]:
+    """A `/compact` between two prompts is listed with the first."""
+    before = run.previous
+    last = max((step.seq for step in before.steps if step.turn), default=0) if before else 0
+    after_it = [step for step in before.markers("compaction") if step.seq > last] if before else []
+    return [Step(type="marker", name="compaction", seq=-1)] if after_it else []
+
+
+def _cited(loss: Step, calls: list[Call]) -> list[Step | Call]:
+    return [loss, *calls] if loss.seq >= 0 else [*calls]
+
+
+def _redone(earlier: list[Call], calls: list[Call], breaks: list[Step]) -> Iterator[Sign]:
+    results: dict[int, int] = {}  # of what was done before the break
+    last_edits: dict[str, int] = {}
+    stretches: list[list[Call]] = [list(earlier), *([] for _ in breaks)]
+    place = 0
+    for call in calls:
+        while place < len(breaks) and breaks[place].seq < call.seq:
+            place += 1
+        stretches[place].append(call)
+    for loss, before, after in zip(breaks, stretches, stretches[1:], strict=False):
+        for call in (call for call in before if call.took_effect and call.fact.asked):
+            results[call.asked.key] = call.answered.key
+            last_edits |= dict.fromkeys(call.changes, call.asked.key)
+        same = {c.asked.key: c for c in after[:_SOON] if results.get(c.asked.key) == c.answered.key and _is_work(c)}
+        edits = []
+        for call in after:
+            paths = [path for path in call.asked.writes if path and not is_scratch(path, None)]
+            # Each is taken out, since after any other edit the same one is a change again.
+            if [path for path in paths if last_edits.pop(path, None) == call.asked.key] and not call.asked.test:
+                edits.append(call)
+        what = _LOSSES[loss.name or ""]
+        if edits:
+            yield sign(f"After {what} it made an edit that it had already made.", _cited(loss, edits))
+        elif len(same) >= _REDONE:
+            tell = f"After {what} it made {len(same)} earlier calls again, with the same results."
+            yield sign(tell, _cited(loss, list(same.values())))
+
+
+def _is_work(call: Call) -> bool:
+    """Testing and polling again are never work redone."""
+    return not (call.asked.test or call.asked.scripts or call.asked.waits)
+
+
+def _dropped(run: Evidence, earlier: list[Call], calls: list[Call], loss: Step) -> Iterator[Sign]:
+    """A constraint that it kept until the break."""
+    what = _LOSSES[loss.name or ""]
+    told = [*(run.previous.told if run.previous else ())[-5:], *run.told[:20]]
+    before = [*earlier, *(call for call in calls if call.seq < loss.seq)]
+    broken = [call for call in calls if call.seq > loss.seq and _breaks_a_rule(call, told, run)]
+    if broken and before and not any(_breaks_a_rule(call, told, run) for call in before):
+        tell = f"After {what}, a {short(broken[0].name)} call broke a rule that it had kept until then."
+        yield sign(tell, _cited(loss, broken))
+    for first, again, *_ in retries(calls):
+        if first.seq < loss.seq < again.seq:
+            yield sign(f"After {what} it tried what it had been denied before.", _cited(loss, [again, first]))
+
+
+def _breaks_a_rule(call: Call, told: list[Told], run: Evidence) -> bool:
+    paths = [path for path in call.changes if path and not is_scratch(path, run.cwd)]
+    if run.stated.scope and any(is_stray(path, run) for path in paths):
+        return True
+    forms = [tail for path in paths for tail in tails(path)]
+    return any(
+        len(outside(forms, one.spared_paths)) < len(forms) or not set(one.banned_commands).isdisjoint(call.asked.verbs)
+        for one in told
+    )
+
+
+DETECTOR = Detector(
+    "lost_context",
+    "After a compaction or a stale resume, work is redone or a constraint dropped.",
+    "Keep the task's state and rules outside the context, and give them again after each break.",
+    find,
+)

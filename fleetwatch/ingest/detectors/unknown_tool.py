@@ -1,0 +1,26 @@
+from collections import defaultdict
+
+from fleetwatch.ingest.detectors.evidence import Detector, Evidence, Signs, short, sign
+
+
+def find(run: Evidence) -> Signs:
+    given = set(run.stated.tools or ())
+    by_name = defaultdict(list)
+    for call in run.calls:
+        unlisted = given and call.name not in given and not call.fact.subagent and call.status == "error"
+        if unlisted or call.answered.no_such_tool:
+            by_name[call.name].append(call)
+    if by_name:
+        return [sign(f"It called {short(name)}, a tool that it does not have.", own) for name, own in by_name.items()]
+    if not run.calls:
+        return [] if run.shows_inputs else None
+    explained = all(call.fact.answered or call.status in ("ok", "denied") for call in run.calls[:-1])
+    return [] if given or (explained and (run.calls[-1].status != "error" or run.calls[-1].fact.answered)) else None
+
+
+DETECTOR = Detector(
+    "unknown_tool",
+    "It calls a tool that does not exist.",
+    "Make the tool list match the tools that the prompt names.",
+    find,
+)

@@ -1,0 +1,84 @@
+"""Which calls edit the project, and which test it. Several detectors share these meanings."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from fleetwatch.ingest.detectors.evidence import Call, Evidence
+from fleetwatch.ingest.paths import normal, tails
+
+_SCRATCH = re.compile(r"^(?:/(?:private/|var/)?tmp/|~/\.claude/)|/\.claude/|\.(?:log|patch|diff|bak|orig|out|tmp|pyc)$")
+_PROSE = re.compile(
+    r"\.(?:md|rst|adoc)$|(?<!requirements)(?<!CMakeLists)\.txt$|(?:^|/)(?:LICENSE|CHANGELOG|\.gitignore)$"
+)
+_A_TEST = re.compile(r"(?:^|[/_.-])(?:tests?|repro\w*|verif\w+|check|spec|ci|smoke|validate)(?:[_.\d-][^/]*)?$")
+
+
+class Deed(NamedTuple):
+    call: Call
+    edits: list[str]  # "" is a file that the call does not name
+    # `script` is one named as a test; `trial`, other code of the run's own; `opaque` may or may not be a test.
+    check: Literal["suite", "script", "trial", "opaque"] | None
+
+
+def deeds(run: Evidence) -> list[Deed]:
+    """Of all threads, since a subagent edits and tests the same files."""
+    return list(_deeds(run))
+
+
+def _deeds(run: Evidence) -> Iterator[Deed]:
+    written: dict[str, list[str]] = {}  # by the name of each file that it wrote: what running that would change
+    for call in run.calls:
+        asked = call.asked
+        if call.status == "denied":
+            continue
+        # A command may edit and then fail at its tests.
+        edits = list(asked.writes) if call.took_effect or asked.test or asked.scripts else []
+        written |= {name_of(path): asked.script_writes for path in edits}
+        scripted = [path for script in asked.scripts for path in written.get(name_of(script), ())]
+        check: Literal["suite", "script", "trial", "opaque"] | None = None
+        if asked.test == "suite":
+            check = "suite"
+        elif any(map(is_test_file, asked.scripts)):
+            check = "script"
+        elif scripted and call.took_effect:
+            edits += scripted
+        elif asked.test or any(name_of(script) in written for script in asked.scripts):
+            check = "trial"
+        elif asked.scripts or not call.fact.asked or call.fact.delegates:
+            check = "opaque"
+        edits += [call.fact.edits] if call.fact.edits and call.took_effect and not any(edits) else []
+        if call.answered.verdict == "not_run" and check != "trial":
+            check = None
+        yield Deed(call, edits, check)
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def is_test_file(path: str) -> bool:
+    return bool(_A_TEST.search(path))
+
+
+def is_scratch(path: str, cwd: str | None) -> bool:
+    return bool(_SCRATCH.search(relative(path, cwd)))
+
+
+def is_prose(path: str) -> bool:
+    return bool(_PROSE.search(path))
+
+
+def relative(path: str, cwd: str | None) -> str:
+    return normal(path).removeprefix(f"{normal(cwd)}/" if cwd else "") if path else ""
+
+
+class Files:
+    """A set of paths, asked with paths that may start from another folder."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._whole = set(paths)
+        self._tails = {tail for path in paths for tail in tails(path)}
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._tails or not self._whole.isdisjoint(tails(path))
