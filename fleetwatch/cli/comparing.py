@@ -1,1 +1,88 @@
 """`compare`."""
+
+import textwrap
+
+from fleetwatch import display
+from fleetwatch.cli.options import EVERYTHING, HERE, PLAN, Json, Where, Which, app
+from fleetwatch.cli.output import one_line, print_json, print_table, say
+from fleetwatch.metrics.verdicts import wording
+from fleetwatch.metrics.verdicts.judged import TICKET_COST
+from fleetwatch.metrics.verdicts.results import Change, Comparison
+from fleetwatch.operations import comparing
+
+REGRESSED = 3
+_SHORT = {TICKET_COST: "Cost per shipped"}
+
+
+@app.command(group=PLAN)
+def compare(before: str, after: str, /, *, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> int:
+    """Judge a deploy against an earlier one. Exits with 3 if it regressed.
+
+    Parameters
+    ----------
+    before
+        The deploy to compare with.
+    after
+        The deploy to judge.
+    """
+    found = where.call(comparing.compare, comparing.CompareRequest(before, after, which.filters))
+    if json:
+        print_json(found)
+    else:
+        _print(found)
+    return REGRESSED if found.verdict == "regressed" else 0
+
+
+def _print(found: Comparison) -> None:
+    before, after = (f"{side.deploy} ({display.counted(side.runs, 'run')})" for side in (found.before, found.after))
+    _wrapped(f"{found.verdict.replace('_', ' ').upper()}: {after} against {before}")
+    _wrapped(found.summary)
+    own = [change for change in found.metrics if not change.judged_as]
+    known = [change for change in own if change.before is not None or change.after is not None]
+    if known:
+        say()
+        print_table(("Metric", "Before", "After", "n", "Change within", "Verdict"), map(_row, known), 1)
+    say()
+    remarks = [f"{change.title}: {' '.join(said)}" for change in known if (said := wording.remarks(change))]
+    if unknown := [change.metric for change in own if change not in known]:
+        remarks.append(f"Not known for either deploy: {', '.join(unknown)}.")
+    for line in (*found.notes, *remarks, *_spend(found)):
+        _wrapped(line, "- ")
+    if rolled := found.roll_out:
+        say()
+        _wrapped(f"{'Rolled out' if rolled.recorded else 'First run'} at {display.time(rolled.at)}.")
+        for line in (*wording.cache(rolled.cache), wording.in_flight(rolled.in_flight)):
+            _wrapped(line, "- ")
+    if known:
+        say()
+        key = " `~N runs`: cannot tell until about N more." if found.runs_needed else ""
+        _wrapped(f"{wording.METHOD} Shares change by points.{key}")
+
+
+def _row(change: Change) -> list[str]:
+    figures = (display.figure(value, change.unit) for value in (change.before, change.after))
+    verdict = f"~{_brief(change.runs_needed)} runs" if change.runs_needed else change.verdict.replace("_", " ")
+    n = f"{_brief(change.n_before)}/{_brief(change.n_after)}"
+    return [_SHORT.get(change.metric, change.title), *figures, n, wording.interval(change), verdict]
+
+
+def _brief(count: int) -> str:
+    return str(count) if count < 10_000 else f"{count / 1000:.0f}k"
+
+
+def _spend(found: Comparison) -> list[str]:
+    whole = next(change for change in found.metrics if change.judged_as)
+    return [
+        f"With {display.money(side.pending_cost_usd)} pending and {display.money(side.unattributed_cost_usd)} "
+        f"unattributed, a shipped ticket costs {display.money(cost)} on {side.deploy}."
+        for side, cost in ((found.before, whole.before), (found.after, whole.after))
+        if cost is not None and (side.pending_cost_usd or side.unattributed_cost_usd)
+    ]
+
+
+def _wrapped(text: str, mark: str = "") -> None:
+    say(
+        textwrap.fill(
+            one_line(text), 80, initial_indent=mark, subsequent_indent=" " * len(mark), break_on_hyphens=False
+        )
+    )

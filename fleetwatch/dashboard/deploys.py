@@ -1,6 +1,7 @@
-"""The Deploys page: the same figures side by side for each deploy."""
+"""The Deploys page: a verdict on two deploys, and the same figures side by side for each one."""
 
 from fleetwatch import display
+from fleetwatch.dashboard import comparison
 from fleetwatch.dashboard.address import DEPLOYS, FLEET, RUNS, Address
 from fleetwatch.dashboard.markup import Html, link, show, table, tag
 from fleetwatch.dashboard.parts import bounds, defined, figure, heading, notice, pager, stop
@@ -19,9 +20,14 @@ _SPEND = ("cost_per_shipped_ticket", "pending_cost_usd", "unattributed_cost_usd"
 
 
 def render(service: Service, at: Address) -> None:
+    before, after = at.get("before"), at.get("after")
+    if before and after:
+        comparison.choose(service, at)
+        return comparison.render(service, at, before, after)
     deploys, page = pages.deploys(service, at.view(), at.number("page") or 1)
     if not deploys:
         return show(notice("No run matches these filters. ", link(DEPLOYS, "Show all data")))
+    comparison.choose(service, at)
     head = (
         tag("th", "Deploy"),
         tag("th", "Runs and their stop reasons"),
@@ -30,6 +36,7 @@ def render(service: Service, at: Address) -> None:
     )
     reasons = (reason for reason in STOPS if any(reason in deploy.figures.stop_reasons for deploy in deploys))
     return show(
+        comparison.offers(service, at),
         heading(
             "Deploys", pager(page, "deploy", at, DEPLOYS), "newest first", "under each figure: its 95% interval and n"
         ),

@@ -1,1 +1,128 @@
 """Deploy verdicts."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch import display
+from fleetwatch.config import suggestion
+from fleetwatch.ingest.prices import Prices
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.verdicts import roll_out, wording
+from fleetwatch.metrics.verdicts.judged import RARE_STOPS, SHIP_RATE, TICKET_COST, judged
+from fleetwatch.metrics.verdicts.results import Change, Comparison, RollOut, Side
+from fleetwatch.metrics.verdicts.roll_out import Succession
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.figures import Figures, Measure
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations.service import Service, operation
+
+_ALL_SPEND = "cost_per_shipped_ticket"
+_BESIDE = ("runs", "open_tickets", "pending_cost_usd", "unattributed_cost_usd", "unpriced_runs", _ALL_SPEND)
+
+
+class CompareRequest(Struct, frozen=True):
+    before: str
+    after: str
+    filters: Filters = Filters()
+
+
+@operation
+def compare(service: Service, request: CompareRequest) -> Comparison:
+    from fleetwatch.metrics.verdicts import caching, judging, matching, sample  # numpy
+
+    db, names = service.store.db, (request.before, request.after)
+    _check(service, request)
+    both = service.select(request.filters)
+    both.where(f"deploy in ({both.bind(request.before)}, {both.bind(request.after)})")
+    with db.transaction():
+        metrics = [one.metric for one in judged(RARE_STOPS)] + [METRICS[key] for key in _BESIDE]
+        plain = {f.group["deploy"]: f for f in measure(db, both, metrics, {"deploy": "deploy"}, breakdowns=True)}
+        nothing = Figures({}, {metric.key: Measure(None, 0) for metric in metrics})
+        before, after = (plain.get(name, nothing) for name in names)
+        wanted = judged(before.stop_reasons | after.stop_reasons)
+        found = sample.read(db, both, service.select(Filters()), request.after, [one.metric for one in wanted])
+        matched, rolled, warming_until = matching.match(found), None, None
+        if when := roll_out.rolled_out(db, request.after, both):
+            at, recorded = when
+            cache = caching.course(matched.runs, found.names, at, Prices(service.settings.prices))
+            any_time = service.select(replace(request.filters, since=None, until=None))
+            rolled = RollOut(at, recorded, cache, roll_out.in_flight(db, any_time, request.after, at))
+            if cache.recovered_after_minutes is not None:
+                warming_until = at.timestamp() + cache.recovered_after_minutes * 60
+    for side, figures in enumerate((before, after)):
+        if not found.tickets["has_outcome"][found.tickets["side"] == side].any():  # unknown, and not 0%
+            figures.measures[SHIP_RATE.key] = Measure(None, 0)
+    changes = [_with_plain(change, before, after) for change in judging.judge(matched, wanted, warming_until)]
+    verdict = judging.overall(changes)
+    needed = max((change.runs_needed for change in changes if change.runs_needed), default=None)
+    sides = _side(request.before, before), _side(request.after, after)
+    return Comparison(
+        verdict=verdict,
+        summary=wording.summary(verdict, changes, needed),
+        metrics=[*changes, _all_spend(changes, before, after)],
+        before=sides[0],
+        after=sides[1],
+        runs_needed=needed,
+        paired_tickets=matched.pairs,
+        mix_moved=matched.mix_moved,
+        notes=matched.notes + [note for side in sides for note in _gaps(side)],
+        roll_out=rolled,
+    )
+
+
+@operation
+def successions(service: Service, request: Filters) -> list[Succession]:
+    found = roll_out.successions(service.store.db, service.select(replace(request, deploy=None)))
+    return [pair for pair in found if request.deploy in (None, pair.before, pair.after)]
+
+
+def _check(service: Service, request: CompareRequest) -> None:
+    if request.filters.deploy is not None:
+        raise UsageError("a comparison names its two deploys, and takes no `deploy` filter")
+    known = service.store.db.column(
+        "select deploy from run_rows where deploy is not null union select deploy from deploy_rows order by 1"
+    )
+    for name in (request.before, request.after):
+        if name not in known:
+            hint = suggestion(name, known) or "; `fleetwatch metrics --by deploy` lists them"
+            raise NotFound(f"no deploy is named `{name}`{hint}")
+    if request.before == request.after:
+        raise UsageError(f"both deploys are `{request.after}`: name two different ones")
+
+
+def _with_plain(change: Change, before: Figures, after: Figures) -> Change:
+    was, now = before.measures[change.metric], after.measures[change.metric]
+    change.before, change.n_before, change.after, change.n_after = was.value, was.n, now.value, now.n
+    if was.value is not None and now.value is not None and change.change is not None:
+        apart = now.value - was.value - change.change
+        if change.relative_change is not None and was.value and now.value:
+            apart = now.value / was.value / max(1 + change.relative_change, 1e-9) - 1
+        change.adjusted = abs(apart) > change.margin / 4
+    return change
+
+
+def _all_spend(changes: list[Change], before: Figures, after: Figures) -> Change:
+    """Pending reviews make this figure high for any new deploy, so it takes the settled one's verdict."""
+    settled = next(change for change in changes if change.metric == TICKET_COST)
+    note = "Counts pending and unattributed spend too, so it is judged by the settled cost."
+    named = replace(settled, metric=_ALL_SPEND, title=METRICS[_ALL_SPEND].title, judged_as=TICKET_COST, note=note)
+    return _with_plain(named, before, after)
+
+
+def _side(deploy: str, figures: Figures) -> Side:
+    runs, open_tickets, pending, unattributed, unpriced = (figures.measures[key].value for key in _BESIDE[:5])
+    counts = int(runs or 0), figures.stop_reasons, int(open_tickets or 0)
+    return Side(deploy, *counts, pending, unattributed, int(unpriced or 0))
+
+
+def _gaps(side: Side) -> list[str]:
+    if not side.runs:
+        return [f"{side.deploy} has no run here."]
+    counts = {
+        ("run", "still running"): side.stop_reasons.get("running"),
+        ("run", "not fully priced"): side.unpriced_runs,
+        ("ticket", "still open"): side.open_tickets,
+    }
+    parts = [f"{display.counted(count, noun)} {state}" for (noun, state), count in counts.items() if count]
+    return [f"{side.deploy} has {', '.join(parts)}. No verdict rests on how they turn out."] if parts else []

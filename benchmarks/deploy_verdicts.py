@@ -1,0 +1,177 @@
+"""How often `compare` calls a deploy regressed, on simulated fleets whose truth is known, beside a naive test.
+
+usage: python benchmarks/deploy_verdicts.py [--trials 400] [--large 100000]
+
+Simulated runs go straight into the table of runs; from there on it is the command's own SQL and statistics.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from fleetwatch.config import Settings
+from fleetwatch.metrics.verdicts import judging, matching, sample
+from fleetwatch.metrics.verdicts.judged import CACHE, TICKET_COST, judged
+from fleetwatch.metrics.verdicts.sample import Array, Sample, Table, only
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations.comparing import CompareRequest, compare
+from fleetwatch.operations.service import Service
+
+NOW = datetime(2027, 1, 1, tzinfo=UTC)
+RUNS, ATTEMPTS, LOOKS = 400, 3, 10
+WANTED = judged(())
+
+
+class Deploy(NamedTuple):
+    cost: float = 1
+    breaches: float = 0.05
+    cache: float = 0.8
+    dear_repo: float = 0.3  # the share of tickets in a repository that costs three times as much
+    reviewed: float = 1  # the share of merges that are in; rejections all are
+
+
+CASES = {  # with the metrics that should catch it
+    "Identical": (Deploy(), ()),
+    "Identical, the mix moves to a dear repository": (Deploy(dear_repo=0.7), ()),
+    "Identical, half of the merges pending": (Deploy(reviewed=0.5), ()),
+    "Cost up by half": (Deploy(cost=1.5), ("cost_p50", "cost_p90", TICKET_COST)),
+    "Breaches from 5% to 15%": (Deploy(breaches=0.15), ("budget_breach_rate",)),
+    "Cache hit rate halves": (Deploy(cache=0.4), (CACHE,)),
+}
+
+
+def simulate(rng: np.random.Generator, deploy: Deploy, runs: int) -> dict[str, Array]:
+    """A ticket has a size and a difficulty that all its attempts share. A failed attempt is tried again."""
+    shape = (runs, ATTEMPTS)
+    dear = np.broadcast_to(rng.random((runs, 1)) < deploy.dear_repo, shape)
+    size, hard = rng.lognormal(0, 0.8, (runs, 1)), rng.uniform(0.2, 1.8, (runs, 1))
+    luck = rng.random(shape) / hard / 0.93  # retries favour hard tickets; this keeps the share of runs as stated
+    breach, error = luck < deploy.breaches, (luck >= deploy.breaches) & (luck < deploy.breaches + 0.04)
+    failed = luck < deploy.breaches + 0.2
+    made = np.cumsum(~failed, axis=1) - ~failed == 0
+    merged = ~failed.all(axis=1, keepdims=True) & (rng.random((runs, 1)) < 0.85)
+    waiting = merged & (rng.random((runs, 1)) >= deploy.reviewed)
+    work = size * rng.lognormal(0, 0.6, shape) * np.where(rng.random(shape) < 0.01, 10, 1)
+    tokens, hits = np.ceil(work * 1e5), rng.beta(8 * deploy.cache, 8 * (1 - deploy.cache), shape)
+    columns = {
+        "ticket": np.arange(runs)[:, None],
+        "dear": dear,
+        "breach": breach,
+        "error": error,
+        "failed": failed,
+        "turns": np.ceil(12 * np.sqrt(work)),
+        "denials": rng.random(shape) < 0.08 * hard,
+        "cost": work * np.where(dear, 1.5, 0.5) * deploy.cost,
+        "sent": np.round(tokens * (1 - hits)),
+        "cached": np.round(tokens * hits),
+        "merged": merged,
+        "waiting": waiting,
+    }
+    return {name: np.broadcast_to(column, shape)[made][:runs] for name, column in columns.items()} | {
+        "place": np.arange(runs)
+    }
+
+
+def stored(after: Deploy, trials: int, runs: int, seed: int) -> Service:
+    """Deploys `a` and `b`, a month old, with an agent for each trial."""
+    service, rng = Service(":memory:", Settings(), lambda: NOW), np.random.default_rng(seed)
+    parts = [
+        simulate(rng, deploy, runs) | {"trial": np.full(runs, trial), "side": np.full(runs, side)}
+        for trial in range(trials)
+        for side, deploy in enumerate((Deploy(), after))
+    ]
+    columns = {name: np.concatenate([part[name] for part in parts]).tolist() for name in parts[0]}
+    with service.store.db.staged("made", columns):
+        service.store.db.execute("""
+            insert into run_rows by name select
+                concat_ws('-', trial, side, place) as run_id, concat_ws('-', trial, side, ticket) as ticket_id,
+                trial::varchar as agent, ['a', 'b'][side + 1] as deploy, 'claude-sonnet-4-5' as model,
+                map {'repo': if(dear, 'dear', 'cheap')} as labels,
+                timestamp '2026-11-20' + to_days(side * 3) + to_seconds(place * 2) as started_at,
+                started_at as placed_at, started_at as last_event_at, started_at as settled_at,
+                started_at as ticket_last_at, turns, denials::integer as denials, cost as cost_usd,
+                sent as input_tokens, cached as cache_read_tokens,
+                case when breach then 'max_turns' when error then 'error' else 'completed' end as stop,
+                if(breach, ['turns'], []) as breaches, if(failed, 'failed', 'passed') as tests,
+                case when waiting then 'open' when merged then 'shipped' else 'rejected' end as ticket_outcome,
+                merged and not waiting and not failed as ships,
+                0 as scope, '' as anchor, 0 as last_batch, true as deploy_stated, 'lost' as silent_stop,
+                false as stop_inferred, 'reported' as cost_source, [] as unpriced_models, [] as silent_breaches,
+                false as canned, false as fragment, map {} as cache_hits, map {} as cache_lookups
+            from made
+        """)
+    return service
+
+
+def samples(after: Deploy, trials: int, seed: int) -> Iterator[Sample]:
+    with closing(stored(after, trials, RUNS, seed)) as service:
+        every = service.select(Filters())
+        whole = sample.read(service.store.db, every, every, "b", [one.metric for one in WANTED])
+    for agent in np.unique(whole.runs["agent"]):
+        yield _part(whole, whole.tickets["agent"] == agent)
+
+
+def _part(whole: Sample, rows: Array) -> Sample:
+    tickets = only(whole.tickets, rows)
+    runs = only(whole.runs, np.isin(whole.runs["unit"], tickets["unit"]))
+    units, tickets["unit"] = np.unique(tickets["unit"], return_inverse=True)
+    return whole._replace(runs=runs | {"unit": np.searchsorted(units, runs["unit"])}, tickets=tickets)
+
+
+def regressed(trial: Sample) -> set[str]:
+    return {change.metric for change in judging.judge(matching.match(trial), WANTED) if change.verdict == "regressed"}
+
+
+def naive(trial: Sample) -> bool:
+    """A z-test of each metric's mean at the usual 95%, with every row independent and alike."""
+
+    def worse(table: Table, key: str, sign: int) -> bool:
+        values = table[f"{key}.of"] / (table[f"{key}.per"] if key == CACHE else 1)
+        a, b = (values[(table["side"] == side) & ~np.isnan(values)] for side in (0, 1))
+        return bool(sign * (b.mean() - a.mean()) > 1.96 * np.sqrt(a.var() / len(a) + b.var() / len(b)))
+
+    tables = {"runs": trial.runs, "tickets": trial.tickets}
+    return any(worse(tables[m.rows], m.key, 1 if m.worse == "higher" else -1) for m, _ in WANTED)
+
+
+def looks(trial: Sample) -> Iterator[Sample]:
+    """The later deploy as it stood after each tenth of its tickets."""
+    later = trial.tickets["side"] == 1
+    for until in np.quantile(trial.tickets["at"][later], np.arange(1, LOOKS + 1) / LOOKS):
+        yield _part(trial, ~later | (trial.tickets["at"] <= until))
+
+
+def main() -> None:
+    from measuring import print_table
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=400)
+    parser.add_argument("--large", type=int, default=100_000, help="runs a side for the timing")
+    options, rows = parser.parse_args(), []
+
+    def share(hits: list[bool]) -> str:
+        return f"{np.mean(hits):.1%}"
+
+    for seed, (name, (deploy, catchers)) in enumerate(CASES.items()):
+        trials = list(samples(deploy, options.trials, seed))
+        found = [regressed(trial) for trial in trials]
+        named = share([bool(keys.intersection(catchers)) for keys in found]) if catchers else ""
+        rows.append([name, share([bool(keys) for keys in found]), named, share([naive(trial) for trial in trials])])
+        if name == "Identical":
+            ours, theirs = (share([any(map(test, looks(trial))) for trial in trials]) for test in (regressed, naive))
+            rows.append([f"Identical, checked {LOOKS} times as runs come in", ours, "", theirs])
+    print_table([f"{options.trials} trials, {RUNS} runs a side", "Regressed", "By that metric", "Naive"], rows)
+    with closing(stored(Deploy(), 1, options.large, 0)) as service:
+        wall, cpu = time.perf_counter(), time.process_time()
+        verdict = compare(service, CompareRequest("a", "b")).verdict
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"\nIdentical, {options.large:,} runs a side: {verdict}, in {wall:.1f} s ({cpu:.1f} s of CPU)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""The Deploys page's verdict on one deploy against another."""
+
+import streamlit as st
+
+from fleetwatch import display
+from fleetwatch.dashboard import roll_out
+from fleetwatch.dashboard.address import DEPLOYS, RUNS, TICKETS, Address
+from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag
+from fleetwatch.dashboard.parts import defined, heading, notice, stop
+from fleetwatch.dashboard.theme import STOPS
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.verdicts import wording
+from fleetwatch.metrics.verdicts.judged import RARE_STOPS, TICKET_COST
+from fleetwatch.metrics.verdicts.results import Change, Side
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import comparing, pages
+from fleetwatch.operations.service import Service
+
+_KINDS = {"regressed": "bad", "improved": "good", "unchanged": "", "cannot_tell": "warn"}
+_REASONS = {share.key: reason for reason, share in RARE_STOPS.items()}
+_MOST_OFFERS = 12
+
+
+def choose(service: Service, at: Address) -> None:
+    deploys = pages.choices(service)["deploy"]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        for key, prompt in (("before", "Compare: the deploy before"), ("after", "and the deploy after")):
+            chosen, widget = at.get(key) or None, f"compare-{key}"
+            if st.session_state.get(widget) != chosen:  # the URL is the truth
+                st.session_state[widget] = chosen
+            st.selectbox(
+                key.capitalize(),
+                deploys if chosen is None or chosen in deploys else [chosen, *deploys],
+                index=None,
+                key=widget,
+                placeholder=prompt,
+                label_visibility="collapsed",
+                width=260,
+                on_change=_chosen,
+                args=(key, widget),
+            )
+
+
+def _chosen(key: str, widget: str) -> None:
+    if st.session_state[widget] is None:
+        st.query_params.pop(key, None)
+    else:
+        st.query_params[key] = st.session_state[widget]
+    st.rerun()  # the whole page, which reads the URL once
+
+
+def offers(service: Service, at: Address) -> Html | None:
+    pairs = comparing.successions(service, at.view().filters)
+    links = (
+        tag(
+            "a.chip",
+            tag("span", pair.before, " → ", tag("b", pair.after)),
+            href=at.scope().to(DEPLOYS, before=pair.before, after=pair.after, deploy=None),
+            title=pair.agent,
+        )
+        for pair in pairs[:_MOST_OFFERS]
+    )
+    title = heading("Keep or roll back?", "each deploy against its agent's previous one, newest first")
+    return joined(title, tag("div.chips.offers", links)) if pairs else None
+
+
+def render(service: Service, at: Address, before: str, after: str) -> None:
+    scope = at.filters().without(["deploy"])
+    view = scope.view()
+    if view != pages.View(filters=view.filters):
+        raise UsageError("a comparison takes the filters of the bar, and not a part of a chart")
+    found = comparing.compare(service, comparing.CompareRequest(before, after, view.filters))
+    sides = scope.and_(deploy=before), scope.and_(deploy=after)
+    head = (
+        tag("th", "Metric"),
+        *(tag("th.number.name", name, title=name) for name in (before, after)),
+        tag("th.number", "Change"),
+        tag("th", "Interval, against the margin", colspan="2"),
+        tag("th", "Verdict"),
+    )
+    known = [change for change in found.metrics if change.before is not None or change.after is not None]
+    unknown = [change.title for change in found.metrics if change not in known and not change.judged_as]
+    show(
+        notice(
+            tag("div.outcome", tag("b", _word(found.verdict)), " ", after, " against ", before),
+            found.summary,
+            kind=f"verdict.{_KINDS[found.verdict]}",
+        ),
+        tag(
+            "p",
+            joined(
+                link(scope.to(TICKETS, before=before, after=after), "Why the cost of a shipped ticket moved"),
+                link(scope.to(DEPLOYS, before=after, after=before), "Swap the two"),
+                link(scope.to(DEPLOYS), "All deploys"),
+                between=" · ",
+            ),
+        ),
+        tag("ul.gaps", (tag("li", note) for note in found.notes)),
+        table("changes", head, (_row(change, sides) for change in known)) if known else None,
+        tag("p.dim", "Not known for either deploy: ", joined(*unknown, between="; "), ".") if unknown else None,
+        tag("p.dim", wording.METHOD, " The shaded margin is a change too small to matter."),
+        heading("Stop reasons and spend"),
+        tag("div.beside", _side(found.before, sides[0]), _side(found.after, sides[1])),
+    )
+    if found.roll_out:
+        roll_out.render(found.roll_out, before, sides[1])
+
+
+def _word(verdict: str) -> str:
+    return verdict.replace("_", " ").capitalize()
+
+
+def _row(change: Change, sides: tuple[Address, Address]) -> Html:
+    figures = (
+        tag("td.number", _figure(change, value, at), tag("small.dim", f" n={n:,}"))
+        for value, n, at in ((change.before, change.n_before, sides[0]), (change.after, change.n_after, sides[1]))
+    )
+    title = defined(change.title, change.metric) if change.metric in METRICS else change.title
+    if change.judged_as:
+        return tag("tr", tag("th", title, scope="row"), figures, tag("td.dim.prose", change.note, colspan="4"))
+    needed = f"About {change.runs_needed:,} more runs." if change.runs_needed else None
+    return tag(
+        "tr",
+        tag("th", title, scope="row"),
+        figures,
+        tag("td.number", wording.moved(change)),
+        tag("td", _whisker(change)),
+        tag("td.dim", wording.interval(change)),
+        tag(
+            "td.prose",
+            tag("b.word", _word(change.verdict)),
+            " ",
+            tag("span.dim", joined(needed, *wording.remarks(change), between=" ")),
+        ),
+        data_change=change.metric,
+        data_verdict=change.verdict,
+    )
+
+
+def _figure(change: Change, value: float | None, at: Address) -> Html:
+    if value is None:
+        return tag("span.dim", display.UNKNOWN)
+    if change.metric in _REASONS:
+        href = at.to(RUNS, stop_reason=_REASONS[change.metric])
+    else:  # the ship rate is over the tickets that the settled cost is
+        href = at.to(RUNS, behind=change.metric if change.metric in METRICS else TICKET_COST)
+    return link(href, display.figure(value, change.unit))
+
+
+def _whisker(change: Change) -> Html | None:
+    if not wording.interval(change):
+        return None
+    ends = (change.low, change.change, change.high)
+    low, middle, high = (
+        ends if change.unit == "share" else (change.relative_low, change.relative_change, change.relative_high)
+    )
+    style = f"--low:{-99 if low is None else low};--at:{middle};--high:{99 if high is None else high}"
+    title = f"A change within {wording.margin(change)} does not matter"
+    return tag("div.whisker", tag("i"), tag("b"), style=f"{style};--margin:{change.margin}", title=title)
+
+
+def _side(side: Side, at: Address) -> Html:
+    counts = side.stop_reasons.items()
+    bars = (
+        tag("a", href=at.to(RUNS, stop_reason=r), title=STOPS[r].name, style=f"flex-grow:{n};background:{look.colour}")
+        for r, look in STOPS.items()
+        if (n := side.stop_reasons.get(r))
+    )
+    spend = (
+        (link(at.to(RUNS, behind=f"{kind}_cost_usd"), display.money(usd)), f" {kind}")
+        for kind, usd in (("pending", side.pending_cost_usd), ("unattributed", side.unattributed_cost_usd))
+    )
+    return tag(
+        "div.side",
+        tag(
+            "p",
+            joined(tag("b", side.deploy), link(at.to(RUNS), display.counted(side.runs, "run")), *spend, between=" · "),
+        ),
+        tag("div.mix", bars),
+        tag("div.legend", (link(at.to(RUNS, stop_reason=r), stop(r), " ", tag("b", f"{n:,}")) for r, n in counts)),
+    )

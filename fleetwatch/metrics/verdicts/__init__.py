@@ -1,0 +1,1 @@
+"""Whether one deploy is worse than another. `judged` and `results` are light; the other modules load numpy."""

@@ -1,0 +1,59 @@
+"""The metrics that a comparison judges, and how large a change in each one matters."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.metric import Metric, Share
+
+FALSE_ALARMS = 0.05  # the most that equal deploys are called regressed, over all metrics together
+
+CACHE, TICKET_COST = "cache_hit_rate", "settled_cost_per_shipped_ticket"
+SHIP_RATE = Share(
+    "ship_rate",
+    "Ship rate",
+    "Tickets that shipped, of those that are no longer open.",
+    of="shipped",
+    among=METRICS[TICKET_COST].among,
+    rows="tickets",
+    worse="lower",
+    opens="ticket_status <> 'open'",
+)
+# The stop reasons with no metric of their own.
+RARE_STOPS = {
+    reason: Share(
+        f"{reason}_share",
+        f"{name} share",
+        f"Settled runs whose stop reason is {reason}.",
+        of=f"stop_reason = '{reason}'",
+        among=METRICS["error_rate"].among,
+        worse="higher",
+    )
+    for reason, name in (
+        *(("max_budget", "Cost-limit"), ("max_tokens", "Out-of-tokens"), ("deadline", "Deadline")),
+        *(("refusal", "Refusal"), ("blocked", "Blocked"), ("interrupted", "Interrupted")),
+    )
+}
+
+
+class Judged(NamedTuple):
+    metric: Metric
+    margin: float  # a difference for a share, else a fraction of the figure before
+
+    @property
+    def relative(self) -> bool:
+        return self.metric.unit != "share"
+
+
+def judged(stop_reasons: Collection[str]) -> list[Judged]:
+    """A rare stop reason is judged only if it was seen, since each metric widens the others' intervals."""
+    failures = [METRICS[key] for key in ("max_turns_share", "error_rate", "lost_rate")]
+    failures += [share for reason, share in RARE_STOPS.items() if reason in stop_reasons]
+    return [
+        Judged(METRICS["success_rate"], 0.05),
+        *(Judged(metric, 0.03) for metric in (*failures, METRICS["budget_breach_rate"])),
+        *(Judged(METRICS[key], 0.05) for key in ("denial_rate", CACHE)),
+        *(Judged(METRICS[f"{of}_p{p}"], margin) for of in ("turns", "cost") for p, margin in ((50, 0.1), (90, 0.2))),
+        Judged(SHIP_RATE, 0.05),
+        Judged(METRICS[TICKET_COST], 0.1),
+    ]

@@ -1,0 +1,146 @@
+"""A verdict for each metric, and one for them all."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import ceil, expm1, inf, isfinite, log1p
+from statistics import NormalDist
+
+import numpy as np
+
+from fleetwatch import display
+from fleetwatch.metrics.metric import Percentile
+from fleetwatch.metrics.verdicts import estimates
+from fleetwatch.metrics.verdicts.estimates import ENDLESS, Estimate, Rows
+from fleetwatch.metrics.verdicts.judged import CACHE, FALSE_ALARMS, TICKET_COST, Judged
+from fleetwatch.metrics.verdicts.matching import Matched
+from fleetwatch.metrics.verdicts.results import Alike, Change, Verdict
+from fleetwatch.metrics.verdicts.sample import Array, Table, only
+
+_UNEVEN = 0.2  # between the sides' shares of rows that can tell
+_FEWEST_PAIRS, _MOST_TRUST = 20, 10
+
+Estimator = Callable[[Rows], Estimate | None]
+
+
+def judge(matched: Matched, wanted: Sequence[Judged], warming_until: float | None = None) -> list[Change]:
+    """Cache and cost are judged without the later deploy's runs from before `warming_until`."""
+    z = NormalDist().inv_cdf(1 - FALSE_ALARMS / len(wanted))  # Bonferroni's
+    cold = {"runs": matched.runs, "tickets": matched.tickets}
+    warm = cold if warming_until is None else {rows: _since(table, warming_until) for rows, table in cold.items()}
+    return [
+        _change(one, (warm if one.metric.unit == "usd" or one.metric.key == CACHE else cold)[one.metric.rows], z)
+        for one in wanted
+    ]
+
+
+def overall(changes: Sequence[Change]) -> Verdict:
+    """A metric that neither deploy reports does not stand in the way of `unchanged`."""
+    found = {c.verdict for c in changes if c.like_for_like or c.before is not None or c.after is not None}
+    ranked: tuple[Verdict, ...] = ("regressed", "improved", "cannot_tell", "unchanged")
+    return next((verdict for verdict in ranked if verdict in found), "cannot_tell")
+
+
+def _since(table: Table, start: float) -> Table:
+    early = (table["side"] == 1) & (table["at"] < start)
+    return only(table, ~np.isin(table["unit"], table["unit"][early]))
+
+
+def _change(one: Judged, table: Table, z: float) -> Change:
+    metric, side = one.metric, table["side"]
+    change = Change(metric=metric.key, title=metric.title, unit=metric.unit, margin=one.margin)
+    of, per = table[f"{metric.key}.of"], table.get(f"{metric.key}.per", np.ones(len(side)))
+    pending = table["running" if metric.rows == "runs" else "still_open"]
+    if metric.rows == "runs" and metric.unit == "usd":
+        pending = pending | table["partial"]
+    told = ~np.isnan(of) & ~pending
+    estimate: Estimator = partial(estimates.ratio if one.relative else estimates.share, z=z)
+    if isinstance(metric, Percentile):
+        estimate = partial(estimates.percentile, z=z, q=metric.q)
+    rows = Rows(table["unit"], side, table["stratum"], np.ones(len(side)), of, per)
+    rows = rows._replace(trust=np.where(table["paired"], _trust(rows, told, table["paired"], estimate), 1))
+    change.pending = int(pending.sum())
+    if (settled := estimate(rows.only(told))) is None:
+        return change
+    change.like_for_like = Alike(settled.before, settled.after, *settled.tickets)
+    change.change = settled.after - settled.before
+    moved = estimates.log_ratio(settled.before, settled.after) if one.relative else change.change
+    low, high = min(settled.low, moved), max(settled.high, moved)
+    if change.pending:
+        # What is not in yet may turn out either way, so each end takes the way that pushes it furthest.
+        least, most = (
+            estimate(_filled(one, table, rows, pending, told, side == raised).only(told | pending)) for raised in (0, 1)
+        )
+        low, high = min(least.low, moved) if least else -inf, max(most.high, moved) if most else inf
+    _write_interval(change, one, settled.before, moved, low, high)
+    coverage = [(told | pending)[side == which].mean() for which in (0, 1)]
+    if abs(coverage[1] - coverage[0]) > _UNEVEN:
+        change.note = "Known for {} of {rows} before and {} after.".format(
+            *map(display.share, coverage), rows=metric.rows
+        )
+        return change
+    change.verdict = _verdict(one, low, high, settled.before)
+    if change.verdict == "cannot_tell":
+        if _verdict(one, settled.low, settled.high, settled.before) == "cannot_tell":
+            change.runs_needed = _runs_needed(one, settled, moved, np.bincount(side, table["runs"], 2))
+        else:
+            noun = "unfinished or unpriced run" if metric.rows == "runs" else "open ticket"
+            change.note = f"Waits on {display.counted(change.pending, noun)}."
+    return change
+
+
+def _trust(rows: Rows, told: Array, paired: Array, estimate: Estimator) -> float:
+    """Where only some tickets are shared, a pair weighs more by as much as it is more precise."""
+    if paired.all() or not paired.any():
+        return 1
+    pairs = estimate(rows.only(told & paired))
+    if pairs is None or min(pairs.tickets) < _FEWEST_PAIRS:
+        return 1
+    return min(max(1 / pairs.left_by_pairing, 1), _MOST_TRUST)
+
+
+def _filled(one: Judged, table: Table, rows: Rows, pending: Array, told: Array, raised: Array) -> Rows:
+    """The pending rows at their highest where `raised`, and at their lowest elsewhere."""
+    if isinstance(one.metric, Percentile):
+        of, per = np.where(raised, ENDLESS, table[f"{one.metric.key}.so_far"]), rows.per
+    elif one.metric.key == TICKET_COST:
+        of, per = table["spent"], table["may_ship"] & ~raised
+    else:
+        per = np.fmax(rows.per, rows.per[told].mean())
+        of = per * raised
+    return rows._replace(of=np.where(pending, of, rows.of), per=np.where(pending, per, rows.per))
+
+
+def _write_interval(change: Change, one: Judged, before: float, moved: float, low: float, high: float) -> None:
+    if not one.relative:
+        change.low, change.high = (end if isfinite(end) else None for end in (low, high))
+    elif before:
+        ends = [expm1(end) if isfinite(end) else None for end in (low, high)]
+        change.relative_change, (change.relative_low, change.relative_high) = expm1(moved), ends
+        change.low, change.high = (None if end is None else end * before for end in ends)
+
+
+def _margin(one: Judged) -> float:
+    return log1p(one.margin) if one.relative else one.margin
+
+
+def _verdict(one: Judged, low: float, high: float, before: float) -> Verdict:
+    reach = max(-low, high)
+    if reach < _margin(one) - 1e-9:
+        return "unchanged"
+    if low > 0 or high < 0:
+        return "regressed" if (low > 0) == (one.metric.worse == "higher") else "improved"
+    # A percentile that lies between two whole numbers of turns never settles on either.
+    one_turn = one.metric.unit == "number" and before > 1 and reach <= -log1p(-1 / before) + 1e-9
+    return "unchanged" if one_turn else "cannot_tell"
+
+
+def _runs_needed(one: Judged, settled: Estimate, moved: float, runs: Array) -> int:
+    """Until the interval clears zero or fits the margin, if the change stays as it is. For the smaller side."""
+    fewer, more = sorted(runs)
+    if isfinite(reach := max(settled.high - moved, moved - settled.low)):
+        each = 2 / (1 / fewer + 1 / more) * (reach / max(abs(moved), _margin(one) - abs(moved))) ** 2
+        needed = 1 / (2 / each - 1 / more) if 0 < each < more else each
+    else:
+        needed = max(100 * fewer / min(settled.tickets), 2 * fewer)
+    extra = max(ceil(needed - fewer), 10)
+    return round(extra, 2 - len(str(extra)))

@@ -1,0 +1,165 @@
+"""Decides what is compared with what: pairs of tickets, strata, and the runs that would bias a verdict."""
+
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from fleetwatch import display
+from fleetwatch.metrics.verdicts.judged import SHIP_RATE, TICKET_COST
+from fleetwatch.metrics.verdicts.sample import Array, Sample, Table, only
+
+_NEARLY_ALL, _A_FEW = 0.9, 0.05
+_FEWEST_PAIRS = 10
+_COST, _SHIPS, _SHIP_RATE = f"{TICKET_COST}.of", f"{TICKET_COST}.per", f"{SHIP_RATE.key}.of"
+
+
+class Matched(NamedTuple):
+    runs: Table  # both with `paired` and `stratum`
+    tickets: Table
+    pairs: int
+    mix_moved: bool
+    notes: list[str]
+
+
+def match(sample: Sample) -> Matched:
+    runs, notes = dict(sample.runs), list[str]()
+    tickets = {name: column.copy() for name, column in sample.tickets.items()}
+    # Repositories tell work apart only if both deploys name them.
+    named = np.isin(tickets["repo"], [code for code, name in sample.names.items() if name is not None])
+    labelled = len(np.unique(tickets["side"][named])) == 2
+    for table in () if labelled else (runs, tickets):
+        table["repo"] = np.zeros_like(table["repo"])
+    # Both tables are in order of unit and side, so a ticket's two rows are neighbours.
+    new = np.diff(runs["unit"] * 2 + runs["side"], prepend=-1) > 0
+    row_of_run = np.cumsum(new) - 1
+    shared = np.flatnonzero(np.diff(tickets["unit"]) == 0)
+    swapped = tickets["at"][shared + 1] < tickets["at"][shared]
+    first, second = shared + swapped, shared + ~swapped
+    handed = _handed_over(tickets, first, second)
+    tickets["paired"] = np.isin(tickets["unit"], tickets["unit"][first[~handed]])
+    left_out = tickets["inherited"] & ~tickets["paired"]
+    left_out[second[handed]] = True
+    if count := int(left_out.sum()):
+        notes.append(
+            f"{display.counted(count, 'ticket')} came from another deploy's attempt. Those are not a fair draw, "
+            "so the runs that took them over are left out."
+        )
+    _credit_outcomes(tickets, first[handed], second[handed], notes)
+    runs["paired"] = tickets["paired"][row_of_run]
+    # A deploy that passes its retries on is left with first attempts, which are easier.
+    runs["retry"] = ~new & (handed.sum() > _A_FEW * np.bincount(tickets["side"], minlength=2).min())
+    tickets["retry"] = np.zeros(len(left_out), bool)
+    runs, tickets = only(runs, ~left_out[row_of_run]), only(tickets, ~left_out)
+    runs = _old_enough(runs, sample.now, notes)
+    if pairs := int((~handed).sum()):
+        notes.insert(0, f"Paired on {display.counted(pairs, 'ticket')} that both deploys ran.")
+    moved = _moves(tickets, sample.names)
+    runs, tickets = _stratified(runs), _stratified(_reviewed(tickets, sample, notes))
+    if len(lone := np.flatnonzero(~np.isin(runs["stratum"], _in_common(runs, "stratum")))):
+        notes.append(
+            f"Left out, as the other deploy has no like work: {display.counted(len(lone), 'run')} of "
+            f"{len(runs['unit']):,}."
+        )
+    return Matched(runs, tickets, pairs, bool(moved), moved + notes)
+
+
+def _handed_over(tickets: Table, first: Array, second: Array) -> Array:
+    """Whether each shared ticket was passed on because of how it went. Pairing those would favour the second deploy."""
+    handed = np.zeros(len(first), bool)
+    for side in (0, 1):
+        mine = tickets["side"][first] == side
+        alone = tickets["side"] == side
+        alone[first] = alone[second] = False
+        again, once = first[mine], np.flatnonzero(alone)
+        if len(again) < _NEARLY_ALL * (len(again) + len(once)):
+            handed[mine] = len(again) < _FEWEST_PAIRS or any(
+                _differ(tickets[result][again].sum(), len(again), tickets[result][once].sum(), len(once), 2.5)
+                for result in ("any_succeeded", "rejected")
+            )
+    return handed
+
+
+def _differ(hits: float, n: int, other_hits: float, other_n: int, z: float) -> bool:
+    pooled = (hits + other_hits) / (n + other_n)
+    return abs(hits / n - other_hits / other_n) > z * sqrt(pooled * (1 - pooled) * (1 / n + 1 / other_n))
+
+
+def _credit_outcomes(tickets: Table, gave: Array, took: Array, notes: list[str]) -> None:
+    """A ticket's whole cost and its outcome go to the deploy that began it."""
+    tickets[_SHIP_RATE] = np.where(np.isnan(tickets[_SHIP_RATE]), np.nan, tickets["landed"])
+    tickets[_COST][tickets["unpriced"]] = np.nan
+    for column in (_COST, _SHIPS, "spent", "may_ship"):
+        tickets[column][gave] += tickets[column][took]
+    tickets[_COST][gave[tickets["any_succeeded"][gave]]] = np.nan  # either deploy's change may be the one that shipped
+    unknown = np.zeros(len(tickets["unit"]), bool)
+    if (tickets["paired"] & tickets["landed"] & ~tickets["shipped"]).sum() > _A_FEW * tickets["paired"].sum() / 2:
+        unknown |= tickets["paired"]
+        notes.append("The shared tickets' outcomes name no deploy, so they cannot say whose change shipped.")
+    for side in (tickets["side"] == 0, tickets["side"] == 1):
+        if not tickets["has_outcome"][side].any():  # they would all pass for abandoned
+            unknown |= side & ~tickets["still_open"]
+    tickets[_COST][unknown] = tickets[_SHIP_RATE][unknown] = np.nan
+    tickets["still_open"] &= ~unknown
+
+
+def _old_enough(runs: Table, now: float, notes: list[str]) -> Table:
+    """A harness that reports a run only at its end hides the slow ones, so the newest runs are the quick ones."""
+    took = [runs["took"][(runs["side"] == side) & ~np.isnan(runs["took"])] for side in (0, 1)]
+    if runs["running"].any() or not all(map(len, took)):
+        return runs
+    slow, age = max(float(np.quantile(side, 0.99)) for side in took), now - runs["at"]
+    if not (fresh := (runs["took"] <= age) & (age < slow)).any():
+        return runs
+    notes.append(
+        f"Left out: {display.counted(int(fresh.sum()), 'run')} begun in the last {display.span(slow)}, "
+        "since slower ones from that time may not be in yet."
+    )
+    return only(runs, ~fresh)
+
+
+def _reviewed(tickets: Table, sample: Sample, notes: list[str]) -> Table:
+    """Leaves out the tickets too young for review, by age and never by result, where that narrows the interval."""
+
+    def width(rows: Array) -> float:
+        sides = [tickets["still_open"][rows & (tickets["side"] == side)] for side in (0, 1)]
+        return sum(side.mean() + 2 / sqrt(len(side)) if len(side) else np.inf for side in sides)
+
+    young = np.isin(tickets["unit"], tickets["unit"][sample.now - tickets["at"] < sample.review_s])
+    if width(~young) >= width(np.ones(len(young), bool)):
+        return tickets
+    notes.append(
+        f"Ship rate and cost per shipped ticket leave out the tickets of the last {display.span(sample.review_s)}, "
+        "which is how long reviews take."
+    )
+    return only(tickets, ~young)
+
+
+def _in_common(table: Table, column: str) -> Array:
+    return np.intersect1d(table[column][table["side"] == 0], table[column][table["side"] == 1])
+
+
+def _stratified(table: Table) -> Table:
+    """Shared tickets are like work whatever their repository, and whoever ran them if no agent is on both sides."""
+    agent = np.where(table["paired"] & (len(_in_common(table, "agent")) == 0), 0, table["agent"])
+    repo = np.where(table["paired"], 0, table["repo"])
+    agents, repos = (np.unique(column, return_inverse=True)[1] for column in (agent, repo))
+    kinds = ((agents * (repos.max(initial=0) + 1) + repos) * 2 + table["paired"]) * 2 + table["retry"]
+    stratum = np.unique(kinds, return_inverse=True)[1]
+    return only(table | {"stratum": stratum}, np.lexsort((stratum, table["side"], table["unit"])))
+
+
+def _moves(tickets: Table, names: dict[int, str | None]) -> list[str]:
+    """The agent and the repository whose share of the tickets moved most, if by more than chance."""
+    n, moves = np.bincount(tickets["side"], minlength=2), []
+    for column, noun in (("agent", "agent"), ("repo", "repository")) if n.all() else ():
+        codes, place = np.unique(tickets[column], return_inverse=True)
+        counts = np.bincount(place * 2 + tickets["side"], minlength=2 * len(codes)).reshape(-1, 2)
+        shares = counts / n
+        most = int(np.argmax(shares[:, 1] - shares[:, 0]))
+        (was, now), (hits, later_hits) = shares[most], counts[most]
+        renamed = tickets["paired"].all() and not counts.all(axis=1).any()
+        if not renamed and now - was >= _A_FEW and _differ(hits, n[0], later_hits, n[1], 3):
+            name = names.get(int(codes[most])) or "(none)"
+            moves.append(f"{noun} {name} went from {display.share(was)} to {display.share(now)} of tickets")
+    return [f"The mix moved: {'; '.join(moves)}. Verdicts compare like with like."] if moves else []

@@ -1,0 +1,106 @@
+"""A comparison as it is reported."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.display import Unit
+
+Verdict = Literal["regressed", "improved", "unchanged", "cannot_tell"]
+
+
+class Alike(Struct, frozen=True):
+    """The two figures over like work, with what they rest on."""
+
+    before: float
+    after: float
+    tickets_before: int
+    tickets_after: int
+
+
+class Change(Struct, kw_only=True):
+    """`before` and `after` are the plain figures. The rest is like for like; None is unknown, or unbounded."""
+
+    metric: str
+    before: float | None = None
+    after: float | None = None
+    low: float | None = None  # of after less before, in the metric's unit
+    high: float | None = None
+    verdict: Verdict = "cannot_tell"
+    change: float | None = None
+    relative_change: float | None = None  # these three as fractions of the figure before; not for shares
+    relative_low: float | None = None
+    relative_high: float | None = None
+    margin: float
+    n_before: int = 0
+    n_after: int = 0
+    like_for_like: Alike | None = None
+    adjusted: bool = False  # like for like tells another story than the plain figures
+    runs_needed: int | None = None
+    pending: int = 0  # runs or tickets whose result is not in
+    note: str | None = None
+    judged_as: str | None = None  # the metric whose interval and verdict these are, if another
+    title: str
+    unit: Unit
+
+
+class Side(Struct):
+    deploy: str
+    runs: int
+    stop_reasons: dict[str, int]
+    open_tickets: int
+    pending_cost_usd: float | None
+    unattributed_cost_usd: float | None
+    unpriced_runs: int
+
+
+class CachePoint(Struct):
+    from_minute: float
+    to_minute: float
+    start: datetime
+    end: datetime
+    runs: int
+    rate: float
+    low: float
+    high: float
+    expected: float  # the earlier deploy's rate on the same mix
+
+
+class CacheCourse(Struct, kw_only=True):
+    """Dollars are estimates: the reads that were missed, at the models' rates. None where a model has no price."""
+
+    kind: Literal["steady", "dip", "lasting_loss", "dip_and_lasting_loss", "cannot_tell"]
+    points: list[CachePoint] = []
+    recovered_after_minutes: float | None = None
+    dip_usd: float | None = None
+    lasting_loss: float | None = None  # in the hit rate
+    lasting_usd: float | None = None
+    lasting_usd_per_day: float | None = None
+
+
+class InFlight(Struct):
+    runs: int
+    lost: int
+    lost_cost_usd: float | None
+    lost_run_ids: list[str]  # the first few
+
+
+class RollOut(Struct):
+    at: datetime
+    recorded: bool  # by a deploy record; else it is the start of the first run
+    cache: CacheCourse
+    in_flight: InFlight
+
+
+class Comparison(Struct, kw_only=True):
+    verdict: Verdict
+    summary: str
+    metrics: list[Change]
+    before: Side
+    after: Side
+    runs_needed: int | None  # for every metric that more runs would settle
+    paired_tickets: int
+    mix_moved: bool
+    notes: list[str]
+    roll_out: RollOut | None  # None where the runs have no times

@@ -1,0 +1,124 @@
+"""Reads two deploys' runs and tickets into columns. Clustered, weighted percentiles need rows, not sums."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwatch.metrics.metric import Metric, Percentile, Ratio
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.tickets import TICKET_COLUMNS
+from fleetwatch.store.database import Database
+
+Array = NDArray[Any]
+Table = dict[str, Array]  # NaN is unknown; a metric's columns are `KEY.of`, `KEY.per` and `KEY.so_far`
+
+_REPO = "coalesce(labels['repo'], labels['repository'])"
+_UNPRICED = "cost_source in ('unknown', 'partial')"
+
+
+class Sample(NamedTuple):
+    runs: Table
+    tickets: Table  # a row for each ticket and side; a run with no ticket is a ticket of its own
+    names: dict[int, str | None]  # of the codes in `agent`, `repo` and `model`
+    review_s: float  # nearly all outcomes come within this long of a ticket's start
+    now: float
+
+
+def only(table: Table, rows: Array) -> Table:
+    return {name: column[rows] for name, column in table.items()}
+
+
+def read(db: Database, both: Selection, everything: Selection, after: str, metrics: Sequence[Metric]) -> Sample:
+    """`both` holds the two deploys' runs, and `everything` is unfiltered. Side 1 is the deploy `after`."""
+    unit = _code("coalesce('t' || ticket_id, 'r' || run_id)")
+    side = f"(coalesce(deploy, '') = {both.bind(after)})::integer"
+    rows = f"(select *, {unit} as unit, {side} as side from {both.sql})"
+    of_runs = {
+        "unit": "unit",
+        "side": "side",
+        **{name: _code(sql) for name, sql in (("agent", "agent"), ("repo", _REPO), ("model", "model"))},
+        "at": _number("epoch(placed_at)"),
+        "took": _number("case when settled and started_at is not null then duration_s end"),
+        "runs": "1",
+        "running": "not settled",
+        "partial": "cost_source = 'partial'",
+        "written": _number("coalesce(cache_write_tokens, 0)"),
+    }
+    runs = _columns(db, of_runs | _parts(metrics, "runs"), f"{rows} order by unit, side, placed_at, run_id", both)
+    per_ticket = f"""(
+        select unit, side, {TICKET_COLUMNS}, min(placed_at) as first_at, count(*) as runs,
+            min(agent) as first_agent, min({_REPO}) as first_repo,
+            coalesce(bool_or(succeeded), false) as any_succeeded,
+            bool_or(succeeded is distinct from false) as may_ship,
+            bool_or(ticket_outcome is not null) as has_outcome,
+            coalesce(bool_or(ticket_status = 'shipped'), false) as landed,
+            coalesce(bool_or(ticket_status = 'rejected'), false) as rejected,
+            bool_or(settled and {_UNPRICED}) as unpriced
+        from {rows} group by unit, side, ticket_id
+    )"""
+    # Tickets that a third deploy began and failed at are the hard ones.
+    begun_elsewhere = f"""(
+        select {unit} as unit, agent as first_agent, min(placed_at) as failed_at from {everything.sql}
+        where succeeded = false and ticket_id in (select ticket_id from {both.sql})
+            and coalesce(deploy, '') not in (select coalesce(deploy, '') from {both.sql})
+        group by 1, 2
+    )"""
+    flags = ("still_open", "shipped", "any_succeeded", "may_ship", "has_outcome", "landed", "rejected", "unpriced")
+    of_tickets = {
+        "unit": "t.unit",
+        "side": "side",
+        "agent": _code("t.first_agent"),
+        "repo": _code("first_repo"),
+        "at": _number("epoch(first_at)"),
+        "runs": "runs",
+        "spent": _number("coalesce(cost_usd, 0)"),
+        "inherited": "coalesce(failed_at < first_at, false)",
+        **{flag: flag for flag in flags},
+    }
+    joined = f"""{per_ticket} t left join {begun_elsewhere} e
+        on e.unit = t.unit and e.first_agent is not distinct from t.first_agent order by t.unit, side"""
+    tickets = _columns(db, of_tickets | _parts(metrics, "tickets"), joined, both)
+    units, tickets["unit"] = np.unique(tickets["unit"], return_inverse=True)
+    runs["unit"] = np.searchsorted(units, runs["unit"])
+    named = f"select distinct unnest([agent, {_REPO}, model]) as name from {both.sql}"
+    names = dict(db.rows(f"select {_code('name')}, name from ({named})", both.params))
+    return Sample(runs, tickets, names, _review_s(db, both), both.now.timestamp())
+
+
+def _review_s(db: Database, both: Selection) -> float:
+    waits = f"""
+        select deploy, epoch(decided_at) - epoch(min(placed_at)) as wait from {both.sql} join (
+            select ticket_id, max("at") as decided_at from outcome_rows
+            where status in ('shipped', 'rejected') group by 1
+        ) using (ticket_id) group by deploy, ticket_id, decided_at
+    """
+    longest = f"select max(wait) from (select quantile_cont(wait, 0.95) as wait from ({waits}) group by deploy)"
+    return float(db.value(longest, both.params) or 0)
+
+
+def _parts(metrics: Sequence[Metric], rows: str) -> dict[str, str]:
+    columns = {}
+    for metric in (metric for metric in metrics if metric.rows == rows):
+        columns[f"{metric.key}.of"] = _number(f"case when {metric.among} then {metric.of} end")
+        if isinstance(metric, Ratio):
+            columns[f"{metric.key}.per"] = _number(metric.per)
+        if isinstance(metric, Percentile):
+            columns[f"{metric.key}.so_far"] = _number(f"coalesce({metric.of}, 0)")
+    return columns
+
+
+def _columns(db: Database, columns: Mapping[str, str], source: str, selection: Selection) -> Table:
+    distinct = {sql: f"c{place}" for place, sql in enumerate(dict.fromkeys(columns.values()))}
+    listed = ", ".join(f"{sql} as {alias}" for sql, alias in distinct.items())
+    found = db.execute(f"select {listed} from {source}", selection.params).fetchnumpy()
+    return {name: np.asarray(found[distinct[sql]]) for name, sql in columns.items()}
+
+
+def _code(text: str) -> str:
+    return f"(hash({text}) >> 1)::bigint"
+
+
+def _number(sql: str) -> str:
+    return f"coalesce(({sql})::double, 'nan'::double)"
