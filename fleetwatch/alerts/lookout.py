@@ -1,15 +1,18 @@
 """Runs the rules, and keeps the alerts and their holds."""
 
+import threading
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from msgspec.structs import replace
-
+from fleetwatch.alerts.evaluator import Control, Evaluator, changes
 from fleetwatch.alerts.gate import Gate
-from fleetwatch.alerts.rules import Verdict, active_rules, group_keys, verdicts
+from fleetwatch.alerts.verdicts import Key, Verdict, key_of
 from fleetwatch.config import Settings
+from fleetwatch.metrics.watched import micros
 from fleetwatch.model.alerts import Alert
 from fleetwatch.store.store import Store
+
+_IDLE = timedelta(seconds=5)  # with nothing new, only the clock can change a verdict
 
 
 class Lookout:
@@ -17,38 +20,51 @@ class Lookout:
         self._store = store
         self._gate = gate
         self._clock = clock
+        self._reading = threading.Lock()  # guards the next three
+        self._evaluator = Evaluator(store.db)
+        self._last: tuple[object, datetime, list[Verdict]] | None = None
+        self._applied: list[Verdict] | None = None
+        self._watched_from: dict[Key, int] = {}  # when each group's silence was last seen not to be a breach
         self.evaluated_at: datetime | None = None  # the end of the last pass
+
+    def control(self, now: datetime) -> Control:
+        return Control(self._store.control.resumes(), self._store.control.holds(), self._store.alerts.snoozes(now))
+
+    def verdicts(self, settings: Settings, control: Control, now: datetime) -> list[Verdict]:
+        with self._reading:
+            inputs = settings, control, self._store.db.counter("folded_batch")
+            if not (self._last and self._last[0] == inputs and timedelta() <= now - self._last[1] < _IDLE):
+                self._last = inputs, now, self._evaluator.verdicts(settings, control, now)
+            return self._last[2]
 
     def evaluate(self, settings: Settings) -> list[Alert]:
         """One pass of the rules. Returns the alerts that began."""
-        alerts = self._store.alerts
-        with self._gate.changing():
-            now = self._clock()
-            found = list(verdicts(self._store.db, settings, self._store.control.resumes(), now))
-            rules = {rule.name: (set(group_keys(rule)), rule.action) for rule in active_rules(settings)}
-            firing = []
-            for alert in alerts.firing():
-                if rules.get(alert.rule) == (set(alert.group), alert.action):
-                    firing.append(alert)
-                else:  # its rule was removed or changed
-                    alerts.save(replace(alert, resolved_at=now))
-            begun = [new for verdict in found if (new := self._apply(verdict, firing, now))]
+        now, alerts = self._clock(), self._store.alerts
+        control, begun = self.control(now), []
+        verdicts = self.verdicts(settings, control, now)
+        if verdicts is not self._applied:
+            with self._gate.changing():
+                if self.control(self._clock()) != control:  # a resume or a snooze came meanwhile: the next pass has it
+                    return []
+                firing = alerts.firing()
+                found, unwatched = (
+                    changes(settings, verdicts, firing, control.snoozes, now),
+                    self._unwatched(verdicts, now),
+                )
+                begun = [alert for alert in found.begun if key_of(alert) not in unwatched]
+                for alert in (*found.resolved, *(alert for alert in found.going_on if alert not in firing), *begun):
+                    alerts.save(alert)
+                for alert in begun:
+                    if alert.action == "pause":
+                        self._gate.hold_for(alert)
+            self._applied = verdicts
         self.evaluated_at = now
         return begun
 
-    def _apply(self, verdict: Verdict, firing: list[Alert], now: datetime) -> Alert | None:
-        alert = verdict.alert
-        if before := next((a for a in firing if (a.rule, a.group) == (verdict.rule, verdict.group)), None):
-            after = continued(before, alert) if alert else replace(before, resolved_at=now)
-            if after != before:
-                self._store.alerts.save(after)
-            return None
-        if alert:
-            self._store.alerts.save(alert)
-            if alert.action == "pause":
-                self._gate.hold_for(alert)
-        return alert
-
-
-def continued(firing: Alert, latest: Alert) -> Alert:
-    return replace(latest, id=firing.id, since=firing.since, fired_at=firing.fired_at)
+    def _unwatched(self, verdicts: list[Verdict], now: datetime) -> set[Key]:
+        """Silences that were too long already when their runs were first seen. That is the end of an archive."""
+        silent = [v for v in verdicts if v.rule.test == "no_runs" and v.reading.result != "error"]
+        for verdict in silent:
+            if verdict.reading.result != "breached":
+                self._watched_from[verdict.key] = micros(now)
+        return {v.key for v in silent if not v.reading.since <= self._watched_from.get(v.key, -1) <= v.reading.at}

@@ -1,95 +1,107 @@
-"""Evaluates threshold rules. Nothing here changes anything."""
+"""The default rules, how the settings' own join them, and what each means in plain words."""
 
-from collections.abc import Iterator, Sequence
-from datetime import datetime
 from difflib import get_close_matches
-from hashlib import blake2b
-from typing import NamedTuple
 
 from fleetwatch import display
-from fleetwatch.config import Rule, Settings
+from fleetwatch.alerts.sequential import CEILING, NO_CEILING, WORDS
+from fleetwatch.config import Rule, Settings, suggestion
 from fleetwatch.metrics import METRICS, metric_named
-from fleetwatch.metrics.measuring import measure
-from fleetwatch.metrics.metric import Total
-from fleetwatch.metrics.selection import COLUMNS, Selection, label_name
-from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import Resume, Scope
+from fleetwatch.metrics.selection import COLUMNS, label_name
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.times import duration
-from fleetwatch.store.database import Database
 
+TICKET_COST = "settled_cost_per_shipped_ticket"
 
-class Verdict(NamedTuple):
-    """On a group with enough runs to tell. One with too few has no verdict, and so changes nothing."""
-
-    rule: str
-    group: Scope
-    alert: Alert | None  # None: healthy
+DEFAULT_RULES = (
+    Rule(name="turn-limit-share", test="worsens", metric="max_turns_share", action="pause"),
+    Rule(name="budget-breaches", test="worsens", metric="budget_breach_rate", action="pause"),
+    Rule(name="denial-rate", test="worsens", metric="denial_rate", action="pause"),
+    Rule(name="error-rate", test="worsens", metric="error_rate", action="pause"),
+    Rule(name="runaway-spend", test="runaway_spend", action="pause"),
+    Rule(name="cache-hit-rate", test="worsens", metric="cache_hit_rate"),
+    Rule(name="cost-per-shipped-ticket", test="worsens", metric=TICKET_COST),
+    Rule(name="lost-runs", test="worsens", metric="lost_rate"),
+    Rule(name="new-error", test="new_error"),
+    Rule(name="data-stopped", test="no_runs"),
+    Rule(name="outcomes-stopped", test="no_outcomes", by=()),
+)
+_LEARNED = (*WORDS, "cache_hit_rate", TICKET_COST)
 
 
 def active_rules(settings: Settings) -> list[Rule]:
-    return [rule for rule in settings.rules if rule.enabled]
+    named = {rule.name: rule for rule in (*(DEFAULT_RULES if settings.default_rules else ()), *settings.rules)}
+    return [rule for rule in named.values() if rule.enabled]
 
 
-def group_keys(rule: Rule) -> list[str]:
+def group_keys(rule: Rule) -> tuple[str, ...]:
     """As a request to the gate names them."""
-    return ["ticket" if key == "ticket_id" else label_name(key) for key in rule.by]
+    keys = ("ticket" if key == "ticket_id" else label_name(key) for key in rule.by)
+    return () if rule.test == "no_outcomes" else tuple(dict.fromkeys(keys))  # one feed serves the whole fleet
+
+
+def is_cap(rule: Rule) -> bool:
+    return rule.metric == "cost_usd" and rule.above is not None
 
 
 def validate(settings: Settings) -> None:
-    for rule in active_rules(settings):
+    defaults = [rule.name for rule in DEFAULT_RULES]
+    for rule in settings.rules:
         try:
-            metric = metric_named(rule.metric or "")
+            if rule.enabled:
+                _validate(rule)
+            elif not rule.metric and rule.name not in defaults and get_close_matches(rule.name, defaults, cutoff=0.75):
+                raise UsageError(f"it turns off no default rule{suggestion(rule.name, defaults)}")
         except UsageError as error:
             raise UsageError(f"rule {rule.name!r}: {error}") from None
-        if metric.unit == "share" and _threshold(rule) > 1:
-            raise UsageError(f"rule {rule.name!r}: {metric.key} is a share from 0 to 1, so 15% is 0.15")
-        for key in rule.by:
-            # Any other key is a label, so a slip of the pen would make one group of the whole fleet.
-            if key not in COLUMNS and (close := get_close_matches(key.lower(), COLUMNS, n=1, cutoff=0.8)):
-                raise UsageError(
-                    f"rule {rule.name!r}: `by` has `{key}`; did you mean `{close[0]}`? For a label, write `label.{key}`"
-                )
 
 
-def verdicts(db: Database, settings: Settings, resumes: Sequence[Resume], now: datetime) -> Iterator[Verdict]:
-    for rule in active_rules(settings):
-        metric, keys, since = metric_named(rule.metric or ""), group_keys(rule), now - duration(rule.window)
-        selection = Selection(settings, now).settled_between(since, now)
-        if rule.action == "pause":
-            selection.begun_after(resumes, keys)
-        by = {key: selection.column(key) for key in keys}
-        for figures in measure(db, selection, [metric, METRICS["runs"]], by):
-            found = figures.measures[metric.key]
-            # A total's n is the runs that add to it, but the others show as much that it is low.
-            of_all = metric.rows == "tickets" or isinstance(metric, Total)
-            runs = figures.measures["runs"].n if of_all else found.n
-            if found.value is None or runs < rule.min_runs:
-                continue
-            threshold, value = _threshold(rule), round(found.value, 9)
-            if not (value > threshold if rule.above is not None else value < threshold):
-                yield Verdict(rule.name, figures.group, None)
-                continue
-            message = (
-                f"{metric.title} is {display.figure(value, metric.unit)}, "
-                f"{'above' if rule.above is not None else 'below'} {display.figure(threshold, metric.unit)}, "
-                f"over {display.counted(runs, 'run')} in {display.span((now - since).total_seconds())}"
-            )
-            alert = Alert(
-                id=blake2b(repr((rule.name, figures.group, now)).encode(), digest_size=5).hexdigest(),
-                rule=rule.name,
-                group=figures.group,
-                action=rule.action,
-                metric=metric.key,
-                value=found.value,
-                threshold=threshold,
-                n=runs,
-                message=message,
-                since=since,
-                fired_at=now,
-            )
-            yield Verdict(rule.name, figures.group, alert)
+def _validate(rule: Rule) -> None:
+    if rule.metric is not None:
+        metric = metric_named(rule.metric)
+        if metric.unit == "share" and threshold(rule) > 1:
+            raise UsageError(f"{metric.key} is a share from 0 to 1, so 15% is 0.15")
+        if rule.test == "worsens" and metric.key not in _LEARNED:
+            raise UsageError(f"the test `worsens` takes {', '.join(_LEARNED)}; give {metric.key} a threshold")
+    if rule.action == "pause" and (rule.test in ("no_runs", "no_outcomes") or is_trend(rule)):
+        raise UsageError("it can only notify: no run after a resume could clear it")
+    for key in rule.by:
+        # Any other key is a label, so a slip of the pen would make one group of the whole fleet.
+        if key not in COLUMNS and (close := get_close_matches(key.lower(), COLUMNS, n=1, cutoff=0.8)):
+            raise UsageError(f"`by` has `{key}`; did you mean `{close[0]}`? For a label, write `label.{key}`")
 
 
-def _threshold(rule: Rule) -> float:
+def is_trend(rule: Rule) -> bool:
+    return rule.test == "worsens" and rule.metric == TICKET_COST
+
+
+def threshold(rule: Rule) -> float:
     return rule.above if rule.above is not None else rule.below or 0
+
+
+def sentence(rule: Rule) -> str:
+    who = f"each {' and '.join(keys)}" if (keys := group_keys(rule)) else "the whole fleet"
+    return f"For {who}, {'pause intake' if rule.action == 'pause' else 'notify'} when {_condition(rule)}."
+
+
+def _condition(rule: Rule) -> str:
+    if rule.test == "threshold":
+        metric, window = METRICS[rule.metric or ""], display.span(duration(rule.window).total_seconds())
+        limit = display.figure(threshold(rule), metric.unit)
+        if is_cap(rule):
+            again = "; a resume starts the count again" if rule.action == "pause" else ""
+            return f"spend in the last {window}, running runs included, passes {limit}{again}"
+        side = "above" if rule.above is not None else "below"
+        least = f", with at least {rule.min_runs:,} runs" if rule.min_runs > 1 else ""
+        return f"{metric.title.lower()} is {side} {limit} over the last {window}{least}"
+    if rule.metric in WORDS:
+        aside = " (stops at max_turns aside)" if rule.metric == "budget_breach_rate" else ""
+        ceiling = "" if rule.metric in NO_CEILING else f", or stays over {CEILING:.0%}"
+        return f"the share of runs that {WORDS[rule.metric]}{aside} rises well above its usual{ceiling}"
+    return {
+        "cache_hit_rate": "the cache hit rate falls well below its usual",
+        TICKET_COST: "a shipped ticket has come to cost half as much again as in the four weeks before",
+        "runaway_spend": "much is spent within an hour on runs that cost far more than usual, running ones included",
+        "new_error": "a run ends in an error that has not been seen before",
+        "no_runs": "no data comes in hours that are usually busy, and intake is not paused",
+        "no_outcomes": "tickets go on being worked, and their outcomes have stopped coming",
+    }[rule.metric or rule.test]

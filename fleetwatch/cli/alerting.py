@@ -1,12 +1,58 @@
-"""`check`, `backtest` and the commands on rules."""
+"""`check`, `backtest`, `rules`, `alerts` and `snooze`."""
+
+import textwrap
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import GATE, HERE, Json, Where, app
-from fleetwatch.cli.output import note, one_line, print_json, say
+from fleetwatch.cli.gating import WHOLE_FLEET, Scope, user_name
+from fleetwatch.cli.options import EVERYTHING, GATE, HERE, Csv, Json, Where, Which, app
+from fleetwatch.cli.output import note, one_line, print_csv, print_json, print_table, say
+from fleetwatch.model.alerts import Alert, Snooze
+from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import alerting
-from fleetwatch.operations.access import Local
 
 RULE_FIRES = 3
+_LISTED_GROUPS = 5
+
+
+def _own_rules(where: Where) -> alerting.RuleSet | None:
+    """A file that was only found, and says nothing of rules, leaves a server its own."""
+    settings = where.settings
+    speaks = where.config or settings.rules or not settings.default_rules
+    return alerting.RuleSet(settings.rules, settings.default_rules) if speaks else None
+
+
+def _wrapped(text: str, indent: str = "  ") -> None:
+    say(textwrap.fill(one_line(text), 80, initial_indent=indent, subsequent_indent=indent or "  "))
+
+
+def _print_alert(alert: Alert, when: str = "") -> None:
+    _wrapped(f"{when}{alert.rule} ({alert.action}) for {display.scope(alert.group)}", "")
+    _wrapped(alert.message)
+
+
+def _print_period(alert: Alert, name: str = "") -> None:
+    _print_alert(alert, f"{display.time(alert.fired_at)} {name}")
+    lasted = alert.resolved_at and display.span((alert.resolved_at - alert.fired_at).total_seconds())
+    say(f"  ended after {lasted}" if lasted else "  still firing")
+
+
+def _snoozed(snooze: Snooze) -> str:
+    return (
+        f"snoozed for {display.scope(snooze.scope)} until {display.time(snooze.until)} by {snooze.by}: {snooze.reason}"
+    )
+
+
+def _as_data(rows: list[Alert] | list[alerting.RuleState], columns: tuple[str, ...], json: bool, csv: bool) -> bool:
+    if json and csv:
+        raise UsageError("give --json or --csv, not both")
+    if json:
+        print_json(rows)
+    elif csv:
+        print_csv(rows, columns)
+    return json or csv
 
 
 @app.command(group=GATE)
@@ -18,15 +64,121 @@ def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> 
     at
         As of this time: an ISO time, or an age such as 2h.
     """
-    rules = where.settings.rules
-    with where.opened() as access:
-        alerts = access.call(alerting.check, alerting.CheckRequest(at, rules or None))
-    if not rules and isinstance(access, Local):
-        note("No rules are set. `fleetwatch init` writes a settings file with one to start from.")
+    alerts = where.call(alerting.check, alerting.CheckRequest(at, _own_rules(where)))
     if json:
         print_json(alerts)
     for alert in () if json else alerts:
-        say(one_line(f"{alert.rule} ({alert.action}) for {display.scope(alert.group)}: {alert.message}"))
+        _print_alert(alert)
     if not (alerts or json):
         say("No rule fires.")
     return RULE_FIRES if alerts else 0
+
+
+@app.command(group=GATE)
+def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
+    """Replay the rules over history, and change nothing. A simulated pause lifts after 30 minutes."""
+    found = where.call(alerting.backtest, alerting.BacktestRequest(which.filters, _own_rules(where)))
+    if json:
+        return print_json(found)
+    if not found.alerts:
+        return say("No rule would have fired.")
+    for alert in found.alerts:
+        _print_period(alert)
+    say()
+    rows = [
+        (
+            name,
+            f"{t.firings:,}",
+            f"{t.minutes_paused:,.0f}",
+            f"{t.runs_held_back:,}",
+            display.money(t.estimated_spend_saved_usd),
+        )
+        for name, t in (*found.rules.items(), ("All", found))
+    ]
+    print_table(("Rule", "Firings", "Min paused", "Runs held", "Saved (estimate)"), rows, 1)
+    return say("The estimate is the cost of the runs held back that did not succeed.")
+
+
+@app.command(group=GATE)
+def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:
+    """List the rules in plain sentences, with what each says now."""
+    found = where.call(alerting.list_rules, alerting.CheckRequest(rules=_own_rules(where)))
+    if _as_data(found, alerting.RuleState.__struct_fields__, json, csv):
+        return
+    if not found:
+        note("No rule is on.")
+    for rule in found:
+        _wrapped(f"{rule.name}{' (default)' * rule.default}: {rule.result.replace('_', ' ')}", "")
+        _wrapped(rule.sentence)
+        for group in [group for group in rule.groups if group.result == rule.result != "healthy"][:_LISTED_GROUPS]:
+            _wrapped(f"{display.scope(group.group)}: {group.message}", "    ")
+        for snoozed in rule.snoozes:
+            _wrapped(_snoozed(snoozed), "    ")
+
+
+@app.command(group=GATE)
+def alerts(
+    *,
+    rule: str | None = None,
+    firing: bool = False,
+    json: Json = False,
+    csv: Csv = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """List the alerts that a server has raised, oldest first.
+
+    Parameters
+    ----------
+    rule
+        Only this rule's.
+    firing
+        Only those that have not ended.
+    """
+    found = where.call(alerting.list_alerts, alerting.AlertsRequest(filters=which.filters, rule=rule, firing=firing))
+    if _as_data(found, Alert.__struct_fields__, json, csv):
+        return
+    if not found:
+        note("Nothing matches.")
+    for alert in found:
+        _print_period(alert, f"{alert.id} ")
+
+
+@app.command(group=GATE)
+def snooze(
+    rule: str,
+    *,
+    length: Annotated[str | None, Parameter(name="--for")] = None,
+    end: bool = False,
+    reason: str = "",
+    by: str | None = None,
+    json: Json = False,
+    scope: Scope = WHOLE_FLEET,
+    where: Where = HERE,
+) -> None:
+    """Keep a rule from paging and from pausing for a while. Its alerts and holds so far stay.
+
+    Parameters
+    ----------
+    rule
+        The rule's name.
+    length
+        How long, such as 2h; at most 30d.
+    end
+        End the rule's snoozes inside the scope now.
+    reason
+        Why.
+    by
+        Who; by default, your user name.
+    """
+    if end == (length is not None):
+        raise UsageError("give either --for, such as --for 2h, or --end")
+    request = alerting.SnoozeRequest(**scope.fields, rule=rule, duration=length, reason=reason, by=by or user_name())
+    found = where.call(alerting.snooze, request, create=not end)
+    if json:
+        return print_json(found)
+    for snoozed in found:
+        _wrapped(f"{snoozed.rule} is {_snoozed(snoozed)}", "")
+    if not end:
+        note("Until then it neither pages nor pauses there. A hold stays until `resume`.")
+    return None if found else say("No rule is snoozed.")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fleetwatch.config.rules import Rule
+from fleetwatch.config.rules import TESTS, Rule
 from fleetwatch.config.section import Section, suggestion
 from fleetwatch.config.settings import AgentLimits, Outcomes, Price, Settings
 from fleetwatch.model.errors import UsageError
@@ -92,13 +92,13 @@ def _convert(written: Any, kind: type[S], place: str = "") -> S:
         return msgspec.convert(written, kind, strict=False)
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$.")
-        cause = _in_plain_words(cause, kind, place)
+        cause = _in_plain_words(cause, kind, place, path)
         if key := re.match(r"\w+", path):
             cause = f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] != "notifiers" else f"`notifiers`: {cause}"
         raise ValueError(f"{place}: {cause}" if place else cause) from None
 
 
-def _in_plain_words(cause: str, kind: type[Section], place: str) -> str:
+def _in_plain_words(cause: str, kind: type[Section], place: str, path: str) -> str:
     if unknown := re.match(r"Object contains unknown field `(.*)`", cause):
         if unknown[1] in Settings.__struct_fields__:
             return f"`{unknown[1]}` does not belong here: move it above the first [table]"
@@ -109,6 +109,7 @@ def _in_plain_words(cause: str, kind: type[Section], place: str) -> str:
         return (
             f"expected {' or '.join(_KINDS[name] for name in expected[1].split(' | ') if name in _KINDS)}{expected[2]}"
         )
-    if cause.startswith("Invalid enum value"):  # `action` is the only choice
-        return 'expected "pause" or "notify"'
+    if cause.startswith("Invalid enum value"):  # a rule's `test` and `action` are the only choices
+        choices = TESTS if path.startswith("test") else ("pause", "notify")
+        return "expected " + " or ".join(f'"{choice}"' for choice in choices)
     return cause.replace("Object missing required field", "missing key")

@@ -1,12 +1,16 @@
 """A `[[rules]]` table."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from fleetwatch.config.section import Amount, Count, Duration, Section, check_durations
+
+Test = Literal["threshold", "worsens", "runaway_spend", "new_error", "no_runs", "no_outcomes"]
+TESTS: tuple[Test, ...] = get_args(Test)
 
 
 class Rule(Section, frozen=True, kw_only=True):
     name: str
+    test: Test = "threshold"
     metric: str | None = None
     above: Amount | None = None
     below: Amount | None = None
@@ -21,5 +25,12 @@ class Rule(Section, frozen=True, kw_only=True):
         check_durations(self, "window")
         if not self.name.strip():
             raise ValueError("`name` is empty")
-        if self.enabled and (self.metric is None or (self.above is None) == (self.below is None)):
-            raise ValueError("a rule needs a `metric` and exactly one of `above` and `below`")
+        if not self.enabled:
+            return
+        if self.test == "threshold":
+            if self.metric is None or (self.above is None) == (self.below is None):
+                raise ValueError("a rule needs a `metric` and exactly one of `above` and `below`, or another `test`")
+        elif (self.above, self.below, self.window, self.min_runs) != (None, None, "30m", 1):
+            raise ValueError(f"the test `{self.test}` takes no `above`, `below`, `window` or `min_runs`")
+        elif (self.test == "worsens") != (self.metric is not None):
+            raise ValueError(f"the test `{self.test}` {'takes no' if self.metric else 'needs a'} `metric`")

@@ -25,7 +25,7 @@ class Job(NamedTuple):
 def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list[Job]:
     def rules() -> None:
         for alert in service.lookout.evaluate(service.settings):
-            what = "pauses intake" if alert.action == "pause" else "fires"
+            what = "is broken" if alert.broken else "pauses intake" if alert.action == "pause" else "fires"
             log.warning(display.printable(f"{alert.rule} {what} for {display.scope(alert.group)}: {alert.message}"))
 
     def settings() -> None:

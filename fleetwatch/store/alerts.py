@@ -1,8 +1,10 @@
 """Alerts, and the log of their changes that notifiers follow."""
 
+from datetime import datetime
+
 import msgspec
 
-from fleetwatch.model.alerts import Alert, AlertChange
+from fleetwatch.model.alerts import Alert, AlertChange, Snooze
 from fleetwatch.store.database import Database
 from fleetwatch.store.events import as_json
 
@@ -39,3 +41,12 @@ class Alerts:
             "select seq, kind, alert from alert_changes where seq > $after order by 1", {"after": after}
         )
         return [AlertChange(seq=seq, kind=kind, alert=_alert(alert)) for seq, kind, alert in rows]
+
+    def snoozes(self, at: datetime) -> list[Snooze]:
+        """Those in force at this time, the first to expire first."""
+        rows = self._db.column("select snooze from snoozes where expires_at > $at order by expires_at, id", {"at": at})
+        return [snooze for row in rows if (snooze := msgspec.json.decode(row, type=Snooze)).at <= at]
+
+    def save_snooze(self, snooze: Snooze) -> None:
+        row = {"id": snooze.id, "until": snooze.until, "snooze": as_json(snooze)}
+        self._db.execute("insert or replace into snoozes values ($id, $until, $snooze)", row)

@@ -1,0 +1,134 @@
+"""False pauses, and the runs that it takes to pause, for the default sequential test and two fixed windows.
+
+    python benchmarks/false_pauses.py [--runs 4000000] [--trials 400] [--seed 1]
+
+The runs are simulated and independent. The default rule is the product's own, as the server and `backtest` run it.
+"""
+
+import argparse
+import heapq
+from collections import deque
+from collections.abc import Callable
+from math import inf, sqrt
+from random import Random
+from statistics import median_high
+
+from measuring import print_table
+
+from fleetwatch.alerts.backtest import Timeline
+from fleetwatch.alerts.replay import new_track
+from fleetwatch.alerts.rules import DEFAULT_RULES
+from fleetwatch.metrics.watched import MINUTE
+
+Pauses = Callable[[int, int, bool], bool]  # shown a run's end, its start and whether it was bad; resumed at once
+FLEET_RUNS = 20_000  # then a new agent starts, with nothing learned
+WORKERS = 40
+
+
+def default_rule(name: str = "turn-limit-share") -> Pauses:
+    rule = next(rule for rule in DEFAULT_RULES if rule.name == name)
+    track = new_track(rule)
+
+    def pauses(at: int, began: int, bad: bool) -> bool:
+        if not track.see(at, began, at, bad):
+            return False
+        timeline = Timeline(0, at)
+        timeline.judge(rule, {}, track, at)
+        track.forgiven = at
+        return bool(timeline.alerts)
+
+    return pauses
+
+
+def fixed_window(size: int, share: float) -> Pauses:
+    last: deque[bool] = deque(maxlen=size)
+    count = 0
+
+    def pauses(at: int, began: int, bad: bool) -> bool:
+        nonlocal count
+        count += bad - (len(last) == size and last[0])
+        last.append(bad)
+        if len(last) < size or count <= share * size:
+            return False
+        last.clear()
+        count = 0
+        return True
+
+    return pauses
+
+
+RULES: dict[str, Callable[[], Pauses]] = {
+    "Default": default_rule,
+    "Default for denials": lambda: default_rule("denial-rate"),
+    "Over 15% of the last 40": lambda: fixed_window(40, 0.15),
+    "Over 35% of the last 20": lambda: fixed_window(20, 0.35),
+}
+
+
+def false_pauses(rule: Callable[[], Pauses], rate: float, runs: int, seed: int) -> int:
+    chance, found = Random(f"{seed} {rate}").random, 0
+    for _ in range(runs // FLEET_RUNS):
+        pauses = rule()
+        found += sum([pauses(at, at, chance() < rate) for at in range(0, FLEET_RUNS * MINUTE, MINUTE)])
+    return found
+
+
+def upper_bound(count: int) -> float:
+    """One-sided, at 95%, of a Poisson mean (Byar's approximation)."""
+    return (count + 1) * (1 - 1 / (9 * (count + 1)) + 1.645 / (3 * sqrt(count + 1))) ** 3
+
+
+def to_pause(rule: Callable[[], Pauses], usual: float, risen: float, history: int, workers: int, rng: Random) -> float:
+    """Tickets admitted from the change to the pause. With several workers, a bad run takes three times as long."""
+    pauses, admitted, now = rule(), 0, 0
+    running: list[tuple[int, int, bool]] = []
+    while admitted < history + 2000:
+        while len(running) < workers:
+            bad = rng.random() < (usual if admitted < history else risen)
+            took = rng.lognormvariate(0, 0.4) * 5 * (3 if bad else 1) if workers > 1 else 1
+            heapq.heappush(running, (now + int(took * MINUTE), now, bad))
+            admitted += 1
+        now, began, bad = heapq.heappop(running)
+        if pauses(now, began, bad) and admitted > history:
+            return admitted - history
+    return inf
+
+
+def median_to_pause(
+    rule: Callable[[], Pauses], usual: float, risen: float, history: int, workers: int, trials: int, seed: int
+) -> float:
+    return median_high(to_pause(rule, usual, risen, history, workers, Random(f"{seed} {n}")) for n in range(trials))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=4_000_000, help="for each healthy rate")
+    parser.add_argument("--trials", type=int, default=400, help="for each rise")
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+
+    def per_100k(name: str, rate: float) -> str:
+        runs = max(args.runs // (1 if name.startswith("Default") else 10) // FLEET_RUNS, 1) * FLEET_RUNS
+        count = false_pauses(RULES[name], rate, runs, args.seed)
+        return f"{count * 1e5 / runs:,.2f} ({upper_bound(count) * 1e5 / runs:,.2f})"
+
+    print(f"False pauses per 100,000 runs (95% upper bound), over {args.runs:,} runs; a tenth for fixed windows\n")
+    rows = [[f"{rate:.0%}", *(per_100k(name, rate) for name in RULES)] for rate in (0.01, 0.03, 0.05, 0.1, 0.15)]
+    print_table(["Healthy rate", *RULES], rows)
+    print(f"\nTickets admitted from the change to the pause: the median of {args.trials} trials\n")
+    cases = [(0.05, risen, history, 1) for risen in (0.2, 0.6) for history in (2000, 500, 200)]
+    cases += [(0.05, 0.2, 2000, WORKERS), (0.05, 0.6, 2000, WORKERS)]
+    rows = [
+        [
+            f"{case[0]:.0%} to {case[1]:.0%}",
+            f"{case[2]:,}",
+            str(case[3]),
+            *(f"{median_to_pause(rule, *case, args.trials, args.seed):,.0f}" for rule in RULES.values()),
+        ]
+        for case in cases
+    ]
+    print_table(["Change", "Runs before it", "Workers", *RULES], rows)
+
+
+if __name__ == "__main__":
+    main()

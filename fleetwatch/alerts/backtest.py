@@ -1,0 +1,173 @@
+"""Replays each rule over history, on its own, with a simulated on-call who resumes every pause after a while."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+from fleetwatch.alerts import thresholds, trends
+from fleetwatch.alerts.evaluator import Control, guarded, is_news, sharing_keys
+from fleetwatch.alerts.replay import BEGINNING, Replay, Values, is_tracked
+from fleetwatch.alerts.rules import active_rules, is_trend
+from fleetwatch.alerts.verdicts import Key, Present, Track, Verdict, failed
+from fleetwatch.config import Rule, Settings
+from fleetwatch.metrics import watched
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, SECOND, Row, Watched, Windows, when
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.control import Resume, Scope
+from fleetwatch.store.database import Database
+
+PAUSE = 30 * MINUTE
+_TICKS_IN_A_WINDOW, _TICKS_AT_ONCE = 15, 720
+
+
+class Timeline:
+    """The alerts that verdicts give, as time goes on."""
+
+    def __init__(self, since: int, until: int, control: Control | None = None) -> None:
+        self.since, self.until, self.control = since, until, control or Control([], [], [])
+        self.alerts: list[Alert] = []
+        self.open: dict[Key, Alert] = {}
+
+    def fires(self, verdict: Verdict, at: int) -> bool:
+        return at >= self.since and is_news(verdict.rule, verdict.reading, at) and verdict.key not in self.open
+
+    def note(self, verdict: Verdict, at: int) -> bool:
+        """True if it pauses intake."""
+        if verdict.reading.result == "healthy" and (ended := self.open.pop(verdict.key, None)):
+            ended.resolved_at = when(at)
+        if not self.fires(verdict, at):
+            return False
+        self.alerts.append(alert := verdict.alert(when(at)))
+        if alert.action == "notify":
+            self.open[verdict.key] = alert
+        elif at + PAUSE <= self.until:
+            alert.resolved_at = when(at + PAUSE)
+        return alert.action == "pause"
+
+    def follow(self, rule: Rule, group: Scope, track: Track, rows: Sequence[Row], column: int) -> None:
+        """Shows a track its runs, and acts on its verdict after each."""
+        if rule.test == "no_runs":
+            for row in rows:
+                if row[0] - track.at > HOUR:  # type: ignore[attr-defined]
+                    self.silence(rule, group, track, row[0], [])
+                    track.see(row[0], row[1], None, None)
+                    self.judge(rule, group, track, row[0])
+                else:
+                    track.see(row[0], row[1], None, None)
+            return
+        see = track.see
+        for row in rows:
+            if see(row[0], row[1], row[2], row[column]):
+                self.judge(rule, group, track, row[0])
+
+    def silence(self, rule: Rule, group: Scope, track: Track, until: int, running: Sequence[Row]) -> None:
+        """What was said of a silence that lasted to this time. Real pauses excuse it."""
+        for reading in track.judge(until, Present(running, self.control.excused_until(group, until))):
+            if reading.result == "breached":
+                self.note(Verdict(rule, group, reading), reading.at)
+
+    def judge(self, rule: Rule, group: Scope, track: Track, at: int) -> None:
+        verdicts = [Verdict(rule, group, reading) for reading in track.judge(at, Present())]
+        if rule.test == "new_error":  # an error that is no longer listed is over
+            listed = {verdict.key for verdict in verdicts}
+            for key in [key for key in self.open if key[:2] == verdicts[0].key[:2] and key not in listed]:
+                self.open.pop(key).resolved_at = when(at)
+        if any([self.note(verdict, at) for verdict in verdicts]):  # noqa: C419  (each is noted)
+            track.resume(at + PAUSE, by_person=True)
+
+
+class Backtest:
+    def __init__(self, db: Database, settings: Settings, among: Selection, timeline: Timeline) -> None:
+        self._db, self._settings, self._among, self._timeline = db, settings, among, timeline
+
+    def runs(self, at: int | None = None) -> Watched:
+        return Watched(self._settings, when(self._timeline.until if at is None else at), self._among)
+
+    def alerts(self) -> list[Alert]:
+        rules, timeline = active_rules(self._settings), self._timeline
+        errors = [v for together in sharing_keys(rules) for v in guarded(together, partial(self._tracked, together))]
+        for rule in (rule for rule in rules if not is_tracked(rule)):
+            replay = self._threshold if rule.test == "threshold" else self._trend if is_trend(rule) else self._outcomes
+            errors += guarded([rule], partial(replay, rule))
+        for verdict in errors:
+            timeline.note(verdict, timeline.until)
+        return sorted(timeline.alerts, key=lambda alert: (alert.fired_at, alert.rule, alert.id))
+
+    def _tracked(self, rules: Sequence[Rule]) -> list[Verdict]:
+        replay, timeline, running = Replay(rules), self._timeline, defaultdict(list)
+
+        def follow(rule: Rule, values: Values, track: Track, rows: list[Row], column: int) -> None:
+            timeline.follow(rule, replay.group(values), track, rows, column)
+
+        for rows in replay.batches(self._db, self.runs(), BEGINNING, timeline.until):
+            replay.show(rows, follow)
+        for row in watched.under_way(self._db, self.runs(), replay.keys, timeline.until):
+            running[row[3:]].append(row[:3])
+        for values, tracks in replay.tracks.items():
+            for rule, track in zip(rules, tracks, strict=True):
+                if rule.test == "no_runs":
+                    timeline.silence(rule, replay.group(values), track, timeline.until, running[values])
+                elif rule.test == "runaway_spend":
+                    [reading] = track.judge(timeline.until, Present(running[values]))
+                    timeline.note(Verdict(rule, replay.group(values), reading), timeline.until)
+        return [failed(rule, replay.errors[rule.name]) for rule in rules if rule.name in replay.errors]
+
+    def _threshold(self, rule: Rule) -> list[Verdict]:
+        """Looks at even times, and then more closely before each firing."""
+        timeline, window = self._timeline, thresholds.window_of(rule)
+        step = min(max(window // _TICKS_IN_A_WINDOW // SECOND * SECOND, SECOND), DAY)
+        resumes: list[Resume] = []
+
+        def verdicts(ticks: range) -> list[Verdict]:
+            runs = Windows(self._settings, when(timeline.until), self._among)
+            return thresholds.verdicts(self._db, rule, runs, resumes, ticks)
+
+        start = timeline.since
+        while (
+            start <= timeline.until
+            and (first := watched.first_after(self._db, self.runs(), start - window)) is not None
+        ):
+            start = -(-max(start, first) // step) * step
+            ticks = range(start, min(start + _TICKS_AT_ONCE * step, timeline.until + 1), step)
+            ticks = ticks or range(timeline.until, timeline.until + 1)
+            start, paused = ticks[-1] + 1, []
+            for verdict in verdicts(ticks):
+                at = verdict.reading.at
+                if paused and at >= start:
+                    break  # what follows must be worked out again, without the runs that the pause held back
+                if timeline.fires(verdict, at):
+                    fine = max(step // 120, SECOND)
+                    closer = verdicts(range(at - (step - 1) // fine * fine, at + 1, fine))
+                    own = (v for v in closer if v.key == verdict.key and timeline.fires(v, v.reading.at))
+                    verdict = next(own, verdict)
+                if timeline.note(verdict, verdict.reading.at):
+                    lifted = when(verdict.reading.at + PAUSE)
+                    paused.append(Resume(scope=verdict.group, reason="simulated", by="backtest", at=lifted))
+                    start = at + 1
+            resumes = [resume for resume in (*resumes, *paused) if resume.at > when(max(start - window - DAY, 0))]
+        return []
+
+    def _trend(self, rule: Rule) -> list[Verdict]:
+        for hourly in trends.ticket_costs(self._db, rule, self.runs(), self._timeline.since):
+            for verdict in hourly:
+                self._timeline.note(verdict, min(verdict.reading.at, self._timeline.until))
+        return []
+
+    def _outcomes(self, rule: Rule) -> list[Verdict]:
+        timeline = self._timeline
+        hours = [hour for hour in watched.outcome_hours(self._db) if hour < timeline.until]
+        for last, following in zip(hours, [*hours[1:], timeline.until], strict=False):
+            for at in range(max(last + DAY, timeline.since), min(following, last + 30 * DAY), 12 * HOUR):
+                timeline.note(verdict := trends.outcomes(self._db, rule, self.runs(at)), at)
+                if verdict.key in timeline.open:
+                    if following < timeline.until:
+                        timeline.open.pop(verdict.key).resolved_at = when(following)
+                    break
+        return []
+
+    def held_back(self, alert: Alert, until: datetime) -> list[Row]:
+        runs = self.runs()
+        start, end = watched.micros(alert.fired_at), watched.micros(alert.resolved_at or until)
+        return watched.started(self._db, runs.where(runs.matching(alert.group)), start, end)

@@ -1,0 +1,182 @@
+"""A Bernoulli CUSUM against a baseline that it learns from the same runs. benchmarks/false_pauses.py measures it."""
+
+from math import exp, log, sqrt
+
+from fleetwatch import display
+from fleetwatch.alerts.verdicts import FRESH, MOST_UNKNOWN, Present, Reading, Track
+
+UNKNOWN = -1  # as a run's value: its stop is unknown. None: it cannot tell for another reason
+CEILING = 0.5
+WORDS = {
+    "max_turns_share": "hit max_turns",
+    "error_rate": "ended in an error",
+    "lost_rate": "were lost",
+    "unknown_rate": "have an unknown stop",
+    "denial_rate": "had a tool call denied",
+    "budget_breach_rate": "breached a budget",
+    "turns_breach_rate": "breached their turn limit",
+    "tokens_breach_rate": "breached their token limit",
+    "cost_breach_rate": "breached their cost limit",
+    "time_breach_rate": "breached their time limit",
+    "success_rate": "did not succeed",
+    "tests_run_share": "ran no tests",
+}
+# Some healthy fleets do these on every run.
+NO_CEILING = ("denial_rate", "cache_hit_rate", "tests_run_share", "unknown_rate")
+
+_ODDS = 4.75  # the rise that it looks for, which takes 5% to 20%
+_LIMIT = 9.1
+_LEAST_RATE = 0.02  # so that a few failures never pause a fleet that had none
+_FIRST_RATE, _FIRST_RUNS = 0.3, 70  # assumed of a new agent, and fading: its odds times _ODDS straddle the ceiling
+_MEMORY = 4000  # runs
+_LEAST_RUNS = 20
+_RECENT = 80  # told runs, among which unknown stops are counted
+_MOST_TICKETS = 10_000
+
+
+class Sequential(Track):
+    """A run's value is 1 if it is bad and 0 if not; for the cache, the share of its input that missed.
+
+    A stretch is the runs since the statistic left zero. It is learned from only once it has come back there.
+    """
+
+    def __init__(self, metric: str) -> None:
+        self.metric, self.ceiling = metric, metric not in NO_CEILING
+        self.learned = self.learned_bad = 0.0
+        self.level = 0.0
+        self.doubt = 0.0  # after a breach: the evidence of health that is still wanted
+        self.proved_at: int | None = None
+        self.resumed = False  # a person resumed a breach, and no long spell of health has followed
+        self.calm = 0.0  # runs learned since then
+        self.told, self.bad, self.unknown = 0, 0.0, 0  # of all runs seen
+        self.at, self.before = -1, (0, 0.0, 0)  # those three, before the runs of the latest instant
+        self.since, self.start = 0, (0, 0.0, 0)  # and before the stretch
+        self.counted, self.counted_bad = 0, 0.0
+        self.tickets: set[int] = set()
+        self.unknown_after: list[int] = []
+        self._weigh()
+
+    def _weigh(self) -> None:
+        if self.learned > _MEMORY:
+            self.learned, self.learned_bad = _MEMORY, self.learned_bad * _MEMORY / self.learned
+        n, share = self.learned, self.learned_bad / max(self.learned, 1)
+        # Set high while it is unsure: a baseline that is too low pauses, and then never learns better.
+        usual = (self.learned_bad + 2) / (n + 2) + 2 * share * sqrt(max(share * (1 - share), 0) / max(n, 1))
+        new = exp(-n / _FIRST_RUNS)
+        if self.ceiling:
+            usual = min(usual + new * (_FIRST_RATE - usual), 0.4)
+        else:
+            usual += new * max(_FIRST_RATE - usual, 0)
+        usual = max(usual, _LEAST_RATE)
+        self.stale_at = n + 1 + n // 50
+        if not self.ceiling and (n < _LEAST_RUNS or usual > 0.85):
+            self.even = 1.0  # nothing can be told from the usual, so it only learns
+            return
+        risen = _ODDS * usual / (1 + (_ODDS - 1) * usual)
+        risen = min(risen, 1 - usual) if self.ceiling else risen
+        self.down = log((1 - risen) / (1 - usual))
+        self.span = log(risen / usual) - self.down
+        self.even = -self.down / self.span  # the rate above which the statistic climbs
+        self.limit = _LIMIT + min(max(15 * (usual - 0.06), 0), 1.2)
+
+    def see(self, at: int, began: int, ticket: int | None, value: float | None) -> bool | None:
+        if value is None or began < self.forgiven:
+            return None
+        if at != self.at:
+            self.at, self.before = at, (self.told, self.bad, self.unknown)
+        if value < 0:
+            self.unknown += 1
+            self.unknown_after = [*self.unknown_after[-_RECENT:], self.told]
+            return None
+        self.told += 1
+        self.bad += value
+        if not (self.level or self.doubt):
+            if value and self.learned >= self.stale_at:
+                self._weigh()
+            if value <= self.even:
+                self.learned += 1
+                self.learned_bad += value
+                return None
+        return self._step(at, ticket, value)
+
+    def _step(self, at: int, ticket: int | None, value: float) -> bool | None:
+        if self.proved_at is not None and at - self.proved_at > FRESH:
+            self._end_stretch()  # an old breach must not lend its weight to a new failure
+        step = self.down + value * self.span
+        if step > 0 and ticket is not None:
+            if ticket in self.tickets:
+                return None
+            if len(self.tickets) < _MOST_TICKETS:
+                self.tickets.add(ticket)
+        if not self.level:
+            self.since, self.start = at - 1, self.before
+        self.counted += 1
+        self.counted_bad += value
+        self.level += step
+        if self.level >= self.limit:
+            self.level = self.doubt = self.limit
+            self.proved_at = at
+            return True
+        doubted = self.doubt > 0
+        if doubted:
+            self.doubt = min(max(self.doubt + step, 0), self.limit)
+        if self.level <= 0:
+            if not doubted:
+                self.learned += self.counted
+                self.learned_bad += self.counted_bad
+                self.calm += self.counted
+            self._end_stretch()
+        return doubted and not self.doubt
+
+    def _end_stretch(self) -> None:
+        self.level = self.counted_bad = 0.0
+        self.counted, self.proved_at = 0, None
+        self.tickets.clear()
+
+    def resume(self, at: int, *, by_person: bool) -> None:
+        """The first resume of a breach may follow a fix. A second one accepts the new rate, if under the ceiling."""
+        super().resume(at, by_person=by_person)
+        if by_person and self.doubt:
+            again = self.resumed and self.calm < 200
+            if again and self.counted >= 10 and not (self.ceiling and self.counted_bad >= CEILING * self.counted):
+                self.learned, self.learned_bad = self.counted, self.counted_bad
+                self._weigh()
+            self.resumed, self.calm = True, 0
+        self.doubt = 0
+        self._end_stretch()
+
+    def judge(self, now: int, present: Present) -> list[Reading]:
+        told, bad, unknown = self.told - self.start[0], self.bad - self.start[1], self.unknown - self.start[2]
+        lately = sum(place > self.told - _RECENT for place in self.unknown_after) if self.told else self.unknown
+        if lately > MOST_UNKNOWN * (lately + min(self.told, _RECENT)) or (
+            self.level and unknown > MOST_UNKNOWN * (unknown + told)
+        ):
+            return [Reading("too_little_data", f"over {MOST_UNKNOWN:.0%} of recent stops are unknown")]
+        usual = self.learned_bad / self.learned if self.learned >= _LEAST_RUNS else None
+        if self.proved_at is not None:
+            return [self._breach(self.proved_at, told, bad, usual)]
+        if self.doubt:
+            return [Reading("too_little_data", "too few runs since its last breach to call it healthy")]
+        if usual is None:
+            return [Reading("too_little_data", f"learning what is usual: {display.counted(self.told, 'run')} so far")]
+        return [Reading("healthy", f"usual {_percent(self._turned(usual))}", usual=self._turned(usual))]
+
+    def _turned(self, bad: float) -> float:
+        """From the share that is bad to the metric's own value."""
+        return 1 - bad if self.metric in ("cache_hit_rate", "success_rate", "tests_run_share") else bad
+
+    def _breach(self, at: int, n: int, bad: float, usual: float | None) -> Reading:
+        value, own_usual, hits = self._turned(bad / n), None if usual is None else self._turned(usual), None
+        if self.metric == "cache_hit_rate":
+            message = f"{n:,} runs read {_percent(value)} of their input from the cache, on average"
+            message += f" (usual {_percent(own_usual or 0)})"
+        else:
+            hits = round(value * n)
+            against = f"ceiling {CEILING:.0%}" if usual is None else f"usual {_percent(usual)}"
+            message = f"{round(bad):,} of {n:,} runs {WORDS[self.metric]} ({_percent(bad / n)}; {against})"
+        threshold = CEILING if usual is None else self._turned(self.even)
+        return Reading("breached", message, self.since, at, value, threshold, n, hits, own_usual)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if 0.01 <= share <= 0.99 else display.share(share)

@@ -1,0 +1,57 @@
+"""Threshold rules and spend caps: a metric over a window, at one time or at many."""
+
+from collections.abc import Iterable
+
+from fleetwatch import display
+from fleetwatch.alerts.rules import group_keys, is_cap, threshold
+from fleetwatch.alerts.sequential import WORDS
+from fleetwatch.alerts.verdicts import MOST_UNKNOWN, Reading, Verdict
+from fleetwatch.config import Rule
+from fleetwatch.metrics import METRICS, metric_named
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.metric import Metric, Share, Total
+from fleetwatch.metrics.watched import SECOND, Windows
+from fleetwatch.model.control import Resume
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.times import duration
+from fleetwatch.store.database import Database
+
+
+def window_of(rule: Rule) -> int:
+    return max(round(duration(rule.window).total_seconds() * SECOND), 1)
+
+
+def verdicts(db: Database, rule: Rule, runs: Windows, resumes: Iterable[Resume], ticks: range) -> list[Verdict]:
+    """In order of time. A group with no run in a window has no verdict there."""
+    metric, keys, window = metric_named(rule.metric or ""), group_keys(rule), window_of(rule)
+    runs.at(ticks, window, running=is_cap(rule))
+    if rule.action == "pause":
+        runs.begun_after(resumes, keys)
+    by = {"": "tick", **{key: runs.column(key) for key in keys}}
+    found = []
+    for figures in measure(db, runs, dict.fromkeys([metric, METRICS["runs"], METRICS["unknown_rate"]]), by):
+        tick = int(figures.group.pop("") or 0)
+        found.append(Verdict(rule, figures.group, _reading(rule, metric, figures, tick, window)))
+    return found
+
+
+def _reading(rule: Rule, metric: Metric, figures: Figures, at: int, window: int) -> Reading:
+    found = figures.measures[metric.key]
+    # A total's n is the runs that add to it, but the others show as much that it is low.
+    n = figures.measures["runs"].n if metric.rows == "tickets" or isinstance(metric, Total) else found.n
+    if "stop_reason" in metric.among and (figures.measures["unknown_rate"].value or 0) > MOST_UNKNOWN:
+        return Reading("too_little_data", f"over {MOST_UNKNOWN:.0%} of recent stops are unknown", at=at)
+    if found.value is None or n < rule.min_runs:
+        return Reading("too_little_data", "too few runs in its window can tell", at=at)
+    limit, value = threshold(rule), round(found.value, 9)
+    if not (value > limit if rule.above is not None else value < limit):
+        return Reading("healthy", display.figure(value, metric.unit), at=at)
+    hits = round(value * n) if isinstance(metric, Share) else None
+    runs = f", over {display.counted(n, 'run')}"
+    if metric.key in WORDS and metric.worse == "higher":
+        runs = f": {hits:,} of {display.counted(n, 'run')} {WORDS[metric.key]}"
+    message = (
+        f"{metric.title} is {display.figure(value, metric.unit)}, {'above' if rule.above is not None else 'below'} "
+        f"{display.figure(limit, metric.unit)}{runs} in {display.span(window / SECOND)}"
+    )
+    return Reading("breached", message, at - window, at, found.value, limit, n, hits)

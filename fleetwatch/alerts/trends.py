@@ -1,0 +1,67 @@
+"""The rules on outcomes, which come days late: what a shipped ticket costs, and whether outcomes come at all."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from fleetwatch import display
+from fleetwatch.alerts.rules import TICKET_COST, group_keys
+from fleetwatch.alerts.verdicts import Reading, Verdict
+from fleetwatch.config import Rule
+from fleetwatch.metrics import METRICS, silences, watched
+from fleetwatch.metrics.watched import DAY, HOUR, Row, Watched, micros
+from fleetwatch.model.figures import Measure
+from fleetwatch.store.database import Database
+
+HISTORY = 35 * DAY
+_LEAST_SHIPPED, _RECENT_SHARE = 30, 0.05
+_RISEN, _RECOVERED = 1.5, 1.25  # times the usual
+_SUMS, _SHIPPED = 6, 2
+
+
+def ticket_costs(db: Database, rule: Rule, runs: Watched, since: int) -> Iterator[list[Verdict]]:
+    """For each group, a verdict for each hour that holds a settled ticket's last run, from `since`, or for the last."""
+    keys, groups = group_keys(rule), defaultdict(list)
+    for row in watched.ticket_costs(db, runs, keys, since - HISTORY):
+        groups[row[1 + _SUMS :]].append(row)
+    for values, rows in groups.items():
+        hours, group = [row[0] for row in rows], dict(zip(keys, values, strict=True))
+        sums = [[0, *accumulate(row[1 + i] or 0 for row in rows)] for i in range(_SUMS)]
+        ends = range(min(bisect_left(hours, since) + 1, len(rows)), len(rows) + 1)
+        yield [Verdict(rule, group, _cost(hours, sums, end)) for end in ends]
+
+
+def _cost(hours: list[int], sums: list[list[float]], end: int) -> Reading:
+    def between(start: int, stop: int) -> Measure:
+        values: Row = tuple(column[stop] - column[start] for column in sums)
+        return METRICS[TICKET_COST].measure(values)
+
+    at, shipped = hours[end - 1] + HOUR, sums[_SHIPPED]
+    first = bisect_left(hours, at - HISTORY)
+    wanted = max(_LEAST_SHIPPED, _RECENT_SHARE * (shipped[end] - shipped[first]))
+    split = bisect_right(shipped, shipped[end] - wanted) - 1
+    if split <= first or shipped[split] - shipped[first] < _LEAST_SHIPPED:
+        return Reading("too_little_data", f"it takes {2 * _LEAST_SHIPPED} shipped tickets with a cost", at=at)
+    recent, usual = between(split, end), between(first, split)
+    if not (recent.value and usual.value):
+        return Reading("too_little_data", "the tickets cost nothing", at=at)
+    message = (
+        f"The last {recent.n:,} shipped tickets cost {display.money(recent.value)} each, "
+        f"failed work included (usual {display.money(usual.value)})"
+    )
+    if recent.value > _RISEN * usual.value and (recent.low or recent.value) > (usual.high or usual.value):
+        limit = _RISEN * usual.value
+        return Reading("breached", message, hours[split] - 1, at, recent.value, limit, recent.n, usual=usual.value)
+    return Reading("healthy" if recent.value <= _RECOVERED * usual.value else "too_little_data", message, at=at)
+
+
+def outcomes(db: Database, rule: Rule, runs: Watched) -> Verdict:
+    found, now = silences.outcomes(db, runs), micros(runs.now)
+    if found.state == "stopped" and found.last_at and found.warning:
+        reading = Reading("breached", found.warning, micros(found.last_at), now, n=found.runs_since)
+    elif found.last_at and now - micros(found.last_at) < DAY:
+        reading = Reading("healthy", "outcomes are coming", at=now)
+    else:
+        reading = Reading("too_little_data", "no outcome of late, and too few tickets wait for one to tell", at=now)
+    return Verdict(rule, {}, reading)

@@ -1,0 +1,147 @@
+"""What the rules read. A time that they handle for each run is a count of microseconds, which is cheap."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Self
+
+from fleetwatch.config import Settings
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.times import EARLIEST
+from fleetwatch.store.database import Database
+
+Row = tuple[Any, ...]
+
+SECOND = 1_000_000
+MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
+_MICROSECOND = timedelta(microseconds=1)
+_ROWS_AT_ONCE = 2000
+
+
+def micros(at: datetime) -> int:
+    return (at - EARLIEST) // _MICROSECOND
+
+
+def when(at: int) -> datetime:
+    return EARLIEST + at * _MICROSECOND
+
+
+class Watched(Selection):
+    def __init__(self, settings: Settings, now: datetime, among: Selection | None = None) -> None:
+        super().__init__(settings, now)
+        self._silence = micros(EARLIEST + settings.silence)
+        if among:
+            self.params |= {key: value for key, value in among.params.items() if key not in self.params}
+            self._conditions = [*among._conditions]
+
+    def near(self, after: int, until: int) -> Self:
+        """Keeps at least the runs that were under way between these times. Stored columns let the engine skip."""
+        first, last = self.bind(when(max(after - self._silence, 0))), self.bind(when(until))
+        return self.where(f"last_event_at >= {first} and least(placed_at, last_event_at) <= {last}")
+
+    def keys(self, names: Sequence[str]) -> str:
+        return "".join(f", ({self.column(name)})::varchar" for name in names)
+
+
+def spent_by(tick: str) -> str:
+    """A run's cost at a time before its last event is taken to have grown evenly."""
+    began, last = "epoch_us(placed_at)", "epoch_us(last_event_at)"
+    return f"""cost_usd * case when {tick} >= {last} or {tick} >= epoch_us(settled_at) then 1
+        else greatest({tick} - {began}, 0) / greatest({last} - {began}, 1) end"""
+
+
+class Windows(Watched):
+    """Each run once for every window that holds it, with that window's end as `tick`."""
+
+    def at(self, ticks: range, window: int, *, running: bool) -> Self:
+        self._ticks, self._window, self._running = ticks, window, running
+        return self.near(ticks[0] - window, ticks[-1])
+
+    @property
+    def sql(self) -> str:
+        ticks, settled = self._ticks, "epoch_us(settled_at)"
+
+        def index(at: str) -> str:
+            return f"least(greatest(ceil(({at} - {ticks.start}) / {ticks.step}), 0), {len(ticks)})::bigint"
+
+        first = index("least(epoch_us(placed_at), epoch_us(settled_at))" if self._running else settled)
+        last = f"case when settled_at is null then {len(ticks)} else {index(f'{settled} + {self._window}')} end"
+        tick = f"{ticks.start} + {ticks.step} * unnest(range({first}, {last}))"
+        runs = f"select *, {tick} as tick from {super().sql} where {self._running} or settled_at is not null"
+        return f"(select * replace ({spent_by('tick') if self._running else 'cost_usd'} as cost_usd) from ({runs}))"
+
+
+def settled(
+    db: Database, runs: Watched, keys: Sequence[str], values: Sequence[str], after: int, until: int
+) -> Iterator[list[Row]]:
+    """Rows of (settled, began, ticket, *values, *keys), in order. Ask the database nothing else until the last."""
+    runs.near(after, until).where("not fragment")
+    # Runs of one instant are shuffled: sorted by name, the failed ones might come all in a row.
+    sql = f"""select epoch_us(settled_at) as settled_us, epoch_us(placed_at),
+            case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end, {", ".join(values)}{runs.keys(keys)}
+        from {runs.sql} where settled_us > {after} and settled_us <= {until} order by settled_us, hash(run_id)"""
+    cursor = db.execute(sql, runs.params)
+    while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+        yield rows
+
+
+def under_way(db: Database, runs: Watched, keys: Sequence[str], at: int) -> list[Row]:
+    """Rows of (began, last heard, cost so far, *keys)."""
+    runs.near(at, at).where(f"not fragment and (settled_at is null or epoch_us(settled_at) > {at})")
+    sql = f"""select epoch_us(placed_at), least(epoch_us(last_event_at), {at}), {spent_by(str(at))}{runs.keys(keys)}
+        from {runs.sql}"""
+    return db.rows(sql, runs.params)
+
+
+def first_after(db: Database, runs: Watched, after: int) -> int | None:
+    """When the first of the runs that settled after this time, or have not settled, began."""
+    runs.near(after, micros(runs.now)).where(f"settled_at is null or epoch_us(settled_at) > {after}")
+    found: int | None = db.value(f"select epoch_us(min(least(placed_at, settled_at))) from {runs.sql}", runs.params)
+    return found
+
+
+def digests(db: Database, size: int) -> dict[int, Row]:
+    """For each period of this size, something that changes when a run that settled in it, or later, does."""
+    sql = f"""select epoch_us(least(settled_at, last_event_at)) // {size}, count(*),
+        sum(hash(last_batch, stop, cost_usd, deploy) >> 32) from run_rows group by 1"""
+    return {row[0] * size: row for row in db.rows(sql)}
+
+
+def ticket_costs(db: Database, runs: Watched, keys: Sequence[str], after: int) -> list[Row]:
+    """Rows of (hour, the sums of settled cost per shipped ticket…, *keys), by the hour of each ticket's last run."""
+    runs.near(after, micros(runs.now)).where("ticket_status <> 'open'")
+    named = "".join(f", {runs.column(key)} as key{i}" for i, key in enumerate(keys))
+    groups = "".join(f", key{i}" for i in range(len(keys)))
+    tickets = f"""select epoch_us(max(last_event_at)) // {HOUR} * {HOUR} as hour, true as is_ticket,
+            false as still_open, coalesce(bool_or(ships), false) as shipped, sum(cost_usd) as settled_cost_usd{groups}
+        from (select *{named} from {runs.sql}) group by ticket_id{groups}"""
+    sums = ", ".join(METRICS["settled_cost_per_shipped_ticket"].aggregates())
+    sql = f"select hour, {sums}{groups} from ({tickets}) where settled_cost_usd is not null group by hour{groups}"
+    return db.rows(f"{sql} order by hour", runs.params)
+
+
+def newest(db: Database, runs: Watched, at: int) -> int | None:
+    """When the runs were last heard of, if that was in the day before this time."""
+    sql = (
+        f"select epoch_us(max(last_event_at)) from {runs.near(at - DAY, at).sql} where epoch_us(last_event_at) <= {at}"
+    )
+    found: int | None = db.value(sql, runs.params)
+    return found
+
+
+def outcome_hours(db: Database) -> list[int]:
+    """The ends of the hours in which an outcome was decided."""
+    hour = f'(epoch_us("at") // {HOUR} + 1) * {HOUR}'
+    return db.column(
+        f"select distinct {hour} from outcome_rows where \"at\" is not null and status <> 'open' order by 1"
+    )
+
+
+def started(db: Database, runs: Watched, after: int, before: int) -> list[Row]:
+    """Rows of (run id, cost, succeeded), of the runs that started between these times."""
+    runs.near(after, before).where(f"epoch_us(placed_at) > {after} and epoch_us(placed_at) < {before}")
+    return db.rows(f"select run_id, cost_usd, succeeded from {runs.sql}", runs.params)
+
+
+def run_count(db: Database) -> int:
+    return int(db.value("select count(*) from run_rows"))

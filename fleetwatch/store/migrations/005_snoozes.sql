@@ -1,0 +1,1 @@
+create table snoozes (id varchar primary key, expires_at timestamp not null, snooze varchar not null);
