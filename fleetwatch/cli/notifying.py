@@ -1,9 +1,8 @@
 """The test page."""
 
-import getpass
 import textwrap
-from contextlib import suppress
 
+from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import GATE, HERE, Json, Where, app
 from fleetwatch.cli.output import print_json, say
 from fleetwatch.operations.delivering import Paged, PageRequest, send_test_page
@@ -20,10 +19,7 @@ def page(*notifiers: str, resolve: bool = False, json: Json = False, where: Wher
     resolve
         Resolve it at once, perhaps before a phone rings. Otherwise a running server does so after 2 minutes.
     """
-    by = ""
-    with suppress(OSError, KeyError):  # a container's user may have no name
-        by = getpass.getuser()
-    replies = where.call(send_test_page, PageRequest(notifiers, resolve, by))
+    replies = where.call(send_test_page, PageRequest(notifiers, resolve, user_name()))
     if json:
         print_json(replies)
     else:

@@ -107,12 +107,12 @@ class Outbox:
             self._db.execute(f"{sql} where name = $name", {"name": channel, "error": error, "now": now})
 
     def channels(self) -> dict[str, Channel]:
-        """A later success does not hide a message that has not got through."""
-        sql = """select name, delivered_at, failed_at, dropped, coalesce(channel_rows.error, stuck) as error,
+        """A later success does not hide a message that waits, or a dropped one whose alert still fires."""
+        sql = f"""select name, delivered_at, failed_at, dropped, coalesce(channel_rows.error, stuck) as error,
                 coalesce(waiting, 0) as waiting
             from channel_rows left join (
                 select channel as name, count(*) filter (state = 'waiting') as waiting, arg_max(error, seq) as stuck
-                from outbox group by channel
+                from outbox where state = 'waiting' or (kind = 'fired' and {_LATEST}) group by channel
             ) using (name)"""
         return {channel.name: channel for channel in self._db.structs(Channel, sql)}
 

@@ -12,6 +12,8 @@ def test_the_data_page_names_each_gap_and_opens_onto_its_runs(page, visit, hosti
     visit("/?agent=coder")
     page.get_by_role("link", name="Data", exact=True).click()
     expect(page.locator(".sources")).to_contain_text("claude-transcript")
+    expect(page.locator(".tile", has_text="Rules last evaluated")).to_contain_text("UTC")
+    expect(page.get_by_text("No notifier is set")).to_be_visible()
     expect(page.locator(".rejected tbody tr")).to_have_text(re.compile(r"<stdin>1records.*turns"))
     for part in (".gaps", ".agents", ".unpriced"):
         expect(page.locator(part)).to_contain_text(hostile)
@@ -31,6 +33,7 @@ def test_a_stale_feed_is_said_beside_the_cost_until_outcomes_come(page, tmp_path
         command("ingest", "-", "--url", server.url, cwd=tmp_path, stdin=jsonl(records).decode())
 
     run = {"stop_reason": "completed", "cost_usd": 1}
+    (tmp_path / "fleetwatch.toml").write_text('[notifiers.oncall]\ncommand = ["${NOT_SET}"]')
     with serving("serve", cwd=tmp_path) as server:
         runs = (run | {"run_id": f"r{h}", "ticket_id": f"T{h}", "started_at": ago(h)} for h in range(200))
         load(*runs, {"ticket_id": "T199", "status": "shipped", "at": ago(198.5)})
@@ -42,3 +45,6 @@ def test_a_stale_feed_is_said_beside_the_cost_until_outcomes_come(page, tmp_path
         page.go_back()
         expect(page.locator(".tile.wide")).to_contain_text("$100.00")
         expect(page.get_by_text("outcomes have stopped")).to_have_count(0)
+        expect(page.locator(".notice.warn", has_text="Notifier oncall is failing")).to_be_visible()
+        page.get_by_role("link", name="Data", exact=True).click()
+        expect(page.locator(".channels tbody tr")).to_contain_text(re.compile("oncallcommandnever.*NOT_SET is not set"))

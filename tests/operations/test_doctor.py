@@ -249,6 +249,7 @@ def test_the_command_fits_the_terminal_and_obeys_no_trace(tmp_path):
     words = " ".join(done.stdout.split())
     for said in ("Outcomes have stopped", ".jsonl:194: ", "and 2 more", "fleetwatch runs --deploy ''", "`[prices]`"):
         assert said in words
+    assert "Rules not being evaluated: no server runs Delivery no notifier is set" in words
     *_, figure, note = command("status", cwd=tmp_path).stdout.splitlines()
     assert (figure[:23], note[:27]) == ("Cost per shipped ticket", "Note: Outcomes have stopped")
 
@@ -270,3 +271,11 @@ def test_a_worker_s_own_word_on_its_pull_request_is_not_the_feed(fleet):
     assert examine(fleet).outcomes.last_at is None
     fleet.load([opened | {"status": "shipped"}])
     assert examine(fleet).outcomes.last_at is not None
+
+
+def test_rules_that_have_stalled_in_a_server_are_a_problem(fleet):
+    fleet.service.store.outbox.served = True
+    fleet.service.lookout.evaluate(fleet.service.settings)
+    assert (examine(fleet).rules_evaluated_at, examine(fleet).problems) == (NOW, [])
+    fleet.now += timedelta(minutes=5)
+    assert [problem.key for problem in examine(fleet).problems] == ["stalled_rules"]

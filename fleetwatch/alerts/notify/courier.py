@@ -121,6 +121,8 @@ class Courier:
                 # If the database cannot be written, the try is kept and the message is not sent again.
                 self._record(name, each.waiting, each.outcome.result() if done else too_slow(each.notifier))
                 del self._tries[name]
+                if name in self._lanes and self._lanes[name].notifier != each.notifier:  # mended meanwhile
+                    self._outbox.revive(name, self._clock())
 
     def _record(self, name: str, waiting: Waiting | None, failure: Undelivered | None) -> None:
         now, error = self._clock(), str(failure) if failure else None
