@@ -60,7 +60,10 @@ def failures(
     _groups("Neither, by stop", found.stops)
     lines = {
         "Not seen": [group.name for group in found.classes if group.runs == 0],
-        "Runs that cannot tell": [f"{g.name} {g.cannot_tell:,}" for g in found.classes if g.cannot_tell],
+        "Runs that cannot tell": [
+            f"{g.name} ({g.cannot_tell:,})" for g in found.classes if g.cannot_tell and g.runs is not None
+        ],
+        "No run can tell": [group.name for group in found.classes if group.runs is None],
         "Switched off": found.switched_off,
     }
     say()

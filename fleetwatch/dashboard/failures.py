@@ -102,7 +102,7 @@ def _row(group: FailureGroup, whole: Address) -> Html:
         at, title = whole.and_(gap="unexplained", stop_reason=group.name), stop(group.name)
     why = "Its tests failed, it passed a limit, or it gave a canned answer." if group.kind == "stop" else None
     deploy = group.first_deploy and link(NOWHERE.to(FLEET, deploy=group.first_deploy), group.first_deploy)
-    untold = group.cannot_tell and link(whole.to(RUNS, finding=None, lacks=group.name), f"{group.cannot_tell:,}")
+    untold = group.cannot_tell and link(whole.to(RUNS, lacks=group.name), f"{group.cannot_tell:,}")
     return tag(
         "tr",
         tag(

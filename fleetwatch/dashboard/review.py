@@ -48,7 +48,7 @@ def render(service: Service, at: Address) -> None:
     tallies.update(queue.reasons.items())
     listing = at.without(("id", "page"))
     states = switch(*((listing.to(REVIEW, tab=key), name, key == state) for key, name in _STATES.items()))
-    week = f"runs since {display.time(queue.since)}" if queue.since else None
+    week = f"since {display.time(queue.since)}" if queue.since else None
     head = ("Mark", "Started (UTC)", "Run", "Ticket", "Agent", "Stop", "Why it is here", "Latest note")
     rows = [_row(run, at, chosen) for run in queue.runs]
     show(
@@ -129,7 +129,7 @@ def _remark(remark: Remark) -> Html:
 def _form(service: Service, reviewed: Reviewed) -> None:
     run_id = reviewed.run.run_id
     # A form of its own for each run, so that a half-typed note does not follow the reader to the next.
-    with st.form(f"mark-{run_id.encode().hex()}", clear_on_submit=True, border=False):
+    with st.form(f"mark-{run_id.encode().hex()}", clear_on_submit=True, enter_to_submit=False, border=False):
         note = st.text_area("Note", max_chars=reviewing.NOTE_CHARS, height=68, placeholder="What you saw, if anything")
         with st.container(horizontal=True):
             offered = (mark for mark in _BUTTONS if mark != "unread" or reviewed.mark != "unread")

@@ -46,6 +46,7 @@ def _fates(hit: Selection, every: Selection) -> str:
         with hit as (
             select ticket_id, count(*) as runs, max(placed_at) as last_run_at,
                 arg_max(run_id, (placed_at, run_id)) as last_run_id,
+                arg_max_null(agent, (placed_at, run_id)) as last_agent,
                 case when max(cost_source in ('unknown', 'partial')) then null
                     else round(sum(cost_usd), 9) end as cost_usd
             from {hit.sql} where ticket_id is not null group by ticket_id
@@ -59,6 +60,8 @@ def _fates(hit: Selection, every: Selection) -> str:
                 when bool_or(
                     succeeded and review is distinct from 'rejected' and run_id <> last_run_id
                     and (placed_at > last_run_at or settled_at > last_run_at)
+                    -- Another agent's success may be only a triage or a review.
+                    and (agent is not distinct from last_agent or len(files_changed) > 0 or ticket_outcome = 'open')
                     and (ticket_status in ('open', 'abandoned') or closed_at < placed_at)
                 ) then 'awaiting_review'
                 else 'requeue' end as fate

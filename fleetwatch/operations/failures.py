@@ -122,6 +122,7 @@ def failures(service: Service, request: Listing) -> Failures:
     on = {detector.name for detector in switched_on(service.settings.detectors)}
     unseen = [name for name in DETECTORS if name not in {group.name for group in seen}]
     classes = [*seen, *(FailureGroup(kind="class", name=name) for name in unseen if name in on)]
+    classes = [group for group in classes if group.name == (filters.finding or group.name)]
     for group in classes:
         group.cannot_tell = untold.get(group.name, 0)
         group.runs = None if 0 < totals.runs == group.cannot_tell and not group.runs else group.runs

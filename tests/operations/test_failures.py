@@ -106,7 +106,8 @@ def test_errors_come_in_pages_and_a_mistyped_class_is_refused(causes):
         failures.failures(causes, Listing(view=view(finding="lop")))
 
 
-def test_requeue_follows_a_class(causes):
+def test_a_class_narrows_the_classes_and_the_tickets(causes):
+    assert [group.name for group in failures.failures(causes, Listing(view=view(finding="loop"))).classes] == ["loop"]
     assert [t.ticket_id for t in failures.requeue(causes, RequeueRequest(view=view(finding="loop"))).tickets] == ["D"]
 
 
@@ -122,6 +123,8 @@ FATES = {
     "awaiting": ("awaiting_review", [run("awaiting2", 30)]),
     "rejected": ("requeue", [run("rejected2", 30), outcome("rejected", "rejected", 20)]),
     "redone": ("awaiting_review", [outcome("redone", "rejected", 40), run("redone2", 30)]),
+    "only-triaged": ("requeue", [run("triage2", 30, agent="triage")]),
+    "handed-over": ("awaiting_review", [run("over2", 30, agent="senior", files_changed=["a.py"])]),
     "red-tests": ("requeue", [run("red2", 30, tests="failed")]),
     "earlier-success": ("requeue", [run("earlier0", 60)]),
     '=HYPERLINK("x")': ("requeue", []),
@@ -136,10 +139,10 @@ def test_requeue_looks_past_the_filters_for_what_became_of_each_ticket(fleet):
     bad = view(deploy="bad", until="35h")
     found = failures.requeue(fleet.service, RequeueRequest(view=bad, fate=None))
     assert {t.ticket_id: t.fate for t in found.tickets} == {ticket: fate for ticket, (fate, _) in FATES.items()}
-    assert (found.counts["requeue"], found.runs_without_ticket) == (8, 1)
+    assert (found.counts["requeue"], found.runs_without_ticket) == (9, 1)
 
     rows = list(csv.DictReader(io.StringIO(failures.requeue_csv(fleet.service, bad))))
-    assert (len(rows), rows[0]["ticket_id"]) == (8, '\'=HYPERLINK("x")')
+    assert (len(rows), rows[0]["ticket_id"]) == (9, '\'=HYPERLINK("x")')
     assert [rows[-1][key] for key in ("ticket_id", "runs", "cost_usd", "last_run_id")] == [
         "twice",
         "2",
