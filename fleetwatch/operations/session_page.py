@@ -66,7 +66,7 @@ def session(
         runs_page=runs_page,
         budgets=showing.budgets(run),
         outcomes=showing.outcomes(service, [run]),
-        findings=showing.all_findings(run, found),
+        findings=found,
         clean=showing.clean(service, run),
         marks=marks.of_run(steps, found),
         split=split,

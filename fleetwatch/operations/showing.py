@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from fleetwatch.display import Unit
-from fleetwatch.ingest.detectors import DETECTORS, switched_on
+from fleetwatch.ingest.detectors import switched_on
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.framing import parse_json
 from fleetwatch.ingest.prices import Prices
@@ -94,7 +94,7 @@ def show(service: Service, request: ShowRequest) -> Shown:
     steps = by_run(shown.steps)
     for run in runs:
         own = steps[run.run_id]
-        shown.findings += all_findings(run, found[run.run_id])
+        shown.findings += found[run.run_id]
         shown.marks += marks.of_run(own, found[run.run_id])
         shown.cost_splits.append(split := cost_split(run, own, prices))
         name_dearest(split, own)
@@ -143,17 +143,6 @@ def budgets(run: Run) -> list[Budget]:
         ("time", run.duration_s, run.deadline_s),
     )
     return [Budget(kind, used, limit, None if used is None else used / limit) for kind, used, limit in each if limit]
-
-
-def all_findings(run: Run, found: list[Finding]) -> list[Finding]:
-    """With the classes that a harness stated, which cite no step."""
-    cited = {finding.kind for finding in found}
-    return found + [
-        Finding(run_id=run.run_id, kind=kind, tell="Its run record says so.", fix=known.fix if known else "", steps=[])
-        for kind in run.findings
-        if kind not in cited
-        for known in [DETECTORS.get(kind)]
-    ]
 
 
 def clean(service: Service, run: Run) -> list[str]:
