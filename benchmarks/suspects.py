@@ -83,6 +83,6 @@ def rates(case: Case, incidents: int) -> list[float]:
 if __name__ == "__main__":
     print(f"{'':37}{'Found':>7}{'False':>7}{'Baseline: found':>17}{'false':>7}")
     for name, case in CASES.items():
-        shares = [f"{share:.1%}" for share in rates(case, int(sys.argv[1]) if sys.argv[1:] else 500)]
+        shares = [f"{share:.1%}" for share in rates(case, int(sys.argv[1]) if sys.argv[1:] else 200)]
         found, false, plain_found, plain_false = shares if case.cause else ("", shares[1], "", shares[3])
         print(f"{name:37}{found:>7}{false:>7}{plain_found:>17}{plain_false:>7}")

@@ -17,6 +17,7 @@ _HEIGHT, _WIDTH = 24, 80
 _LISTED = 3  # holds, alerts or notes
 _LINE_CHARS = 230
 _RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "denial_rate", "cache_hit_rate")
+_MONEY = ("Spend", "Cost per shipped ticket")
 # On a full screen the lowest go first, from the bottom up.
 _FIGURE, _DETAIL, _RUNS, _LISTING, _FACT, _ALWAYS = range(6)
 
@@ -63,7 +64,7 @@ def _blocks(found: Status) -> Iterator[_Block]:
         return
     (_, runs), *rest = _figures(found.metrics)
     yield _RUNS, ["", f"{'Runs':<25}{runs}"]
-    yield from ((_FIGURE, [f"{title:<25}{text}"]) for title, text in rest)
+    yield from ((_DETAIL if title in _MONEY else _FIGURE, [f"{title:<25}{text}"]) for title, text in rest)
     if stale:
         yield _DETAIL, [f"Note: {stale} See `fleetwatch doctor`."]
 

@@ -44,6 +44,9 @@ class Cohort:
     def __init__(self, db: Database, during: Selection, before: Selection, start: datetime, end: datetime) -> None:
         """`before` shares its parameters with `during`, and is cut down here to its latest runs."""
         self.db, self.during, self.before, self.start, self.end = db, during, before, start, end
+        # It changes no answer, and lets every later query skip the older rows.
+        [first] = self.row(f"select min(placed_at) from {during.sql}")
+        during.where(f"placed_at >= {during.bind(first)}" if first else "false")
         latest = f"select placed_at from {before.sql} order by placed_at desc limit {USUAL_RUNS}"
         self.usual_from: datetime | None = self.row(f"select min(placed_at) from ({latest})")[0]
         before.where(f"placed_at >= {before.bind(self.usual_from)}" if self.usual_from else "false")

@@ -20,7 +20,9 @@ _COLUMNS = {
     **{name: name for name in ("deploy", "model", "agent", "tenant")},
     TICKET: "ticket_id",
     # An error that only repeats the stop reason explains nothing.
-    FINGERPRINT: "case when bad and not ends_with(error_fingerprint, stop_reason) then error_fingerprint end",
+    FINGERPRINT: """case when bad
+        and error_fingerprint not in (stop_reason, 'error_' || stop_reason, 'error_during_execution')
+        then error_fingerprint end""",
 }
 _MOST_LEVELS = 50
 _MOST_COMPARED = 12

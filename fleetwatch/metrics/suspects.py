@@ -142,8 +142,10 @@ def _by_rate(level: Level, counts: Counts, key: str) -> _Evidence:
             always = max(level.before.bad - level.before.runs * others_before.share, 0)
             beyond -= always * counts.during.runs / counts.before.runs
         within = _Evidence(chance(level.during, others, repeats), beyond / counts.excess)
+    # Labels such as a pod's name are new all the time, so one must have most of the runs, not just of the bad ones.
+    has_the_bad = _family(key) == "column" and level.during.bad >= _MOST_OF_THE_WINDOW * counts.during.bad
     took_over = (
-        level.during.runs >= _MOST_OF_THE_WINDOW * counts.during.runs
+        (has_the_bad or level.during.runs >= _MOST_OF_THE_WINDOW * counts.during.runs)
         and level.early.runs <= _MOST_OF_THE_WINDOW * counts.before.runs
         and chance(level.during, level.early) > _WAS_HEALTHY
         # One bad run among the others says little: the window begins with one, whoever's it is.

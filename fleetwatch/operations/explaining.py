@@ -84,6 +84,7 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
         "Since": _since(incident, alert, now),
         "Last deploy": words.deployed(incident) if excess or incident.examples else [],
         "Lost": words.lost(incident, excess) if excess else [],
+        "Still running": words.still_running(incident),
         "Intake": gate,
         "Harness": _harness(service, alert) if intake != "open" else [],
         "Cause": words.cause(incident, excess) if excess else [],
@@ -162,8 +163,12 @@ def _harness(service: Service, alert: Alert) -> Line:
 def _advice(incident: Incident, alert: Alert) -> str:
     if incident.excess and incident.examples:
         return "Read these sessions before changing a cap."
-    if incidents.is_broken_rule(alert):
+    if alert.broken:
         return "This rule guards nothing until it is mended. Try it with `fleetwatch check`."
+    if alert.metric == "no_outcomes":
+        return "Cost per shipped ticket reads too high until outcomes come again: see `fleetwatch outcomes`."
+    if incident.excess:
+        return "No run in its window is bad now. Late records may have changed them."
     return "Silence is not health. `fleetwatch doctor` says what each source last sent."
 
 

@@ -145,6 +145,13 @@ def above_usual(incident: Incident, excess: Excess) -> Line:
     )
 
 
+def still_running(incident: Incident) -> Line:
+    if not (incident.running and incident.running.n):
+        return []
+    runs = Phrase(display.counted(incident.running.n, "run"), page("running", query(incident.scope)))
+    return line(f"a further {display.money(incident.running.value)} so far, in ", runs)
+
+
 def cause(incident: Incident, excess: Excess) -> Line:
     standing = [factor for factor in excess.factors if factor.verdict == "stands_out"]
     if not standing:
@@ -152,8 +159,23 @@ def cause(incident: Incident, excess: Excess) -> Line:
             return line("Nothing stands out: there are too few bad runs to compare.")
         if excess.kind != "volume" and (excess.during.share or 0) <= (excess.before.share or 0):
             return line("Nothing stands out: these runs are no worse than the ones before.")
-        return line("Nothing stands out: no deploy, model, label or error explains it better than chance would.")
+        return line("Nothing stands out: it could be chance in each deploy, model and label.", _common_error(excess))
     return listed((_standing(incident, excess, factor) for factor in standing[:3]), " ")
+
+
+def _common_error(excess: Excess) -> Line:
+    """A provider's outage makes an error common that was there all along."""
+    for level in (factor.levels[0] for factor in excess.factors if factor.key == FINGERPRINT):
+        if 2 * level.during.bad > excess.during.bad:
+            return line(f" {level.during.bad:,} of {excess.during.bad:,} share the error ", _value(level, 70), ".")
+    return []
+
+
+def _unremarkable(excess: Excess, factor: Factor) -> str:
+    level = factor.levels[0]
+    if factor.key == FINGERPRINT:
+        return "not a new error" if level.before.bad else "could be chance"
+    return "in every run of the window" if level.during == excess.during else "could be chance"
 
 
 def _standing(incident: Incident, excess: Excess, factor: Factor) -> Line:
@@ -221,7 +243,7 @@ def factor_rows(incident: Incident, excess: Excess) -> list[FactorRow]:
             "stands_out": line("stands out", ", against the runs before" if factor.against_before else None),
             "twin": line("cannot be told apart from ", _title(factor.of or "")),
             "follows": line("only goes with ", _title(factor.of or "")),
-            None: line("in every run of the window" if level.during == excess.during else "could be chance"),
+            None: line(_unremarkable(excess, factor)),
         }[factor.verdict]
         during = _levels(incident, excess, factor, _LEVELS_SHOWN)
         standing = factor.verdict in ("stands_out", "twin")

@@ -7,15 +7,18 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetwatch.metrics import cohorts, factors, find_metric, findings, incidents, metric_named
+from fleetwatch.alerts.rules import active_rules
+from fleetwatch.metrics import cohorts, factors, find_metric, findings, incidents, listings, metric_named
 from fleetwatch.metrics.cohorts import FAILED, Cohort, Symptom
 from fleetwatch.metrics.incidents import Deploy, Hit, Toll
+from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Total
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.suspects import Factor, Tally
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import Scope
 from fleetwatch.model.errors import NotFound
+from fleetwatch.model.figures import Measure
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run
@@ -25,6 +28,7 @@ from fleetwatch.operations.service import Service
 
 _EXAMPLES = 3
 _TICKETS_LISTED = 25
+_EARLIER_DEPLOYS = 20
 _SHORT_LIVED = ("deploy", "ticket", "ticket_id", "session", "session_id", "fingerprint", "stop_reason", "hour", "day")
 
 
@@ -61,13 +65,16 @@ class Incident(Struct, kw_only=True):
     excess: Excess | None  # None where no run is at fault: data that stopped, or a broken rule
     examples: list[Run]
     findings: list[Finding]  # of the examples
+    running: Measure | None = None  # for an alert on spend: what the scope's unfinished runs have cost so far
 
 
 def of_alert(service: Service, alert: Alert) -> Incident:
     during = service.select(Filters(alert=alert.id))
     scope = _lasting(alert.group)
     before = _before(service, during, scope).where(f"settled_at <= {during.bind(alert.since)}")
-    metric = find_metric(alert.metric)
+    rule = next((rule for rule in active_rules(service.settings) if rule.name == alert.rule), None)
+    # Runaway spend is about what each run costs, where a cap on spend is about their sum.
+    metric = find_metric("cost_p90" if rule and rule.test == "runaway_spend" and not alert.broken else alert.metric)
     if not isinstance(metric, Total):  # an hourly rate needs a period with no holes
         _leave_out(before, (a for a in service.store.alerts.history() if a.metric == alert.metric), alert.since)
     cohort = Cohort(service.store.db, during, before, alert.since, alert.resolved_at or during.now)
@@ -75,12 +82,22 @@ def of_alert(service: Service, alert: Alert) -> Incident:
     if alert.fingerprint is not None:
         symptom = _having(during, "fingerprint", alert.fingerprint)
     elif metric:
-        rule = next((rule for rule in service.settings.rules if rule.name == alert.rule), None)
-        falling = (
-            rule.below is not None if rule and (rule.above, rule.below) != (None, None) else metric.worse == "lower"
-        )
+        falling = rule.below is not None if rule and rule.test == "threshold" else metric.worse == "lower"
         symptom = cohorts.of_metric(cohort, metric, rising=not falling)
-    return _studied(cohort, symptom, alert.group, (("alert", alert.id),), alert, hourly=isinstance(metric, Total))
+    found = _studied(cohort, symptom, alert.group, (("alert", alert.id),), alert, hourly=isinstance(metric, Total))
+    if alert.metric == "cost_usd" and symptom and not alert.resolved_at:
+        _add_running(service, found)
+    return found
+
+
+def _add_running(service: Service, incident: Incident) -> None:
+    """An alert's window holds settled runs, but the run that burns the money may not have ended."""
+    db, running = service.store.db, service.select(Filters(stop_reason="running"))
+    [spend] = measure(db, running.where(running.matching(incident.scope)), [metric_named("cost_usd")], {})
+    incident.running = spend.measures["cost_usd"]
+    dearest = [*incident.examples, *listings.runs(db, running, "dearest", _EXAMPLES)]
+    incident.examples = sorted(dearest, key=lambda run: -(run.cost_usd or 0))[:_EXAMPLES]
+    incident.findings = findings.of_runs(db, [run.run_id for run in incident.examples])
 
 
 def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> Incident:
@@ -95,7 +112,8 @@ def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> 
     if first is None:
         raise NotFound("no run matches these filters, so there is nothing to report")
     start = moment(filters.since, during.now) if filters.since else first
-    end = min(moment(filters.until, during.now), max(during.now, last)) if filters.until else max(last, start)
+    latest = max(during.now, last)
+    until = moment(filters.until, during.now) if filters.until else latest
     keys = ("agent", "deploy", "tenant", "model", "ticket")
     scope: Scope = {key: value or None for key in keys if (value := getattr(filters, key)) is not None}
     scope |= {f"label.{key}": value or None for key, value in filters.labels.items()}
@@ -103,21 +121,16 @@ def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> 
     metric = metric_named(filters.behind) if filters.behind else None
     if not isinstance(metric, Total):
         _leave_out(before, (a for a in service.store.alerts.history() if a.action == "pause"), start)
-    cohort = Cohort(service.store.db, during, before, start, end)
+    cohort = Cohort(service.store.db, during, before, start, min(until, latest))
     symptom = metric and cohorts.of_metric(cohort, metric, rising=metric.worse != "lower")
     symptom = symptom or next((_having(during, *pair) for pair in named.items()), FAILED)
     began = incidents.rise(cohort, symptom, cohort.tallies(symptom)[0])
     if began and began > start and cohort.usual_from is None:
         return of_window(service, replace(filters, since=_iso(began)), narrowed=True)
     # An age such as 24h would open other runs tomorrow.
-    until = _iso(moment(filters.until, during.now)) if filters.until else _iso(max(during.now, last))
-    window = (("since", _iso(start)), ("until", until), *query(scope))
+    window = (("since", _iso(start)), ("until", _iso(until)), *query(scope))
     found = _studied(cohort, symptom, scope, window, None, hourly=isinstance(metric, Total), began=began)
     return replace(found, narrowed=narrowed)
-
-
-def is_broken_rule(alert: Alert) -> bool:
-    return "rule" in alert.metric
 
 
 def query(scope: Scope) -> Query:
@@ -199,9 +212,10 @@ def _studied(
             suspect += f" and placed_at >= {cohort.during.bind(began)}"
         excess.first = incidents.first_bad(cohort, symptom, suspect)
         examples = incidents.examples(cohort, symptom, suspect, _EXAMPLES)
-    elif alert and not is_broken_rule(alert):
+    elif alert and not alert.broken and alert.metric != "no_outcomes":
         examples = incidents.last_heard(cohort, _EXAMPLES)
-    deploys = incidents.deploys(cohort, scope.get("agent"))
+    deploys = [d for d in incidents.deploys(cohort, scope.get("agent")) if d.deploy == scope.get("deploy", d.deploy)]
+    earlier = sum(deploy.at < cohort.start for deploy in deploys)
     usual = cohort.usual_from and (("since", _iso(cohort.usual_from)), ("until", _iso(cohort.start)))
     return Incident(
         alert=alert,
@@ -210,7 +224,7 @@ def _studied(
         end=cohort.end,
         window=window,
         usual_window=(*usual, *query(_lasting(scope))) if usual else None,
-        deploys=[deploy for deploy in deploys if deploy.deploy == scope.get("deploy", deploy.deploy)][-50:],
+        deploys=deploys[max(earlier - _EARLIER_DEPLOYS, 0) :],
         excess=excess,
         examples=examples,
         findings=findings.of_runs(cohort.db, [run.run_id for run in examples]),

@@ -94,6 +94,8 @@ def _summary(incident: Incident, timeline: Timeline, period: str) -> Iterator[Li
             else None,
         )
         yield line("Spend above the usual: ", words.above_usual(incident, excess))
+        if running := words.still_running(incident):
+            yield line("Still running: ", running)
         if excess.kind == "failure":
             yield line("Lost: ", words.lost(incident, excess))
 

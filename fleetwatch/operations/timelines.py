@@ -46,7 +46,7 @@ def of(service: Service, incident: Incident) -> Timeline:
     scope = _gate_scope(incident)
     alerts = [incident.alert] if incident.alert else _alerts(service, incident, scope)
     entries = _entries(service, incident, scope, alerts)
-    moments = [*_deploys(incident, max((entry.at for entry in entries), default=incident.end))]
+    moments = [*_deploys(incident)]
     if first and began:
         moments.append(
             Moment(
@@ -137,13 +137,13 @@ def _moment(entry: AuditEntry) -> Moment:
     )
 
 
-def _deploys(incident: Incident, until: datetime) -> Iterator[Moment]:
+def _deploys(incident: Incident) -> Iterator[Moment]:
     """From the one that the first bad run used, or else the last before the trouble."""
     first, last = incident.excess.first if incident.excess else None, words.last_deploy(incident)
     used = [d for d in incident.deploys if first and d.deploy == first.deploy and d.at <= (first.started_at or d.at)]
     since = min([incident.start, *(deploy.at for deploy in (*used[-1:], last) if deploy)])
     for deploy in incident.deploys:
-        if since <= deploy.at <= max(until, incident.end):
+        if deploy.at >= since:
             note = line(": ", quoted(deploy.note, most=300)) if deploy.note else None
             how = None if deploy.recorded else " first seen on a run (no deploy record)"
             yield Moment(deploy.at, "deploy", line("Deploy ", words.deploy_name(deploy, incident), how, note))

@@ -240,3 +240,10 @@ def test_with_a_url_nothing_falls_back_to_a_local_database(fw, tmp_path, monkeyp
         done = fw("gate")
         assert (done.status, "FLEETWATCH_TOKEN" in done.err, "real-token" in done.err) == (2, True, False)
     assert [path.name for path in tmp_path.iterdir()] == ["empty"]
+
+
+def test_report_writes_markdown_and_explain_needs_a_stored_alert(fw, loaded):
+    assert fw("report", "T-1").out.startswith("# Postmortem: [`T-1`](http://127.0.0.1:4318/session?id=T-1)\n")
+    window = fw("report", "--since", "2025-06-03", "--json").json
+    assert [moment["kind"] for moment in window["timeline"]["moments"]] == ["first_bad_run"]
+    assert [fw(*line.split()).status for line in ("report", "report --alert x", "explain x")] == [2, 1, 1]

@@ -3,6 +3,7 @@
 import random
 import re
 from datetime import timedelta
+from functools import cache
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -69,6 +70,10 @@ def records():
         ),
         *usual("flood", tenant="acme"),
         *(run("flood", m / 10, tenant="acme" if m % 10 == 0 else "globex") for m in range(350)),
+        *usual("burn"),
+        run("burn", 1, cost_usd=50),
+        run("burn", 2),
+        run("burn", 119, cost_usd=400, stop_reason=None, ended_at=None),
         *usual("odd"),
         *(run("odd", m, ticket_id=f"{m}{HOSTILE}", **failed) for m in range(1, 9)),
         {"type": "deploy", "deploy": HOSTILE, "agent": "odd", "at": SINCE.isoformat(), "note": HOSTILE},
@@ -79,7 +84,7 @@ def records():
 def fire(fleet, id, agent, metric="max_turns_share", action="notify", **fields):
     figures = {"value": 0.45, "threshold": 0.2, "n": 31, "message": "It fired", "since": SINCE, "fired_at": FIRED}
     group = {"agent": agent} if agent else {}
-    alert = Alert(id=id, rule=f"rule-{id}", group=group, action=action, metric=metric, **figures | fields)
+    alert = Alert(id=id, group=group, action=action, metric=metric, **{"rule": f"rule-{id}"} | figures | fields)
     with fleet.service.gate.changing():
         fleet.service.store.alerts.save(alert)
         if action == "pause":
@@ -97,8 +102,9 @@ def fleet():
     fire(fleet, "cache", "cache", "cache_hit_rate")
     fire(fleet, "flood", "flood", "cost_usd", resolved_at=FIRED)
     fire(fleet, "odd", "odd", "error_rate", "pause", message=HOSTILE)
-    fire(fleet, "stopped", "whole", "data_age", since=FIRED)
-    fire(fleet, "broken", None, "rule_error")
+    fire(fleet, "burn", "burn", "cost_usd", rule="runaway-spend")
+    fire(fleet, "stopped", "whole", "no_runs", since=FIRED)
+    fire(fleet, "broken", None, "rule_error", broken=True)
     fleet.service.gate.pause({"agent": "flat", "repo": "r1"}, "just in case", "ops")
     fleet.now = FIRED + timedelta(minutes=20)
     fleet.service.gate.resume({"agent": "whole"}, "rolled back", "ops")
@@ -108,6 +114,7 @@ def fleet():
     fleet.close()
 
 
+@cache
 def explain(fleet, name):
     return explaining.explain(fleet.service, explaining.ExplainRequest(name))
 
@@ -174,6 +181,25 @@ def test_alerts_that_are_not_about_failures(fleet):
     stopped, broken = explain(fleet, "stopped"), explain(fleet, "broken")
     assert (stopped.examples[0].run_id, "doctor" in stopped.advice, stopped.lost_usd) == ("whole29", True, None)
     assert (broken.examples, broken.factors, "mended" in broken.advice) == ([], [], True)
+
+
+def test_runaway_spend_leads_with_the_run_that_has_not_ended(fleet):
+    found = explain(fleet, "burn")
+    assert ([example.run_id for example in found.examples], found.lost_usd) == (["burn119", "burn1"], 49)
+    assert plain(found.facts["Still running"]) == "a further $400.00 so far, in 1 run"
+
+
+def test_the_real_rules_alert_is_explained_with_its_own_counts():
+    fleet = Fleet(now=SINCE)
+    fleet.load(usual("a"))
+    fleet.service.lookout.evaluate(fleet.service.settings)
+    fleet.now = SINCE + timedelta(minutes=20)
+    fleet.load([run("a", m, deploy="v42", **capped(m % 4)) for m in range(20)])
+    fleet.service.lookout.evaluate(fleet.service.settings)
+    found = explain(fleet, "turn-limit-share")
+    assert (found.intake, "Window" in found.facts) == ("paused", False), (found.message, found.facts)
+    assert plain(found.facts["Cause"]).startswith("deploy v42 explains")
+    fleet.close()
 
 
 def test_an_alert_is_found_by_its_rule_or_the_start_of_its_id(fleet):
