@@ -54,7 +54,7 @@ class State(NamedTuple):
         if probe := self.probe_of(hold):
             return f"probing, {probes.progress(probe)}; {text}"
         again = hold.probe_at and probes.next_automatic(hold, self.holds)
-        return "; ".join(filter(None, (hold.last_probe, text, again and f"next probe {display.time(again)}")))
+        return "; ".join(filter(None, (hold.last_probe, text, f"next probe {display.time(again)}" if again else None)))
 
 
 class Gate:

@@ -28,14 +28,11 @@ Faults = dict[str, str | None]
 
 def for_provider_errors(store: Store, alert: Alert) -> bool:
     """Whether most of the failures that made it fire were the provider's."""
-    if alert.fingerprint:
-        return is_provider_error(alert.fingerprint)
     if alert.metric not in _FAILURES:
-        return False
+        return is_provider_error(alert.fingerprint)
     selection = Selection(Settings(), alert.fired_at).begun_after(store.control.resumes(), alert.group)
     errors = intake.errors_behind(store.db, selection, alert, _FAILURES[alert.metric])
-    theirs = sum(runs for *texts, runs in errors if any(is_provider_error(str(text)) for text in texts if text))
-    return 2 * theirs > sum(runs for *_, runs in errors)
+    return 2 * sum(runs for error, runs in errors.items() if is_provider_error(error)) > sum(errors.values())
 
 
 def judged(

@@ -133,7 +133,8 @@ class Ledger:
         """An entry for each scope and alert among the holds."""
         entry = AuditEntry(at=at or self._clock(), by=by, action=action, reason=reason, detail=detail)
         for group in probes.by_scope(holds):
-            for alert_id in [hold.alert_id for hold in group if hold.alert_id] or [None]:
+            alert_ids: list[str | None] = [hold.alert_id for hold in group if hold.alert_id]
+            for alert_id in alert_ids or [None]:
                 self._store.audit.add(replace(entry, scope=group[0].scope, alert_id=alert_id))
 
 

@@ -30,7 +30,7 @@ def render(service: Service, at: Address) -> None:
         warnings = map(ignored, activity.ignored, activity.lines[1:])
         none = None if held else notice("No hold: every harness that asks may take a ticket.", kind="good")
         more = f"the oldest {_SCOPES_SHOWN} scopes of {len(held):,}" if len(held) > _SCOPES_SHOWN else None
-        show(heading("Holds", "running work finishes", more), warnings, none)
+        show(heading("Holds", more), warnings, none)
         for each in held[:_SCOPES_SHOWN]:
             _resume_form(service, each, now)
     with right:
@@ -73,7 +73,7 @@ def _pause_form(service: Service) -> None:
 
     keys = ("agent", "deploy", "tenant", "label")
     with st.form("pause", enter_to_submit=False):
-        show(heading("Pause intake", "with no field filled, for the whole fleet"), _refusal("pause"))
+        show(heading("Pause intake", "with no field filled, the whole fleet's"), _refusal("pause"))
         for column, key in zip(st.columns(len(keys)), keys, strict=True):
             column.text_input(
                 key.capitalize(), key=f"pause-{key}", placeholder="KEY=VALUE" if key == "label" else "any"
@@ -94,8 +94,9 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
     def probe(note: str) -> None:
         resume(note, st.session_state[f"{form}-places"])
 
-    with st.container(key=form), st.form(f"{form}-form", enter_to_submit=False):
-        show(tag("h2", display.scope(held.scope)), map(_hold, held.holds), _trial(held, now), _refusal(form))
+    holds = (_hold(hold, probed=held.probe is not None) for hold in held.holds)
+    with st.form(form, enter_to_submit=False):
+        show(tag("h2", display.scope(held.scope)), holds, _trial(held, now), _refusal(form))
         with st.container(horizontal=True, vertical_alignment="bottom"):
             st.text_input("Why it is safe to go on", key=f"{form}-note", placeholder="Required")
             st.number_input("Tickets", 1, gating.MOST_PLACES, gating.PROBE_PLACES, key=f"{form}-places", width=70)
@@ -103,9 +104,9 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
             st.form_submit_button("Resume", on_click=_press, args=(form, resume))
 
 
-def _hold(hold: Hold) -> Html:
+def _hold(hold: Hold, *, probed: bool) -> Html:
     who = tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})")
-    abort = tag("b", " Running work is asked to stop.") if hold.abort else None
+    abort = tag("b", " Running work is asked to stop.") if hold.abort and not probed else None
     return notice(hold.reason, " ", who, abort, " ", hold_links(hold), kind="bad.hold")
 
 
@@ -113,15 +114,17 @@ def _trial(held: gating.Held, now: datetime) -> Html | None:
     if held.probe and held.progress:
         return _probe(held.probe, held.progress, now)
     failed = next((hold.last_probe for hold in held.holds if hold.last_probe), None)
+    at = held.next_probe_at
     lines = [
         failed and f"The last {failed}.",
-        held.next_probe_at and f"A provider's errors: a probe starts by itself at {held.next_probe_at:%H:%M:%S} UTC.",
+        at and f"A provider's errors: a probe starts by itself at {at:%H:%M:%S} UTC.",
     ]
     return notice((tag("div", line) for line in lines if line), kind="progress") if any(lines) else None
 
 
 def _probe(probe: Probe, progress: Progress, now: datetime) -> Html:
-    about = f" · {display.counted(progress.free, 'place')} free · by {probe.by}, {display.age(probe.at, now)}: {probe.reason}"
+    free = display.counted(progress.free, "place")
+    about = f" · {free} free · by {probe.by}, {display.age(probe.at, now)}: {probe.reason}"
     head = (tag("th", name) for name in ("Ticket", "Let through", "State", "Run"))
     places = table("places", head, (_place(place, now) for place in probe.places[-30:])) if probe.places else None
     return notice(tag("b", f"Probing: {progress}"), tag("span.dim", about), places, kind="warn.progress")

@@ -85,7 +85,7 @@ def _heeded(activity: gating.Activity) -> Html:
 
 
 def ignored(found: IgnoredHold, warning: str) -> Html:
-    named = {key: found.hold.scope[key] or "" for key in found.hold.scope}
+    named = {key: value or "" for key, value in found.hold.scope.items()}
     pairs = [
         (k, v) if k in ("agent", "deploy", "tenant", "model", "ticket") else ("label", f"{k}={v}")
         for k, v in named.items()
@@ -116,6 +116,7 @@ def _hold(hold: Hold, gate: GateAnswer) -> Html:
     return notice(
         tag(
             "div",
+            (link(GATE, tag("b.progress", f"Probing: {probe}")), " · ") if probe else None,
             tag("b", f"Hold on {display.scope(hold.scope)}: "),
             hold.reason,
             " ",
@@ -123,7 +124,6 @@ def _hold(hold: Hold, gate: GateAnswer) -> Html:
             " ",
             hold_links(hold),
         ),
-        tag("div.progress", link(GATE, tag("b", f"Probing: {probe}"))) if probe else None,
         tag("div.progress", "Its last ", hold.last_probe) if hold.last_probe and not probe else None,
         tag(
             "div",

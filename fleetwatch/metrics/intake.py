@@ -53,16 +53,12 @@ def trials(
     ]
 
 
-def errors_behind(
-    db: Database, selection: Selection, alert: Alert, counted: str
-) -> list[tuple[str | None, str | None, int]]:
-    """The words and fingerprints of the runs that made an alert fire, with counts. A stop that is no error has none."""
+def errors_behind(db: Database, selection: Selection, alert: Alert, counted: str) -> dict[str | None, int]:
+    """The runs that made an alert fire, counted by fingerprint. A stop that is no error has none."""
     selection.where(selection.matching(alert.group)).where(counted)
     selection.where(f"settled_at between {selection.bind(alert.since)} and {selection.bind(alert.fired_at)}")
-    texts = ", ".join(
-        f"case when stop_reason = 'error' then {text} end" for text in ("stop_detail", "error_fingerprint")
-    )
-    return db.rows(f"select {texts}, count(*) from {selection.sql} group by 1, 2", selection.params)
+    error = "case when stop_reason = 'error' then error_fingerprint end"
+    return dict(db.rows(f"select {error}, count(*) from {selection.sql} group by 1", selection.params))
 
 
 def ignoring(

@@ -306,3 +306,19 @@ def test_a_probe_goes_on_after_a_restart_and_commands_judge_it(tmp_path):
         assert not Desk(fleet, "coder").claim("B")
         fleet.load([{"ticket_id": "coder-A", "started_at": fleet.now.isoformat(), "stop_reason": "completed"}])
         assert Local(fleet.service).call(gating.gate, gating.GateRequest()).holds == []
+
+
+def test_the_rule_that_paused_leaves_a_passed_probe_alone_and_counts_its_runs(desk):
+    def fired():
+        return [a for a in desk.service.lookout.evaluate(desk.service.settings) if a.group == {"agent": desk.agent}]
+
+    rule = {"name": "errors", "metric": "error_rate", "above": 0.5, "min_runs": 3, "action": "pause"}
+    desk.fleet.configure(default_rules=False, rules=[rule])
+    desk.ran(*"vwxyz", stop_reason="error")
+    assert fired()
+    desk.resume(probe=1)
+    assert desk.claim("A")
+    desk.ran("A")
+    assert (fired(), desk.state) == ([], "open")
+    desk.ran("B", "C", stop_reason="error")
+    assert [alert.n for alert in fired()] == [3]
