@@ -1,6 +1,6 @@
 """False pauses, and the runs that it takes to pause, for the default sequential test and two fixed windows.
 
-    python benchmarks/false_pauses.py [--runs 4000000] [--trials 400] [--seed 1]
+    python benchmarks/false_pauses.py [--runs 6000000] [--trials 300] [--seed 1]
 
 The runs are simulated and independent. The default rule is the product's own, as the server and `backtest` run it.
 """
@@ -102,8 +102,8 @@ def median_to_pause(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=4_000_000, help="for each healthy rate")
-    parser.add_argument("--trials", type=int, default=400, help="for each rise")
+    parser.add_argument("--runs", type=int, default=6_000_000, help="for each healthy rate")
+    parser.add_argument("--trials", type=int, default=300, help="for each rise")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
 

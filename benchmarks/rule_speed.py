@@ -28,7 +28,8 @@ RUNS = """insert into run_rows by name
         case when hash(i) % 100 < 5 then 'max_turns' when hash(i) % 100 < 8 then 'error' else 'completed' end as stop,
         'lost' as silent_stop, false as stop_inferred, (hash(i, 1) % 20 = 0)::integer as denials,
         1000 as input_tokens, 6000 + hash(i, 2) % 6000 as cache_read_tokens, 0.1 + hash(i, 3) % 100 / 100 as cost_usd,
-        'priced' as cost_source, [] as unpriced_models, case when stop = 'max_turns' then ['turns'] else [] end as breaches,
+        'priced' as cost_source, [] as unpriced_models,
+        case when stop = 'max_turns' then ['turns'] else [] end as breaches,
         [] as silent_breaches, false as canned, false as fragment, map {} as cache_hits, map {} as cache_lookups,
         case when stop = 'error' then 'API error 500' end as error_fingerprint, stop = 'completed' as ships,
         case when ships then 'shipped' else 'rejected' end as ticket_outcome, ended_at as ticket_last_at

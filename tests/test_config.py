@@ -97,6 +97,11 @@ def test_any_value_may_come_from_the_environment(read, monkeypatch):
         (RULE + 'above = 0.1\nby = ["agnet"]', ["rule 'r'", "`agent`", "`label.agnet`"]),
         (RULE + 'above = 0.1\nlost_after = "1h"', ["rule 'r'", "`lost_after` does not belong"]),
         (RULE.replace("error_rate", "eror_rate") + "above = 0.1", ["rule 'r'", "did you mean `error_rate`"]),
+        (RULE + 'test = "cusum"', ["rule 'r'", "`test`", '"worsens"']),
+        (RULE + 'test = "worsens"\nabove = 0.1', ["rule 'r'", "takes no `above`"]),
+        (RULE.replace("error_rate", "turns_p50") + 'test = "worsens"', ["rule 'r'", "give turns_p50 a threshold"]),
+        ('[[rules]]\nname = "r"\ntest = "no_runs"\naction = "pause"', ["rule 'r'", "only notify"]),
+        ('[[rules]]\nname = "new-errors"\nenabled = false', ["did you mean `new-error`"]),
         ((RULE + "above = 0.1\n") * 2, ["two rules are named 'r'"]),
     ],
 )

@@ -8,6 +8,7 @@ from functools import partial
 from fleetwatch.alerts import thresholds, trends
 from fleetwatch.alerts.evaluator import Control, guarded, is_news, sharing_keys
 from fleetwatch.alerts.replay import BEGINNING, Replay, Values, is_tracked
+from fleetwatch.alerts.rhythm import Rhythm
 from fleetwatch.alerts.rules import active_rules, is_trend
 from fleetwatch.alerts.verdicts import Key, Present, Track, Verdict, failed
 from fleetwatch.config import Rule, Settings
@@ -48,14 +49,13 @@ class Timeline:
 
     def follow(self, rule: Rule, group: Scope, track: Track, rows: Sequence[Row], column: int) -> None:
         """Shows a track its runs, and acts on its verdict after each."""
-        if rule.test == "no_runs":
+        if isinstance(track, Rhythm):
             for row in rows:
-                if row[0] - track.at > HOUR:  # type: ignore[attr-defined]
+                if was_silent := row[0] - track.at > HOUR:
                     self.silence(rule, group, track, row[0], [])
-                    track.see(row[0], row[1], None, None)
+                track.see(row[0], row[1], None, None)
+                if was_silent:
                     self.judge(rule, group, track, row[0])
-                else:
-                    track.see(row[0], row[1], None, None)
             return
         see = track.see
         for row in rows:

@@ -4,6 +4,7 @@ from math import exp, log, sqrt
 
 from fleetwatch import display
 from fleetwatch.alerts.verdicts import FRESH, MOST_UNKNOWN, Present, Reading, Track
+from fleetwatch.metrics.watched import DAY
 
 UNKNOWN = -1  # as a run's value: its stop is unknown. None: it cannot tell for another reason
 CEILING = 0.5
@@ -32,6 +33,7 @@ _MEMORY = 4000  # runs
 _LEAST_RUNS = 20
 _RECENT = 80  # told runs, among which unknown stops are counted
 _MOST_TICKETS = 10_000
+_LONGEST_REST = 4 * DAY
 
 
 class Sequential(Track):
@@ -45,7 +47,8 @@ class Sequential(Track):
         self.learned = self.learned_bad = 0.0
         self.level = 0.0
         self.doubt = 0.0  # after a breach: the evidence of health that is still wanted
-        self.proved_at: int | None = None
+        self.stepped_at = 0
+        self.proved_at: int | None = None  # when the statistic was last at its limit
         self.resumed = False  # a person resumed a breach, and no long spell of health has followed
         self.calm = 0.0  # runs learned since then
         self.told, self.bad, self.unknown = 0, 0.0, 0  # of all runs seen
@@ -100,8 +103,9 @@ class Sequential(Track):
         return self._step(at, ticket, value)
 
     def _step(self, at: int, ticket: int | None, value: float) -> bool | None:
-        if self.proved_at is not None and at - self.proved_at > FRESH:
-            self._end_stretch()  # an old breach must not lend its weight to a new failure
+        if at - self.stepped_at > _LONGEST_REST or (self.proved_at is not None and at - self.proved_at > FRESH):
+            self._end_stretch()  # history must not lend its weight to a new failure
+        self.stepped_at = at
         step = self.down + value * self.span
         if step > 0 and ticket is not None:
             if ticket in self.tickets:

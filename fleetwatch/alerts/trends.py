@@ -50,7 +50,9 @@ def _cost(hours: list[int], sums: list[list[float]], end: int) -> Reading:
         f"The last {recent.n:,} shipped tickets cost {display.money(recent.value)} each, "
         f"failed work included (usual {display.money(usual.value)})"
     )
-    if recent.value > _RISEN * usual.value and (recent.low or recent.value) > (usual.high or usual.value):
+    # It is looked at every hour, so the two intervals must be well apart.
+    apart = (recent.low or recent.value) > _RECOVERED * (usual.high or usual.value)
+    if apart and recent.value > _RISEN * usual.value:
         limit = _RISEN * usual.value
         return Reading("breached", message, hours[split] - 1, at, recent.value, limit, recent.n, usual=usual.value)
     return Reading("healthy" if recent.value <= _RECOVERED * usual.value else "too_little_data", message, at=at)

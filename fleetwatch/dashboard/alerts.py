@@ -148,8 +148,9 @@ def _change(service: Service, rule: str, scope: Scope, length: str | None, reaso
         request = alerting.SnoozeRequest(rule=rule, labels=labels, duration=length, reason=reason, by="dashboard")
         alerting.snooze(service, request)
     except Failure as error:
-        return show(notice(with_code(str(error)), kind="bad"))
-    st.rerun()
+        show(notice(with_code(str(error)), kind="bad"))
+    else:
+        st.rerun()
 
 
 def _history(alerts: Sequence[Alert], rule: str | None) -> None:

@@ -78,7 +78,8 @@ def settled(
     runs.near(after, until).where("not fragment")
     # Runs of one instant are shuffled: sorted by name, the failed ones might come all in a row.
     sql = f"""select epoch_us(settled_at) as settled_us, epoch_us(placed_at),
-            case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end, {", ".join(values)}{runs.keys(keys)}
+            case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end,
+            {", ".join(values)}{runs.keys(keys)}
         from {runs.sql} where settled_us > {after} and settled_us <= {until} order by settled_us, hash(run_id)"""
     cursor = db.execute(sql, runs.params)
     while rows := cursor.fetchmany(_ROWS_AT_ONCE):

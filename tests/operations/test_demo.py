@@ -111,6 +111,13 @@ def test_a_deploy_runs_into_the_turn_limit(month):
     assert deploys["coder-v41"]["max_turns_share"] < 0.1 < 0.5 < deploys["coder-v42"]["max_turns_share"]
     [alert] = alerting.check(month.service, alerting.CheckRequest())
     assert (alert.rule, alert.group, alert.action) == ("turn-limit-share", {"agent": "coder"}, "pause")
+    assert not month.service.settings.rules
+
+
+def test_the_back_test_finds_the_incidents_of_the_month(month):
+    fired = {(a.rule, a.group["agent"]) for a in alerting.backtest(month.service, alerting.BacktestRequest()).alerts}
+    assert fired >= {("turn-limit-share", "coder"), ("cache-hit-rate", "coder"), ("error-rate", "coder")}
+    assert ("error-rate", "upgrader") not in fired
 
 
 def test_the_costliest_run_is_a_loop_of_four_dollars(month):

@@ -1,0 +1,248 @@
+"""The default rules, caps, snoozes and the back-test, on a database."""
+
+from contextlib import closing
+from datetime import timedelta
+from itertools import count
+from random import Random
+
+import pytest
+
+from fleetwatch.alerts.evaluator import Evaluator
+from fleetwatch.alerts.runaway import Runaway
+from fleetwatch.config import Rule
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import alerting, gating
+from harness import NOW, Fleet
+
+MINUTE = timedelta(minutes=1)
+HEALTHY = (["completed"] * 19 + ["max_turns"]) * 15
+ids = count()
+
+
+def runs(stops, end=NOW, gap=1, took=0.5, **fields):
+    """One every `gap` minutes, the last at `end`."""
+    found = []
+    for before, stop in enumerate(reversed(stops)):
+        name, ended = f"r{next(ids)}", end - before * gap * MINUTE
+        times = {"started_at": (ended - took * MINUTE).isoformat(), "ended_at": ended.isoformat()}
+        run = {"run_id": name, "ticket_id": name, "agent": "coder", "stop_reason": stop, "cost_usd": 0.5}
+        found.append(run | times | fields)
+    return found[::-1]
+
+
+def burning(usd, **fields):
+    run = {"run_id": f"r{next(ids)}", "agent": "coder", "started_at": (NOW - 9 * MINUTE).isoformat()}
+    return run | {"stop_reason": "running", "cost_usd": usd} | fields
+
+
+def incident(end=NOW, **fields):
+    return runs([*HEALTHY, *["completed"] * 20, *["max_turns", "max_turns", "completed"] * 7], end, **fields)
+
+
+def tick(fleet, minutes=0):
+    fleet.now += minutes * MINUTE
+    return fleet.service.lookout.evaluate(fleet.service.settings)
+
+
+def check(fleet):
+    return alerting.check(fleet.service, alerting.CheckRequest())
+
+
+def resume(fleet):
+    gating.resume(fleet.service, gating.ChangeRequest(reason="mended", by="ops"))
+
+
+def fired(alerts):
+    return sorted((alert.rule, *alert.group.values()) for alert in alerts)
+
+
+def test_each_default_fires_for_its_own_agent_alone(fleet):
+    good = ["completed"] * 150
+
+    def turning(agent, stop="completed", before=None, **after):
+        return runs(good, NOW - 30 * MINUTE, agent=agent, **before or {}) + runs([stop] * 30, agent=agent, **after)
+
+    tokens = {"input_tokens": 100, "cache_read_tokens": 900}
+    dearer = runs(good[:80], NOW - 600 * MINUTE, agent="dearer") + runs(good[:40], agent="dearer", cost_usd=1.2)
+    fleet.load(
+        incident(),
+        runs((["completed"] * 2 + ["max_turns"]) * 60, agent="often"),
+        runs(good, agent="always-denied", denials=2),
+        runs(good, NOW - 30 * MINUTE, agent="retried") + runs(["max_turns"] * 20, agent="retried", ticket_id="T"),
+        turning("budget", "max_budget"),
+        turning("errors", "error", stop_detail="the disk is full"),
+        turning("denied", before={"denials": 0}, denials=1),
+        turning("cache", before=tokens, input_tokens=700, cache_read_tokens=300),
+        turning("lost", "lost"),
+        [*runs(good, agent="spend"), burning(60, agent="spend")],
+        dearer + [{"ticket_id": run["ticket_id"], "status": "shipped"} for run in dearer],
+    )
+    checked, begun = check(fleet), tick(fleet)
+    assert checked == begun
+    paused = [("budget-breaches", "budget"), ("denial-rate", "denied"), ("error-rate", "errors")]
+    paused += [("runaway-spend", "spend"), ("turn-limit-share", "coder")]
+    notified = [("cache-hit-rate", "cache"), ("cost-per-shipped-ticket", "dearer"), ("lost-runs", "lost")]
+    assert fired(begun) == sorted([*paused, *notified, ("new-error", "errors")])
+    assert {hold.scope["agent"] for hold in fleet.service.gate.ask({}).holds} == {agent for _, agent in paused}
+
+    alert = next(alert for alert in begun if alert.rule == "turn-limit-share")
+    assert alert.message == "14 of 21 runs hit max_turns (67%; usual 5%)"
+    behind = [run.stop_reason for run in fleet.runs(alert=alert.id)]
+    assert (len(behind), behind.count("max_turns")) == (alert.n, alert.hits) == (21, 14)
+
+
+def test_history_and_absurd_dates_page_nobody(fleet):
+    fleet.load(
+        incident(NOW - 180 * MINUTE), incident(NOW.replace(year=1970, month=2)), incident(NOW.replace(year=2028))
+    )
+    assert tick(fleet) == []
+    fleet.load(runs(["max_turns"]))
+    assert tick(fleet, 1) == check(fleet) == []
+
+
+def test_a_restart_keeps_the_alert_and_silence_does_not_end_it(tmp_path):
+    with closing(Fleet(tmp_path / "f.duckdb")) as fleet:
+        fleet.load(incident())
+        [alert] = tick(fleet)
+    with closing(Fleet(tmp_path / "f.duckdb")) as fleet:
+        assert tick(fleet, 1) == tick(fleet, 3000) == []
+        assert check(fleet) == [alert]
+        fleet.load(runs(["completed"] * 80, fleet.now))
+        tick(fleet)
+        assert [change.kind for change in fleet.service.store.alerts.changes(0)] == ["fired", "resolved"]
+        assert not fleet.service.gate.ask({}).open
+
+
+def test_only_runs_begun_after_a_resume_pause_again(fleet):
+    fleet.load(incident())
+    tick(fleet)
+    resume(fleet)
+    fleet.load(runs(["max_turns"] * 20, NOW + 20 * MINUTE, took=25))
+    assert tick(fleet, 20) == []
+    fleet.load(runs(["max_turns"] * 10, NOW + 30 * MINUTE))
+    [alert] = tick(fleet, 10)
+    assert alert.n == len(fleet.runs(alert=alert.id)) == 10
+
+
+def test_a_resume_during_a_pass_is_not_undone(fleet, monkeypatch):
+    fleet.load(incident())
+    read = Evaluator.verdicts
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "verdicts", lambda *args: (read(*args), resume(fleet))[0])
+        assert tick(fleet) == []
+    assert (tick(fleet), fleet.service.gate.ask({}).open) == ([], True)
+
+
+def test_the_cache_gives_what_a_fresh_start_does_however_runs_arrive(fleet):
+    rng, lookout = Random(1), fleet.service.lookout
+    records = runs(rng.choices(["completed", "max_turns", "error"], [8, 2, 1], k=300), gap=9)
+    records += [{"run_id": f"silent{n}", "agent": "coder", "started_at": NOW.isoformat()} for n in range(15)]
+    rng.shuffle(records)
+    for step in range(6):
+        refolded = [{"run_id": run["run_id"], "denials": 1} for run in records[: step * 5]]
+        fleet.load(records[step::5] + refolded)
+        fleet.now += 11 * MINUTE
+        if step == 1:
+            resume(fleet)
+        asked = fleet.service.settings, lookout.control(fleet.now), fleet.now
+        assert lookout.verdicts(*asked) == Evaluator(fleet.service.store.db).verdicts(*asked)
+    assert ("lost-runs", "coder") in fired(check(fleet))
+
+
+def test_a_broken_rule_is_an_alert_and_the_others_go_on(fleet, monkeypatch):
+    fleet.load(incident())
+    with monkeypatch.context() as patch:
+        patch.setattr(Runaway, "see", lambda *args: 1 / 0)
+        alerts = {alert.rule: alert for alert in tick(fleet)}
+    broken = alerts.pop("runaway-spend")
+    assert (broken.broken, broken.action, "ZeroDivisionError" in broken.message) == (True, "notify", True)
+    tick(fleet, 1)
+    assert fleet.service.store.alerts.firing() == [alerts["turn-limit-share"]]
+
+
+def test_data_that_stops_pages_unless_intake_is_held_or_it_is_an_archive(fleet):
+    def days(agent, end=NOW):
+        return runs(["completed"] * 330, end, gap=5, agent=agent)
+
+    fleet.load(days("coder"), days("held"), days("archive", NOW - 240 * MINUTE))
+    gating.pause(fleet.service, gating.PauseRequest(agent="held", reason="looking"))
+    assert tick(fleet) == tick(fleet, 60) == []
+    assert fired(tick(fleet, 75)) == [("data-stopped", "coder")]
+    fleet.load(runs(["completed"], fleet.now))
+    tick(fleet)
+    assert fleet.service.store.alerts.firing() == []
+
+
+def test_outcomes_that_stop(fleet):
+    records = runs(["completed"] * 240, gap=60)
+    fleet.load(records, [{"ticket_id": r["ticket_id"], "status": "shipped", "at": r["ended_at"]} for r in records[:99]])
+    assert fired(tick(fleet)) == [("outcomes-stopped",)]
+    assert fired(alerting.backtest(fleet.service, alerting.BacktestRequest()).alerts) == [("outcomes-stopped",)]
+
+
+def test_a_cap_counts_running_runs_and_starts_again_at_a_resume(fleet):
+    cap = {"name": "cap", "metric": "cost_usd", "above": 10, "window": "1d", "by": ["tenant"], "action": "pause"}
+    fleet.configure(rules=[cap])
+    fleet.load(runs(["completed"] * 30, gap=120, tenant="a"), runs(["completed"] * 12, tenant="b"))
+    assert tick(fleet) == []
+    fleet.load([burning(4.5, tenant="a")])
+    [alert] = tick(fleet)
+    assert (alert.group, alert.value) == ({"tenant": "a"}, 10.5)
+    resume(fleet)
+    fleet.load(runs(["completed"], NOW + MINUTE, tenant="a", cost_usd=9))
+    assert tick(fleet, 1) == []
+
+
+def test_a_users_rule_joins_replaces_or_turns_off_a_default(fleet):
+    def names(**settings):
+        fleet.configure(**settings)
+        return {rule.name: rule.default for rule in alerting.list_rules(fleet.service, alerting.CheckRequest())}
+
+    own, defaults = {"metric": "error_rate", "above": 0.5}, names()
+    assert names(rules=[own | {"name": "mine"}]) == defaults | {"mine": False}
+    assert names(rules=[own | {"name": "error-rate"}]) == defaults | {"error-rate": False}
+    assert set(defaults) - set(names(rules=[{"name": "new-error", "enabled": False}])) == {"new-error"}
+    assert names(default_rules=False, rules=[own | {"name": "mine"}]) == {"mine": False}
+
+
+def test_a_snooze_holds_back_page_and_pause_in_its_scope_until_it_expires(fleet):
+    def snooze(**fields):
+        request = {"rule": "turn-limit-share", "agent": "coder", "duration": "10m", "reason": "known"} | fields
+        return alerting.snooze(fleet.service, alerting.SnoozeRequest(**request))
+
+    for wrong in ({"rule": "turn-limit"}, {"duration": "1y"}, {"duration": "31d"}, {"reason": " "}, {"tenant": "a"}):
+        with pytest.raises(UsageError):
+            snooze(**wrong)
+    with pytest.raises(NotFound):
+        snooze(duration=None)
+    snooze(duration="1d")
+    assert snooze(duration=None) == []
+    snooze()
+    fleet.load(incident(), incident(agent="fixer"))
+    assert fired(tick(fleet)) == [("turn-limit-share", "fixer")]
+    assert (tick(fleet, 9), fleet.service.gate.ask({"agent": "coder"}).open) == ([], True)
+    assert fired(tick(fleet, 1)) == [("turn-limit-share", "coder")]
+    assert [entry.action for entry in fleet.service.store.audit.entries()][:3] == ["snooze", "unsnooze", "snooze"]
+    listed = alerting.list_alerts(fleet.service, alerting.AlertsRequest(filters=Filters(agent="fixer")))
+    assert fired(listed) == [("turn-limit-share", "fixer")]
+
+
+@pytest.mark.parametrize(
+    "rules", [(), (Rule(name="fixed", metric="max_turns_share", above=0.3, min_runs=8, action="pause"),)]
+)
+def test_a_back_test_pauses_when_check_would_and_takes_no_evidence_from_the_pause(fleet, rules):
+    end, ruleset = NOW - timedelta(days=3), alerting.RuleSet(rules, default_rules=not rules)
+    fleet.load(runs([*HEALTHY, *["completed"] * 30, *["max_turns"] * 55, *["completed"] * 60], end))
+    found = alerting.backtest(fleet.service, alerting.BacktestRequest(rules=ruleset))
+    first, second = found.alerts
+    for at, fires in ((first.fired_at, True), (first.fired_at - timedelta(seconds=1), False)):
+        assert bool(alerting.check(fleet.service, alerting.CheckRequest(at.isoformat(), ruleset))) == fires
+    assert first.resolved_at - first.fired_at == 30 * MINUTE
+    assert second.fired_at - first.resolved_at == second.n * MINUTE
+    assert (found.minutes_paused, found.runs_held_back, found.spend_held_back_usd) == (60, 60, 30)
+    before = round((first.fired_at - (end - 115 * MINUTE)) / MINUTE)
+    assert found.estimated_spend_saved_usd == 0.5 * (55 - before - second.n)
+    assert fleet.service.store.alerts.history() == []
+    assert alerting.backtest(fleet.service, alerting.BacktestRequest(Filters(since="1d"), ruleset)).alerts == []
+    assert alerting.backtest(fleet.service, alerting.BacktestRequest(Filters(agent="other"), ruleset)).alerts == []
