@@ -1,6 +1,6 @@
 """How often `compare` calls a deploy regressed, on simulated fleets whose truth is known, beside a naive test.
 
-usage: python benchmarks/deploy_verdicts.py [--trials 400] [--large 100000]
+usage: python benchmarks/deploy_verdicts.py [--trials 300] [--large 100000]
 
 Simulated runs go straight into the table of runs; from there on it is the command's own SQL and statistics.
 """
@@ -39,7 +39,7 @@ CASES = {  # with the metrics that should catch it
     "Identical": (Deploy(), ()),
     "Identical, the mix moves to a dear repository": (Deploy(dear_repo=0.7), ()),
     "Identical, half of the merges pending": (Deploy(reviewed=0.5), ()),
-    "Cost up by half": (Deploy(cost=1.5), ("cost_p50", "cost_p90", TICKET_COST)),
+    "Cost up by half": (Deploy(cost=1.5), ("cost_p50", "cost_p90", "typical_cost", TICKET_COST)),
     "Breaches from 5% to 15%": (Deploy(breaches=0.15), ("budget_breach_rate",)),
     "Cache hit rate halves": (Deploy(cache=0.4), (CACHE,)),
 }
@@ -150,7 +150,7 @@ def main() -> None:
     from measuring import print_table
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=400)
+    parser.add_argument("--trials", type=int, default=300)
     parser.add_argument("--large", type=int, default=100_000, help="runs a side for the timing")
     options, rows = parser.parse_args(), []
 

@@ -10,7 +10,7 @@ from fleetwatch.dashboard.parts import defined, heading, notice, stop
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.verdicts import wording
-from fleetwatch.metrics.verdicts.judged import RARE_STOPS, TICKET_COST
+from fleetwatch.metrics.verdicts.judged import RARE_STOPS, SHIP_RATE, TICKET_COST, TYPICAL_COST
 from fleetwatch.metrics.verdicts.results import Change, Side
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import comparing, pages
@@ -18,6 +18,8 @@ from fleetwatch.operations.service import Service
 
 _KINDS = {"regressed": "bad", "improved": "good", "unchanged": "", "cannot_tell": "warn"}
 _REASONS = {share.key: reason for reason, share in RARE_STOPS.items()}
+_OPENS_AS = {SHIP_RATE.key: TICKET_COST, TYPICAL_COST.key: "cost_p50"}
+_MEANINGS = {metric.key: metric.meaning for metric in (SHIP_RATE, TYPICAL_COST, *RARE_STOPS.values())}
 _MOST_OFFERS = 12
 
 
@@ -115,7 +117,11 @@ def _row(change: Change, sides: tuple[Address, Address]) -> Html:
         tag("td.number", _figure(change, value, at), tag("small.dim", f" n={n:,}"))
         for value, n, at in ((change.before, change.n_before, sides[0]), (change.after, change.n_after, sides[1]))
     )
-    title = defined(change.title, change.metric) if change.metric in METRICS else change.title
+    title = (
+        defined(change.title, change.metric)
+        if change.metric in METRICS
+        else tag("span", change.title, title=_MEANINGS[change.metric])
+    )
     if change.judged_as:
         return tag("tr", tag("th", title, scope="row"), figures, tag("td.dim.prose", change.note, colspan="4"))
     needed = f"About {change.runs_needed:,} more runs." if change.runs_needed else None
@@ -142,8 +148,8 @@ def _figure(change: Change, value: float | None, at: Address) -> Html:
         return tag("span.dim", display.UNKNOWN)
     if change.metric in _REASONS:
         href = at.to(RUNS, stop_reason=_REASONS[change.metric])
-    else:  # the ship rate is over the tickets that the settled cost is
-        href = at.to(RUNS, behind=change.metric if change.metric in METRICS else TICKET_COST)
+    else:
+        href = at.to(RUNS, behind=_OPENS_AS.get(change.metric, change.metric))
     return link(href, display.figure(value, change.unit))
 
 

@@ -117,6 +117,21 @@ def ratio(rows: Rows, z: float) -> Estimate | None:
     return Estimate(before, after, change - reach, change + reach, mix.tickets, float(left))
 
 
+def geometric_mean(rows: Rows, z: float) -> Estimate | None:
+    mix, logs = Mix(rows), np.log(rows.of)
+    if not (whole := mix.totals(rows.per)).all():
+        return None
+    mean, n = mix.totals(logs) / whole, mix.effective(rows.per)
+    before, after = map(float, np.exp(mean))
+    if min(mix.tickets) < FEWEST_TICKETS:
+        return Estimate(before, after, -inf, inf, mix.tickets)
+    each, joint = mix.variances((logs - mean[rows.side]) / whole[rows.side])
+    doubt = (z**2 / 2 / n**2).sum()
+    change, reach = log(after / before), _student(z, n.min()) * sqrt(joint + doubt)
+    left = (joint + doubt) / (each.sum() + doubt)
+    return Estimate(before, after, change - reach, change + reach, mix.tickets, float(left))
+
+
 def percentile(rows: Rows, z: float, q: float) -> Estimate | None:
     """Woodruff's: an interval for the share of runs below the percentile, read back through the sorted values.
 

@@ -1,13 +1,36 @@
 """The metrics that a comparison judges, and how large a change in each one matters."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.metric import Metric, Share
+from fleetwatch.model.figures import Measure
 
 FALSE_ALARMS = 0.05  # the most that equal deploys are called regressed, over all metrics together
 
+
+class GeometricMean(Metric):
+    def aggregates(self) -> list[str]:
+        amount = f"case when {self.among} then {self.of} end"
+        return [f"exp(avg(ln({amount})))", f"count({amount})"]
+
+    def measure(self, values: Sequence[Any]) -> Measure:
+        return Measure(*values)
+
+
+# With heavy tails, this shows a rise in cost on a third fewer runs than the median does. Runs that were cut short are
+# nearly free, so with them a deploy that mends a crash would look dear.
+TYPICAL_COST = GeometricMean(
+    "typical_cost",
+    "Typical run's cost",
+    "The geometric mean of the cost of runs that were not cut short.",
+    of=METRICS["cost_p50"].of,
+    among=f"{METRICS['cost_p50'].among} and cost_usd > 0"
+    " and stop_reason not in ('error', 'lost', 'interrupted', 'refusal', 'blocked')",
+    unit="usd",
+    worse="higher",
+)
 CACHE, TICKET_COST = "cache_hit_rate", "settled_cost_per_shipped_ticket"
 SHIP_RATE = Share(
     "ship_rate",
@@ -54,6 +77,7 @@ def judged(stop_reasons: Collection[str]) -> list[Judged]:
         *(Judged(metric, 0.03) for metric in (*failures, METRICS["budget_breach_rate"])),
         *(Judged(METRICS[key], 0.05) for key in ("denial_rate", CACHE)),
         *(Judged(METRICS[f"{of}_p{p}"], margin) for of in ("turns", "cost") for p, margin in ((50, 0.1), (90, 0.2))),
+        Judged(TYPICAL_COST, 0.1),
         Judged(SHIP_RATE, 0.05),
         Judged(METRICS[TICKET_COST], 0.1),
     ]

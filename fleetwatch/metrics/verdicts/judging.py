@@ -11,7 +11,7 @@ from fleetwatch import display
 from fleetwatch.metrics.metric import Percentile
 from fleetwatch.metrics.verdicts import estimates
 from fleetwatch.metrics.verdicts.estimates import ENDLESS, Estimate, Rows
-from fleetwatch.metrics.verdicts.judged import CACHE, FALSE_ALARMS, TICKET_COST, Judged
+from fleetwatch.metrics.verdicts.judged import CACHE, FALSE_ALARMS, TICKET_COST, GeometricMean, Judged
 from fleetwatch.metrics.verdicts.matching import Matched
 from fleetwatch.metrics.verdicts.results import Alike, Change, Verdict
 from fleetwatch.metrics.verdicts.sample import Array, Table, only
@@ -56,6 +56,8 @@ def _change(one: Judged, table: Table, z: float) -> Change:
     estimate: Estimator = partial(estimates.ratio if one.relative else estimates.share, z=z)
     if isinstance(metric, Percentile):
         estimate = partial(estimates.percentile, z=z, q=metric.q)
+    elif isinstance(metric, GeometricMean):
+        estimate = partial(estimates.geometric_mean, z=z)
     rows = Rows(table["unit"], side, table["stratum"], np.ones(len(side)), of, per)
     rows = rows._replace(trust=np.where(table["paired"], _trust(rows, told, table["paired"], estimate), 1))
     change.pending = int(pending.sum())
@@ -102,6 +104,9 @@ def _filled(one: Judged, table: Table, rows: Rows, pending: Array, told: Array, 
     """The pending rows at their highest where `raised`, and at their lowest elsewhere."""
     if isinstance(one.metric, Percentile):
         of, per = np.where(raised, ENDLESS, table[f"{one.metric.key}.so_far"]), rows.per
+    elif isinstance(one.metric, GeometricMean):  # the extremes seen so far stand in for zero and for no end
+        bound = np.where(raised, rows.of[told].max(), rows.of[told].min())
+        of, per = np.maximum(bound, table[f"{one.metric.key}.so_far"]), rows.per
     elif one.metric.key == TICKET_COST:
         of, per = table["spent"], table["may_ship"] & ~raised
     else:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fleetwatch.metrics.metric import Metric, Percentile, Ratio
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.tickets import TICKET_COLUMNS
+from fleetwatch.metrics.verdicts.judged import GeometricMean
 from fleetwatch.store.database import Database
 
 Array = NDArray[Any]
@@ -104,7 +105,7 @@ def _parts(metrics: Sequence[Metric], rows: str) -> dict[str, str]:
         columns[f"{metric.key}.of"] = _number(f"case when {metric.among} then {metric.of} end")
         if isinstance(metric, Ratio):
             columns[f"{metric.key}.per"] = _number(metric.per)
-        if isinstance(metric, Percentile):
+        if isinstance(metric, Percentile | GeometricMean):
             columns[f"{metric.key}.so_far"] = _number(f"coalesce({metric.of}, 0)")
     return columns
 

@@ -1,0 +1,18 @@
+"""The Deploys page's verdict."""
+
+from playwright.sync_api import expect
+
+
+def test_a_deploy_is_offered_against_the_previous_one_and_judged(page, visit):
+    visit("/deploys?agent=coder")
+    page.locator(".offers a").click()
+    expect(page.locator(".verdict")).to_contain_text("Regressed v2 against v1")
+    row = page.locator("[data-change=max_turns_share]")
+    expect(row).to_have_attribute("data-verdict", "regressed")
+    why = page.get_by_role("link", name="Why the cost of a shipped ticket moved")
+    expect(why).to_have_attribute("href", "tickets?agent=coder&before=v1&after=v2")
+    expect(page.locator(".in-flight")).to_contain_text("No run was in flight")
+    row.get_by_role("link", name="50%").click()
+    expect(page.locator(".pager").first).to_have_text("10 runs")
+    visit("/deploys?before=v1&after=v22")
+    expect(page.locator(".failure")).to_contain_text("did you mean v2")
