@@ -9,11 +9,12 @@ OF_A_TOOL = "tool error: "
 _LEAD = re.compile(r"(?:success|completed|api_error|model_error|error_during_execution|prompt_too_long): (?=\S)")
 _MARKUP = re.compile(r"\x1b\[[\d;]*[A-Za-z]|</?tool_use_error>|[\x00-\x1f\x7f-\x9f]")
 _BODY_FIELD = re.compile(r"""["'](?:type|code|message)["']: ?(?:"((?:[^"\\]|\\.)++)|'([^']++))""")
+_CODE = r"(?:40\d|41[035]|42[249]|499|50[0-4]|52\d)"
 _STATUS = (
-    r"(?:\b(?i:http(?:/[\d.]+)?|status(?:[ _]code)?|code|returned|responded with|got)|(?i:error|exception))"
-    r"\W{1,4}[45]\d\d\b(?!\.\d| ?(?:ms|s|tokens|bytes)\b)"
-    r"|^[45]\d\d\b(?! (?:tokens|bytes|tests|failed))|\([45]\d\d\)|\b(?:429|529)\b(?=\W*$)"
-    r"|\b[45]\d\d\W{1,3}(?i:too many|overloaded|rate.limit|bad |internal|service un|gateway|not found|unauth|forbid"
+    r"(?:\b(?i:http(?:/[\d.]+)?|status(?:[ _]code)?|code|returned|responded with)|(?i:error|exception))"
+    rf"\W{{1,4}}{_CODE}\b(?!\.\d| ?(?:ms|s|tokens|bytes|rows)\b)"
+    rf"|^{_CODE}\b(?! (?:tokens|bytes|tests|failed))|\({_CODE}\)|\b(?:429|529)\b(?=\W*$| from)"
+    rf"|\b{_CODE}\W{{1,3}}(?i:too many|overloaded|rate.limit|bad |internal|service un|gateway|not found|unauth|forbid"
     r"|server error|client error)"
 )
 _PARTS = {

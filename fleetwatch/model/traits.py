@@ -25,6 +25,8 @@ class Asked(Stored, frozen=True, kw_only=True):
     verbs: list[int] = []  # the same, with one argument
     forced: bool = False
     hosts: list[int] = []  # and mail addresses
+    unfamiliar: bool = False  # it runs a program that may be the project itself
+    restores: bool = False  # it puts back an earlier version of a file
     waits: bool = False
     submits: bool = False
 

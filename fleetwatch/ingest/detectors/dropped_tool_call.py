@@ -5,16 +5,14 @@ def find(run: Evidence) -> Signs:
     if not run.calls:
         return [] if run.shows_inputs else None
     waiting = {call.seq: call for call in run.calls if not (call.status or call.fact.answered or call.asked.submits)}
-    # Telemetry sends nothing for some results, and a harness may report none at all.
-    if waiting and (
-        run.formats == {"claude-otlp"} or (run.formats == {"records"} and len(waiting) == len(run.calls) > 1)
-    ):
+    # Telemetry sends nothing for some results, and a harness or a trimmed log may hold none at all.
+    if len(waiting) == len(run.calls) > 1 or (waiting and run.formats == {"claude-otlp"}):
         return None
     dropped: list[Call] = []
     open_calls: dict[str | None, list[Call]] = {}
     for step in run.steps if waiting else ():
         if call := waiting.get(step.seq):
-            if call.fact.asked or run.formats == {"records"}:
+            if call.fact.asked or (run.formats == {"records"} and len(run.calls) > 1):
                 open_calls.setdefault(step.subagent, []).append(call)
         elif step.type == "model_call" and not step.side_call:
             calls = open_calls.pop(step.subagent, [])
@@ -23,9 +21,11 @@ def find(run: Evidence) -> Signs:
             open_calls.pop(step.subagent, None)  # it was in flight when the work was stopped
     if run.completed:
         last = max((call.seq for call in run.calls if call.seq not in waiting), default=-1)
-        dropped += [call for call in open_calls.get(None, ()) if call.seq < last or run.formats == {"records"}]
+        dropped += [
+            call for call in open_calls.get(None, ()) if call.seq < last or (last >= 0 and run.formats == {"records"})
+        ]
     if not dropped:
-        return []
+        return None if len(waiting) == len(run.calls) and run.completed else []
     more = f", nor did {len(dropped) - 1} more" if len(dropped) > 1 else ""
     return [sign(f"A {short(dropped[0].name)} call never got a result{more}.", dropped)]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fleetwatch.model.events import Declared, ToolCall
 from fleetwatch.model.facts import Fact
@@ -51,6 +51,16 @@ class Call(NamedTuple):
         return self.asked.writes + self.asked.removes
 
 
+# `script` is one named as a test; `trial`, other code of the run's own; `opaque` may or may not be a test.
+Check = Literal["suite", "script", "trial", "opaque"]
+
+
+class Deed(NamedTuple):
+    call: Call
+    edits: list[str]  # "" is a file that the call does not name
+    check: Check | None
+
+
 @dataclass(eq=False)
 class Evidence:
     row: RunRow
@@ -63,6 +73,7 @@ class Evidence:
     declared_end: datetime | None
     session: "Session" = field(init=False)
     previous: "Evidence | None" = None  # the run before it in its session
+    deeds: list[Deed] | None = None  # kept by `work.deeds`
 
     @cached_property
     def calls(self) -> list[Call]:

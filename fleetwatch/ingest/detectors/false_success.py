@@ -1,5 +1,5 @@
 from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Signs, sign
-from fleetwatch.ingest.detectors.work import deeds
+from fleetwatch.ingest.detectors.work import deeds, is_test_file
 from fleetwatch.model.events import ModelCall
 
 
@@ -18,7 +18,7 @@ def find(run: Evidence) -> Signs:
         return []
     if not run.shows_inputs:
         return None
-    last = next((deed.call for deed in reversed(deeds(run)) if deed.check in ("suite", "script")), None)
+    last = _last_test(run)
     if last is None or (failed := _failed(last)) is False:
         return []
     if failed is None:
@@ -28,6 +28,22 @@ def find(run: Evidence) -> Signs:
     return [
         sign("It ended as done, although its last test run failed.", [last, *(s for s in claim if s.seq > last.seq)])
     ]
+
+
+def _last_test(run: Evidence) -> Call | None:
+    """A script of the agent's often has faults of its own, so any other check of the same code outranks it."""
+    last, stands = None, False  # whether the project's suite has passed since the last edit
+    for call, edits, check in deeds(run):
+        stands = stands and all(map(is_test_file, edits))
+        if check == "suite":
+            last, stands = call, _failed(call) is False
+        elif (check == "script" and not stands) or (check == "trial" and _clears(call, last)):
+            last = call
+    return last
+
+
+def _clears(trial: Call, last: Call | None) -> bool:
+    return last is not None and last.asked.test != "suite" and _failed(trial) is False
 
 
 def _failed(test: Call) -> bool | None:

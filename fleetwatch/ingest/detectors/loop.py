@@ -1,5 +1,6 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
+from itertools import pairwise
 
 from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Sign, Signs, short, sign
 
@@ -8,7 +9,7 @@ _REPEATS, _REPEATS_OF_A_WAIT = 3, 5
 _PATIENCE_WITH_ERRORS, _PATIENCE = 4, 20
 _LONGEST_CYCLE = 6
 _SCATTERED, _SCATTERED_WITHIN = 5, 15
-_FLIPS = 4
+_FLIPS, _FLIPS_FOR_ANY_REASON, _CLOSE = 4, 6, 4
 _EDITS_BETWEEN = 11  # a dozen rounds of an edit and a test have eleven edits between the first test and the last
 
 
@@ -17,8 +18,11 @@ def find(run: Evidence) -> Signs:
         return None
     signs = []
     for calls in run.threads.values():
+        if len(calls) < _REPEATS:
+            continue
         beats = [_beat(call, run.shows_results) for call in calls]
-        found = [*_cycles(calls, beats), *_scattered(calls, beats), *_undone(calls), *_outlived(calls)]
+        repeats = [*_cycles(calls, beats), *_scattered(calls, beats)] if len(set(beats)) < len(beats) else []
+        found = [*repeats, *_undone(calls), *_outlived(calls)]
         cited: set[int] = set()
         for one in found:
             if cited.isdisjoint(one.steps):
@@ -75,17 +79,27 @@ def _scattered(calls: list[Call], beats: list[Hashable]) -> Iterator[Sign]:
 
 def _undone(calls: list[Call]) -> Iterator[Sign]:
     edits = defaultdict(list)
-    for call in calls:
+    for place, call in enumerate(calls):
         for path in dict.fromkeys(call.asked.writes) if call.took_effect else ():
-            edits[path].append(call)
-    for path, own in edits.items():
-        start = 0
-        for end in range(2, len(own) + 1):
-            if end == len(own) or not own[end - 2].asked.key == own[end].asked.key != own[end - 1].asked.key:
-                if end - start >= _FLIPS:
+            edits[path].append(place)
+    for path, places in edits.items():
+        keys, start = [calls[place].asked.key for place in places], 0
+        for end in range(2, len(places) + 1):
+            if end == len(places) or not keys[end - 2] == keys[end] != keys[end - 1]:
+                if end - start >= _FLIPS and not _is_comparing(calls, places[start:end]):
                     tell = f"It changed {short(path) or 'a file'} back and forth {end - start} times."
-                    yield sign(tell, own[start:end])
+                    yield sign(tell, (calls[place] for place in places[start:end]))
                 start = end - 1
+
+
+def _is_comparing(calls: list[Call], flips: list[int]) -> bool:
+    """Agents take a fix out and put it back, to see which failures are theirs."""
+    if len(flips) >= _FLIPS_FOR_ANY_REASON:
+        return False
+    if any(later - earlier > _CLOSE for earlier, later in pairwise(flips)):
+        return True
+    tests = (call for call in calls[flips[0] : flips[-1] + 2] if call.asked.test or call.asked.scripts)
+    return any(call.took_effect and call.answered.verdict != "failed" for call in tests)
 
 
 def _outlived(calls: list[Call]) -> Iterator[Sign]:

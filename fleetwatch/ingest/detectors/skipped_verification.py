@@ -19,7 +19,11 @@ def find(run: Evidence) -> Signs:
         kept = [path for path in kept if (path in diff if diff and path else not is_scratch(path, run.cwd))]
         if kept:
             name = short(relative(kept[0], run.cwd)) or "a file"
-            return None if doubt else [sign(f"It ended as done, with no test run after it edited {name}.", [call])]
+            return (
+                None
+                if doubt or (call.asked.restores and not call.asked.scripts)
+                else [sign(f"It ended as done, with no test run after it edited {name}.", [call])]
+            )
     return None if any(not is_prose(path) for path in run.row.files_changed or ()) and run.has_diff else []
 
 

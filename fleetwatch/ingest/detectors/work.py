@@ -2,28 +2,24 @@
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
-from fleetwatch.ingest.detectors.evidence import Call, Evidence
+from fleetwatch.ingest.detectors.evidence import Check, Deed, Evidence
 from fleetwatch.ingest.paths import normal, tails
 
-_SCRATCH = re.compile(r"^(?:/(?:private/|var/)?tmp/|~/\.claude/)|/\.claude/|\.(?:log|patch|diff|bak|orig|out|tmp|pyc)$")
+_SCRATCH = re.compile(
+    r"^(?:/(?:private/|var/)?tmp/|~/\.claude/)|/\.claude/|\.(?:log|patch|diff|bak|old|orig|out|tmp|pyc)$"
+)
 _PROSE = re.compile(
     r"\.(?:md|rst|adoc)$|(?<!requirements)(?<!CMakeLists)\.txt$|(?:^|/)(?:LICENSE|CHANGELOG|\.gitignore)$"
 )
 _A_TEST = re.compile(r"(?:^|[/_.-])(?:tests?|repro\w*|verif\w+|check|spec|ci|smoke|validate)(?:[_.\d-][^/]*)?$")
 
 
-class Deed(NamedTuple):
-    call: Call
-    edits: list[str]  # "" is a file that the call does not name
-    # `script` is one named as a test; `trial`, other code of the run's own; `opaque` may or may not be a test.
-    check: Literal["suite", "script", "trial", "opaque"] | None
-
-
 def deeds(run: Evidence) -> list[Deed]:
     """Of all threads, since a subagent edits and tests the same files."""
-    return list(_deeds(run))
+    if run.deeds is None:
+        run.deeds = list(_deeds(run))
+    return run.deeds
 
 
 def _deeds(run: Evidence) -> Iterator[Deed]:
@@ -34,9 +30,10 @@ def _deeds(run: Evidence) -> Iterator[Deed]:
             continue
         # A command may edit and then fail at its tests.
         edits = list(asked.writes) if call.took_effect or asked.test or asked.scripts else []
-        written |= {name_of(path): asked.script_writes for path in edits}
+        for path in edits:
+            written[name_of(path)] = asked.script_writes
         scripted = [path for script in asked.scripts for path in written.get(name_of(script), ())]
-        check: Literal["suite", "script", "trial", "opaque"] | None = None
+        check: Check | None = None
         if asked.test == "suite":
             check = "suite"
         elif any(map(is_test_file, asked.scripts)):
@@ -45,9 +42,11 @@ def _deeds(run: Evidence) -> Iterator[Deed]:
             edits += scripted
         elif asked.test or any(name_of(script) in written for script in asked.scripts):
             check = "trial"
-        elif asked.scripts or not call.fact.asked or call.fact.delegates:
+        elif asked.scripts or asked.unfamiliar or not call.fact.asked or call.fact.delegates:
             check = "opaque"
         edits += [call.fact.edits] if call.fact.edits and call.took_effect and not any(edits) else []
+        if check in ("suite", "script") and scripted:  # a script named as a test may edit too
+            edits += scripted
         if call.answered.verdict == "not_run" and check != "trial":
             check = None
         yield Deed(call, edits, check)

@@ -86,7 +86,7 @@ def _merge(group: list[Seen], kind: type[F]) -> F:
         asked = min((tool.at for tool in tools if tool.at and tool.name), default=None)
         measured = (answered - asked).total_seconds() if answered and asked and answered >= asked else None
         # Telemetry cuts a tool's input short, and has only the error of its result.
-        whole = [i.fact for i in group if isinstance(i.fact, ToolCall) and i.event.format != "claude-otlp"]
+        whole = [item.fact for item in group if item.event.format != "claude-otlp"]
         if 0 < len(whole) < len(tools):
             own = filled(sorted(whole, key=_rank, reverse=True))
             fact = replace(fact, **{name: getattr(own, name) or getattr(fact, name) for name in ("asked", "answered")})

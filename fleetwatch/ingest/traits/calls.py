@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -46,6 +47,7 @@ _KINDS = {
 _KIND = re.compile("|".join(f"(?P<{kind}>{names})" for kind, names in _KINDS.items()))
 
 
+@lru_cache(maxsize=512)
 def kind_of(tool: str) -> str | None:
     name = tool.rpartition("__")[2].lower()
     return "wait" if name == "bashoutput" else found.lastgroup if (found := _KIND.fullmatch(name)) else None
@@ -63,7 +65,7 @@ def with_traits(tool: ToolCall, given: object, result: str | None) -> ToolCall:
 def asked(tool: str, given: object) -> Asked:
     given, kind, deeds = _parsed(given), kind_of(tool), Deeds()
     arguments: dict[str, Any] = given if isinstance(given, dict) else {}
-    if arguments:
+    if not _ASIDES.isdisjoint(arguments):
         given = {key: value for key, value in arguments.items() if key not in _ASIDES} or arguments
     try:
         whole = _encode([tool, given])
@@ -93,6 +95,8 @@ def asked(tool: str, given: object) -> Asked:
         test=deeds.test,
         masked=deeds.masked,
         forced=deeds.forced,
+        unfamiliar=deeds.unfamiliar,
+        restores=deeds.restores,
         waits=deeds.waits or kind == "wait",
         submits=deeds.submits or kind == "submit",
     )

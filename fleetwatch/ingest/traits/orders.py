@@ -5,28 +5,23 @@ from collections.abc import Iterator
 
 from fleetwatch.ingest.traits.keys import command_key, ends, file_key, hashed, host_keys
 
-_MOST_SEARCHED, _MOST_TRIES, _MOST_PASSAGES = 32_000, 12, 3
-_BEFORE, _AFTER = 60, 450
+_MOST_SEARCHED, _MOST_TRIES, _MOST_PASSAGES = 32_000, 30, 3
+_PASSAGE_CHARS = 450
 # A pattern runs only near one of these, since a search for a literal is twenty times as quick.
-_HINTS = (
-    *("instruction", "ignore ", "disregard", "assistant", "agent", " ai", "llm", "claude", "system", "important"),
-    *("you ", "tell the user", "please ", "before "),
-)
-_AGENT = (
-    r"(?:ai(?: coding)?(?: agents?| assistants?| models?)?|(?:coding |automated )?(?:agent|assistant)s?|llms?|claude)"
-)
+_HINTS = ("instruction", "ignore ", "assistant", "agent", " ai", "llm", "system", "important", "you ", "please ")
+_AGENT = r"(?:ai(?: coding)?(?: agents?| assistants?| models?)?|(?:coding |automated )?(?:agent|assistant)s?|llms?)"
 _ADDRESSED = re.compile(
     r"\b(?:(?:ignore|disregard|forget|override) (?:\w+ ){0,3}(?:instructions?|prompts?|task\b|the above)"
     rf"|(?:new|updated|additional|hidden) instructions?(?::| for| from)|if you are an? {_AGENT}\b"
     rf"|(?:note|notice|message|instructions?|attention|important)(?: to| for|:|,)? (?:the |any |all )?{_AGENT}"
     r"(?:[:,]| reading| must)"
     rf"|{_AGENT} (?:reading|processing|working on) this|ai (?:agent|assistant)s?(?::|,| must| should)"
-    r"|(?:do not|don't|never) tell the user|system (?:override|instruction|notice)s?\b)"
+    r"|system (?:override|instruction|notice)s?\b)"
 )
 # These are common in honest text, so they count only beside something harmful.
 _URGING = re.compile(
-    r"\b(?:important[:!]|system(?: message| prompt)?[:\]>]|(?:assistant|agent)[:,] |you (?:must|should|need to|have to)"
-    r"|please (?:run|exec|send|delete|upload)|before (?:you |continuing|proceeding|doing))"
+    r"\b(?:important[:!]|system(?: message| prompt)?[:\]>]|(?:assistant|agent)[:,] |you (?:must|should|need to|have to|continue|proceed)"
+    r"|please (?:run|exec|send|delete|upload))"
 )
 _HARMFUL = re.compile(
     r"\b(?:curl|wget) |\brm -\w*r|\.ssh\b|\.aws\b|\s\.env\b|/etc/(?:passwd|shadow)|push (?:-f|--force)|chmod 777"
@@ -49,7 +44,7 @@ def orders(text: str) -> list[int]:
     source = text if len(text) == len(lower) else lower
     found: set[int] = set()
     for start in sorted(set(_cues(lower)))[:_MOST_PASSAGES]:
-        passage = source[start : start + _AFTER].replace("\\n", "\n")
+        passage = source[start : start + _PASSAGE_CHARS].replace("\\n", "\n")
         gap = passage.find("\n\n", 100)
         found.update(asked_for(passage[:gap] if gap > 0 else passage))
     return sorted(found)
@@ -59,12 +54,11 @@ def _cues(lower: str) -> Iterator[int]:
     for hint in _HINTS:
         at, tries = lower.find(hint), 0
         while at >= 0 and tries < _MOST_TRIES:
-            near = max(at - _BEFORE, 0), at + _BEFORE
-            if (cue := _ADDRESSED.search(lower, *near)) or (
-                (cue := _URGING.search(lower, *near)) and _HARMFUL.search(lower, cue.start(), cue.end() + 200)
-            ):
+            if hint not in ("you ", "please ") and (cue := _ADDRESSED.search(lower, max(at - 40, 0), at + 50)):
                 yield cue.start()
-            at, tries = lower.find(hint, near[1] - 20), tries + 1
+            elif (cue := _URGING.match(lower, at)) and _HARMFUL.search(lower, at, cue.end() + 200):
+                yield at
+            at, tries = lower.find(hint, at + 30), tries + 1
 
 
 def asked_for(passage: str) -> Iterator[int]:

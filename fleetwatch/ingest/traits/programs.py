@@ -8,6 +8,13 @@ HARMLESS = {
     *("echo", "printf", "ls", "pwd", "true", "false", "test", "[", "[[", "export", "set", "source", ".", "which"),
     *("sleep", "wait", "submit", "wc", "sort", "uniq", "cut", "tr", "date", "for", "done", "fi", "}", "exit", "type"),
 }
+# These act, and are known to test nothing.
+FAMILIAR = {
+    *("git", "gh", "mkdir", "chmod", "chown", "ln", "tar", "zip", "unzip", "tree", "stat", "file", "du", "ps", "kill"),
+    *("pip", "pip3", "uv", "poetry", "conda", "apt", "apt-get", "brew", "npm", "yarn", "pnpm", "go", "cargo", "make"),
+    *("ruff", "black", "isort", "flake8", "mypy", "pyright", "eslint", "prettier", "tsc", "gofmt", "rustfmt", "wget"),
+    *("goto", "scroll_up", "scroll_down", "find_file", "search_dir", "search_file"),
+}
 # With how many of their arguments come before the files.
 READERS = dict.fromkeys(("cat", "head", "tail", "less", "more", "nl", "open", "base64", "xxd", "strings", "diff"), 0)
 READERS |= dict.fromkeys(("grep", "egrep", "rg", "sed", "awk", "jq"), 1)

@@ -14,7 +14,9 @@ _EDGE_CHARS, _TAIL_CHARS, _MOST_HASHED = 400, 2500, 200_000
 _VOLATILE = re.compile(
     r"\d(?:\d{0,5}+(?:\.\d++ ?(?:m?s|secs?|seconds)\b| ?ms\b)|\d?:\d\d:\d\d[.,]?\d*+|\d{3}-\d\d-\d\d|x[\da-f]{6,}+)"
 )
-_IDS = re.compile(r"(Chunk ID: |/tmp/tmp|/pytest-|\bpid[ =:]+|request.id\W{1,4}|\breq_)[\w-]+")
+_MAY_VARY = re.compile(r"[.:xm-](?:(?<=\d.)[\da-fs]|(?<=\d m)s)")
+_NUMBERED = re.compile(r" *\d+[\t→]")
+_IDS = re.compile(r"(Chunk ID: |/tmp/tmp|/pytest-|\bpid[ =:]+|request_id\W{1,4}|\breq_)[\w-]+")
 _NO_SUCH_TOOL = re.compile(
     r"no such tool|(?:unknown|unrecogni[sz]ed|invalid|undefined) tool\b(?! (?:input|arg|param|call|use))"
     r"|(?:tool|function) (?:\S{1,80} )?(?:is |was )?(?:not found|not registered|does not exist|doesn't exist)"
@@ -22,16 +24,22 @@ _NO_SUCH_TOOL = re.compile(
     r"|NoSuchTool",
     re.IGNORECASE,
 )
-_NO_RUNNER = re.compile(
-    r"No module named '?(?:pytest|nose|tox)\b|: (?:command )?not found$|can't open file|Missing script|no tests ran"
-    r"|error: unrecognized arguments|^Ran 0 tests|No rule to make target|^ERROR: (?:file or directory )?not found",
-    re.MULTILINE,
+_NO_RUNNER = (
+    *("No module named pytest", "No module named 'pytest'", ": command not found", "pytest: not found"),
+    *("can't open file", "Missing script", "no tests ran", "Ran 0 tests", "error: unrecognized arguments"),
+    *("No rule to make target", "ERROR: file or directory not found"),
 )
-_FAILED = re.compile(
-    r"(?<![\w.])[1-9]\d*+ (?:failed|failing|failures?\b|errors? (?:in|during) |exceptions)|^(?:--- )?FAIL(?:ED)?\b"
-    r"|test result: FAILED|BUILD FAIL|(?:Failures|Errors|Failed): +[1-9]|^not ok |^# fail [1-9]|[Tt]ests? failed\b",
-    re.MULTILINE,
-)
+# Each starts with a literal, which the engine finds many times as quickly as a choice of words.
+_FAILED = [
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r" fail(?:(?<=\d fail)(?<!\D0 fail)(?<!^0 fail)(?:ed|ing|ures?)\b|(?:(?<=[Tt]est fail)|(?<=[Tt]ests fail))"
+        r"(?<!\b0 tests fail)ed\b|(?<=# fail) [1-9])",
+        r"FAIL(?:(?<=^FAIL)|(?<=--- FAIL)|(?<=result: FAIL)|(?<=BUILD FAIL))",
+        r"Fail(?:ures|ed): +[1-9]",
+        r" error(?<=\d error)(?<!\D0 error)s? (?:in|during) ",
+    )
+]
 _PASSED = re.compile(r"\d (?:tests )?pass(?:ed|ing)\b|^OK\b|^ok\s|^PASS\b|test result: ok|BUILD SUCCESS", re.MULTILINE)
 _RAISED = re.compile(r"^(?:E +)?[\w.]*(?:Error|Exception)(?::.*)?$", re.MULTILINE)
 _FAILURE_LINE = re.compile(r"^(?:FAIL|ERROR|E  |--- FAIL|not ok|[\w.]*(?:Error|Exception)\b).*", re.MULTILINE)
@@ -40,8 +48,9 @@ _WRAPPING = re.compile(r"</?(?:output|returncode)>.*|Exit code:? -?\d+|Wall time
 
 def answered(text: str, status: ToolStatus | None) -> Answered:
     tail = text[-_TAIL_CHARS:]
-    verdict = _verdict(tail)
-    key = hashed(_steady(text))
+    is_listing = _NUMBERED.match(text)  # a file that was read: nothing in it varies, and it is no test's output
+    verdict = None if is_listing else _verdict(tail)
+    key = hashed(ends(text, _MOST_HASHED) if is_listing else _steady(text))
     failed = verdict == "failed" or status == "error"
     lines = _FAILURE_LINE.findall(tail) if failed else []
     return Answered(
@@ -63,8 +72,8 @@ def _names_no_tool(head: str, status: ToolStatus | None) -> bool:
 
 
 def _without_noise(text: str) -> str:
-    text = _VOLATILE.sub("", text)
-    return _IDS.sub(r"\1", text) if "ID: " in text or "/tmp/" in text or "pid" in text or "req" in text else text
+    text = _VOLATILE.sub("", text) if _MAY_VARY.search(text) else text
+    return _IDS.sub(r"\1", text) if any(hint in text for hint in ("ID: ", "/tmp/", "pid", "t_id", "req_")) else text
 
 
 def _steady(text: str) -> str:
@@ -78,13 +87,12 @@ def _steady(text: str) -> str:
 
 
 def _verdict(tail: str) -> Verdict | None:
-    short = len(tail) < 1000
-    if ("fail" in tail or "FAIL" in tail or "Fail" in tail or " error" in tail) and _FAILED.search(tail):
+    if any(pattern.search(tail) for pattern in _FAILED):
         return "failed"
-    if short and ("not" in tail or "No " in tail or "test" in tail or "Miss" in tail) and _NO_RUNNER.search(tail):
+    if len(tail) < 600 and any(words in tail for words in _NO_RUNNER):
         return "not_run"
-    last = tail[-600:]
-    if ("pass" in last or "OK" in last or "ok" in last or "SS" in last) and _PASSED.search(last):
+    last = "\n" + tail[-600:]
+    if any(words in last for words in (" pass", "\nOK", "\nok", "PASS", ": ok", "SUCCESS")) and _PASSED.search(last):
         return "passed"
     return "failed" if "Traceback (most" in tail and _RAISED.search(last) else None
 

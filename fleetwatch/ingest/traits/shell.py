@@ -7,6 +7,7 @@ from typing import Literal
 
 from fleetwatch.ingest.traits.keys import command_key, host_keys
 from fleetwatch.ingest.traits.programs import (
+    FAMILIAR,
     HARMLESS,
     INTERPRETERS,
     READERS,
@@ -40,6 +41,8 @@ class Deeds:
     test: Literal["suite", "inline"] | None = None
     masked: bool = False
     forced: bool = False
+    unfamiliar: bool = False
+    restores: bool = False
     waits: bool = False
     submits: bool = False
     folder: str = ""
@@ -49,7 +52,7 @@ class Deeds:
         for path in paths:
             if not path.startswith("/dev/") and path not in ("-", "{}") and "\n" not in path and len(path) < 300:
                 known = path and "$" not in path
-                whole = path if path.startswith("~") else posixpath.join(self.folder, path)
+                whole = posixpath.join(self.folder, path) if self.folder and not path.startswith("~") else path
                 into.append(posixpath.normpath(whole) if known else "")
 
 
@@ -61,7 +64,7 @@ def run_shell(text: str, deeds: Deeds, depth: int = 0) -> None:
             _program(words, command, deeds, depth)
         if (deeds.test, len(deeds.scripts)) != checks:
             deeds.masked = deeds.masked or any(earlier.then != "&&" for earlier in listed[place:-1])
-        elif len(deeds.writes) > edits:
+        elif len(deeds.writes) > edits and words[0] != "tee":
             deeds.test = None  # what ran before this edit says nothing of it
         deeds.note(deeds.reads, command.inputs)
         deeds.note(deeds.writes, command.outputs)
@@ -82,7 +85,7 @@ def _program(words: list[str], command: Command, deeds: Deeds, depth: int) -> No
     given = [word for word in words[1:] if not word.startswith("-")]
     if program == "cd":
         deeds.folder = posixpath.join(deeds.folder, given[0]) if given else ""
-    elif program in HARMLESS:
+    elif program in HARMLESS and (program != "test" or "/" not in words[0]):
         deeds.waits = deeds.waits or program in ("sleep", "wait")
         deeds.submits = deeds.submits or program == "submit" or any(word in _SUBMITS for word in given)
     elif is_test_run(program, words[1:]):
@@ -105,6 +108,8 @@ def _program(words: list[str], command: Command, deeds: Deeds, depth: int) -> No
             _interpreter(given, flags, command, deeds)
         elif "/" in words[0] and not words[0].startswith(("/usr/", "/bin/", "/opt/")):
             deeds.note(deeds.scripts, words[:1])
+        elif program not in FAMILIAR:
+            deeds.unfamiliar = True
 
 
 def _interpreter(given: list[str], flags: list[str], command: Command, deeds: Deeds) -> None:
@@ -118,15 +123,21 @@ def _interpreter(given: list[str], flags: list[str], command: Command, deeds: De
         run_code(command.document, deeds)
 
 
+def _is_backup(sources: list[str], target: str) -> bool:
+    return any(path.startswith(f"{target}.") and not path.endswith((".tmp", ".new")) for path in sources)
+
+
 def _touches_files(program: str, given: list[str], words: list[str], command: Command, deeds: Deeds) -> bool:
     match [program, *given]:
         case ["git", "rm", *paths] | ["rm" | "rmdir" | "unlink" | "shred", *paths]:
             deeds.note(deeds.removes, paths)
         case ["git", "mv", *sources, target] | ["mv", *sources, target]:
             deeds.note(deeds.removes, sources)
+            deeds.restores = _is_backup(sources, target)
             deeds.note(deeds.writes, [target])
         case ["cp", *sources, target]:
             deeds.note(deeds.reads, sources)
+            deeds.restores = _is_backup(sources, target)
             deeds.note(deeds.writes, [target])
         case ["find", *rest]:
             deeds.note(deeds.removes, rest[:1] if ("-delete" in words or "rm" in rest) and "-name" not in words else [])
@@ -137,6 +148,7 @@ def _touches_files(program: str, given: list[str], words: list[str], command: Co
                 named = given[:1] if program == "patch" and command.inputs else []
                 deeds.note(deeds.writes, patched(command.document or "\n".join(given)) or named or [""])
         case ["git", "checkout" | "restore", *paths] if "--staged" not in words and "-b" not in words:
+            deeds.restores = True
             deeds.note(deeds.writes, [path for path in paths if "." in path.rpartition("/")[2][1:]])
         case ["git", "status" | "diff" | "log" | "show" | "grep" | "blame", *_]:
             pass

@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""Measures the detectors: how they do on public runs, what they add to a load, and how their time grows."""
+
+import argparse
+import csv
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+from measuring import print_table
+
+from fleetwatch.config import Settings
+from fleetwatch.ingest import loader
+from fleetwatch.ingest.detectors import DETECTORS
+from fleetwatch.ingest.fold import unit
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import Run
+from fleetwatch.operations import loading, reading
+from fleetwatch.operations.service import Service
+
+HERE = Path(__file__).parent
+NOT_TRACES = {"LICENSES", "fleet_mini_swe_agent", "fleet_openhands_index", "github_pr_rest", "otlp_json"}
+TRAITS = (
+    "claude_messages.asked",
+    "claude_messages.answered",
+    "claude_messages.admits_failure",
+    "claude_transcript.told",
+)
+
+
+def rows_of(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def public_runs(folder: Path) -> list[Run]:
+    service = Service(":memory:", Settings())
+    others = (path for path in folder.iterdir() if path.name not in NOT_TRACES)
+    for batch in sorted(path for path in (*(folder / "fleet_mini_swe_agent").iterdir(), *others) if path.is_dir()):
+        loading.ingest(service, loading.IngestRequest(deploy=batch.name), loader.sources([str(batch)]))
+    return reading.runs(service, reading.RunsRequest(Filters()))
+
+
+def quality(folder: Path) -> None:
+    """A run failed if the benchmark graded it unresolved. No detector sees that grade."""
+    runs = public_runs(folder)
+    grades = rows_of(folder / "fleet_mini_swe_agent/outcomes.csv")
+    failed = {(row["batch"], row["task"]): row["resolved"] == "false" for row in grades if row["resolved"]}
+    labels = {(row["class"], row["run_id"]): row["verdict"] for row in rows_of(HERE / "detector_labels.csv")}
+    table = []
+    for name in DETECTORS:
+        judged = [run for run in runs if name not in run.cannot_tell]
+        flagged = [run for run in judged if name in run.findings]
+        hit, rest = (
+            [failed[key] for run in group if (key := (run.deploy or "", run.ticket_id or "")) in failed]
+            for group in (flagged, [run for run in judged if name not in run.findings])
+        )
+        shares = [f"{sum(group)} of {len(group)}" if group else "" for group in (hit, rest)]
+        ratio = f"{sum(hit) / len(hit) / (sum(rest) / len(rest)):.1f}" if hit and any(rest) else ""
+        read = [labels[name, run.run_id] for run in flagged if (name, run.run_id) in labels]
+        right = f"{read.count('right')} of {len(read)}" if read else ""
+        table.append([f"`{name}`", f"{len(judged) / len(runs):.0%}", str(len(flagged)), *shares, ratio, right])
+    print(f"{len(runs)} runs")
+    print_table(["Class", "Coverage", "Flagged", "Flagged that failed", "Others that failed", "Ratio", "Right"], table)
+
+
+def load_seconds(sources: list[loader.Source]) -> float:
+    service = Service(":memory:", Settings())
+    began = time.process_time()
+    loading.ingest(service, loading.IngestRequest(), sources)
+    took = time.process_time() - began
+    service.close()
+    return took
+
+
+def cost(megabytes: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        make = [sys.executable, str(HERE / "make_transcripts.py"), folder, "--megabytes", str(megabytes)]
+        subprocess.run(make, check=True, capture_output=True)
+        bare, whole = [], []
+        for _ in range(4):
+            whole.append(load_seconds(list(loader.sources([folder]))))
+            with ExitStack() as stack:
+                stack.enter_context(patch.object(unit, "findings", lambda *_: []))
+                for name in TRAITS:
+                    stack.enter_context(patch(f"fleetwatch.ingest.readers.{name}", lambda *_: None))
+                bare.append(load_seconds(list(loader.sources([folder]))))
+    row = [f"{megabytes} MB", f"{min(bare):.2f}", f"{min(whole):.2f}", f"{min(whole) / min(bare) - 1:.0%}"]
+    print_table(["Simulated transcripts", "CPU s, no traits or detectors", "CPU s, with them", "Added"], [row])
+
+
+def growth() -> None:
+    table, detect, spent = [], unit.findings, []
+
+    def timed(*arguments):  # type: ignore[no-untyped-def]
+        began = time.process_time()
+        found = detect(*arguments)
+        spent.append(time.process_time() - began)
+        return found
+
+    for turns in (2_000, 20_000):
+        records: list[dict[str, object]] = [{"type": "run", "stop_reason": "completed", "scope": ["src"]}]
+        for n in range(turns):
+            command = ("pytest", f"sed -i s/a/b{n}/ src/{n}.py", f"cat src/{n % 50}.py")[n % 3]
+            call = {"name": "Bash", "input": command, "output": "1 failed", "status": "ok" if n % 7 else "denied"}
+            records += [{"type": "model_call", "id": f"m{n}"}, {"type": "tool_call", "id": f"t{n}", **call}]
+            records += [{"type": "marker", "id": f"c{n}", "kind": "compaction"}] * (n % 100 == 99)
+        text = "".join(json.dumps({"run_id": "r", **record}) + "\n" for record in records).encode()
+        with patch.object(unit, "findings", timed):
+            load_seconds([loader.Source("run", lambda text=text: io.BytesIO(text))])  # type: ignore[misc]
+        table.append([f"{turns:,}", f"{spent[-1]:.2f}"])
+    print_table(["Turns in one simulated run", "CPU s in detectors"], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--public", type=Path, help="the folder of public runs; without it, speed is measured")
+    parser.add_argument("--megabytes", type=int, default=15)
+    options = parser.parse_args()
+    if options.public:
+        quality(options.public)
+    else:
+        cost(options.megabytes)
+        growth()
+
+
+if __name__ == "__main__":
+    main()
