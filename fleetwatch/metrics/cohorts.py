@@ -23,10 +23,13 @@ class Symptom:
     # A failure wastes what the run cost. An expense is a run that is dearer or longer than usual. Volume is any run.
     kind: Literal["failure", "expense", "volume"] = "failure"
     opens: tuple[str, str] | None = None  # the parameter that narrows the Runs page to the bad runs
+    wasted: str = "succeeded is not true"  # SQL: the bad runs whose cost is lost
 
 
 FAILED = Symptom("did not succeed", "succeeded is not null", "not succeeded")
-_UNSHIPPED = Symptom("were on tickets that did not ship", "ticket_status <> 'open'", "ticket_status <> 'shipped'")
+_UNSHIPPED = Symptom(
+    "were on tickets that did not ship", "ticket_status <> 'open'", "ticket_status <> 'shipped'", wasted="true"
+)
 _DID = {
     "max_turns_share": "hit max_turns",
     "error_rate": "ended in an error",
@@ -130,7 +133,7 @@ def _cut(cohort: Cohort, amount: str, among: str, unit: display.Unit, *, rising:
     if edge is None:
         return None
     step = {"number": 1, "share": 0.01}.get(unit) or 10.0 ** (floor(log10(max(edge, 0.001))) - 1)
-    return round((floor(edge / step + 1e-9) + rising) * step, 6)
+    return round(float(floor(edge / step + 1e-9) + rising) * step, 6)
 
 
 def _is_busier(cohort: Cohort) -> bool:

@@ -51,7 +51,7 @@ class Deploy(Struct):
 
 def toll(cohort: Cohort, symptom: Symptom, *, hourly: bool) -> Toll:
     """With `hourly`, the usual is a rate of spend. Otherwise it is the mean cost of a run."""
-    wasted = f"({symptom.among}) and ({symptom.bad}) and succeeded is not true"
+    wasted = f"({symptom.among}) and ({symptom.bad}) and {symptom.wasted}"
     sums = "count(case when {0} then 1 end), sum(case when {0} then cost_usd end)"
     priced = f"settled and {_WHOLE_COST}"
     kinds = ("true", _WHOLE_COST, priced, wasted, f"{wasted} and {_WHOLE_COST}")

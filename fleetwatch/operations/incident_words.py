@@ -37,6 +37,10 @@ def runs_page(incident: Incident, *, bad: bool = False, **narrower: str | None) 
     return page("runs", (*incident.window, *opens, *more))
 
 
+def _usual_page(incident: Incident) -> str | None:
+    return page("runs", incident.usual_window) if incident.usual_window else None
+
+
 def session(run: Run) -> Phrase:
     return quoted(run.run_id, page("session", id=run.run_id), 40)
 
@@ -55,11 +59,7 @@ def count(incident: Incident, excess: Excess) -> Line:
         alert.usual if alert and alert.hits is not None and excess.opens[:1] == (("behind", alert.metric),) else None
     )
     share = excess.before.share if learned is None else learned
-    known = (
-        Phrase(f"usual {_percent(share)}", incident.usual_window and page("runs", incident.usual_window))
-        if share is not None
-        else None
-    )
+    known = Phrase(f"usual {_percent(share)}", _usual_page(incident)) if share is not None else None
     return line(
         Phrase(f"{during.bad:,}", runs_page(incident, bad=True) if excess.opens else None),
         " of ",
@@ -138,7 +138,7 @@ def above_usual(incident: Incident, excess: Excess) -> Line:
     usual = f"usual {display.money(toll.usual_usd)} {'an hour' if toll.usual_per == 'hour' else 'a run'}"
     return line(
         f"{display.money(abs(toll.above_usual_usd))} {'below' if toll.above_usual_usd < 0 else 'above'} the ",
-        Phrase(usual, incident.usual_window and page("runs", incident.usual_window)),
+        Phrase(usual, _usual_page(incident)),
         "; ",
         spent,
         f" ({toll.unpriced_runs:,} not fully priced)" if toll.unpriced_runs else None,
