@@ -1,5 +1,6 @@
 """`export`."""
 
+import gzip
 import os
 import sys
 from collections import Counter
@@ -35,7 +36,7 @@ def export(
     id
         A session, run, ticket or pull request, as for `show`. Without it, every run that the filters select.
     out
-        The file to write, in place of standard output.
+        The file to write, in place of standard output. One that ends in .gz is compressed.
     json
         Print one JSON document: the counts with --out, else the records as an array, which `ingest` also reads.
     """
@@ -71,7 +72,8 @@ def _writing(out: str) -> Iterator[TextIO]:
     path = Path(out)
     target = path if path.exists() and not path.is_file() else Path(f"{path.resolve()}.{os.getpid()}.part")
     try:
-        with target.open("w", encoding="ascii", newline="\n") as file:
+        opener = gzip.open if path.suffix == ".gz" else open
+        with opener(target, "wt", encoding="ascii", newline="\n") as file:
             yield file
         if target != path:
             target.replace(path.resolve())
