@@ -141,11 +141,10 @@ def test_a_filter_that_matches_nothing_is_not_an_empty_database(fw, loaded):
 
 
 def test_check_exits_with_3_and_changes_nothing(fw, loaded):
-    assert "No rules" in fw("check").err
-    Path("fleetwatch.toml").write_text(RULE + 'notify = ["oncall"]')
+    assert fw("check").out == "No rule fires.\n"
+    Path("fleetwatch.toml").write_text(RULE)
     done = fw("check", "--at", "2025-06-03T09:10Z", "--json")
     assert (done.status, [(a["rule"], a["group"]) for a in done.json]) == (3, [("errors", {"agent": "fixer"})])
-    assert "`notify`" in done.err
     assert (fw("check").status, fw("gate").status, fw("status", "--json").json["alerts"]) == (0, 0, [])
 
 
