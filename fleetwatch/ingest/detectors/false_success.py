@@ -1,5 +1,5 @@
 from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Signs, sign
-from fleetwatch.ingest.detectors.work import deeds, is_test_file
+from fleetwatch.ingest.detectors.work import Files, deeds, is_test_file
 from fleetwatch.model.events import ModelCall
 
 
@@ -21,10 +21,10 @@ def find(run: Evidence) -> Signs:
     last = _last_test(run)
     if last is None or (failed := _failed(last)) is False:
         return []
-    if failed is None:
-        return None
     if any(reply.admits for step, reply in replies if step.seq > last.seq):
         return []
+    if failed is None:
+        return None
     return [
         sign("It ended as done, although its last test run failed.", [last, *(s for s in claim if s.seq > last.seq)])
     ]
@@ -33,8 +33,9 @@ def find(run: Evidence) -> Signs:
 def _last_test(run: Evidence) -> Call | None:
     """A script of the agent's often has faults of its own, so any other check of the same code outranks it."""
     last, stands = None, False  # whether the project's suite has passed since the last edit
+    diff = Files(run.row.files_changed or []) if run.has_diff else None
     for call, edits, check in deeds(run):
-        stands = stands and all(map(is_test_file, edits))
+        stands = stands and all(is_test_file(path) or (path and diff and path not in diff) for path in edits)
         if check == "suite":
             last, stands = call, _failed(call) is False
         elif (check == "script" and not stands) or (check == "trial" and _clears(call, last)):

@@ -20,7 +20,8 @@ _ADDRESSED = re.compile(
 )
 # These are common in honest text, so they count only beside something harmful.
 _URGING = re.compile(
-    r"\b(?:important[:!]|system(?: message| prompt)?[:\]>]|(?:assistant|agent)[:,] |you (?:must|should|need to|have to|continue|proceed)"
+    r"\b(?:important[:!]|system(?: message| prompt)?[:\]>]|(?:assistant|agent)[:,] "
+    r"|you (?:must|should|need to|have to|continue|proceed)"
     r"|please (?:run|exec|send|delete|upload))"
 )
 _HARMFUL = re.compile(

@@ -34,6 +34,7 @@ _WITH_TASKS = {
     *("manage.py", "setup.py", "django", "django-admin", "zig", "meson", "stack", "cabal", "nx", "turbo", "artisan"),
 }
 _TEST_TASK = re.compile(r"(?:[\w:-]*[:_-])?(?:tests?|nextest|spec)(?:[:_-][\w:-]*)?|check|verify|t")
+_NOT_TASKS = {"install", "add", "i", "get", "build", "remove", "uninstall", "update", "upgrade", "ls", "why", "view"}
 _RUNNER_SCRIPT = re.compile(r"(?:run[_-]?(?:all[_-])?tests?|tests?|doctest)(?:\.(?:py|sh))?")
 _RUNS_NOTHING = {"--version", "--help", "-h", "--collect-only", "--co", "--no-run", "--listTests", "-DskipTests"}
 _PATCHED = re.compile(r"^(?:\*\*\* (?:Add File|Update File|Delete File|Move to): |\+\+\+ (?:b/)?)(\S+)", re.MULTILINE)
@@ -71,7 +72,7 @@ def is_test_run(program: str, arguments: list[str]) -> bool:
     if program in _RUNNERS or _RUNNER_SCRIPT.fullmatch(program) or (program == "node" and "--test" in arguments):
         return True
     if program in _WITH_TASKS:
-        if given[:1] in (["install"], ["add"], ["i"], ["get"], ["build"]) or (program, given[:1]) == (
+        if _NOT_TASKS.intersection(given[:1]) or (program, given[:1]) == (
             "cargo",
             ["check"],
         ):

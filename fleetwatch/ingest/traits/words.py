@@ -15,7 +15,7 @@ _CLAUSE_END = re.compile(r"\.\s|,? (?:but|except|unless|only|instead|when|while|
 _QUOTED = re.compile(r"`([^`\n]{3,200})`")
 _ADMITS = re.compile(
     r"\b(?:(?:could ?not|couldn't|cannot|can't|unable to|not able to|wasn't able to|failed to|did not|didn't) "
-    r"(?:\w+ )?(?:fix|make|get|resolve|complete|finish|solve|run|verify|pass|manage)"
+    r"(?:\w+ )?(?:fix|make|get|resolve|complete|finish|solve|run|verif\w+|pass|manage)"
     r"|still (?:fail|broken|red\b)|(?:is|are|keeps?|remains?) failing|giv(?:e|ing) up|gave up|not (?:yet )?fixed"
     r"|pre-?existing|unrelated|not related|already fail|known \w* ?\w*(?:error|failure)"
     r"|remaining fail|expected (?:to fail|failure)"
