@@ -53,7 +53,7 @@ def simulate(rng: np.random.Generator, deploy: Deploy, runs: int) -> dict[str, A
     luck = rng.random(shape) / hard / 0.93  # retries favour hard tickets; this keeps the share of runs as stated
     breach, error = luck < deploy.breaches, (luck >= deploy.breaches) & (luck < deploy.breaches + 0.04)
     failed = luck < deploy.breaches + 0.2
-    made = np.cumsum(~failed, axis=1) - ~failed == 0
+    made: Array = np.cumsum(~failed, axis=1) - ~failed == 0
     merged = ~failed.all(axis=1, keepdims=True) & (rng.random((runs, 1)) < 0.85)
     waiting = merged & (rng.random((runs, 1)) >= deploy.reviewed)
     work = size * rng.lognormal(0, 0.6, shape) * np.where(rng.random(shape) < 0.01, 10, 1)

@@ -124,7 +124,7 @@ def _row(change: Change, sides: tuple[Address, Address]) -> Html:
     )
     if change.judged_as:
         return tag("tr", tag("th", title, scope="row"), figures, tag("td.dim.prose", change.note, colspan="4"))
-    needed = f"About {change.runs_needed:,} more runs." if change.runs_needed else None
+    needed = f"about {change.runs_needed:,} more runs" if change.runs_needed else None
     return tag(
         "tr",
         tag("th", title, scope="row"),
@@ -135,8 +135,7 @@ def _row(change: Change, sides: tuple[Address, Address]) -> Html:
         tag(
             "td.prose",
             tag("b.word", _word(change.verdict)),
-            " ",
-            tag("span.dim", joined(needed, *wording.remarks(change), between=" ")),
+            (tag("span.dim", " · ", remark) for remark in (needed, *wording.remarks(change)) if remark),
         ),
         data_change=change.metric,
         data_verdict=change.verdict,

@@ -42,8 +42,8 @@ def match(sample: Sample) -> Matched:
     left_out[second[handed]] = True
     if count := int(left_out.sum()):
         notes.append(
-            f"{display.counted(count, 'ticket')} came from another deploy's attempt. Those are not a fair draw, "
-            "so the runs that took them over are left out."
+            f"{display.counted(count, 'ticket')} came from another deploy's attempt. Such tickets are not a fair "
+            "draw, so the runs that took them over are left out."
         )
     _credit_outcomes(tickets, first[handed], second[handed], notes)
     runs["paired"] = tickets["paired"][row_of_run]
