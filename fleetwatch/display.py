@@ -14,9 +14,15 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def money(usd: float | None) -> str:
     if usd is None:
         return UNKNOWN
+    if usd < 0:
+        return f"-{money(-usd)}" if usd < -1e-9 else money(0)
     if 0 < usd < 0.00005:
         return "<$0.0001"
     return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:,.2f}"
+
+
+def money_change(usd: float | None) -> str:
+    return money(usd and round(usd, 4)) if usd is None or round(usd, 4) <= 0 else f"+{money(usd)}"
 
 
 def share(part: float | None) -> str:

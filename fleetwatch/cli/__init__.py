@@ -11,6 +11,7 @@ from fleetwatch.cli import (  # noqa: F401  (each adds its commands)
     alerting,
     capping,
     comparing,
+    costs,
     doctor,
     exporting,
     failures,

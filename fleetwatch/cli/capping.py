@@ -1,20 +1,14 @@
 """`caps` and `agents`."""
 
-import textwrap
-
 from fleetwatch import display
 from fleetwatch.cli.options import EVERYTHING, HERE, PLAN, Json, Where, Which, app
-from fleetwatch.cli.output import note, one_line, print_json, print_table, say
+from fleetwatch.cli.output import note, one_line, paragraph, print_json, print_table, say
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.caps import BUDGETS, Cap
 from fleetwatch.metrics.service import OF_EACH_TOOL
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations import agents as service_figures
 from fleetwatch.operations import capping
-
-
-def _paragraph(text: str) -> None:
-    say(textwrap.fill(one_line(text, 2000), 80, subsequent_indent="  ", break_on_hyphens=False))
 
 
 @app.command(group=PLAN)
@@ -36,14 +30,14 @@ def caps(*, margin: float = capping.MARGIN, json: Json = False, which: Which = E
         header = ("Cap", "Today", "Hit it", "p90", "Successes", "Proposed", "Would cut", "Would save")
         print_table(header, map(_row, advice.caps), numbers_from=1)
         for line in advice.notes:
-            _paragraph(line)
+            paragraph(line)
         if capped := list(dict.fromkeys(run for cap in advice.caps for run in cap.read_first)):
-            _paragraph(f"Read first, with `fleetwatch show`: {', '.join(capped)}")
+            paragraph(f"Read first, with `fleetwatch show`: {', '.join(capped)}")
         if (unused := advice.tools.never_used) is not None:
             used = f"{len(advice.tools.given or ()) - len(unused)} of {len(advice.tools.given or ())}"
-            _paragraph(f"Tools used: {used}.{' Never used: ' if unused else ''}{', '.join(unused)}")
+            paragraph(f"Tools used: {used}.{' Never used: ' if unused else ''}{', '.join(unused)}")
         say(f"\n{advice.settings}\n" if advice.settings else "")
-    return _paragraph(
+    return paragraph(
         f"A proposal is the p90 of successful runs plus {display.share(margin)}. What it would cut are successes; "
         "what it would save is an estimate. Set caps in your harness too: fleetwatch does not enforce them."
     )

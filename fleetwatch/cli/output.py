@@ -1,6 +1,7 @@
 """Prints JSON, CSV and tables. Text from traces stays text in each."""
 
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -20,6 +21,10 @@ def say(text: str = "") -> None:
 
 def note(text: str) -> None:
     print(display.printable(text), file=sys.stderr)
+
+
+def paragraph(text: str) -> None:
+    say(textwrap.fill(one_line(text, 2000), 80, subsequent_indent="  ", break_on_hyphens=False))
 
 
 def one_line(text: str, most: int = 1000) -> str:

@@ -1,8 +1,173 @@
-"""The Tickets page."""
+"""The Tickets page: what a shipped ticket costs, and why that moved."""
 
-from fleetwatch.dashboard.address import Address
+import streamlit as st
+
+from fleetwatch import display
+from fleetwatch.dashboard import ticket_charts
+from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, TICKETS, Address
+from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
+from fleetwatch.dashboard.parts import certainty, defined, figure, heading, notice, swatch, tile
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.drivers import Change
+from fleetwatch.metrics.worth import Worth
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.runs import Ticket
+from fleetwatch.operations import accounting, cost_phrases, pages
+from fleetwatch.operations.accounting import Costs
 from fleetwatch.operations.service import Service
+
+_SETTLED, _TURNS = "settled_cost_per_shipped_ticket", "turns_per_shipped_ticket"
+_MOST_LABELS = 8
 
 
 def render(service: Service, at: Address) -> None:
-    pass
+    request = accounting.CostsRequest(at.view().filters, at.get("by") or "agent", at.get("before"), at.get("after"))
+    found = accounting.costs(service, request)
+    figures, scope = found.figures, at.scope()
+    if not figures.measures["runs"].value:
+        return show(notice("No run matches these filters. ", link(TICKETS, "Show all data")))
+    unpriced = cost_phrases.too_low(figures.measures["unpriced_runs"].value)
+    show(
+        _tiles(figures, scope),
+        notice(unpriced, " ", link(scope.to(RUNS, behind="unpriced_runs"), "See them"), kind="warn")
+        if unpriced
+        else None,
+        tag("p.dim", with_code(cost_phrases.with_reviews(found.whole, found.review_usd_per_hour))),
+    )
+    cost, turns, spend = st.columns(3)
+    for column, key, kind in ((cost, _SETTLED, "cost"), (turns, _TURNS, "turns")):
+        with column:
+            show(heading(defined(METRICS[key].title, key), "hollow: immature"))
+            ticket_charts.trend(found.periods, key, f"ticket_{kind}", scope)
+    with spend:
+        show(heading("Spend", "by its runs' start, UTC", "pale: immature"))
+        ticket_charts.spend(found.periods, scope)
+    change, split = st.columns([3, 2])
+    with change:
+        show(heading("Why the cost moved", "the parts sum to the change"))
+        _choose_sides(found, pages.choices(service)["deploy"])
+        show(_change(found.change) if found.change else notice("Choose two deploys or periods to compare."))
+    with split:
+        show(
+            heading("Where the spend went", f"priced by {found.prices} where no cost is reported"),
+            _split(figures, scope),
+        )
+        show(notice(cost_phrases.explained(bill)) for bill in found.bills)
+    return show(tag("div.beside", tag("div", _dearest(found.dearest)), tag("div", _pays(found, request.by, at))))
+
+
+def _tiles(figures: Figures, at: Address) -> Html:
+    def of(key: str) -> Html:
+        return figure(figures, key, at)
+
+    def plain(key: str, *more: Html) -> Html:
+        return tile(defined(METRICS[key].title, key), of(key), certainty(figures, key), *more)
+
+    def spread(kind: str) -> Html:
+        return joined("each: p50 ", of(f"ticket_{kind}_p50"), ", p90 ", of(f"ticket_{kind}_p90"))
+
+    beside = joined(of("pending_cost_usd"), " pending · ", of("unattributed_cost_usd"), " unattributed")
+    return tag(
+        "div.tiles",
+        plain("cost_per_shipped_ticket", beside),
+        plain(_SETTLED, spread("cost")),
+        plain(_TURNS, spread("turns")),
+        map(plain, ("ship_rate", "first_try_ship_rate", "attempts_per_ticket", "subagent_cost_share")),
+    )
+
+
+def _choose_sides(found: Costs, deploys: list[str]) -> None:
+    periods = [f"{period.start:%Y-%m-%d}..{period.end:%Y-%m-%d}" for period in reversed(found.periods)]
+    options = list(dict.fromkeys([*(found.sides or ()), *periods, *deploys]))
+    shown = found.sides or (None, None)
+    before, after = (
+        column.selectbox(
+            title, options, options.index(side) if side else None, format_func=display.printable, key=f"{title}{shown}"
+        )
+        for column, title, side in zip(st.columns(2), ("Before", "After"), shown, strict=True)
+    )
+    if before and after and (before, after) != shown:
+        st.query_params.update(before=before, after=after)
+        st.rerun()
+
+
+def _change(change: Change) -> Html:
+    head = (tag("th", "Because of"), (tag("th.number", name) for name in ("Before", "After", "Change")))
+    rows = [
+        tag(
+            "tr",
+            tag("td", driver.title),
+            (tag("td.number", display.figure(value, driver.unit)) for value in (driver.before, driver.after)),
+            tag("td.number", tag("b", display.money_change(driver.usd))),
+        )
+        for driver in change.drivers
+    ]
+    return joined(tag("p", cost_phrases.moved(change)), table("drivers", head, rows) if rows else None)
+
+
+def _split(figures: Figures, at: Address) -> Html:
+    def row(name: Html, key: str, part: str) -> Html:
+        return tag("tr", tag("td", name), tag("td.number", figure(figures, key, at)), tag("td.number", part))
+
+    rows = [
+        row(joined(swatch(ticket_charts.COLOURS[key]), defined(title, key)), key, display.share(part))
+        for key, title, _, part in cost_phrases.split(figures)
+    ]
+    head = (tag("th", "Tickets"), tag("th.number", "Spend"), tag("th.number", "Share"))
+    return table("split", head, [*rows, row(tag("b", "All"), "cost_usd", "")])
+
+
+def _dearest(tickets: list[Ticket]) -> Html:
+    head = (tag("th", "Ticket"), tag("th", "Status"), (tag("th.number", name) for name in ("Runs", "Turns", "Cost")))
+    rows = (
+        tag(
+            "tr",
+            tag("td.name", link(NOWHERE.to(SESSION, id=ticket.ticket_id), ticket.ticket_id)),
+            tag("td", ticket.status),
+            (
+                tag("td.number", n)
+                for n in (f"{ticket.runs:,}", display.number(ticket.turns), display.money(ticket.cost_usd))
+            ),
+        )
+        for ticket in tickets
+    )
+    return joined(
+        heading("The dearest tickets"),
+        table("dearest", head, rows) if tickets else notice("No run here names a ticket."),
+    )
+
+
+def _pays(found: Costs, by: str, at: Address) -> Html:
+    if not found.groups:
+        hint = "Set `ticket_value_usd`, in the settings or as a label on runs, to see it by agent and label."
+        return joined(heading("Where the fleet pays"), notice(with_code(hint)))
+    keys = ("agent", "tenant", "model", *(f"label.{label}" for label in found.labels[:_MOST_LABELS]))
+    cuts = (
+        tag("a", key.removeprefix("label."), href=at.to(TICKETS, by=key), aria_current="true" if key == by else None)
+        for key in keys
+    )
+    numbers = ("Shipped", "Value", "Spend", "Review", "Net")
+    head = (tag("th", by.removeprefix("label.").capitalize()), (tag("th.number", name) for name in numbers))
+    return joined(
+        heading("Where the fleet pays", "open tickets aside", tag("span.orders", "By:", cuts)),
+        table("pays", head, (_pays_row(group, by, at.scope()) for group in found.groups)),
+    )
+
+
+def _pays_row(group: Worth, by: str, at: Address) -> Html:
+    name = group.group[by]
+    own = (
+        {by: name or ""}
+        if by in ("agent", "tenant", "model", "deploy")
+        else {"label": f"{by.removeprefix('label.')}={name or ''}"}
+    )
+    net = f"{group.unvalued:,} with no value" if group.unvalued else display.money_change(group.net_usd)
+    return tag(
+        "tr",
+        tag("td.name", link(at.to(RUNS, **own), name or "(none)")),
+        tag("td.number", f"{group.shipped:,}"),
+        tag("td.number", display.money(group.value_usd)),
+        tag("td.number", "≥" if group.unpriced_runs else None, display.money(group.spend_usd)),
+        tag("td.number", display.money(group.review_usd)),
+        tag("td.number", tag("b.bad" if (group.net_usd or 0) < 0 else "b", net)),
+    )

@@ -37,7 +37,7 @@ FORMATS: dict[str, Format] = {
     )
 }
 _NOT_LOGS = [format for format in FORMATS.values() if format.name not in LOG_FORMATS]
-_OURS = ("run", "model_call", "tool_call", "marker", "outcome", "deploy")
+_OURS = ("run", "model_call", "tool_call", "marker", "outcome", "deploy", "bill")
 
 
 def detect(record: Json) -> Format | None:

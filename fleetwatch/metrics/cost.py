@@ -14,6 +14,21 @@ METRICS: list[Metric] = [
         unit="usd",
         worse="higher",
     ),
+    *(
+        Total(
+            f"{key}_cost_usd",
+            title,
+            f"The part of spend that is on {tickets}.",
+            of="cost_usd",
+            among=f"ticket_status in {states}",
+            unit="usd",
+        )
+        for key, title, tickets, states in (
+            ("shipped", "Shipped spend", "shipped tickets, with their failed attempts", "('shipped')"),
+            ("rejected", "Rejected spend", "rejected or abandoned tickets", "('rejected', 'abandoned')"),
+            ("reverted", "Reverted spend", "reverted tickets", "('reverted')"),
+        )
+    ),
     Total(
         "pending_cost_usd",
         "Pending spend",

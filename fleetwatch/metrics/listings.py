@@ -32,30 +32,20 @@ def runs(
     return db.structs(Run, sql, selection.params)
 
 
-def tickets(db: Database, selection: Selection) -> list[Ticket]:
+def tickets(db: Database, selection: Selection, dearest: int | None = None) -> list[Ticket]:
     """Each ticket's figures are over its selected runs. A sum with an unknown part is unknown."""
     sums = ", ".join(
         f"case when count({column}) = count(*) then round(sum({column}), 9) end as {column}"
         for column in ("turns", "cost_usd", "subagent_cost_usd")
     )
+    order = f"sum(r.cost_usd) desc nulls last, ticket_id limit {int(dearest)}" if dearest else "min(placed_at), 1"
     sql = f"""
-        select * from (
-            select ticket_id, count(*) as runs, min(placed_at) as first_at, {sums},
-                case when bool_or(ticket_status = 'shipped') then 'shipped'
-                    when bool_or(ticket_status = 'open') then 'open'
-                    else last(ticket_status order by placed_at, run_id) end as status
-            from {selection.sql} where ticket_id is not null group by ticket_id
-        ) left join (
-            select ticket_id, sum(minutes) as review_minutes from (
-                select ticket_id, max(review_minutes) as minutes from {RESOLVED_OUTCOMES} o
-                where deploy is null or (ticket_id, deploy) in (select ticket_id, deploy from {selection.sql})
-                    or not (deploy_stated or exists (
-                        from run_rows r where r.ticket_id = o.ticket_id and r.deploy = o.deploy
-                    ))
-                group by ticket_id, deploy, url, status, case when url is null then "at" end
-            ) group by ticket_id
-        ) using (ticket_id)
-        order by first_at, ticket_id
+        select ticket_id, count(*) as runs, {sums}, sum(review_minutes) as review_minutes,
+            case when bool_or(ticket_status = 'shipped') then 'shipped'
+                when bool_or(ticket_status = 'open') then 'open'
+                else last(ticket_status order by placed_at, run_id) end as status
+        from {selection.sql} r where ticket_id is not null group by ticket_id
+        order by {order}
     """
     return db.structs(Ticket, sql, selection.params)
 

@@ -41,7 +41,7 @@ _RUNS = """(
             case when ticket_id is not null then coalesce(
                 ticket_outcome, case when ticket_last_at < $abandoned_before then 'abandoned' else 'open' end
             ) end as ticket_status
-        from (select *, stop is null and last_event_at <= $silent_before as silent from run_rows)
+        from (select *, stop is null and last_event_at <= $silent_before as silent from {rows})
     )
 )"""
 
@@ -55,11 +55,12 @@ class Selection:
             "abandoned_before": now - duration(settings.abandon_after),
         }
         self._conditions = ["true"]
+        self.rows = "run_rows"  # or a table like it, with tickets as they stood at an earlier time
 
     @property
     def sql(self) -> str:
         """A table of the selected runs."""
-        return f"(select * from {_RUNS} where {' and '.join(self._conditions)})"
+        return f"(select * from {_RUNS.format(rows=self.rows)} where {' and '.join(self._conditions)})"
 
     def bind(self, value: object) -> str:
         name = f"p{len(self.params)}"

@@ -1,17 +1,24 @@
 """What a shipped ticket costs."""
 
-from fleetwatch.metrics.metric import Count, Metric, Ratio, percentiles
+from fleetwatch.metrics.metric import Count, Metric, Ratio, Share, Total, percentiles
 
 # One row for each ticket of a group. A run with no ticket is a row of its own, so that its spend counts.
 TICKET_COLUMNS = """
     ticket_id is not null as is_ticket,
     coalesce(bool_or(ships), false) as shipped,
     coalesce(bool_or(ticket_status = 'open') and not bool_or(ticket_status = 'shipped'), false) as still_open,
+    bool_or(attempt = 1) as has_first_try,
+    bool_or(attempt = 1 and ships) as first_try_ships,
     sum(cost_usd) as cost_usd,
+    sum(review_minutes) as review_minutes,
+    count(case when ticket_status <> 'open' then 1 end) as settled_runs,
+    case when count(turns) = count(*) then sum(case when ticket_status <> 'open' then turns end) end as settled_turns,
     sum(case when ticket_status <> 'open' then cost_usd end) as settled_cost_usd,
     case when count(ticket_cost_usd) = count(case when ships then 1 end) then sum(ticket_cost_usd) end as whole_cost,
     case when count(ticket_turns) = count(case when ships then 1 end) then sum(ticket_turns) end as whole_turns
 """
+
+CLOSED = "is_ticket and not still_open"
 
 METRICS: list[Metric] = [
     Count(
@@ -52,11 +59,66 @@ METRICS: list[Metric] = [
         of="settled_cost_usd",
         per="shipped::integer",
         n_is_divisor=True,
-        among="is_ticket and not still_open",
+        among=CLOSED,
         rows="tickets",
         unit="usd",
         worse="higher",
         opens="ticket_status <> 'open'",
+    ),
+    Ratio(
+        "turns_per_shipped_ticket",
+        "Turns per shipped ticket",
+        "Turns on tickets that are no longer open, divided by shipped tickets, where all of a ticket's are known.",
+        of="settled_turns",
+        per="shipped::integer",
+        n_is_divisor=True,
+        among=f"{CLOSED} and settled_turns is not null",
+        rows="tickets",
+        unit="number",
+        worse="higher",
+        opens="ticket_status <> 'open' and turns is not null",
+    ),
+    Share(
+        "ship_rate",
+        "Ship rate",
+        "Tickets that shipped, of those that are no longer open.",
+        of="shipped",
+        among=CLOSED,
+        rows="tickets",
+        worse="lower",
+        opens="ships",
+    ),
+    Share(
+        "first_try_ship_rate",
+        "First-try ship rate",
+        "Tickets that their first run shipped, of those that are no longer open and whose first run is selected.",
+        of="first_try_ships",
+        among=f"{CLOSED} and has_first_try",
+        rows="tickets",
+        worse="lower",
+        opens="ships and attempt = 1",
+    ),
+    Ratio(
+        "attempts_per_ticket",
+        "Attempts per ticket",
+        "Runs per ticket that is no longer open.",
+        of="settled_runs",
+        per="1",
+        among=CLOSED,
+        rows="tickets",
+        unit="number",
+        worse="higher",
+        opens="ticket_status <> 'open'",
+    ),
+    Total(
+        "review_minutes",
+        "Review minutes",
+        "Reviewers' minutes, as outcomes state them. They count with the run credited, else the ticket's last.",
+        of="review_minutes",
+        among="is_ticket",
+        rows="tickets",
+        unit="number",
+        opens="review_minutes is not null",
     ),
     *percentiles(
         "ticket_cost",

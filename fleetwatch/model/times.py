@@ -39,6 +39,14 @@ def iso_time(text: str) -> datetime:
     return parsed.astimezone(UTC)
 
 
+def month(text: str) -> tuple[datetime, datetime]:
+    """The start of a month such as 2026-11, and that of the next. A spreadsheet makes it the month's first day."""
+    found = re.fullmatch(r"(\d{4})[-/](\d\d?)(?:[-/]0?1(?:[T ]00:00(?::00)?(?:Z|\+00:00)?)?)?", text.strip(), re.ASCII)
+    if not (found and 1970 <= (year := int(found[1])) < 8999 and 1 <= (number := int(found[2])) <= 12):
+        raise ValueError(f"{text!r} is not a month such as 2026-11")
+    return datetime(year, number, 1, tzinfo=UTC), datetime(year + number // 12, number % 12 + 1, 1, tzinfo=UTC)
+
+
 def moment(text: str, now: datetime) -> datetime:
     """An ISO time, or a duration that counts back from `now`."""
     try:

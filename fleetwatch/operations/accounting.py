@@ -1,1 +1,137 @@
-"""What shipped tickets cost."""
+"""What shipped tickets cost, and why that moved."""
+
+from datetime import UTC, datetime, timedelta
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch.config import suggestion
+from fleetwatch.metrics import METRICS, drivers, listings
+from fleetwatch.metrics.bills import Bill, bills
+from fleetwatch.metrics.drivers import Change
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.selection import COLUMNS, label_name
+from fleetwatch.metrics.worth import VALUE_LABEL, Worth, worth
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import Ticket
+from fleetwatch.model.times import duration, month
+from fleetwatch.operations.service import Service, operation
+
+SPLIT = {
+    "shipped_cost_usd": "Shipped",
+    "rejected_cost_usd": "Rejected or abandoned",
+    "reverted_cost_usd": "Reverted",
+    "pending_cost_usd": "Still open",
+    "unattributed_cost_usd": "Unattributed",
+}
+KEYS = (
+    *("runs", "cost_usd", *SPLIT, "unpriced_runs", "subagent_cost_share"),
+    *(key for key, metric in METRICS.items() if metric.rows == "tickets"),
+)
+_DEAREST, _MOST_PERIODS, _MOST_BILLS = 10, 53, 12
+_OPEN_SHARE = 0.1  # a period with more of its tickets open than this can still move a good deal
+
+
+class CostsRequest(Struct, frozen=True):
+    filters: Filters = Filters()
+    by: str = "agent"  # for where the fleet pays: a column or a label
+    before: str | None = None  # this and the next: a deploy, a month, or SINCE..UNTIL
+    after: str | None = None
+
+
+class Period(Struct):
+    start: datetime
+    end: datetime
+    immature: bool  # its tickets may yet ship, be rejected or be reverted
+    figures: Figures
+
+
+class Costs(Struct, kw_only=True):
+    figures: Figures
+    periods: list[Period]
+    dearest: list[Ticket]
+    sides: tuple[str, str] | None  # what `change` is between
+    change: Change | None
+    whole: Worth
+    groups: list[Worth]  # empty where no ticket has a value
+    labels: list[str]  # those to group by
+    review_usd_per_hour: float | None
+    bills: list[Bill]
+    prices: str
+
+
+@operation
+def costs(service: Service, request: CostsRequest) -> Costs:
+    db, settings, selection = service.store.db, service.settings, service.select(request.filters)
+    if (request.before is None) != (request.after is None):
+        raise UsageError("give both `before` and `after`: each a deploy, a month, or SINCE..UNTIL")
+    with db.transaction():
+        labels = listings.label_keys(db)
+        if request.by not in COLUMNS and label_name(request.by) not in labels:
+            raise UsageError(
+                f"no run has a label `{request.by}` to group by{suggestion(request.by, [*COLUMNS, *labels])}"
+            )
+        [figures] = measure(db, selection, map(METRICS.__getitem__, KEYS), {})
+        periods = _periods(service, request.filters)
+        sides = (request.before, request.after) if request.before and request.after else _latest_mature(periods)
+        selections = [service.select(side(service, request.filters, name)) for name in sides or ()]
+        [whole] = worth(db, selection, settings, {})
+        valued = whole.value_usd is not None or settings.ticket_value_usd is not None
+        return Costs(
+            figures=figures,
+            periods=periods,
+            dearest=listings.tickets(db, selection, _DEAREST),
+            sides=sides,
+            change=drivers.change(db, *selections) if sides else None,
+            whole=whole,
+            groups=worth(db, selection, settings, {request.by: selection.column(request.by)}) if valued else [],
+            labels=[label for label in labels if label != VALUE_LABEL],
+            review_usd_per_hour=settings.review_usd_per_hour,
+            bills=bills(service.store, service.clock())[:_MOST_BILLS],
+            prices=price_table(),
+        )
+
+
+def price_table() -> str:
+    from importlib.metadata import version
+
+    return f"genai-prices {version('genai-prices')}"
+
+
+def side(service: Service, filters: Filters, name: str) -> Filters:
+    """A deploy's name comes first, since it may look like anything."""
+    if service.store.db.value("select true from run_rows where deploy = $name limit 1", {"name": name}):
+        return replace(filters, deploy=name)
+    since, dots, until = name.partition("..")
+    if not dots:
+        try:
+            since, until = (at.isoformat() for at in month(name))
+        except ValueError:
+            deploys = service.store.db.column("select distinct deploy from run_rows where deploy is not null")
+            raise NotFound(
+                f"{name!r} is no deploy, month (2026-11) or period (2026-11-01..2026-11-08){suggestion(name, deploys)}"
+            ) from None
+    return replace(filters, since=since or None, until=until or None)
+
+
+def _periods(service: Service, filters: Filters) -> list[Period]:
+    """Weeks, or days where there are few weeks."""
+    selection = service.select(filters)
+    selection.where(f"placed_at <= {selection.bind(selection.now)}")
+    recent = selection.now - duration(service.settings.abandon_after)
+    weeks = service.store.db.value(f"select count(distinct {COLUMNS['week']}) from {selection.sql}", selection.params)
+    key, days = ("week", 7) if weeks > 3 else ("day", 1)
+    periods = []
+    for figures in measure(service.store.db, selection, map(METRICS.__getitem__, KEYS), {key: COLUMNS[key]}):
+        start = datetime.fromisoformat(figures.group[key] or "").replace(tzinfo=UTC)
+        end, waiting = start + timedelta(days), figures.measures["open_tickets"]
+        periods.append(Period(start, end, end > recent or (waiting.value or 0) > _OPEN_SHARE * waiting.n, figures))
+    return periods[-_MOST_PERIODS:]
+
+
+def _latest_mature(periods: list[Period]) -> tuple[str, str] | None:
+    shipping = [p for p in periods if not p.immature and p.figures.measures["shipped_tickets"].value]
+    names = [f"{period.start:%Y-%m-%d}..{period.end:%Y-%m-%d}" for period in shipping[-2:]]
+    return (names[0], names[1]) if names[1:] else None

@@ -64,6 +64,8 @@ class Standing(Struct, frozen=True):
     ticket_cost_usd: float | None
     ticket_turns: int | None
     ships: bool
+    attempt: int  # from 1
+    review_minutes: float | None  # on the run that is credited, else on the last
 
 
 # Outcomes with the run that they name under its present id, and that run's ticket if they name none.

@@ -12,6 +12,7 @@ from fleetwatch.store.events import EventLog
 from fleetwatch.store.outbox import Outbox
 from fleetwatch.store.reviews import Reviews
 from fleetwatch.store.spool import Spool
+from fleetwatch.store.statements import Statements
 
 
 class Store:
@@ -25,6 +26,7 @@ class Store:
         self.audit = Audit(self.db)
         self.outbox = Outbox(self.db)
         self.reviews = Reviews(self.db)
+        self.statements = Statements(self.db)
         self.spool = Spool(None if path == ":memory:" else Path(f"{path}.spool"))
 
     def close(self) -> None:

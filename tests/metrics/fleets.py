@@ -101,6 +101,7 @@ def _outcomes(rng, ticket, runs, last_start):
                         "ticket_id": ticket,
                         "status": status,
                         "deploy": deploy,
+                        "review_minutes": 3 + change if status in ("shipped", "rejected") and change != 1 else None,
                         "url": f"https://example.com/{ticket}/{deploy}/{change}",
                         "at": at and (at + timedelta(minutes=step)).isoformat(),
                         "run_id": rng.choice(own) if own and at and rng.random() < 0.3 else None,

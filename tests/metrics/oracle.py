@@ -73,9 +73,10 @@ def _decide(runs, outcomes, now):
         for place, ship in enumerate(outcomes)
         if ship.status == "shipped" and not any(o.status == "reverted" and o.url == ship.url for o in outcomes[place:])
     ]
+    runs = sorted(runs, key=lambda run: (run.placed, run.run_id))
+    runs[0].is_first = True
     if ships:
         status, ship = "shipped", ships[0]
-        runs = sorted(runs, key=lambda run: (run.placed, run.run_id))
         named = [run for run in runs if run.run_id == ship.run_id]
         before = [run for run in runs if not ship.at or run.start <= when(ship.at)]
         (named or before or runs[:1])[-1].credited_with = runs
@@ -85,6 +86,8 @@ def _decide(runs, outcomes, now):
         status = "abandoned" if now - max(run.heard for run in runs) > timedelta(days=7) else "open"
     for run in runs:
         run.ticket_status = status
+    holder = next((run for run in runs if run.credited_with), runs[-1])
+    holder.minutes = total(outcome.review_minutes for outcome in outcomes)[0] if outcomes else None
 
 
 def _root(rising, low, high):
@@ -187,6 +190,7 @@ def measures(runs):
     worked = list(tickets(runs).values())
     closed = [own for own in worked if ticket_status(own) != "open"]
     shipped = [paid for own in worked if (paid := [other for run in own for other in run.credited_with or ()])]
+    counted = [own for own in closed if whole(run.turns for run in own) is not None]
     loose = [[run] for run in runs if not run.ticket_id]
 
     def ships(own):
@@ -217,6 +221,17 @@ def measures(runs):
         "settled_cost_per_shipped_ticket": ratio(
             ((spend(run for run in own if run.ticket_status != "open"), ships(own)) for own in closed), n=len(shipped)
         ),
+        "turns_per_shipped_ticket": ratio(
+            ((sum(run.turns for run in own if run.ticket_status != "open"), ships(own)) for own in counted),
+            n=sum(map(ships, counted)),
+        ),
+        "ship_rate": share(map(ships, closed)),
+        "first_try_ship_rate": share(ships(first) for own in closed if (first := [r for r in own if r.is_first])),
+        "attempts_per_ticket": ratio((sum(run.ticket_status != "open" for run in own), 1) for own in closed),
+        "review_minutes": total(total(run.minutes for run in own)[0] for own in worked),
+        "shipped_cost_usd": total(run.cost_usd for run in runs if run.ticket_status == "shipped"),
+        "rejected_cost_usd": total(run.cost_usd for run in runs if run.ticket_status in ("rejected", "abandoned")),
+        "reverted_cost_usd": total(run.cost_usd for run in runs if run.ticket_status == "reverted"),
         "budget_breach_rate": share(bool(run.breaches) for run in budgeted),
         "cache_hit_rate": ratio(
             (

@@ -1,7 +1,7 @@
 """Where a ticket stands, and which run its ship is credited to."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from typing import get_args
 
 from msgspec.structs import replace
@@ -48,10 +48,27 @@ def _stand(runs: list[Attempt], outcomes: list[OutcomeRow]) -> Iterator[Standing
         if ship := verdicts[part_of[run.run_id]][1]:
             shipped_by[ship].append(run)
     paid_for = {_credited(ship, own).run_id: own for ship, own in shipped_by.items()}
+    minutes, attempts = _review_minutes(runs, outcomes, part_of, paid_for), Counter[str | None]()
     for run in runs:
+        attempts[part_of[run.run_id]] += 1
         part, own = part_of[run.run_id], paid_for.get(run.run_id, [])
         cost, turns = whole_sum(r.cost_usd for r in own), whole_sum(r.turns for r in own)
-        yield Standing(run.run_id, verdicts[part][0], last_at[part], cost, turns, ships=bool(own))
+        status, reviewed = verdicts[part][0], minutes.get(run.run_id)
+        yield Standing(run.run_id, status, last_at[part], cost, turns, bool(own), attempts[part], reviewed)
+
+
+def _review_minutes(
+    runs: list[Attempt], outcomes: list[OutcomeRow], part_of: dict[str, str | None], credited: Container[str]
+) -> dict[str, float]:
+    reviews: dict[tuple[object, ...], OutcomeRow] = {}
+    for o in sorted((o for o in outcomes if o.review_minutes is not None), key=lambda o: o.review_minutes or 0):
+        reviews[o.deploy, o.url, o.status, None if o.url else o.at] = o  # one review may be reported twice
+    minutes: dict[str, float] = defaultdict(float)
+    for o in reviews.values():
+        own = [run.run_id for run in runs if part_of[run.run_id] == o.deploy or not (o.deploy or o.deploy_stated)]
+        if own:
+            minutes[next((run for run in own if run in credited), own[-1])] += o.review_minutes or 0
+    return minutes
 
 
 def _verdict(outcomes: list[OutcomeRow]) -> tuple[OutcomeStatus | None, OutcomeRow | None]:

@@ -1,7 +1,9 @@
 """Our own records, for any harness: runs, steps, markers, outcomes and deploys. See docs/records.md."""
 
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import lru_cache
+from math import isfinite
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -13,6 +15,7 @@ from fleetwatch.model.events import (
     AnyFact,
     Declared,
     Deploy,
+    Invoice,
     Labels,
     Marker,
     ModelCall,
@@ -22,6 +25,7 @@ from fleetwatch.model.events import (
     Usage,
 )
 from fleetwatch.model.runs import BREACHES, HarnessExit, OutcomeStatus, Review, Scalar, Tests, ToolStatus
+from fleetwatch.model.times import month
 
 T = TypeVar("T")
 
@@ -52,10 +56,11 @@ _RUN_FIELDS: dict[str, Callable[[object], Any]] = {
 # Keys of `runs --json` that are worked out again, so that its output loads back without stray labels.
 _DERIVED = "succeeded priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
 _IDS = {"run_id", "session_id", "ticket_id"}
-KNOWN_FIELDS = {*_RUN_FIELDS, *_IDS, "stop_reason", "agent", "deploy", "tenant", "model"}
-TIME_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse is values.time}
+_TOTALS = ("cost_usd", "total_usd", "amount_usd")
+KNOWN_FIELDS = {*_RUN_FIELDS, *_TOTALS, *_IDS, "stop_reason", "agent", "deploy", "tenant", "model"}
+TIME_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse is values.time} | {"since", "until"}
 NUMBER_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse in (values.count, values.amount, values.seconds)}
-NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens"}
+NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens", *_TOTALS}
 _TELLING = {"stop_reason", "turns", "cost_usd", "started_at", "ended_at", "agent", "deploy"}
 _EDIT_TOOLS = {"edit", "multiedit", "write", "notebookedit", "edit_file", "write_file", "create_file"}
 _tool_status = _choices(ToolStatus, success="ok", failed="error")
@@ -144,6 +149,8 @@ def read(record: Json) -> Reading:
         case Outcome() if has_both:
             facts.insert(0, _run(fields, run))
         case Outcome():
+            run = session = None
+        case Invoice():
             run = session = None
         case Deploy():
             if not deploy:
@@ -234,7 +241,18 @@ def _marker(fields: Fields, run: str | None) -> Marker:
     if kind == "cache" and typed["hit"] is None:
         raise ValueError("a cache marker needs `hit`")
     rest = {key: values.text(value)[:LABEL_CHARS] for key, value in fields.rest().items()}
+    if kind == "score":
+        _check_score(rest.get("value", ""))
     return Marker(**step, kind=kind, fields={**rest, **{k: v for k, v in typed.items() if v is not None}})
+
+
+def _check_score(value: str) -> None:
+    try:
+        if value.lower() in ("true", "false") or isfinite(float(value)):
+            return
+    except ValueError:
+        pass
+    raise ValueError(f"a score's `value` is {value[:60]!r}; expected a number")
 
 
 def _outcome(fields: Fields, run: str | None) -> Outcome:
@@ -252,6 +270,28 @@ def _deploy(fields: Fields, run: str | None) -> Deploy:
     return Deploy(at=fields.need("at", values.time, "a deploy"), note=note and note[:LABEL_CHARS])
 
 
+def _bill(fields: Fields, run: str | None) -> Invoice:
+    since, until = fields.take("month", _month) or (
+        fields.take("since", values.time),
+        fields.take("until", values.time),
+    )
+    if not (since and until and since < until):
+        raise ValueError("a bill needs `month`, or `since` and a later `until`")
+    totals = [total for key in _TOTALS if (total := fields.take(key, values.amount)) is not None]
+    if len(set(totals)) != 1:
+        raise ValueError("a bill needs one total, as `cost_usd`")
+    provider = fields.take("provider", values.name)
+    named = {"id": fields.take("id", values.name), "provider": provider and provider.lower()}
+    return Invoice(**named, at=fields.take("at", values.time), since=since, until=until, total_usd=totals[0])
+
+
+def _month(value: object) -> tuple[datetime, datetime]:
+    try:
+        return month(values.text(value))
+    except ValueError:
+        raise ValueError("a month such as 2026-11") from None
+
+
 _READERS: dict[str, Callable[[Fields, str | None], AnyFact]] = {
     "run": _run,
     "model_call": _model_call,
@@ -259,6 +299,7 @@ _READERS: dict[str, Callable[[Fields, str | None], AnyFact]] = {
     "marker": _marker,
     "outcome": _outcome,
     "deploy": _deploy,
+    "bill": _bill,
 }
 _kind = values.one_of({kind: kind for kind in _READERS})
 

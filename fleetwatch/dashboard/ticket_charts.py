@@ -1,0 +1,96 @@
+"""The Tickets page's charts. Every mark opens onto its runs."""
+
+import altair as alt
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import RUNS, Address
+from fleetwatch.dashboard.charts import DOLLARS, chart_of, draw, tips
+from fleetwatch.dashboard.markup import show
+from fleetwatch.dashboard.parts import notice
+from fleetwatch.dashboard.theme import AMBER, BLUE, GREY
+from fleetwatch.metrics import METRICS
+from fleetwatch.operations.accounting import SPLIT, Period
+
+COLOURS = dict(zip(SPLIT, ("#58b0a2", AMBER, "#d6353f", BLUE, GREY), strict=True))
+_HEIGHT = 200
+_X = alt.X("From:O", title=None, axis=alt.Axis(labelAngle=0, labelOverlap=True, labelExpr="slice(datum.value, 5)"))
+
+
+def _when(period: Period) -> dict[str, object]:
+    state = "immature: its tickets may yet ship, be rejected or be reverted" if period.immature else "mature"
+    return {
+        "From": f"{period.start:%Y-%m-%d}",
+        "To": f"{period.end:%Y-%m-%d}",
+        "State": state,
+        "immature": period.immature,
+    }
+
+
+def trend(periods: list[Period], key: str, spread: str, at: Address) -> None:
+    """`spread` names the percentiles that the tooltip adds."""
+    metric = METRICS[key]
+    rows = [
+        {
+            **_when(period),
+            "value": found.value,
+            "low": found.low,
+            "high": found.high,
+            "Value": display.figure(found.value, metric.unit),
+            "95% interval": display.interval(found.low, found.high, metric.unit) or display.UNKNOWN,
+            "Shipped": f"{found.n:,}",
+            **{p: display.figure(period.figures.measures[f"{spread}_{p}"].value, metric.unit) for p in ("p50", "p90")},
+            "href": at.during(period.start, period.end).to(RUNS, behind=key),
+        }
+        for period in periods
+        if (found := period.figures.measures[key]).value is not None
+    ]
+    if not rows:
+        return show(notice("No shipped ticket here tells it."))
+    # An interval from two tickets must not flatten the line.
+    scale = alt.Scale(domain=[0, 1.5 * max(period.figures.measures[key].value or 0 for period in periods) or 1])
+    axis = alt.Axis(labelExpr=DOLLARS, tickCount=4) if metric.unit == "usd" else alt.Axis(tickCount=4)
+    y = alt.Y("value:Q", title=None if metric.unit == "usd" else "Turns", axis=axis, scale=scale)
+    base = chart_of(rows).encode(x=_X)
+    layers = [
+        base.mark_rule(color=BLUE, opacity=0.3, strokeWidth=3, aria=False, clip=True).encode(y="low:Q", y2="high:Q"),
+        base.mark_line(color=BLUE, aria=False).encode(y=y),
+        base.mark_point(stroke=BLUE, fill=BLUE, size=70, opacity=1).encode(
+            y=y,
+            fillOpacity=alt.value({"expr": "datum.immature ? 0 : 1"}),
+            **tips("Value", "95% interval", "p50", "p90", "Shipped", "From", "To", "State"),
+        ),
+    ]
+    return draw(layers, _HEIGHT, f"{metric.title} over time, with immature periods hollow")
+
+
+def spend(periods: list[Period], at: Address) -> None:
+    rows = [
+        {
+            **_when(period),
+            "usd": usd,
+            "place": place,
+            "Tickets": title,
+            "Spend": display.money(usd),
+            "href": at.during(period.start, period.end).to(RUNS, behind=key),
+        }
+        for period in periods
+        for place, (key, title) in enumerate(SPLIT.items())
+        if (usd := period.figures.measures[key].value)
+    ]
+    if not rows:
+        return show(notice("No run here has a known cost."))
+    bars = (
+        chart_of(rows)
+        .mark_bar()
+        .encode(
+            x=_X,
+            y=alt.Y("usd:Q", title=None, axis=alt.Axis(labelExpr=DOLLARS, tickCount=4)),
+            color=alt.Color(
+                "Tickets:N", scale=alt.Scale(domain=list(SPLIT.values()), range=list(COLOURS.values())), legend=None
+            ),
+            order="place:Q",
+            opacity=alt.value({"expr": "datum.immature ? 0.45 : 1"}),
+            **tips("Tickets", "Spend", "From", "To", "State"),
+        )
+    )
+    return draw([bars], _HEIGHT, "Spend over time, by what became of its tickets")

@@ -1,0 +1,32 @@
+"""Runs whose tickets stand as they stood at an earlier time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fleetwatch.ingest.fold.tickets import standings
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.store.database import columns_of
+from fleetwatch.store.derived import Standing
+from fleetwatch.store.store import Store
+
+
+@contextmanager
+def as_it_stood(store: Store, selection: Selection) -> Iterator[None]:
+    """Inside it, the selection knows no run or outcome from after its own `now`. One with no time always counts."""
+    then = selection.now
+    selection.where(f"placed_at <= {selection.bind(then)}")
+    tickets = store.db.column(
+        f"select distinct ticket_id from {selection.sql} where ticket_id is not null", selection.params
+    )
+    attempts, outcomes = store.derived.attempts(tickets)
+    stood = list(
+        standings(
+            [run for run in attempts if not run.started_at or run.started_at <= then],
+            [outcome for outcome in outcomes if not outcome.at or outcome.at <= then],
+        )
+    )
+    columns = columns_of(stood) or {name: [] for name in Standing.__struct_fields__}
+    replaced = ", ".join(f"stood.{name} as {name}" for name in Standing.__struct_fields__[1:])
+    with store.db.staged("stood", columns, like="run_rows"):
+        selection.rows = f"(select r.* replace ({replaced}) from run_rows r left join stood using (run_id))"
+        yield

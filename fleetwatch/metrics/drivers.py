@@ -1,0 +1,89 @@
+"""Why the cost of a shipped ticket moved, in parts that sum to the change."""
+
+from math import isclose, log
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from fleetwatch.display import Unit
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.metric import Ratio
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.figures import Measure
+from fleetwatch.store.database import Database
+
+_TOKENS = "input_tokens + output_tokens + coalesce(cache_read_tokens, 0) + coalesce(cache_write_tokens, 0)"
+_PRICE = Ratio(
+    "price",
+    "",
+    "",
+    of="cost_usd * 1e6",
+    per=_TOKENS,
+    among=f"ticket_status <> 'open' and cost_usd > 0 and {_TOKENS} > 0",
+)
+_KEYS = ("settled_cost_per_shipped_ticket", "ship_rate", "attempts_per_ticket", "cache_hit_rate", "unpriced_runs")
+
+
+class Driver(Struct):
+    name: str
+    title: str
+    unit: Unit
+    before: float
+    after: float
+    usd: float  # its part of the change
+
+
+class Change(Struct, kw_only=True):
+    """In the settled cost per shipped ticket, so that pending reviews play no part."""
+
+    before: Measure
+    after: Measure
+    usd: float | None = None
+    drivers: list[Driver] = []
+    cache_hit_rate: tuple[float | None, float | None]
+    unpriced_runs: int
+
+
+class _Factor(NamedTuple):
+    name: str
+    title: str
+    unit: Unit
+    value: float
+    power: int = 1
+
+
+def change(db: Database, before: Selection, after: Selection) -> Change:
+    """The cost is a product of factors, so the logarithmic mean (Ang's LMDI) splits its change with nothing left."""
+    wanted = [*map(METRICS.__getitem__, _KEYS), _PRICE]
+    old, new = (measure(db, selection, wanted, {})[0].measures for selection in (before, after))
+    found = Change(
+        before=old[_KEYS[0]],
+        after=new[_KEYS[0]],
+        cache_hit_rate=(old["cache_hit_rate"].value, new["cache_hit_rate"].value),
+        unpriced_runs=int(sum(side["unpriced_runs"].value or 0 for side in (old, new))),
+    )
+    if (was := found.before.value) and (now := found.after.value):
+        found.usd = now - was
+        mean = was if isclose(was, now) else (now - was) / log(now / was)
+        tokens = bool(old["price"].value and new["price"].value)
+        for a, b in zip(_factors(old, tokens=tokens), _factors(new, tokens=tokens), strict=True):
+            found.drivers.append(Driver(*a[:3], a.value, b.value, mean * a.power * log(b.value / a.value)))
+    return found
+
+
+def _factors(side: dict[str, Measure], *, tokens: bool) -> list[_Factor]:
+    cost, ships, attempts, price = (side[key].value or 0 for key in (*_KEYS[:3], "price"))
+    per_attempt = cost * ships / attempts
+    factors = [
+        _Factor("ship_rate", "Ship rate", "share", ships, -1),
+        _Factor("attempts", "Attempts per ticket", "number", attempts),
+    ]
+    if not tokens:
+        return [*factors, _Factor("attempt_cost", "Cost per attempt (tokens are unknown)", "usd", per_attempt)]
+    # A run with a cost and no token counts is taken to have paid the others' price.
+    return [
+        *factors,
+        _Factor("tokens", "Tokens per attempt", "count", per_attempt / price * 1e6),
+        _Factor("price", "Price of a million tokens, with caching", "usd", price),
+    ]

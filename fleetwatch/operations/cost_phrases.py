@@ -1,0 +1,70 @@
+"""Sentences on costs that the page, the command and the monthly statement share."""
+
+from fleetwatch import display
+from fleetwatch.metrics.bills import Bill
+from fleetwatch.metrics.drivers import Change
+from fleetwatch.metrics.worth import Worth
+from fleetwatch.model.figures import Figures
+from fleetwatch.operations.accounting import SPLIT
+
+
+def split(figures: Figures) -> list[tuple[str, str, float | None, float | None]]:
+    """Each part of the spend: its metric, name, dollars and share."""
+    total = figures.measures["cost_usd"].value
+    parts = ((key, title, figures.measures[key].value) for key, title in SPLIT.items())
+    return [(key, title, usd, usd / total if total and usd is not None else None) for key, title, usd in parts]
+
+
+def too_low(unpriced_runs: float | None) -> str:
+    runs = display.counted(int(unpriced_runs or 0), "run")
+    return f"Spend is too low: the cost of {runs} is not fully known." if unpriced_runs else ""
+
+
+def with_reviews(whole: Worth, usd_per_hour: float | None) -> str:
+    if usd_per_hour is None:
+        return "Set `review_usd_per_hour` to add reviewers' time to the cost of an accepted change."
+    if whole.full_cost_per_shipped_ticket is None:
+        return "The full cost of an accepted change needs a shipped ticket, and `review_minutes` in outcomes."
+    lacking = f" {whole.unreviewed:,} of them state no review minutes, so this is too low." if whole.unreviewed else ""
+    return (
+        f"With reviews, an accepted change costs {display.money(whole.full_cost_per_shipped_ticket)}: "
+        f"{display.money(whole.spend_usd)} of spend on all but open tickets and {display.money(whole.review_usd)} of "
+        f"review at {display.money(usd_per_hour)} an hour, "
+        f"over {display.counted(whole.shipped, 'shipped ticket')}.{lacking}"
+    )
+
+
+def moved(change: Change) -> str:
+    if change.usd is None:
+        return "The change cannot be told: each side needs a shipped ticket with a known cost."
+    sides = (
+        f"{display.money(side.value)} (n={side.n:,}"
+        f"{'; ' * bool(side.low)}{display.interval(side.low, side.high, 'usd')})"
+        for side in (change.before, change.after)
+    )
+    caching = " to ".join(map(display.share, change.cache_hit_rate))
+    return " ".join(
+        [
+            f"The settled cost per shipped ticket went from {' to '.join(sides)}: {display.money_change(change.usd)}.",
+            "" if None in change.cache_hit_rate else f"The cache hit rate went from {caching}.",
+            too_low(change.unpriced_runs),
+        ]
+    ).strip()
+
+
+def explained(bill: Bill) -> str:
+    period = f"{bill.since:%Y-%m-%d} to {bill.until:%Y-%m-%d}"
+    gap = (
+        f"no trace explains {display.money(bill.unexplained_usd)}"
+        if bill.unexplained_usd >= 0
+        else f"traces show {display.money(-bill.unexplained_usd)} more than was billed"
+    )
+    others = (
+        f" Other providers' models cost {display.money(bill.other_providers_usd)} more."
+        if bill.other_providers_usd
+        else ""
+    )
+    return (
+        f"{', '.join(bill.providers) or 'The provider'} billed {display.money(bill.billed_usd)} for {period}, and the "
+        f"whole fleet's traces show {display.money(bill.traced_usd)}: {gap}.{others}"
+    )

@@ -1,0 +1,98 @@
+"""A month's figures for finance, which can be given again later."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.as_of import as_it_stood
+from fleetwatch.metrics.bills import Bill, bills
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.selection import select
+from fleetwatch.metrics.worth import Worth, worth
+from fleetwatch.model import times
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations.accounting import KEYS, price_table
+from fleetwatch.operations.service import Service, operation
+
+
+class StatementRequest(Struct, frozen=True):
+    month: str
+    as_of: str | None = None  # now, by default
+    filters: Filters = Filters()
+    restate: bool = False  # work it out from what is stored today, whatever was given before
+
+
+class Statement(Struct, kw_only=True):
+    month: str
+    as_of: datetime
+    filters: Filters
+    complete: bool  # the month had ended
+    figures: Figures
+    agents: list[Figures]
+    worth: Worth
+    review_usd_per_hour: float | None
+    bills: list[Bill]
+    prices: str
+
+
+class Stated(Struct):
+    statement: Statement
+    restated: Statement | None = None  # what today's records give for that time, where it differs
+
+
+@operation
+def statement(service: Service, request: StatementRequest) -> Stated:
+    """Keeps the first answer for each month, time and filter: a record that comes late would change the next."""
+    found = _worked_out(service, request)
+    if request.restate or not found.figures.measures["runs"].value:
+        return Stated(found)
+    key = msgspec.json.encode((found.month, found.as_of, found.filters), order="sorted").decode()
+    first = msgspec.json.decode(
+        service.store.statements.first(key, msgspec.json.encode(found).decode()), type=Statement
+    )
+    return Stated(first, None if _amounts(first) == _amounts(found) else found)
+
+
+def _amounts(found: Statement) -> list[float]:
+    measures = found.figures.measures
+    amounts = [measures[key].value for key in ("cost_usd", "shipped_tickets", "pending_cost_usd")]
+    return [
+        round(amount or 0, 6) for amount in (*amounts, found.worth.review_usd, *(b.billed_usd for b in found.bills))
+    ]
+
+
+def _worked_out(service: Service, request: StatementRequest) -> Statement:
+    store, now = service.store, service.clock()
+    try:
+        since, until = times.month(request.month)
+        as_of = times.moment(request.as_of, now) if request.as_of else now.replace(microsecond=0)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if request.filters.since or request.filters.until or request.filters.alert:
+        raise UsageError("a month is its own window: leave out `since`, `until` and `alert`")
+    if as_of > now:
+        raise UsageError("`as_of` is in the future, so the figures could still change: leave it out for now")
+    if as_of < since:
+        raise UsageError(f"{since:%Y-%m} had not begun by then")
+    selection = select(
+        store, service.settings, as_of, replace(request.filters, since=since.isoformat(), until=until.isoformat())
+    )
+    wanted = [METRICS[key] for key in KEYS]
+    with store.db.transaction(), as_it_stood(store, selection):
+        return Statement(
+            month=f"{since:%Y-%m}",
+            as_of=as_of,
+            filters=request.filters,
+            complete=as_of >= until,
+            figures=measure(store.db, selection, wanted, {})[0],
+            agents=measure(store.db, selection, wanted, {"agent": "agent"}),
+            worth=worth(store.db, selection, service.settings, {})[0],
+            review_usd_per_hour=service.settings.review_usd_per_hour,
+            bills=[bill for bill in bills(store, as_of) if since <= bill.since and bill.until <= until],
+            prices=price_table(),
+        )

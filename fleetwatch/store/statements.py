@@ -1,0 +1,18 @@
+"""Monthly statements as they were first given."""
+
+import threading
+
+from fleetwatch.store.database import Database
+
+
+class Statements:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._keeping = threading.Lock()
+
+    def first(self, key: str, statement: str) -> str:
+        """Keeps this one, unless the key has one already. Returns the one that is kept."""
+        row = {"key": key, "statement": statement}
+        with self._keeping:
+            self._db.execute("insert or ignore into statements values ($key, $statement)", row)
+        return str(self._db.value("select statement from statements where key = $key", row))

@@ -1,0 +1,147 @@
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+from metrics import fleets
+
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import accounting, statements
+from harness import Fleet
+
+
+def run(name, ticket, day, cost, **more):
+    times = {"started_at": f"2026-{day}T09:00Z", "ended_at": f"2026-{day}T09:05Z", "stop_reason": "completed"}
+    tokens = {"input_tokens": 900_000, "output_tokens": 100_000}
+    return {"run_id": name, "ticket_id": ticket, "agent": "coder", "cost_usd": cost, **times, **tokens} | more
+
+
+def outcome(ticket, status, day, **more):
+    return {"type": "outcome", "ticket_id": ticket, "status": status, "at": f"2026-{day}T12:00Z"} | more
+
+
+def costs(fleet, **request):
+    return accounting.costs(fleet.service, accounting.CostsRequest(**request))
+
+
+def statement(fleet, as_of, **more):
+    return statements.statement(fleet.service, statements.StatementRequest("2026-11", as_of, **more))
+
+
+def test_the_parts_sum_to_the_whole():
+    with closing(Fleet(prices=fleets.PRICES)) as fleet:
+        fleet.load(fleets.generate(3, 300))
+        found = costs(fleet, before="v1", after="v2")
+        for figures in (found.figures, *(period.figures for period in found.periods)):
+            parts = [figures.measures[key].value or 0 for key in accounting.SPLIT]
+            assert sum(parts) == pytest.approx(figures.measures["cost_usd"].value)
+        assert all(found.figures.measures[key].value for key in accounting.SPLIT)
+        before, after = (fleet.metrics(deploy=name)["settled_cost_per_shipped_ticket"] for name in ("v1", "v2"))
+        assert [driver.name for driver in found.change.drivers] == ["ship_rate", "attempts", "tokens", "price"]
+        assert sum(driver.usd for driver in found.change.drivers) == pytest.approx(after - before)
+        assert found.change.usd == pytest.approx(after - before)
+        assert (found.periods[0].immature, found.periods[-1].immature) == (False, True)
+
+
+def test_a_change_goes_to_its_one_cause(fleet):
+    def deploy(name, *, shipped=4, attempts=1, cost=1, **more):
+        tickets = [f"{name}{n}" for n in range(4)]
+        yield from (run(f"{t}-{a}", t, "11-02", cost, deploy=name, **more) for t in tickets for a in range(attempts))
+        yield from (outcome(t, "shipped" if n < shipped else "rejected", "11-03") for n, t in enumerate(tickets))
+        yield run(f"{name}-open", f"{name}-open", "12-31", 50, deploy=name)
+
+    causes = {
+        "ship_rate": {"shipped": 2},
+        "attempts": {"attempts": 2},
+        "tokens": {"cost": 2, "input_tokens": 1_900_000},
+        "price": {"cost": 2},
+        "attempt_cost": {"cost": 2, "input_tokens": None, "output_tokens": None},
+    }
+    fleet.load(
+        [*deploy("base"), *deploy("none", shipped=0), *(r for k, how in causes.items() for r in deploy(k, **how))]
+    )
+    for cause in causes:
+        drivers = costs(fleet, before="base", after=cause).change.drivers
+        assert {d.name: d.usd for d in drivers if abs(d.usd) > 1e-9} == {cause: pytest.approx(1)}
+    assert costs(fleet, before="base", after="none").change.usd is None
+    assert costs(fleet, before="2026-11", after="2026-11-01..2026-11-05").change.usd == 0
+    with pytest.raises(NotFound, match="did you mean `base`"):
+        costs(fleet, before="bass", after="none")
+
+
+def test_reviews_and_value(fleet):
+    fleet.load(
+        [
+            run("a1", "A", "11-02", 1, repo="api"),
+            run("a2", "A", "11-03", 2, repo="api", ticket_value_usd=100),
+            run("b", "B", "11-03", 3, repo="web"),
+            run("c", "C", "11-03", 40, repo="web"),
+            run("d", "D", "12-31", 7, repo="web"),
+            outcome("A", "shipped", "11-04", review_minutes=6, url="a"),
+            outcome("A", "shipped", "11-05", review_minutes=6, url="a"),
+            outcome("B", "shipped", "11-04"),
+            outcome("C", "rejected", "11-04", review_minutes=3),
+        ]
+    )
+    bare = costs(fleet, by="repo")
+    assert (bare.whole.full_cost_per_shipped_ticket, [group.net_usd for group in bare.groups]) == (None, [None, 97])
+    fleet.configure(review_usd_per_hour=120, ticket_value_usd=20)
+    found = costs(fleet, by="repo")
+    assert (found.whole.full_cost_per_shipped_ticket, found.whole.unreviewed) == ((46 + 18) / 2, 1)
+    assert {group.group["repo"]: group.net_usd for group in found.groups} == {"api": 100 - 3 - 12, "web": 20 - 43 - 6}
+    assert [ticket.ticket_id for ticket in found.dearest] == ["C", "D", "A", "B"]
+
+
+def test_a_statement_can_be_given_again(fleet):
+    fleet.load(
+        [
+            *(run(name, name.upper(), "11-28", cost) for name, cost in (("a", 1), ("b", 2), ("c", 4))),
+            run("december", "B", "12-10", 8),
+            outcome("A", "shipped", "11-29"),
+            outcome("A", "reverted", "12-20"),
+            outcome("B", "shipped", "12-11"),
+            outcome("C", "shipped", "12-01"),
+        ]
+    )
+
+    def amounts(stated):
+        keys = ("cost_usd", "shipped_tickets", "pending_cost_usd", "reverted_cost_usd")
+        return tuple(stated.figures.measures[key].value for key in keys)
+
+    first = statement(fleet, "2026-12-03")
+    assert (amounts(first.statement), first.restated) == ((7, 2, 2, 0), None)
+    today = statement(fleet, None).statement
+    assert amounts(today) == (7, 1, 0, 1)
+    assert today.figures.measures["cost_per_shipped_ticket"].value == 7
+
+    fleet.now = datetime(2027, 6, 1, tzinfo=UTC)
+    fleet.load([run("late", "L", "11-30", 16)])
+    fleet.rebuild()
+    again = statement(fleet, "2026-12-03T00:00:00Z")
+    assert again.statement == first.statement
+    assert amounts(again.restated) == amounts(statement(fleet, "2026-12-03", restate=True).statement) == (23, 2, 18, 0)
+    for as_of, cause in (("2028-01-01", "future"), ("2026-10-01", "had not begun"), ("soon", "neither")):
+        with pytest.raises(UsageError, match=cause):
+            statement(fleet, as_of)
+    assert amounts(statement(fleet, None, filters=Filters(agent="nobody")).statement) == (0, 0, 0, 0)
+
+
+def test_a_bill_shows_the_spend_that_no_trace_explains(fleet):
+    bill = {"type": "bill", "month": "2026-11", "provider": "Anthropic"}
+    runs = [run("a", "A", "11-02", 10, model="claude-sonnet-4-5"), run("b", "B", "11-02", 5, model="gpt-5")]
+    report = fleet.load(
+        [
+            *runs,
+            run("c", "C", "12-01", 3),
+            bill | {"cost_usd": 99, "at": "2026-12-02"},
+            bill | {"month": "11", "cost_usd": 1},
+            bill,
+        ],
+        b"type,month,provider,total_usd,at\nbill,2026-11,anthropic,12.5,2026-12-09\n",
+    )
+    assert report.rejected == 2
+    [early], [late] = (statement(fleet, as_of).statement.bills for as_of in ("2026-12-03", None))
+    assert (early.unexplained_usd, late.unexplained_usd, late.other_providers_usd) == (89, 2.5, 5)
+    fleet.load([{"type": "bill", "since": "2026-11-01", "until": "2026-12-01", "cost_usd": 1}])
+    [both] = costs(fleet).bills
+    assert (both.billed_usd, both.traced_usd, both.unexplained_usd, len(fleet.runs())) == (13.5, 15, -1.5, 3)
