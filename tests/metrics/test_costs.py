@@ -40,7 +40,6 @@ def test_the_parts_sum_to_the_whole():
         assert [driver.name for driver in found.change.drivers] == ["ship_rate", "attempts", "tokens", "price"]
         assert sum(driver.usd for driver in found.change.drivers) == pytest.approx(after - before)
         assert found.change.usd == pytest.approx(after - before)
-        assert (found.periods[0].immature, found.periods[-1].immature) == (False, True)
 
 
 def test_a_change_goes_to_its_one_cause(fleet):
@@ -63,6 +62,7 @@ def test_a_change_goes_to_its_one_cause(fleet):
     for cause in causes:
         drivers = costs(fleet, before="base", after=cause).change.drivers
         assert {d.name: d.usd for d in drivers if abs(d.usd) > 1e-9} == {cause: pytest.approx(1)}
+    assert [period.immature for period in costs(fleet).periods] == [False, True]
     assert costs(fleet, before="base", after="none").change.usd is None
     assert costs(fleet, before="2026-11", after="2026-11-01..2026-11-05").change.usd == 0
     with pytest.raises(NotFound, match="did you mean `base`"):
