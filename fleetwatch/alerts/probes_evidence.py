@@ -9,7 +9,7 @@ from fleetwatch import display
 from fleetwatch.alerts.probes import progress
 from fleetwatch.config import Settings
 from fleetwatch.ingest.fingerprints import is_provider_error
-from fleetwatch.metrics import METRICS, intake
+from fleetwatch.metrics import find_metric, intake
 from fleetwatch.metrics.intake import Trial
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Percentile, Ratio, Share
@@ -104,7 +104,7 @@ def _faults(store: Store, selection: Selection, runs: list[Trial], holds: Sequen
     alerts = [alert for hold in holds if hold.alert_id and (alert := store.alerts.named(hold.alert_id))]
     selection.where(f"list_contains({selection.bind(list(faults))}::varchar[], run_id)")
     for alert in alerts if runs else ():
-        metric = METRICS.get(alert.metric)
+        metric = find_metric(alert.metric)
         if not (isinstance(metric, Share | Ratio | Percentile) and metric.rows == "runs" and metric.worse):
             continue  # one run has no such figure
         limit = 0.5 if isinstance(metric, Share) else alert.threshold

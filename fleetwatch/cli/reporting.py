@@ -5,22 +5,55 @@ import sys
 from fleetwatch.cli.options import EVERYTHING, HERE, POSTMORTEM, Json, Where, Which, app
 from fleetwatch.cli.output import print_json
 from fleetwatch.cli.status_screen import server_of
-from fleetwatch.operations import reporting
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import report_month, reporting, statements
+from fleetwatch.operations.statements import Statement
 
 
 @app.command(group=POSTMORTEM)
-def report(id: str | None = None, /, *, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
-    """Write a postmortem in Markdown: of a session, of an alert (--alert), or of a window (--since, --until).
+def report(
+    id: str | None = None,
+    /,
+    *,
+    month: str | None = None,
+    as_of: str | None = None,
+    restate: bool = False,
+    json: Json = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """Write Markdown: the postmortem of a session, an alert (--alert) or a window (--since), or a month's cost.
 
     Parameters
     ----------
     id
         A session, a run, a ticket or a pull request, as `show` takes it.
+    month
+        Give finance this month's figures, such as 2026-11.
+    as_of
+        With --month: tickets as they stood at this time. The same time always gives the same figures.
+    restate
+        With --month: work them out again from what is stored today.
     """
-    with where.opened() as access:
-        request = reporting.ReportRequest(id=id, filters=which.filters, server=server_of(access))
-        written = access.call(reporting.report, request)
-    if json:
-        print_json(written)
+    if month is None and (as_of or restate):
+        raise UsageError("--as-of and --restate go with --month")
+    if month is not None and id is not None:
+        raise UsageError("give a session's id or --month, not both")
+    if month is not None:
+        stated = where.call(statements.statement, statements.StatementRequest(month, as_of, which.filters, restate))
+        markdown = report_month.written(stated)
+        data: object = _flat(stated.statement) | {"restated": stated.restated and _flat(stated.restated)}
     else:
-        sys.stdout.buffer.write(written.markdown.encode())  # UTF-8 in any locale, since it is bound for a file
+        with where.opened() as access:
+            request = reporting.ReportRequest(id=id, filters=which.filters, server=server_of(access))
+            data = written = access.call(reporting.report, request)
+        markdown = written.markdown
+    if json:
+        print_json(data)
+    else:
+        sys.stdout.buffer.write(markdown.encode())  # UTF-8 in any locale, since it is bound for a file
+
+
+def _flat(found: Statement) -> dict[str, object]:
+    rest = {key: getattr(found, key) for key in found.__struct_fields__ if key != "figures"}
+    return rest | found.figures.measured() | {"agents": [figures.measured() for figures in found.agents]}

@@ -55,7 +55,7 @@ def _blocks(found: Status) -> Iterator[_Block]:
     stale = found.outcomes.warning  # said beside the figure that it spoils
     notes = [warning for warning in found.warnings if warning != stale]
     most = _LISTED - bool(shown)
-    for kind, lines in (("Hold", holds), ("Alert", alerts), ("Note", notes)):
+    for kind, lines in (("Hold", holds), ("Gate", found.intake), ("Alert", alerts), ("Note", notes)):
         some = lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
         yield _LISTING, [f"{kind}: {_abridged(one_line(line, len(line)))}" for line in some]
     if not found.metrics.stop_reasons:

@@ -94,7 +94,9 @@ def _convert(written: Any, kind: type[S], place: str = "") -> S:
         cause, _, path = str(error).partition(" - at `$.")
         cause = _in_plain_words(cause, kind, place, path)
         if key := re.match(r"\w+", path):
-            cause = f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] != "notifiers" else f"`notifiers`: {cause}"
+            cause = (
+                f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] not in _SECRET_KEYS else f"`{key[0]}`: {cause}"
+            )
         raise ValueError(f"{place}: {cause}" if place else cause) from None
 
 

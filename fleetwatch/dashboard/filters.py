@@ -9,7 +9,7 @@ from fleetwatch.dashboard.address import Address
 from fleetwatch.dashboard.markup import Html, link, show, tag
 from fleetwatch.dashboard.parts import words
 from fleetwatch.dashboard.theme import STOPS
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import find_metric
 from fleetwatch.operations.failures import class_names
 
 _WINDOWS = {"1h": "Last hour", "6h": "Last 6 hours", "24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days"}
@@ -102,7 +102,7 @@ def _write(at: Address) -> None:
 
 
 def _chip(at: Address, path: str, key: str, value: str) -> Html:
-    title = METRICS[value].title if value in METRICS else words(value)
+    title = metric.title if (metric := find_metric(value)) else words(value)
     low, _, high = value.partition("..")
     named = {
         "behind": f"Behind: {title}",

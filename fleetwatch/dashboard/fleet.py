@@ -9,7 +9,7 @@ from fleetwatch.dashboard import charts, gaps
 from fleetwatch.dashboard.address import DATA, FLEET, NOWHERE, RUNS, Address
 from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
 from fleetwatch.dashboard.parts import BREACHES, bounds, certainty, defined, figure, heading, notice, stop_counts, tile
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import HEADLINE, METRICS
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations import pages
@@ -137,7 +137,7 @@ def _every_figure(figures: Figures, at: Address) -> Html:
     head = (tag("th", "Figure"), tag("th.number", "Value"), tag("th.number", "n"), tag("th", "Interval"))
     lines = [
         (metric.title, figure(figures, key, at), figures.measures[key], metric.unit, metric.meaning)
-        for key, metric in METRICS.items()
+        for key, metric in HEADLINE.items()
     ]
     lines += [
         (f"Cache “{name}”", joined(display.share(measure.value)), measure, "share", "Hits over look-ups.")

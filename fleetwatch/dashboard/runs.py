@@ -3,9 +3,9 @@
 from fleetwatch.dashboard.address import FAILURES, RUNS, Address
 from fleetwatch.dashboard.markup import joined, link, show, tag
 from fleetwatch.dashboard.parts import heading, notice, one_of, pager, runs_table, switch
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.listings import Order
-from fleetwatch.operations import failures
+from fleetwatch.operations import pages
 from fleetwatch.operations.service import Service
 
 _ORDERS: dict[Order, str] = {"newest": "Newest", "oldest": "Oldest", "dearest": "Dearest", "longest": "Most turns"}
@@ -13,7 +13,7 @@ _ORDERS: dict[Order, str] = {"newest": "Newest", "oldest": "Oldest", "dearest": 
 
 def render(service: Service, at: Address) -> None:
     view, order = at.view(), one_of(at, "order", _ORDERS, "newest")
-    runs, page = failures.runs(service, view, order, at.number("page") or 1)
+    runs, page = pages.runs(service, view, order, at.number("page") or 1)
     if not runs:
         return show(notice("No run matches these filters. ", link(RUNS, "Show all runs")))
     orders = switch(*((at.to(RUNS, order=key, page=None), name, key == order) for key, name in _ORDERS.items()))
@@ -24,7 +24,7 @@ def render(service: Service, at: Address) -> None:
     )
     return show(
         heading("Runs", pages, joined("Order: ", orders), *onward),
-        (tag("p.dim", tag("b", METRICS[key].title, ": "), METRICS[key].meaning) for key in view.behind),
+        (tag("p.dim", tag("b", metric_named(key).title, ": "), metric_named(key).meaning) for key in view.behind),
         runs_table(runs, at.scope()),
         tag("p", pages) if page.next or page.previous else None,
     )

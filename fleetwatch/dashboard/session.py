@@ -4,11 +4,11 @@ import streamlit as st
 
 from fleetwatch import display
 from fleetwatch.dashboard import filters, postmortem, steps, turn_charts
-from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address
+from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address, server_url
 from fleetwatch.dashboard.markup import Content, Html, joined, link, show, tag
 from fleetwatch.dashboard.parts import breached, heading, notice, pager, runs_table, stop, words
 from fleetwatch.model.runs import Run
-from fleetwatch.operations import session_page, showing
+from fleetwatch.operations import reporting, session_page, showing
 from fleetwatch.operations.naming import Ambiguous
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.session_page import Session
@@ -43,7 +43,16 @@ def render(service: Service, at: Address) -> None:
     if at.get("page") and found.steps:  # a reader who turns the pages wants the steps, without scrolling to them
         back = link(here.to(SESSION), "← Back to the run")
         return show(heading(f"Run {found.run.run_id}", back), steps.timeline(found, here))
-    return _overview(found, named, here)
+    _overview(found, named, here)
+    request = reporting.ReportRequest(id=found.run.run_id, server=server_url())
+    st.download_button(
+        "Download the postmortem",
+        lambda: reporting.report(service, request).markdown,
+        file_name=reporting.file_name(found.run.run_id),
+        mime="text/markdown",
+        on_click="ignore",
+    )
+    return None
 
 
 def _overview(found: Session, named: Address, here: Address) -> None:

@@ -11,8 +11,9 @@ from fleetwatch.ingest.changes import matching
 from fleetwatch.ingest.changes.sightings import holds_changes, sightings
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, key
 from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.restoring import fold_with_exports
 from fleetwatch.ingest.fold.tickets import standings
-from fleetwatch.ingest.fold.unit import Folded, deploys, fold
+from fleetwatch.ingest.fold.unit import Folded, deploys
 from fleetwatch.ingest.parsing import parse_again
 from fleetwatch.model.changes import Sighting
 from fleetwatch.model.events import Context
@@ -125,7 +126,7 @@ class Deriver:
             folded = Folded([], [], [], {}, [], [])
             for unit in (unit for unit in chunk if not unit <= changes):
                 try:
-                    part = fold({scope: events.pop(scope, []) for scope in unit}, basis)
+                    part = fold_with_exports({scope: events.pop(scope, []) for scope in unit}, basis)
                 except Exception as error:  # one unit must not stop the figures, and the rules, for all others
                     self._fault(error)
                     wanted -= unit

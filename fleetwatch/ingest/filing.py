@@ -126,6 +126,9 @@ def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:
         yield scope, key("run", reading.run)
         if context.trace:
             yield key("trace", context.trace), key("run", reading.run)
+    if reading.exported and (home := reading.exported.get("scope")):  # where its source is, if it is stored here
+        yield scope, home
+        yield home, home
     if reading.product is None:  # step ids in our own records are local to their run
         return
     for fact in reading.facts:

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Self
 
 from fleetwatch.config import Settings, suggestion
+from fleetwatch.ingest.detectors import DETECTORS
 from fleetwatch.metrics import metric_named
 from fleetwatch.model.control import Resume, Scope
 from fleetwatch.model.errors import NotFound, UsageError
@@ -100,6 +101,13 @@ def label_name(key: str) -> str:
     return key.removeprefix("label.").removeprefix("labels.")
 
 
+def _check_class(store: Store, name: str) -> None:
+    stated = "select true from run_rows where list_contains(findings, $name) limit 1"  # a harness may have its own
+    if name not in DETECTORS and not store.db.value(stated, {"name": name}):
+        hint = suggestion(name, list(DETECTORS)) or f"; the classes are {', '.join(DETECTORS)}"
+        raise UsageError(f"unknown failure class `{name}`{hint}")
+
+
 def select(store: Store, settings: Settings, now: datetime, filters: Filters) -> Selection:
     selection = Selection(settings, now)
     for flag, text, sign in (("since", filters.since, ">="), ("until", filters.until, "<")):
@@ -116,7 +124,10 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
     scope: Scope = {key: value for key in keys if (value := getattr(filters, key)) is not None}
     selection.where(selection.matching(scope | {f"label.{key}": value for key, value in filters.labels.items()}))
     if filters.finding:
+        _check_class(store, filters.finding)
         selection.where(f"list_contains(findings, {selection.bind(filters.finding)})")
+    elif filters.finding == "":
+        selection.where("len(findings) = 0")
     if filters.behind:
         selection.where(metric_named(filters.behind).behind)
     if filters.alert:

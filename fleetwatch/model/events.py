@@ -5,7 +5,7 @@ renaming or removing a field or a class needs a migration. Facts hold no prompts
 """
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -298,6 +298,7 @@ class Reading(Stored, frozen=True, kw_only=True):
     product: str | None = None  # names the agent where nothing else does
     version: str | None = None  # names the deploy where nothing else does
     origin: str | None = None  # the same for every version of one log, as it grows or is written again
+    exported: dict[str, Any] | None = None  # the fields of the row that `export` wrote this record from
 
 
 class Trail(Stored, frozen=True, kw_only=True):

@@ -4,25 +4,19 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from fleetwatch import display
-from fleetwatch.config import suggestion
 from fleetwatch.ingest.detectors import DETECTORS, switched_on
 from fleetwatch.metrics import failures as failing
-from fleetwatch.metrics import listings
 from fleetwatch.metrics import requeue as requeueing
 from fleetwatch.metrics import running as unfinished
-from fleetwatch.metrics.failures import FAILED, SETS, FailureGroup, Totals
+from fleetwatch.metrics.failures import FAILED, FailureGroup, Totals
 from fleetwatch.metrics.requeue import Fate, HitTicket
 from fleetwatch.metrics.running import Burn, RunningRun
-from fleetwatch.metrics.selection import Selection
-from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.model.runs import Run
 from fleetwatch.operations import pages, showing
 from fleetwatch.operations.csv_text import csv_text
-from fleetwatch.operations.pages import RUNS_A_PAGE, Page, View
+from fleetwatch.operations.pages import Page, View, select
 from fleetwatch.operations.service import Service, operation
 
 TICKET_COLUMNS = HitTicket.__struct_fields__
@@ -36,7 +30,7 @@ class Listing(Struct, frozen=True, kw_only=True):
     page: int = 1
 
     def part(self, total: int) -> Page:
-        return pages._page(self.page, total, self.limit or max(total, 1))
+        return pages.page_of(self.page, total, self.limit or max(total, 1))
 
 
 class RequeueRequest(Listing, frozen=True, kw_only=True):
@@ -76,31 +70,6 @@ def at_least(usd: float | None, unpriced: int) -> str:
 
 def class_names() -> list[str]:
     return list(DETECTORS)
-
-
-def select(service: Service, view: View) -> Selection:
-    """A view's runs, where `lacks` may also name a class, and `gap` a set that the Failures page counts."""
-    finding = view.filters.finding
-    # A harness may state classes of its own.
-    is_unknown = finding and finding not in DETECTORS
-    if finding and is_unknown and not failing.first_start(service.store.db, service.select(Filters(finding=finding))):
-        hint = suggestion(finding, class_names()) or f"; the classes are {', '.join(DETECTORS)}"
-        raise UsageError(f"unknown failure class `{finding}`{hint}")
-    lacks, gaps = (tuple(key for key in view.lacks if key not in DETECTORS), tuple(set(view.gaps) - set(SETS)))
-    selection = pages._select(service, replace(view, lacks=lacks, gaps=gaps))
-    for name in set(view.lacks) & set(DETECTORS):
-        selection.where(f"list_contains(cannot_tell, {selection.bind(name)})")
-    for name in set(view.gaps) & set(SETS):
-        selection.where(SETS[name])
-    return selection.where("len(findings) = 0") if finding == "" else selection
-
-
-def runs(service: Service, view: View, order: listings.Order, number: int) -> tuple[list[Run], Page]:
-    db, selection = service.store.db, select(service, view)
-    with db.transaction():
-        total = db.value(f"select count(*) from {selection.sql}", selection.params)
-        page = Listing(limit=RUNS_A_PAGE, page=number).part(total)
-        return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page
 
 
 @operation

@@ -7,8 +7,10 @@ from math import ceil
 from msgspec import Struct
 
 from fleetwatch.alerts.rules import active_rules
-from fleetwatch.metrics import METRICS, charts, gaps, listings, metric_named, silences
+from fleetwatch.ingest.detectors import DETECTORS
+from fleetwatch.metrics import HEADLINE, charts, gaps, listings, metric_named, silences
 from fleetwatch.metrics.charts import Bin, Timeline
+from fleetwatch.metrics.failures import SETS
 from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
@@ -34,8 +36,8 @@ class View(Struct, frozen=True, kw_only=True):
 
     filters: Filters = Filters()
     behind: tuple[str, ...] = ()  # metrics that all count the run
-    lacks: tuple[str, ...] = ()  # metrics that leave it out, since its source cannot tell
-    gaps: tuple[str, ...] = ()  # sets of runs that the Data page counts
+    lacks: tuple[str, ...] = ()  # metrics or failure classes that its source cannot tell
+    gaps: tuple[str, ...] = ()  # sets of runs that the Data and Failures pages count
     unpriced: str | None = None  # a model that the run used and that has no price
     turns: str | None = None  # LOW..HIGH, without HIGH itself; or LOW..
     cost: str | None = None
@@ -110,11 +112,11 @@ def choices(service: Service) -> dict[str, list[str]]:
 
 
 def overview(service: Service, view: View) -> Overview | None:
-    db, selection = service.store.db, _select(service, view)
+    db, selection = service.store.db, select(service, view)
     recent = bool(re.search(r"[smhdw]\s*$", view.filters.since or "", re.IGNORECASE)) and not view.filters.until
     if (timeline := charts.timeline(db, selection, through_now=recent)) is None:
         return None
-    [figures] = measure(db, selection, METRICS.values(), {}, breakdowns=True)
+    [figures] = measure(db, selection, HEADLINE.values(), {}, breakdowns=True)
     turns, costs = charts.histogram(db, selection, "turns"), charts.histogram(db, selection, "cost_usd")
     rejected = doctor.rejected_problem(count) if (count := service.store.events.rejected_count()) else None
     outcomes = silences.outcomes(db, service.select(Filters()))
@@ -123,20 +125,20 @@ def overview(service: Service, view: View) -> Overview | None:
 
 def data(service: Service, number: int) -> tuple[Diagnosis, Page]:
     """With a page of the rejected lines."""
-    page = _page(number, service.store.events.rejected_count(), REJECTED_A_PAGE)
+    page = page_of(number, service.store.events.rejected_count(), REJECTED_A_PAGE)
     return doctor.doctor(service, DoctorRequest(REJECTED_A_PAGE, page.first - 1)), page
 
 
 def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Page]:
     """The newest first, and the runs with no deploy last."""
-    db, selection = service.store.db, _select(service, view)
+    db, selection = service.store.db, select(service, view)
     sql = f"""select deploy, list_sort(list(distinct agent)), min(placed_at) from {selection.sql}
         group by deploy order by deploy is null, 3 desc, deploy"""
     found = db.rows(sql, selection.params)
-    page = _page(number, len(found), DEPLOYS_A_PAGE)
+    page = page_of(number, len(found), DEPLOYS_A_PAGE)
     names = selection.bind([name or "" for name, _, _ in found[page.part]])
     selection.where(f"list_contains({names}::varchar[], coalesce(deploy, ''))")
-    groups = measure(db, selection, METRICS.values(), {"deploy": "deploy"}, breakdowns=True)
+    groups = measure(db, selection, HEADLINE.values(), {"deploy": "deploy"}, breakdowns=True)
     figures = {group.group["deploy"]: group for group in groups}
     notes = {row.deploy: row.note for row in service.store.derived.deploys() if row.note}
     return [
@@ -147,18 +149,20 @@ def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Pa
 
 
 def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[Run], Page]:
-    db, selection = service.store.db, _select(service, view)
+    db, selection = service.store.db, select(service, view)
     with db.transaction():
-        page = _page(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
+        page = page_of(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
         return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page
 
 
-def _select(service: Service, view: View) -> Selection:
+def select(service: Service, view: View) -> Selection:
     selection = service.select(view.filters)
-    for condition in (*(metric_named(key).behind for key in view.behind), *map(gaps.lacking, view.lacks)):
-        selection.where(condition)
+    for key in view.behind:
+        selection.where(metric_named(key).behind)
+    for key in view.lacks:
+        selection.where(f"list_contains(cannot_tell, {selection.bind(key)})" if key in DETECTORS else gaps.lacking(key))
     for key in view.gaps:
-        selection.where(gaps.named(key))
+        selection.where(SETS.get(key) or gaps.named(key))
     if view.unpriced is not None:
         selection.where(f"list_contains(unpriced_models, {selection.bind(view.unpriced)})")
     for name, band in (("turns", view.turns), ("cost", view.cost)):
@@ -170,7 +174,7 @@ def _select(service: Service, view: View) -> Selection:
     return selection
 
 
-def _page(number: int, total: int, size: int) -> Page:
+def page_of(number: int, total: int, size: int) -> Page:
     """A page past the end is the last one, since a listing can shrink under a link."""
     pages = max(ceil(total / size), 1)
     number = min(max(number, 1), pages)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.metrics import METRICS, listings, metric_named, silences
+from fleetwatch.metrics import HEADLINE, METRICS, listings, metric_named, silences
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
@@ -18,6 +18,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run, Ticket
+from fleetwatch.operations import gating
 from fleetwatch.operations.explaining import Explanation, explained
 from fleetwatch.operations.service import Service, operation
 
@@ -43,6 +44,7 @@ class Status(Struct):
     warnings: list[str]
     outcomes: Outcomes  # of the whole fleet, whatever the filters
     explained: Explanation | None = None  # the most pressing of the alerts
+    intake: list[str] = []  # whether harnesses heed a person's hold; an alert's explanation says it of a rule's
 
 
 @operation
@@ -71,7 +73,7 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
 @operation
 def status(service: Service, request: Filters) -> Status:
     now = service.clock()
-    [figures] = metrics(service, MetricsRequest(request))
+    [figures] = metrics(service, MetricsRequest(request, keys=tuple(HEADLINE)))
     warnings = service.warnings()
     if unpriced := int(figures.measures["unpriced_runs"].value or 0):
         models = listings.unpriced_models(service.store.db, service.select(request))
@@ -83,7 +85,9 @@ def status(service: Service, request: Filters) -> Status:
     last = listings.last_event_at(service.store.db, now)
     alerts = service.store.alerts.firing()
     pressing = explained(service, _most_pressing(alerts, request)) if alerts else None
-    return Status(now, service.gate.ask({}), alerts, last, figures, warnings, outcomes, pressing)
+    gate = service.gate.ask({})
+    intake = gating.activity(service).lines if any(not hold.alert_id for hold in gate.holds) else []
+    return Status(now, gate, alerts, last, figures, warnings, outcomes, pressing, intake)
 
 
 def _most_pressing(alerts: list[Alert], filters: Filters) -> Alert:

@@ -11,7 +11,7 @@ from fleetwatch.model.errors import NotFound
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run, ShownStep
 from fleetwatch.operations import showing
-from fleetwatch.operations.pages import Page, _page
+from fleetwatch.operations.pages import Page, page_of
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.showing import Budget, SourceRecord, TicketOutcome
 
@@ -52,10 +52,10 @@ def session(
         runs = showing.with_attempts(service, named, [run])
         steps, found = listings.steps(db, [run.run_id]), findings.of_runs(db, [run.run_id])
     place = [other.run_id for other in runs].index(run.run_id)
-    runs_page = _page(runs_number or place // SIBLINGS_A_PAGE + 1, len(runs), SIBLINGS_A_PAGE)
+    runs_page = page_of(runs_number or place // SIBLINGS_A_PAGE + 1, len(runs), SIBLINGS_A_PAGE)
     timeline = marks.nested(steps)
     number = next((i // STEPS_A_PAGE + 1 for i, step in enumerate(timeline) if step.seq == seq), number)
-    page = _page(number, len(steps), STEPS_A_PAGE)
+    page = page_of(number, len(steps), STEPS_A_PAGE)
     split = cost_split(run, steps, Prices(service.settings.prices))
     dearest = {result.seq for result in split.dearest_results}
     showing.read_texts(service, timeline[page.part] + [step for step in steps if step.seq in dearest], _STEP_CHARS)
@@ -102,7 +102,7 @@ def records(service: Service, run_id: str, number: int) -> tuple[list[SourceReco
     units = service.store.events.units(db.column("select scope from run_rows where run_id = $id", {"id": run_id}))
     params = {"scopes": [scope for unit in units for scope in unit]}
     events = "from events where scope in (select unnest($scopes::bigint[])) and error is null"
-    page = _page(number, db.value(f"select count(*) {events}", params), RECORDS_A_PAGE)
+    page = page_of(number, db.value(f"select count(*) {events}", params), RECORDS_A_PAGE)
     part = f"order by batch, source, position limit {RECORDS_A_PAGE} offset {page.first - 1}"
     rows = db.rows(f"select source, position, format, body {events} {part}", params)
     return [SourceRecord(*row) for row in rows], page

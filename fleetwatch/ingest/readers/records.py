@@ -134,7 +134,7 @@ def read(record: Json) -> Reading:
     if KNOWN_FIELDS.isdisjoint(map(field_name, record)):
         raise ValueError("the record has none of the format's fields, such as `run_id`")
     fields = Fields(record)
-    if exported.row_of(record) is not None:
+    if (row := exported.row_of(record)) is not None:
         for key in (exported.KEY, "input", "output"):  # none is a label, or a marker's field
             fields.take(key, bool)
     reader = fields.take("type", _reader) or (_outcome if fields.has("status") else _run)
@@ -160,7 +160,7 @@ def read(record: Json) -> Reading:
             raise ValueError("a step needs `run_id`")
     other = {key: values.text(value)[:LABEL_CHARS] for key, value in fields.rest().items()}
     labels = Labels(agent=agent, deploy=deploy, tenant=tenant, ticket=ticket, other=other)
-    return Reading(facts=facts, run=run, session=session, labels=labels)
+    return Reading(facts=facts, run=run, session=session, labels=labels, exported=row)
 
 
 def _run(fields: Fields, run: str | None) -> Declared:

@@ -32,16 +32,7 @@ TYPICAL_COST = GeometricMean(
     worse="higher",
 )
 CACHE, TICKET_COST = "cache_hit_rate", "settled_cost_per_shipped_ticket"
-SHIP_RATE = Share(
-    "ship_rate",
-    "Ship rate",
-    "Tickets that shipped, of those that are no longer open.",
-    of="shipped",
-    among=METRICS[TICKET_COST].among,
-    rows="tickets",
-    worse="lower",
-    opens="ticket_status <> 'open'",
-)
+SHIP_RATE = METRICS["ship_rate"]
 # The stop reasons with no metric of their own.
 RARE_STOPS = {
     reason: Share(
