@@ -17,14 +17,14 @@ def render(service: Service, at: Address) -> None:
     if not runs:
         return show(notice("No run matches these filters. ", link(RUNS, "Show all runs")))
     orders = switch(*((at.to(RUNS, order=key, page=None), name, key == order) for key, name in _ORDERS.items()))
-    pages = pager(page, "run", at, RUNS)
+    turning = pager(page, "run", at, RUNS)
     onward = (
         link(at.filters().to(FAILURES), "Their failures"),
         link(at.filters().to(FAILURES, tab="requeue"), "Tickets to requeue"),
     )
     return show(
-        heading("Runs", pages, joined("Order: ", orders), *onward),
+        heading("Runs", turning, joined("Order: ", orders), *onward),
         (tag("p.dim", tag("b", metric_named(key).title, ": "), metric_named(key).meaning) for key in view.behind),
         runs_table(runs, at.scope()),
-        tag("p", pages) if page.next or page.previous else None,
+        tag("p", turning) if page.next or page.previous else None,
     )

@@ -12,8 +12,8 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.reviews import Mark, Remark
 from fleetwatch.model.runs import Run
-from fleetwatch.operations.failures import Listing, select
-from fleetwatch.operations.pages import Page
+from fleetwatch.operations.failures import Listing
+from fleetwatch.operations.pages import Page, select
 from fleetwatch.operations.service import Service, operation
 
 NOTE_CHARS = 4000
