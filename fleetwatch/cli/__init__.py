@@ -19,6 +19,7 @@ from fleetwatch.cli import (  # noqa: F401  (each adds its commands)
     loading,
     notifying,
     outcomes,
+    querying,
     reading,
     reporting,
     serving,

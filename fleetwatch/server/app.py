@@ -1,6 +1,5 @@
 """Joins the receiver, the API, the background work and the dashboard into one Streamlit app, and serves it."""
 
-import logging
 import os
 import socket
 import sys
@@ -24,7 +23,7 @@ from fleetwatch.operations.delivering import delivering
 from fleetwatch.operations.ownership import advertised, database_path, turn
 from fleetwatch.operations.receiving import Overloaded, Receiver
 from fleetwatch.operations.service import Service, checked_settings
-from fleetwatch.server import api, background, otlp_http
+from fleetwatch.server import api, background, logs, otlp_http, prometheus
 from fleetwatch.server.background import Job
 from fleetwatch.server.guard import SameSiteOnly, is_loopback
 from fleetwatch.server.responsiveness import short_pauses
@@ -73,14 +72,14 @@ class Server:
     def parts(self) -> dict[str, Any]:
         """The arguments of `st.App` that make a dashboard the whole product."""
         guard = Middleware(SameSiteOnly, lambda: self._host, lambda: self.service().settings.public_url)
-        routes = [*otlp_http.routes(self.receiver), *api.routes(self.service)]
+        routes = [*otlp_http.routes(self.receiver), *prometheus.routes(self.service), *api.routes(self.service)]
         return {"routes": routes, "lifespan": self._lifespan, "middleware": [guard]}
 
     def serve(
         self, host: str, port: int, advice: Callable[[str], str] = lambda url: "", grpc_port: int | None = None
     ) -> None:
         """`advice` gets the server's address, and returns lines to print under it."""
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logs.set_up()
         with ExitStack() as stack:
             listener = stack.enter_context(_listen(host, port))
             port = listener.getsockname()[1]
@@ -88,11 +87,13 @@ class Server:
             url = stack.enter_context(self._owning(host, port))
             if grpc_port is not None:
                 address = stack.enter_context(_grpc(self.receiver(), host, grpc_port))
-                print(f"fleetwatch takes OTLP/gRPC on {address}", file=sys.stderr)
-            print(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}", end="", file=sys.stderr)
+                logs.announce(f"fleetwatch takes OTLP/gRPC on {address}")
+            logs.announce(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}")
             self._stack = stack
             app = st.App(self.page, **self.parts())
-            config = uvicorn.Config(app, access_log=False, log_level="warning", timeout_graceful_shutdown=10)
+            config = uvicorn.Config(
+                app, access_log=False, log_config=None, log_level="warning", timeout_graceful_shutdown=10
+            )
             uvicorn.Server(config).run(sockets=[listener])
 
     @asynccontextmanager
@@ -100,6 +101,7 @@ class Server:
         # Closing happens here, since uvicorn ends the process with the signal that stopped it.
         with self._stack if self._service else ExitStack() as stack:
             if self._service is None:  # under `streamlit run`
+                logs.set_up()
                 for name, value in _OPTIONS.items():
                     st.config.set_option(name, value)
                 host, port = st.get_option("server.address") or "0.0.0.0", st.get_option("server.port")

@@ -1,0 +1,66 @@
+"""`sql`."""
+
+import shutil
+import sys
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
+
+from fleetwatch import display
+from fleetwatch.cli.options import EVERYTHING, HERE, LOOK, Csv, Json, Where, Which, app
+from fleetwatch.cli.output import note, one_line, print_table, printed_as_data, say
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import querying
+
+
+@app.command(group=LOOK)
+def sql(
+    query: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    timeout: float = querying.TIMEOUT_S,
+    max_rows: int = querying.ROWS,
+    json: Json = False,
+    csv: Csv = False,
+    which: Which = EVERYTHING,
+    where: Where = HERE,
+) -> None:
+    """Run a SELECT over runs, steps, tickets, findings, deploys and alerts.
+
+    Parameters
+    ----------
+    query
+        In DuckDB's SQL, or - to read it from stdin. `describe runs` lists a table's columns.
+    timeout
+        Fail after this many seconds; by default 30.
+    max_rows
+        Fail if the result has more rows; by default 100,000.
+    """
+    if query == "-":
+        try:
+            query = sys.stdin.buffer.read().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UsageError("the query on stdin is not UTF-8 text") from None
+    found = where.call(querying.sql, querying.SqlRequest(query, which.filters, timeout, max_rows))
+    if printed_as_data([dict(zip(found.columns, row, strict=True)) for row in found.rows], found.columns, json, csv):
+        return
+    if not found.rows:
+        return note("No rows.")
+    cells = [[_cell(value) for value in row] for row in found.rows]
+    widths = [max(map(len, column)) for column in zip(found.columns, *cells, strict=True)]
+    if len(widths) == 1 or sum(widths) + 2 * (len(widths) - 1) <= shutil.get_terminal_size().columns:
+        texts = {place for row in found.rows for place, value in enumerate(row) if isinstance(value, str | list | dict)}
+        return print_table(found.columns, cells, numbers_from=max(texts, default=-1) + 1)
+    names = [one_line(name, 40) for name in found.columns]
+    for number, row in enumerate(cells):  # too wide for a table, so a line for each value
+        lines = (f"{name:{max(map(len, names))}}  {cell}".rstrip() for name, cell in zip(names, row, strict=True))
+        say("\n" * bool(number) + "\n".join(lines))
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return display.UNKNOWN
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return one_line(value if isinstance(value, str) else msgspec.json.encode(value).decode())

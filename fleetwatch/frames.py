@@ -1,0 +1,120 @@
+"""The Python API: Polars frames for notebooks. docs/python.md describes it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TypedDict, TypeVar, Unpack
+
+import msgspec
+import polars as pl
+
+from fleetwatch.config import DEFAULT_DB, settings_file
+from fleetwatch.metrics import METRICS
+from fleetwatch.model.errors import Failure, NotFound, UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import querying, reading
+from fleetwatch.operations.access import Remote, local_or_served
+from fleetwatch.operations.ownership import database_path
+from fleetwatch.operations.service import Service, checked_settings
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+
+Error = Failure
+
+
+class Which(TypedDict, total=False):
+    """The filters of the commands."""
+
+    since: str | datetime | None
+    until: str | datetime | None
+    agent: str | None
+    deploy: str | None
+    tenant: str | None
+    model: str | None
+    ticket: str | None
+    labels: Mapping[str, str]
+    alert: str | None
+    stop_reason: str | None
+    finding: str | None
+    fingerprint: str | None
+    behind: str | None
+
+
+class Connection:
+    """Made by `connect`. It holds nothing open between calls, so it never keeps a server or a command waiting."""
+
+    def __init__(self, place: Path | Remote, config: Path | None) -> None:
+        self._place, self._config = place, config
+
+    def runs(self, **filters: Unpack[Which]) -> pl.DataFrame:
+        """Oldest first."""
+        return self._table("runs order by coalesce(started_at, last_event_at), run_id", filters)
+
+    def tickets(self, **filters: Unpack[Which]) -> pl.DataFrame:
+        """Each ticket's figures are over its selected runs."""
+        return self._table("tickets", filters)
+
+    def steps(self, **filters: Unpack[Which]) -> pl.DataFrame:
+        """The model calls, tool calls and markers of the selected runs, without their text."""
+        return self._table("steps", filters).sort("run_id", "seq")
+
+    def findings(self, **filters: Unpack[Which]) -> pl.DataFrame:
+        """The failure classes seen in the selected runs."""
+        return self._table("findings order by run_id, class", filters)
+
+    def metrics(self, by: str | Sequence[str] = (), **filters: Unpack[Which]) -> pl.DataFrame:
+        """A row for each group: its keys, every metric, then each metric's `_n`, `_low` and `_high`."""
+        keys = (by,) if isinstance(by, str) else tuple(dict.fromkeys(by))
+        groups = self._call(reading.metrics, reading.MetricsRequest(_filters(filters), keys))
+        columns = [pl.Series(key, [figures.group[key] for figures in groups], pl.String) for key in keys]
+        certainties = []
+        for key, metric in METRICS.items():
+            found = [figures.measures[key] for figures in groups]
+            values = pl.Series(key, [measure.value for measure in found], pl.Float64)
+            columns.append(values.cast(pl.Int64) if metric.unit == "count" else values)
+            for part, kind in (("n", pl.Int64), ("low", pl.Float64), ("high", pl.Float64)):
+                certainties.append(pl.Series(f"{key}_{part}", [getattr(measure, part) for measure in found], kind))
+        return pl.DataFrame([*columns, *certainties])
+
+    def sql(self, query: str, *, timeout: float = querying.TIMEOUT_S, **filters: Unpack[Which]) -> pl.DataFrame:
+        """One SELECT over runs, steps, tickets, findings, deploys and alerts."""
+        request = querying.SqlRequest(query, _filters(filters), timeout, querying.MOST_ROWS, arrow=True)
+        return pl.read_ipc_stream(self._call(querying.sql, request).arrow)
+
+    def _table(self, rows: str, filters: Which) -> pl.DataFrame:
+        return self.sql(f"from {rows}", timeout=querying.LONGEST_S, **filters)
+
+    def _call(self, function: Callable[[Service, Q], R], request: Q) -> R:
+        if isinstance(self._place, Remote):
+            return self._place.call(function, request)
+        if not self._place.exists():
+            raise NotFound(f"there is no database at {self._place}")
+        with local_or_served(self._place, checked_settings(self._config), create=False) as access:
+            return access.call(function, request)
+
+
+def connect(
+    db: str | os.PathLike[str] | None = None, *, url: str | None = None, config: str | os.PathLike[str] | None = None
+) -> Connection:
+    """Reads a database file, through its server if one owns it, or the server at `url`.
+
+    With neither it goes by FLEETWATCH_URL, FLEETWATCH_DB and `fleetwatch.duckdb`, as the commands do.
+    """
+    if db is not None and url is not None:
+        raise UsageError("give db or url, not both")
+    if db is None and url is None:
+        db, url = os.environ.get("FLEETWATCH_DB") or DEFAULT_DB, os.environ.get("FLEETWATCH_URL") or None
+    if url is not None:
+        return Connection(Remote(url), None)
+    settings = settings_file(Path(config) if config else None)
+    return Connection(database_path(os.fspath(db or "")), settings and settings.resolve())
+
+
+def _filters(which: Which) -> Filters:
+    written = {key: value.isoformat() if isinstance(value, datetime) else value for key, value in which.items()}
+    try:
+        return msgspec.convert(written, Filters)
+    except msgspec.ValidationError as error:
+        raise UsageError(str(error).replace("Object contains unknown field", "unknown filter")) from None

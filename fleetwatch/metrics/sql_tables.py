@@ -1,0 +1,87 @@
+"""The tables that users' SQL reads. docs/sql.md describes each column."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct, inspect
+
+from fleetwatch.metrics import listings
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.findings import Finding
+from fleetwatch.model.runs import Run, Step, Ticket
+from fleetwatch.store.database import Params, columns_of
+from fleetwatch.store.sandbox import Schema
+from fleetwatch.store.store import Store
+
+
+class _Deploy(Struct):
+    deploy: str
+    agent: str | None
+    at: datetime | None
+    note: str | None
+
+
+_SCALARS: dict[type, str] = {
+    inspect.StrType: "VARCHAR",
+    inspect.LiteralType: "VARCHAR",
+    inspect.IntType: "BIGINT",
+    inspect.FloatType: "DOUBLE",
+    inspect.BoolType: "BOOLEAN",
+    inspect.DateTimeType: "TIMESTAMP",
+}
+
+
+def _type(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.UnionType():
+            return _type(next(part for part in kind.types if not isinstance(part, inspect.NoneType)))
+        case inspect.ListType() | inspect.VarTupleType():
+            return f"{_type(kind.item_type)}[]"
+        case inspect.DictType():
+            return f"MAP(VARCHAR, {_type(kind.value_type)})"
+    return _SCALARS[type(kind)]
+
+
+def _columns(struct: type[Struct], without: Sequence[str] = ()) -> dict[str, str]:
+    fields = (field for field in msgspec.structs.fields(struct) if field.name not in without)
+    return {field.encode_name: _type(inspect.type_info(field.type)) for field in fields}
+
+
+SCHEMA: Schema = {
+    "runs": _columns(Run),
+    "steps": _columns(Step, without=["event_ids"]),
+    "tickets": _columns(Ticket),
+    "findings": _columns(Finding),
+    "deploys": _columns(_Deploy),
+    "alerts": _columns(Alert, without=["notify"]),
+}
+
+
+@contextmanager
+def source(store: Store, selection: Selection, narrowed: bool, table: str) -> Iterator[tuple[str, Params]]:
+    """SQL that gives at least the table's columns. Filters narrow all but `deploys` and `alerts`."""
+    if table in ("tickets", "alerts"):
+        listed = listings.tickets(store.db, selection) if table == "tickets" else store.alerts.history()
+        columns = columns_of(listed) or dict.fromkeys(SCHEMA[table], ())
+        sql = "from listed"
+        if table == "alerts":
+            columns["group"] = [msgspec.json.encode(group).decode() for group in columns["group"]]
+            sql = 'select * replace ("group"::json as "group") from listed'
+        with store.db.staged("listed", columns):
+            yield sql, {}
+        return
+    of_runs = f"where run_id in (select run_id from {selection.sql})" if narrowed else ""
+    queries = {
+        "runs": f"from {selection.sql}",
+        "steps": f"from step_rows {of_runs}",
+        "findings": f"select *, kind as class from finding_rows {of_runs}",
+        "deploys": """select deploy, agent, "at", note from deploy_rows
+            union select deploy, agent, null, null from (select distinct deploy, agent from run_rows) r
+            where deploy is not null and not exists (
+                from deploy_rows d where d.deploy = r.deploy and (d.agent is null or d.agent = r.agent)
+            )""",
+    }
+    yield queries[table], selection.params

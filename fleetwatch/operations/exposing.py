@@ -1,0 +1,117 @@
+"""The figures that Prometheus scrapes. docs/prometheus.md lists them.
+
+Figures of runs are gauges: a late record turns `lost` into `completed` and corrects a cost, and retention removes
+runs, and Prometheus would read each such fall of a counter as a restart.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from math import inf
+from typing import Literal, NamedTuple
+
+from fleetwatch.alerts.notify.health import channels
+from fleetwatch.alerts.rules import active_rules
+from fleetwatch.metrics import HEADLINE, METRICS, listings, scraped
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.metric import Count, Metric, Total
+from fleetwatch.model.figures import Figures
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import STOP_REASONS
+from fleetwatch.operations.service import Service
+
+_WINDOWS = ("1h", "24h")
+_SUFFIXES = {"share": "_ratio", "seconds": "_seconds", "usd": "_usd"}
+_KEPT_S, _LONGEST_KEPT_S = 15, 120
+_REST = 10  # times as long as the figures took, so that scrapers cannot keep the database busy
+
+
+class Sample(NamedTuple):
+    name: str
+    meaning: str
+    value: float | None  # None is left out
+    labels: Mapping[str, str] = {}
+    kind: Literal["gauge", "counter"] = "gauge"
+
+
+class Exposition:
+    """Keeps the figures of runs for a little while. The gate, alerts, lag and outbox are read at each scrape."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._figures: list[Sample] = []
+        self._agents: list[str] = []
+        self._at, self._took, self._watermark = -inf, 0.0, -1
+
+    def samples(self, service: Service) -> list[Sample]:
+        with self._lock:
+            began, watermark = time.monotonic(), service.deriver.watermark
+            kept_s = max(_REST * self._took, _KEPT_S if watermark == self._watermark else 0)
+            if began - self._at >= min(kept_s, _LONGEST_KEPT_S):
+                with service.store.db.transaction():
+                    self._agents = scraped.busiest_agents(service.store.db, service.select(Filters(since="24h")))
+                    self._figures = list(_figures(service, self._agents))
+                self._at, self._watermark = time.monotonic(), watermark
+                self._took = self._at - began
+            figures, agents = self._figures, self._agents
+        return [sample for sample in (*_state(service, agents), *figures) if sample.value is not None]
+
+
+def _series_name(metric: Metric) -> str:
+    suffix = _SUFFIXES.get(metric.unit, "")
+    return metric.key.removesuffix(suffix) + suffix
+
+
+def _figures(service: Service, agents: list[str]) -> Iterator[Sample]:
+    db, now = service.store.db, service.clock()
+    yield Sample("figures_timestamp_seconds", "When the figures of runs were worked out.", now.timestamp())
+    last = listings.last_event_at(db, now)
+    yield Sample("last_event_timestamp_seconds", "The time of the newest record.", last and last.timestamp())
+    totals = [metric for metric in HEADLINE.values() if metric.rows == "runs" and type(metric) in (Count, Total)]
+    yield from _of_groups("", "all", measure(db, service.select(Filters()), totals, {}, breakdowns=True))
+    for window in _WINDOWS:
+        selection = service.select(Filters(since=window))
+        yield from _of_groups("", window, measure(db, selection, METRICS.values(), {}, breakdowns=True))
+        groups = measure(db, selection, HEADLINE.values(), scraped.by_agent(selection, agents), breakdowns=True)
+        idle = set(agents) - {figures.group["agent"] for figures in groups}
+        yield from _of_groups("agent_", window, [*groups, *(Figures({"agent": agent}, {}) for agent in sorted(idle))])
+    by = scraped.by_deploy(selection, scraped.busiest_deploys(db, selection))
+    yield from _of_groups("deploy_", window, measure(db, selection, HEADLINE.values(), by, breakdowns=True))
+
+
+def _of_groups(prefix: str, window: str, groups: list[Figures]) -> Iterator[Sample]:
+    for figures in groups:
+        labels = {key: value or "" for key, value in figures.group.items()} | {"window": window}
+        for reason in STOP_REASONS:
+            count = figures.stop_reasons.get(reason, 0)
+            yield Sample(f"{prefix}runs", "Runs, by how they stopped.", count, labels | {"stop_reason": reason})
+        for key, measured in figures.measures.items():
+            if key != "runs":
+                yield Sample(prefix + _series_name(METRICS[key]), METRICS[key].meaning, measured.value, labels)
+                yield Sample(
+                    f"{prefix}sample_size", "The n that a metric rests on.", measured.n, labels | {"metric": key}
+                )
+
+
+def _state(service: Service, agents: list[str]) -> Iterator[Sample]:
+    gate = service.gate.ask({})
+    yield Sample("gate_open", "1 while no hold shuts the gate for anyone, else 0.", gate.open)
+    yield Sample("gate_holds", "Holds in force.", len(gate.holds))
+    held = {agent for hold in gate.holds if (agent := hold.scope.get("agent"))}  # a long pause leaves it no runs
+    for agent in [*agents, *sorted(held - set(agents))[: scraped.MOST]]:
+        is_open = service.gate.ask({"agent": agent or None}).open
+        yield Sample("agent_gate_open", "1 while no hold covers any work of this agent.", is_open, {"agent": agent})
+    firing = Counter(dict.fromkeys(((rule.name, rule.action) for rule in active_rules(service.settings)), 0))
+    firing.update((alert.rule, alert.action) for alert in service.store.alerts.firing())
+    for (rule, action), count in firing.items():
+        yield Sample("alerts_firing", "Alerts of this rule that fire now.", count, {"rule": rule, "action": action})
+    lag = service.lag()
+    yield Sample("lag_seconds", "How far the figures and the rules are behind what is stored.", lag.seconds)
+    yield Sample("lag_records", "Records stored and not yet counted.", lag.records)
+    yield Sample("jobs_failing", "Background jobs that are failing. /healthz names them.", len(service.problems))
+    for channel in channels(service.store.outbox, service.settings):
+        labels = {"channel": channel.name}
+        yield Sample("outbox_waiting", "Notifications not yet delivered.", channel.waiting, labels)
+        yield Sample("outbox_failing", "1 while this channel cannot deliver.", channel.error is not None, labels)
+        yield Sample("outbox_dropped", "Notifications refused or given up on.", channel.dropped, labels, "counter")
