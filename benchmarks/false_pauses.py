@@ -23,10 +23,11 @@ from fleetwatch.metrics.watched import MINUTE
 Pauses = Callable[[int, int, bool], bool]  # shown a run's end, its start and whether it was bad; resumed at once
 FLEET_RUNS = 20_000  # then a new agent starts, with nothing learned
 WORKERS = 40
+RATES = (0.01, 0.03, 0.05, 0.07, 0.1, 0.15)
 
 
-def default_rule(name: str = "turn-limit-share") -> Pauses:
-    rule = next(rule for rule in DEFAULT_RULES if rule.name == name)
+def default_rule() -> Pauses:
+    rule = next(rule for rule in DEFAULT_RULES if rule.name == "turn-limit-share")
     track = new_track(rule)
 
     def pauses(at: int, began: int, bad: bool) -> bool:
@@ -59,7 +60,6 @@ def fixed_window(size: int, share: float) -> Pauses:
 
 RULES: dict[str, Callable[[], Pauses]] = {
     "Default": default_rule,
-    "Default for denials": lambda: default_rule("denial-rate"),
     "Over 15% of the last 40": lambda: fixed_window(40, 0.15),
     "Over 35% of the last 20": lambda: fixed_window(20, 0.35),
 }
@@ -108,12 +108,12 @@ def main() -> None:
     args = parser.parse_args()
 
     def per_100k(name: str, rate: float) -> str:
-        runs = max(args.runs // (1 if name.startswith("Default") else 10) // FLEET_RUNS, 1) * FLEET_RUNS
+        runs = max(args.runs // (1 if name == "Default" else 10) // FLEET_RUNS, 1) * FLEET_RUNS
         count = false_pauses(RULES[name], rate, runs, args.seed)
         return f"{count * 1e5 / runs:,.2f} ({upper_bound(count) * 1e5 / runs:,.2f})"
 
     print(f"False pauses per 100,000 runs (95% upper bound), over {args.runs:,} runs; a tenth for fixed windows\n")
-    rows = [[f"{rate:.0%}", *(per_100k(name, rate) for name in RULES)] for rate in (0.01, 0.03, 0.05, 0.1, 0.15)]
+    rows = [[f"{rate:.0%}", *(per_100k(name, rate) for name in RULES)] for rate in RATES]
     print_table(["Healthy rate", *RULES], rows)
     print(f"\nTickets admitted from the change to the pause: the median of {args.trials} trials\n")
     cases = [(0.05, risen, history, 1) for risen in (0.2, 0.6) for history in (2000, 500, 200)]

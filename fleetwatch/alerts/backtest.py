@@ -132,7 +132,8 @@ class Backtest:
             start = -(-max(start, first) // step) * step
             ticks = range(start, min(start + _TICKS_AT_ONCE * step, timeline.until + 1), step)
             ticks = ticks or range(timeline.until, timeline.until + 1)
-            start, paused = ticks[-1] + 1, []
+            start = ticks[-1] + 1
+            paused: list[Resume] = []
             for verdict in verdicts(ticks):
                 at = verdict.reading.at
                 if paused and at >= start:

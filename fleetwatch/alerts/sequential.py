@@ -80,7 +80,7 @@ class Sequential(Track):
         self.down = log((1 - risen) / (1 - usual))
         self.span = log(risen / usual) - self.down
         self.even = -self.down / self.span  # the rate above which the statistic climbs
-        self.limit = _LIMIT + min(max(15 * (usual - 0.06), 0), 1.2)
+        self.limit = _LIMIT + min(max(25 * (usual - 0.06), 0), 1.2)  # a higher rate has speed to spare
 
     def see(self, at: int, began: int, ticket: int | None, value: float | None) -> bool | None:
         if value is None or began < self.forgiven:
