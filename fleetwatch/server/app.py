@@ -30,6 +30,7 @@ from fleetwatch.server.responsiveness import short_pauses
 
 _OPTIONS = {
     "browser.gatherUsageStats": False,
+    "logger.enableRich": False,  # it would print a page's failure past the log
     "server.headless": True,
     "server.fileWatcherType": "none",
     # Streamlit's own check of a websocket's origin asks an outside service for this machine's address.
