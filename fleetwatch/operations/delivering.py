@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.alerts import notify
-from fleetwatch.alerts.notify import HEARTBEAT, Route, health
+from fleetwatch.alerts.notify import HEARTBEAT, Route
 from fleetwatch.alerts.notify.courier import BEAT_EVERY_S, Courier
 from fleetwatch.alerts.notify.notifier import Misconfigured, Notifier, Undelivered, attempt, too_slow
 from fleetwatch.model.alerts import Alert, AlertChange
@@ -99,8 +99,6 @@ def rules_are_running(service: Service) -> bool:
 def delivering(service: Service) -> Iterator[None]:
     """Delivers in the background for as long as a server runs."""
     dispatcher, stopping, outbox = Dispatcher(service), threading.Event(), service.store.outbox
-    others = service.warnings
-    service.warnings = lambda: others() + health.warnings(outbox, service.settings)  # type: ignore[method-assign]
     thread = threading.Thread(target=_deliver, args=(service, dispatcher, stopping), name="delivery")
     outbox.served = True
     thread.start()

@@ -16,6 +16,7 @@ from fleetwatch import display
 from fleetwatch.alerts import notify, rules
 from fleetwatch.alerts.gate import Gate
 from fleetwatch.alerts.lookout import Lookout
+from fleetwatch.alerts.notify import health
 from fleetwatch.config import Settings, load_settings
 from fleetwatch.ingest import detectors
 from fleetwatch.ingest.deriver import Deriver
@@ -73,6 +74,7 @@ class Service:
     def warnings(self) -> list[str]:
         """What makes the figures less than current."""
         found = list(self.problems.values())
+        found += health.warnings(self.store.outbox, self.settings)
         if (lag := self.lag(NOTICEABLE_LAG_S)).records:
             found.append(
                 f"The figures and the rules are {display.span(lag.seconds)} behind: "

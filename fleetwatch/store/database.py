@@ -2,16 +2,20 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from importlib import resources
-from operator import attrgetter
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from fleetwatch.model.errors import Failure
+from fleetwatch.store import files
+from fleetwatch.store.backups import Backups, remove_unfinished
+from fleetwatch.store.files import Unwritable
+from fleetwatch.store.formats import format_of, migrations
+from fleetwatch.store.sharing import Sharing
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -22,6 +26,10 @@ Columns = Mapping[str, Sequence[object]]
 
 # A conversion to or from Python holds the interpreter to its end, and the gate waits behind it.
 _ROWS_AT_ONCE = 1000
+_DISK_TROUBLE = ("Could not write", "Could not fsync", "Cannot open file", "No space left", "IO Error")
+_copies = count()
+
+REBUILD_FROM = "rebuild_from"  # a counter: the next batch whose records are to be read again; 0 for none
 
 
 class Database:
@@ -30,52 +38,193 @@ class Database:
     def __init__(self, path: Path | str, memory_limit_mb: int) -> None:
         import duckdb  # a command that a server answers does not pay for it
 
-        self._out_of_memory = duckdb.OutOfMemoryException
-        options: dict[str, Any] = {
-            "autoinstall_known_extensions": False,
-            "memory_limit": f"{memory_limit_mb}MB",
-            "checkpoint_threshold": "64MB",
-        }
-        try:
-            self._root = duckdb.connect(str(path), config=options)
-        except duckdb.Error as error:
-            raise Failure(f"cannot open the database {path}: {error}") from None
+        self._duckdb = duckdb
+        self.path = None if path == ":memory:" else Path(path).absolute()
+        self.backups = Backups(self)
+        self.trouble: str | None = None  # why a write failed, until `try_writing` succeeds
+        self._memory_mb = memory_limit_mb
+        self._sharing = Sharing()
         self._local = threading.local()
         self._schemas: dict[str, Any] = {}
+        self._invalid = self._closed = False
         try:
-            self._migrate(path)
+            self._open()
+        except (duckdb.Error, OSError) as error:
+            raise Failure(f"cannot open the database {path}: {error}") from None
+
+    def _open(self) -> None:
+        path, scripts = self.path, migrations()
+        if path:
+            files.finish_restore(path)
+            if path.exists() and files.logs(path):  # opening it to write would work the log into the file
+                # The exception: this process has it open already.
+                with suppress(self._duckdb.ConnectionException), self._connect(read_only=True) as reader:
+                    format_of(reader, path, len(scripts))
+        self._root = self._connect()
+        try:
+            version = format_of(self._root, path or "", len(scripts))
+            if path:
+                files.remove(files.beside(path, "rewriting"))
+                remove_unfinished(path)
+            if version < len(scripts):
+                self._migrate(version, scripts)
         except BaseException:
-            self.close()
+            self._root.close()
             raise
 
+    def _connect(self, *, read_only: bool = False) -> "DuckDBPyConnection":
+        options: dict[str, Any] = {
+            "autoinstall_known_extensions": False,
+            "memory_limit": f"{self._memory_mb}MB",
+            "checkpoint_threshold": "64MB",
+        }
+        return self._duckdb.connect(str(self.path or ":memory:"), read_only, options)
+
+    def _migrate(self, version: int, scripts: list[str]) -> None:
+        if self.path:
+            if version:
+                kept = files.beside(self.path, f"format-{version}.backup")
+                self.backups.make(kept, overwrite=True, reason="migration")
+            self.path.chmod(files.PRIVATE)
+        for number, script in enumerate(scripts[version:], version + 1):
+            with self.transaction():
+                self.execute(script)
+                self.set_counter("format", number)
+                if version:
+                    self.set_counter(REBUILD_FROM, 1)
+
     def close(self) -> None:
+        self._closed = True
         self._root.close()
 
     def limit_memory(self, megabytes: int) -> None:
-        self.execute(f"set memory_limit = '{int(megabytes)}MB'")
+        self._memory_mb = int(megabytes)
+        self.execute(f"set memory_limit = '{self._memory_mb}MB'")
 
     @property
     def _connection(self) -> "DuckDBPyConnection":
-        connection: DuckDBPyConnection | None = getattr(self._local, "connection", None)
-        if connection is None:
-            connection = self._local.connection = self._root.cursor()
-            connection.execute("set enable_progress_bar = false")
+        local = self._local
+        if getattr(local, "root", None) is not self._root:
+            local.connection = self._root.cursor()
+            local.connection.execute("set enable_progress_bar = false")
+            local.root = self._root
+        connection: DuckDBPyConnection = local.connection
         return connection
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The file is not swapped or reopened meanwhile. Needed round `execute` only to fetch from its result."""
+        if self._invalid and not self._sharing.is_inside:
+            self._reopen()
+        duckdb = self._duckdb
+        with self._sharing.shared():
+            try:
+                yield
+            except duckdb.OutOfMemoryException:
+                raise Failure("the database ran out of memory: raise `memory_limit_mb` in the settings") from None
+            except duckdb.FatalException as error:
+                self._invalid = True
+                raise self._unwritable(error) from None
+            except (duckdb.IOException, duckdb.TransactionException) as error:
+                if any(words in str(error) for words in _DISK_TROUBLE):
+                    raise self._unwritable(error) from None
+                raise
+            except duckdb.ConnectionException as error:
+                if self._invalid:  # another thread could not reopen it
+                    raise self._unwritable(error) from None
+                raise
+
+    def _unwritable(self, error: Exception) -> Unwritable:
+        cause = str(error).partition("\n")[0].rstrip('."')
+        self.trouble = f"the database cannot be written: {cause[max(cause.rfind('Could not'), 0) :]}"
+        return Unwritable(self.trouble)
+
+    def _reopen(self) -> None:
+        """After a failed checkpoint DuckDB refuses everything, even reads, until it is opened again."""
+        with self._sharing.alone():
+            if self._invalid and self.path and not self._closed:
+                self._root.close()
+                try:
+                    self._root = self._connect()
+                except self._duckdb.Error as error:
+                    raise self._unwritable(error) from None
+                self._invalid = False
+
+    def try_writing(self) -> None:
+        self.set_counter("tried_writing", self.counter("tried_writing") + 1)
+        self.trouble = None
+
+    @property
+    def is_rewriting(self) -> bool:
+        return self._sharing.is_taken and not self._invalid
+
+    def rewrite(self) -> None:
+        """Moves everything to a new file, which leaves deleted text behind. Other threads wait meanwhile.
+
+        Call it outside any transaction. Killed, or with no room (`Unwritable`), it leaves the old file whole.
+        """
+        if not self.path:
+            return
+        folder = files.beside(self.path, "rewriting")
+        with self._sharing.alone():
+            self._reopen()
+            try:
+                self.execute("checkpoint")  # the log is then empty, and can go before the swap
+                files.remove(folder)
+                folder.mkdir(0o700)
+                with self.copying(new := folder / "copy.duckdb") as copy:
+                    self.copy_into(copy)
+                self._invalid = True
+                self._root.close()
+                files.put_in_place(new, self.path)
+            except OSError as error:
+                raise self._unwritable(error) from None
+            finally:
+                files.remove(folder)
+            self._reopen()
+
+    @contextmanager
+    def copying(self, path: Path) -> Iterator[str]:
+        """Yields the catalog of a new file, which at the end is whole, private and synced."""
+        catalog, quoted = f"fleetwatch_copy_{next(_copies)}", str(path).replace("'", "''")
+        with self.in_use():
+            self.execute(f"attach '{quoted}' as {catalog}")
+            try:
+                yield catalog
+                self.execute(f"checkpoint {catalog}")
+            finally:
+                with suppress(self._duckdb.Error, Unwritable):
+                    self.execute(f"detach {catalog}")
+        path.chmod(files.PRIVATE)
+        files.sync(path)
+
+    def copy_into(self, catalog: str) -> None:
+        """Everything as of one moment, with sequences, defaults and compression."""
+        with self.transaction():
+            own = self.value("select current_database()").replace('"', '""')
+            self.execute(f'copy from database "{own}" to {catalog}')
 
     def execute(self, sql: str, params: Params | None = None) -> "DuckDBPyConnection":
         """Runs `sql` with those of `params` that it names as `$name`."""
         used = {name: _naive(value) for name, value in (params or {}).items() if _names(sql, name)}
-        try:
-            return self._connection.execute(sql, used)
-        except self._out_of_memory:
-            raise Failure("the database ran out of memory: raise `memory_limit_mb` in the settings") from None
+        with self.in_use():
+            try:
+                return self._connection.execute(sql, used)
+            except self._duckdb.FatalException as error:
+                # The commit is in the log and only the checkpoint after it failed, so the caller must go on.
+                if "is durable" not in str(error) or "invalidated" in str(error):
+                    raise
+                self._invalid = True
+                self._unwritable(error)
+                return self._connection
 
     def rows(self, sql: str, params: Params | None = None) -> list[tuple[Any, ...]]:
-        cursor = self.execute(sql, params)
-        times = [i for i, column in enumerate(cursor.description) if str(column[1]) == "TIMESTAMP"]
-        rows = []
-        while some := cursor.fetchmany(_ROWS_AT_ONCE):
-            rows += some
+        with self.in_use():
+            cursor = self.execute(sql, params)
+            times = [i for i, column in enumerate(cursor.description) if str(column[1]) == "TIMESTAMP"]
+            rows = []
+            while some := cursor.fetchmany(_ROWS_AT_ONCE):
+                rows += some
         return [_aware(row, times) for row in rows] if times else rows
 
     def column(self, sql: str, params: Params | None = None) -> list[Any]:
@@ -86,8 +235,9 @@ class Database:
 
     def structs(self, kind: type[T], sql: str, params: Params | None = None) -> list[T]:
         """Rows as structs, matched by column name."""
-        rows = self.rows(sql, params)
-        names = [column[0] for column in self._connection.description]
+        with self.in_use():
+            rows = self.rows(sql, params)
+            names = [column[0] for column in self._connection.description]
         return [msgspec.convert(dict(zip(names, row, strict=True)), kind) for row in rows]
 
     @contextmanager
@@ -95,15 +245,17 @@ class Database:
         """Lets SQL read `columns` as the table `name`, with the column types of the table `like`."""
         import pyarrow as pa  # half a second, which commands that only read do not pay
 
-        if like and like not in self._schemas:
-            self._schemas[like] = self._connection.sql(f"from {like} limit 0").to_arrow_table().schema
-        types = self._schemas[like] if like else None
-        arrays = {key: _array(pa, values, types and types.field(key).type) for key, values in columns.items()}
-        self._connection.register(name, pa.table(arrays))
-        try:
-            yield
-        finally:
-            self._connection.unregister(name)
+        with self.in_use():
+            if like and like not in self._schemas:
+                self._schemas[like] = self._connection.sql(f"from {like} limit 0").to_arrow_table().schema
+            types = self._schemas[like] if like else None
+            arrays = {key: _array(pa, values, types and types.field(key).type) for key, values in columns.items()}
+            self._connection.register(name, pa.table(arrays))
+            try:
+                yield
+            finally:
+                with suppress(self._duckdb.FatalException, self._duckdb.TransactionException):
+                    self._connection.unregister(name)
 
     def insert(self, table: str, columns: Columns) -> None:
         if any(columns.values()):
@@ -116,40 +268,27 @@ class Database:
         if getattr(self._local, "in_transaction", False):
             yield
             return
-        self._connection.begin()
-        self._local.in_transaction = True
-        try:
-            yield
-        except BaseException:
-            self._connection.rollback()
-            raise
-        finally:
-            self._local.in_transaction = False
-        self._connection.commit()
+        with self.in_use():
+            self._connection.begin()
+            self._local.in_transaction = True
+            try:
+                yield
+            except BaseException:
+                with suppress(self._duckdb.FatalException):
+                    self._connection.rollback()
+                raise
+            finally:
+                self._local.in_transaction = False
+            self.execute("commit")
+            if self.path:
+                with suppress(OSError):  # DuckDB makes a new log after each checkpoint, by the umask
+                    files.beside(self.path, "wal").chmod(files.PRIVATE)
 
     def counter(self, name: str) -> int:
         return int(self.value("select value from counters where name = $name", {"name": name}) or 0)
 
     def set_counter(self, name: str, value: int) -> None:
         self.execute("insert or replace into counters values ($name, $value)", {"name": name, "value": value})
-
-    def _migrate(self, path: Path | str) -> None:
-        scripts = migrations()
-        tables = self.column("select table_name from duckdb_tables()")
-        if tables and "counters" not in tables:
-            raise Failure(f"{path} is not a fleetwatch database")
-        version = self.counter("format") if tables else 0
-        if version > len(scripts):
-            raise Failure(f"{path} has format {version} and this release reads up to {len(scripts)}: upgrade")
-        for number, script in enumerate(scripts[version:], version + 1):
-            with self.transaction():
-                self.execute(script)
-                self.set_counter("format", number)
-
-
-def migrations() -> list[str]:
-    folder = resources.files("fleetwatch.store") / "migrations"
-    return [file.read_text() for file in sorted(folder.iterdir(), key=attrgetter("name"))]
 
 
 def columns_of(structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[object]]:

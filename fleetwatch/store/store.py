@@ -18,6 +18,7 @@ from fleetwatch.store.statements import Statements
 class Store:
     def __init__(self, path: Path | str, memory_limit_mb: int) -> None:
         self.db = Database(path, memory_limit_mb)
+        self.backups = self.db.backups
         self.events = EventLog(self.db)
         self.derived = Derived(self.db)
         self.changes = Changes(self.db)

@@ -1,0 +1,105 @@
+"""Copies of a database, and the list of them. The list is a file beside it, so that it outlives a restore."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fleetwatch.model import times
+from fleetwatch.model.errors import Failure
+from fleetwatch.store import files
+
+if TYPE_CHECKING:
+    from fleetwatch.store.database import Database
+
+ANY_BATCH = 2**53 - 1  # it holds records that this database numbers otherwise, or had not numbered yet
+_PART = ".fleetwatch-part-"
+
+
+class Backup(msgspec.Struct, frozen=True):
+    path: str
+    at: datetime
+    last_batch: int  # it holds no event of a later batch
+    reason: str = "backup"  # or "migration"
+
+
+class Backups:
+    def __init__(self, db: "Database") -> None:
+        self._db = db
+        self._making = threading.Lock()
+
+    def listed(self) -> list[Backup]:
+        """The oldest first, with those that are no longer at their path: they may have been moved."""
+        return listed(self._db.path) if self._db.path else []
+
+    def make(
+        self,
+        target: Path,
+        *,
+        overwrite: bool = False,
+        reason: str = "backup",
+        extra: Callable[[str], bool] | None = None,
+    ) -> Backup:
+        """`extra` may first add to the copy, whose catalog it is given, and says whether it did."""
+        db = self._db
+        try:
+            with self._making, self._workplace(target.parent) as folder:
+                part, at = folder / "copy.duckdb", times.now()
+                with db.copying(part) as copy:
+                    more = bool(extra and extra(copy))
+                    db.copy_into(copy)
+                    batch = db.value(f"select value from {copy}.counters where name = 'batch'") or 0
+                backup = Backup(str(target), at, ANY_BATCH if more else batch, reason)
+                if not overwrite and os.path.lexists(target):
+                    raise Failure(f"{target} exists already, and is left as it is")
+                if db.path:  # first, so that no kill leaves a backup that `erase` cannot name
+                    note(db.path, [*listed(db.path), backup])
+                files.put_in_place(part, target)
+        except (OSError, files.Unwritable) as error:
+            raise files.Unwritable(f"no backup was made at {target}: {error}") from None
+        return backup
+
+    @contextmanager
+    def _workplace(self, parent: Path) -> Iterator[Path]:
+        folder = Path(tempfile.mkdtemp(prefix=_PART, dir=parent))
+        try:
+            if self._db.path:
+                with suppress(OSError):
+                    files.beside(self._db.path, "copying").symlink_to(folder)
+            yield folder
+        finally:
+            files.remove(folder)
+            if self._db.path:
+                remove_unfinished(self._db.path)
+
+
+def listed(db: Path) -> list[Backup]:
+    path = files.beside(db, "backups")
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=list[Backup])
+    except FileNotFoundError:
+        return []
+    except msgspec.DecodeError as error:
+        raise Failure(f"{path}, the list of backups, is damaged ({error}): mend or delete it") from None
+
+
+def note(db: Path, backups: list[Backup]) -> None:
+    part = files.beside(db, "backups.part")
+    with open(part, "wb", opener=lambda path, flags: os.open(path, flags, files.PRIVATE)) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(backups)))
+    files.sync(part)
+    files.put_in_place(part, files.beside(db, "backups"))
+
+
+def remove_unfinished(db: Path) -> None:
+    if (link := files.beside(db, "copying")).is_symlink():
+        if link.readlink().name.startswith(_PART):
+            with suppress(OSError):  # its disk may be gone
+                files.remove(link.readlink())
+        link.unlink()

@@ -1,0 +1,60 @@
+"""The files that make up a database, and how one is put in another's place."""
+
+import glob
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from fleetwatch.model.errors import Failure
+
+PRIVATE = 0o600
+
+
+class Unwritable(Failure):
+    """The disk is full or failing. What was asked is not stored, and may be asked again."""
+
+    http_status = 503
+
+
+def beside(db: Path, ending: str) -> Path:
+    return db.with_name(f"{db.name}.{ending}")
+
+
+def logs(db: Path) -> list[Path]:
+    """DuckDB 2.0 keeps a second log while it makes a checkpoint."""
+    return list(db.parent.glob(f"{glob.escape(db.name)}.wal*"))
+
+
+def sync(path: Path) -> None:
+    """A folder, or a file that DuckDB does not hold: closing one drops this process's locks on it."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+
+
+def put_in_place(new: Path, db: Path) -> None:
+    """The old log goes first, since DuckDB would replay it into the new file."""
+    with suppress(OSError, AttributeError):  # root may be doing this for a service's user
+        os.chown(new, db.stat().st_uid, db.stat().st_gid)
+    for log in logs(db):
+        log.unlink()
+    remove(beside(db, "tmp"))
+    sync(db.parent)
+    new.replace(db)
+    sync(db.parent)
+
+
+def finish_restore(db: Path) -> None:
+    """A file of this name is whole and checked, so a restore that was cut off after making it goes on from here."""
+    if (restored := beside(db, "restored")).exists():
+        remove(beside(db, "spool"))
+        put_in_place(restored, db)
