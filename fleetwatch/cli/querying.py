@@ -12,6 +12,7 @@ from fleetwatch.cli.options import EVERYTHING, HERE, LOOK, Csv, Json, Where, Whi
 from fleetwatch.cli.output import note, one_line, print_table, printed_as_data, say
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import querying
+from fleetwatch.store.sandbox import Result
 
 
 @app.command(group=LOOK)
@@ -43,15 +44,21 @@ def sql(
         except UnicodeDecodeError:
             raise UsageError("the query on stdin is not UTF-8 text") from None
     found = where.call(querying.sql, querying.SqlRequest(query, which.filters, timeout, max_rows))
-    if printed_as_data([dict(zip(found.columns, row, strict=True)) for row in found.rows], found.columns, json, csv):
-        return
+    records = [dict(zip(found.columns, row, strict=True)) for row in found.rows]
+    if not printed_as_data(records, found.columns, json, csv):
+        _print(found)
+
+
+def _print(found: Result) -> None:
     if not found.rows:
-        return note("No rows.")
+        note("No rows.")
+        return
     cells = [[_cell(value) for value in row] for row in found.rows]
     widths = [max(map(len, column)) for column in zip(found.columns, *cells, strict=True)]
     if len(widths) == 1 or sum(widths) + 2 * (len(widths) - 1) <= shutil.get_terminal_size().columns:
         texts = {place for row in found.rows for place, value in enumerate(row) if isinstance(value, str | list | dict)}
-        return print_table(found.columns, cells, numbers_from=max(texts, default=-1) + 1)
+        print_table(found.columns, cells, numbers_from=max(texts, default=-1) + 1)
+        return
     names = [one_line(name, 40) for name in found.columns]
     for number, row in enumerate(cells):  # too wide for a table, so a line for each value
         lines = (f"{name:{max(map(len, names))}}  {cell}".rstrip() for name, cell in zip(names, row, strict=True))

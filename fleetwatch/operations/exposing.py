@@ -60,14 +60,14 @@ class Exposition:
 
 def _series_name(metric: Metric) -> str:
     suffix = _SUFFIXES.get(metric.unit, "")
-    return metric.key.removesuffix(suffix) + suffix
+    return metric.key.removesuffix(suffix).replace("minutes", "seconds") + suffix  # Prometheus wants base units
 
 
 def _figures(service: Service, agents: list[str]) -> Iterator[Sample]:
     db, now = service.store.db, service.clock()
     yield Sample("figures_timestamp_seconds", "When the figures of runs were worked out.", now.timestamp())
     last = listings.last_event_at(db, now)
-    yield Sample("last_event_timestamp_seconds", "The time of the newest record.", last and last.timestamp())
+    yield Sample("last_event_timestamp_seconds", "The time of the newest record.", last.timestamp() if last else None)
     totals = [metric for metric in HEADLINE.values() if metric.rows == "runs" and type(metric) in (Count, Total)]
     yield from _of_groups("", "all", measure(db, service.select(Filters()), totals, {}, breakdowns=True))
     for window in _WINDOWS:
@@ -88,7 +88,10 @@ def _of_groups(prefix: str, window: str, groups: list[Figures]) -> Iterator[Samp
             yield Sample(f"{prefix}runs", "Runs, by how they stopped.", count, labels | {"stop_reason": reason})
         for key, measured in figures.measures.items():
             if key != "runs":
-                yield Sample(prefix + _series_name(METRICS[key]), METRICS[key].meaning, measured.value, labels)
+                meaning, value = METRICS[key].meaning, measured.value
+                if "minutes" in key:
+                    meaning, value = f"{meaning} Here in seconds.", value and 60 * value
+                yield Sample(prefix + _series_name(METRICS[key]), meaning, value, labels)
                 yield Sample(
                     f"{prefix}sample_size", "The n that a metric rests on.", measured.n, labels | {"metric": key}
                 )

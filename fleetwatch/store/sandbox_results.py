@@ -89,9 +89,9 @@ def _plain(value: object) -> object:
             if value.as_tuple().exponent == 0:
                 return int(value)
             return float(value) if Decimal(repr(float(value))) == value else f"{value:f}"
-        case datetime.max:  # how DuckDB hands over its infinities
+        case datetime.max:  # noqa: DTZ901  (how DuckDB hands over its infinities)
             return "infinity"
-        case datetime.min:
+        case datetime.min:  # noqa: DTZ901
             return "-infinity"
         case datetime():
             return f"{value.isoformat()}Z"

@@ -1,0 +1,97 @@
+"""Times `sql` and /metrics on a simulated database, and the gate and ingest beside heavy queries and without.
+
+python benchmarks/sql_load.py [RUNS]
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+from failure_pages import _RUNS, _STEPS
+from measuring import FLEETWATCH, print_table
+
+from fleetwatch.config import Settings
+from fleetwatch.model.times import now
+from fleetwatch.operations.service import Service
+
+QUERIES = (
+    "select 1",
+    "select * from steps limit 10",
+    "select deploy, count(*), sum(cost_usd) from runs group by all",
+    "select name, count(*) from steps group by all",
+    "select status, count(*) from tickets group by all",
+    "select * from steps order by duration_s limit 1",
+)
+HEAVY = "select sum(hash(a.turns, b.turns)) from runs a, runs b"
+SECONDS = 10
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def answer(http: httpx.Client, query: str, seconds: float = 30) -> str:
+    reply = http.post("/api/v1/operations/sql", json={"query": query, "timeout_s": seconds}).json()
+    return str(reply.get("error") or f"{len(reply['rows'])} rows").partition(":")[0]
+
+
+def latencies(http: httpx.Client) -> list[str]:
+    gate, ingest, end = [], [], time.monotonic() + SECONDS
+    while time.monotonic() < end:
+        span = {"traceId": uuid.uuid4().hex, "spanId": "1" * 16, "name": "work", "startTimeUnixNano": time.time_ns()}
+        body = json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]})
+        post = http.build_request("POST", "/v1/traces", content=body, headers={"Content-Type": "application/json"})
+        ingest.append(timed(lambda post=post: http.send(post).raise_for_status()))  # type: ignore[misc]
+        gate += [timed(lambda: http.get("/api/v1/gate").raise_for_status()) for _ in range(5)]
+        time.sleep(0.05)
+    cuts = [statistics.quantiles(times, n=100, method="inclusive") for times in (gate, ingest)]
+    return [f"{1000 * cut[p - 1]:.0f} ms" for cut in cuts for p in (50, 99)]
+
+
+def report(http: httpx.Client) -> None:
+    rows = []
+    for query in QUERIES:
+        began = time.perf_counter()
+        rows.append([f"`{query}`", answer(http, query), f"{time.perf_counter() - began:.1f} s"])
+    for name in ("/metrics", "/metrics again"):
+        rows.append([name, "", f"{timed(lambda: http.get('/metrics').raise_for_status()):.2f} s"])
+    print_table(["Asked", "Answer", "Time"], rows)
+    alone = latencies(http)
+    with ThreadPoolExecutor() as pool:
+        heavy = [pool.submit(answer, http, HEAVY, SECONDS) for _ in range(2)]
+        beside = latencies(http)
+    assert all("time limit" in query.result() for query in heavy)
+    header = ["Beside", "Gate p50", "Gate p99", "Ingest p50", "Ingest p99"]
+    print_table(header, [["no query (the baseline)", *alone], ["two heavy queries", *beside]])
+
+
+def main(runs: int = 1_000_000) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(Service(Path(folder, "fleetwatch.duckdb"), Settings())) as service:
+            for sql in (_RUNS, _STEPS, "checkpoint"):
+                service.store.db.execute(sql, {"now": now(), "runs": runs})
+        argv = [*FLEETWATCH, "serve", "--port", "0", "--db", "fleetwatch.duckdb"]
+        with subprocess.Popen(argv, cwd=folder, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                assert server.stderr
+                url = next(found[1] for line in server.stderr if (found := re.search(r" at (http://\S+)", line)))
+                with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+                    report(http)
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
