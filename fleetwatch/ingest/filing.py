@@ -14,6 +14,7 @@ from fleetwatch.ingest.record import Record
 from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.changes import Change
 from fleetwatch.model.events import Context, Declared, Deploy, Invoice, ModelCall, Outcome, Reading, Span, ToolCall
+from fleetwatch.store import faults
 from fleetwatch.store.events import EventRow, Link, as_json
 
 # Two spans of one call end at nearly the same time, so they share one of the stretches that these ends touch.
@@ -50,9 +51,17 @@ def with_traits(reading: Reading | str, format: Format, record: Record) -> Readi
         return reading
     if not (reading.facts and isinstance(reading.facts[0], ToolCall | ModelCall)):
         return reading
-    [text] = format.texts(record.data)
-    result = "" if record.data.get("output") == "" else text.output
-    return replace(reading, facts=[described(reading.facts[0], text.input, result), *reading.facts[1:]])
+    try:
+        [text] = format.texts(record.data)
+        result = "" if record.data.get("output") == "" else text.output
+        return replace(reading, facts=[described(reading.facts[0], text.input, result), *reading.facts[1:]])
+    except Exception as error:
+        return reader_fault(error)
+
+
+def reader_fault(error: Exception) -> str:
+    """A fault of ours must cost no other record."""
+    return f"{faults.SET_ASIDE}it broke a reader ({faults.described(error)})"
 
 
 def read_as(record: Record, format: Format, context: Context) -> Reading | str:
@@ -68,6 +77,8 @@ def read_as(record: Record, format: Format, context: Context) -> Reading | str:
         return str(error).replace("`$.", "`")
     except RecursionError:
         return "the JSON is nested too deeply"
+    except Exception as error:
+        return reader_fault(error)
     return replace(reading, run=context.run) if of_run and reading.product else reading
 
 
@@ -75,9 +86,13 @@ def filed(row: EventRow, reading: Reading | str, context: Context) -> EventRow:
     event_id, _, format, source, position, seen_at, _, _, _, body, _ = row
     if isinstance(reading, str):
         return EventRow(event_id, 0, format, source, position, seen_at, as_json(context), None, reading, body)
-    scope, facts = _scope(reading, context, row), as_json(reading) if reading.facts else None
-    found = _log_links(scope, reading, context, format) if format in LOG_FORMATS else _links(scope, reading, context)
-    links = list(found) if facts else []
+    try:
+        scope, facts = _scope(reading, context, row), as_json(reading) if reading.facts else None
+        is_log = format in LOG_FORMATS
+        found = _log_links(scope, reading, context, format) if is_log else _links(scope, reading, context)
+        links = list(found) if facts else []
+    except Exception as error:
+        return filed(row, reader_fault(error), context)
     return EventRow(event_id, scope, format, source, position, seen_at, as_json(context), facts, None, body, links)
 
 

@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 from msgspec.structs import replace
 
-from fleetwatch.ingest.filing import digest, filed, read_record
+from fleetwatch.ingest.filing import digest, filed, read_record, reader_fault
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.framing import json_record
 from fleetwatch.ingest.otlp import claude_code, spans
@@ -32,7 +32,7 @@ def rows(items: Iterable[Item | Unreadable], source: str, line: int, given: Labe
         except Exception as error:  # a fault of ours must cost no other item, nor block the spool
             body = item.text if isinstance(item, Unreadable) else _encode(item).decode()
             row = EventRow(digest(salt, body), 0, spans.FORMAT.name, source, line, EARLIEST, "", None, None, body)
-            row = filed(row, f"it could not be read: {error!r}"[:300], context)
+            row = filed(row, reader_fault(error), context)
         if row:
             yield row
 

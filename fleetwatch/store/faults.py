@@ -1,0 +1,61 @@
+"""What fleetwatch itself failed on, until a rebuild tries it again.
+
+A record that breaks a reader or the fold is set aside: its event gets an error that begins with `SET_ASIDE`.
+Where no one record is to blame, as when a detector breaks, a counter names the cause and the scope.
+"""
+
+import traceback
+from pathlib import Path
+
+from msgspec import Struct
+
+from fleetwatch.store.database import Database
+from fleetwatch.store.events import REJECTED, VIA
+
+SET_ASIDE = "set aside: "
+_COUNTER = "fault "
+_FAULTS = f"""(
+    select source, position, context, error as cause from events where {REJECTED} and starts_with(error, '{SET_ASIDE}')
+    union all select source, position, context, cause from (
+        select scope, source, position, context from events
+        where scope in (select value from counters where starts_with(name, '{_COUNTER}'))
+        qualify row_number() over (partition by scope order by batch, position) = 1
+    ) join (
+        select value as scope, regexp_replace(name, '^{_COUNTER}[0-9]+ ', '') as cause
+        from counters where starts_with(name, '{_COUNTER}')
+    ) using (scope)
+)"""
+
+
+class Fault(Struct):
+    file: str  # or the route that it came by
+    line: int | None
+    cause: str
+
+
+def described(error: BaseException) -> str:
+    """Its kind and its place in our code. Its own words are left out, since they may quote a trace."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename]
+    last = (frames or traceback.extract_tb(error.__traceback__))[-1:]
+    return type(error).__name__ + "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in last)
+
+
+def set_aside(db: Database, event_id: str, batch: int, cause: str) -> None:
+    sql = "update events set reading = null, error = $error where batch = $batch and event_id = $id::uuid"
+    db.execute(sql, {"error": SET_ASIDE + cause, "batch": batch, "id": event_id})
+
+
+def note(db: Database, scope: int, cause: str) -> None:
+    db.set_counter(f"{_COUNTER}{scope} {cause}", scope)
+
+
+def forget(db: Database) -> None:
+    db.execute(f"delete from counters where starts_with(name, '{_COUNTER}')")
+
+
+def listed(db: Database, limit: int) -> tuple[int, list[Fault]]:
+    """How many there are, and the first of them."""
+    sql = f"""select count(*) over (), source, case when {VIA} = 'files' then position end, cause from {_FAULTS}
+        order by source, position, cause limit {int(limit) or 1}"""
+    rows = db.rows(sql)
+    return rows[0][0] if rows else 0, [Fault(*row[1:]) for row in rows[:limit]]
