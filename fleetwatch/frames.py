@@ -54,7 +54,7 @@ class Connection:
 
     def tickets(self, **filters: Unpack[Which]) -> pl.DataFrame:
         """Each ticket's figures are over its selected runs."""
-        return self._table("tickets", filters)
+        return self._table("tickets order by ticket_id", filters)
 
     def steps(self, **filters: Unpack[Which]) -> pl.DataFrame:
         """The model calls, tool calls and markers of the selected runs, without their text."""

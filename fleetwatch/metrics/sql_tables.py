@@ -7,7 +7,6 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct, inspect
 
-from fleetwatch.metrics import listings
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.findings import Finding
@@ -63,20 +62,25 @@ SCHEMA: Schema = {
 @contextmanager
 def source(store: Store, selection: Selection, narrowed: bool, table: str) -> Iterator[tuple[str, Params]]:
     """SQL that gives at least the table's columns. Filters narrow all but `deploys` and `alerts`."""
-    if table in ("tickets", "alerts"):
-        listed = listings.tickets(store.db, selection) if table == "tickets" else store.alerts.history()
-        columns = columns_of(listed) or dict.fromkeys(SCHEMA[table], ())
-        sql = "from listed"
-        if table == "alerts":
-            columns["group"] = [msgspec.json.encode(group).decode() for group in columns["group"]]
-            sql = 'select * replace ("group"::json as "group") from listed'
-        with store.db.staged("listed", columns):
-            yield sql, {}
+    if table == "alerts":
+        columns = columns_of(store.alerts.history()) or dict.fromkeys(SCHEMA[table], ())
+        columns["group"] = [msgspec.json.encode(group).decode() for group in columns["group"]]
+        with store.db.staged("listed_alerts", columns):
+            yield 'select * replace ("group"::json as "group") from listed_alerts', {}
         return
+    sums = ", ".join(
+        f"case when count({column}) = count(*) then round(sum({column}), 9) end as {column}"
+        for column in ("turns", "cost_usd", "subagent_cost_usd")
+    )
     of_runs = f"where run_id in (select run_id from {selection.sql})" if narrowed else ""
     queries = {
         "runs": f"from {selection.sql}",
         "steps": f"from step_rows {of_runs}",
+        "tickets": f"""select ticket_id, count(*) as runs, {sums}, sum(review_minutes) as review_minutes,
+                case when bool_or(ticket_status = 'shipped') then 'shipped'
+                    when bool_or(ticket_status = 'open') then 'open'
+                    else arg_max(ticket_status, (placed_at, run_id)) end as status
+            from {selection.sql} where ticket_id is not null group by ticket_id""",
         "findings": f"select *, kind as class from finding_rows {of_runs}",
         "deploys": """select deploy, agent, "at", note from deploy_rows
             union select deploy, agent, null, null from (select distinct deploy, agent from run_rows) r

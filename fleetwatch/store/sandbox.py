@@ -21,7 +21,7 @@ MEMORY_MB = 1024
 RESULT_MB = 64
 AT_ONCE = 2
 _WAITING = 6  # each holds one of the server's threads
-_BATCH_ROWS = 20_000
+_BATCH_ROWS = 50_000
 _running, _admitted = threading.Semaphore(AT_ONCE), threading.Semaphore(AT_ONCE + _WAITING)
 
 OUT_OF_MEMORY = (

@@ -78,7 +78,8 @@ def test_running_and_lost_are_as_of_now(loaded, empty, monkeypatch):
 
 
 def test_the_other_tables(loaded, whole):
-    assert rows(whole, "from tickets") == msgspec.to_builtins(list(loaded.tickets().values()))
+    tickets = [ticket for _, ticket in sorted(loaded.tickets().items())]
+    assert rows(whole, "from tickets order by ticket_id") == msgspec.to_builtins(tickets)
     assert rows(whole, 'select "group" from alerts') == [{"group": {"agent": "coder", "repo": None}}]
     assert rows(whole, "select deploy, note from deploys where deploy in ('v41', 'v99') order by 1") == [
         {"deploy": "v41", "note": "shorter system prompt"},
