@@ -13,12 +13,13 @@ from fleetwatch.metrics.marks import Mark, MarkKind
 from fleetwatch.model.runs import ShownStep
 from fleetwatch.operations.pages import Page
 from fleetwatch.operations.session_page import Session
-from fleetwatch.operations.showing import OpenedStep, SourceRecord
+from fleetwatch.operations.showing import NO_TEXT, OpenedStep, SourceRecord
 
 _TOOL_STATUS = {"ok": None, "error": "failed", "denied": "denied", None: "no result"}
 _MOST_CHARS = 100_000  # of one text; a browser stalls on megabytes
 _GIST_CHARS = 200
 _MOST_OF_A_KIND = 8
+_NO_TEXT = NO_TEXT.replace("`", "")
 
 
 def timeline(session: Session, at: Address, opened: int | None = None) -> Html:
@@ -27,6 +28,7 @@ def timeline(session: Session, at: Address, opened: int | None = None) -> Html:
     head = (tag("th.number", "Step"), tag("th", "UTC"), tag("th"), tag("th", "What"), numbers, tag("th", "Source"))
     return joined(
         heading("Timeline", turning),
+        None if all(step.text_stored for step in session.steps) else tag("p.dim", _NO_TEXT),
         _moments(session.marks, at),
         table("steps", head, _rows(session, at, opened)),
         tag("p", turning) if session.steps_page.next else None,
@@ -134,7 +136,8 @@ def _texts(step: ShownStep) -> Html:
 
 
 def _record(record: SourceRecord) -> Html:
-    return tag("div.record", tag("div.dim", f"{record.source}, line {record.line:,}"), _verbatim(record.body))
+    text = _verbatim(record.body) if record.body else tag("p", _NO_TEXT)
+    return tag("div.record", tag("div.dim", f"{record.source}, line {record.line:,}"), text)
 
 
 def _verbatim(text: str) -> Html:

@@ -171,6 +171,8 @@ def _opened(records: Iterable[Record], format: Format) -> Iterator[Record]:
 
 def parse_again(row: EventRow, context: Context) -> EventRow:
     """The row as today's readers see its record."""
+    if not row.body:  # its text is not stored, so its reading is all that there is
+        return row
     try:
         record = Record(row.position, row.body, parse_json(row.body))
     except (ValueError, RecursionError):

@@ -147,6 +147,7 @@ class ShownStep(Step, kw_only=True):
 
     input: str | None = None
     output: str | None = None
+    text_stored: bool = True
 
 
 class Ticket(Struct):

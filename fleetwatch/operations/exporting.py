@@ -117,6 +117,7 @@ def _records(row: RunRow, stop_reason: str, steps: list[ShownStep], cited: list[
 def _step(step: ShownStep) -> Json:
     rest = {key: value for key, value in msgspec.to_builtins(step).items() if value != _BARE_STEP.get(key)}
     rest.pop("event_ids", None)
+    rest.pop("text_stored", None)
     own = {key: rest.pop(key) for key in ("run_id", *exported.STEP_FIELDS[step.type], "input", "output") if key in rest}
     if step.type == "marker":
         own |= {"kind": step.name} | {k: v for k, v in step.fields.items() if field_name(k) not in _NOT_A_MARKERS}

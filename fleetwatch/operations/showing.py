@@ -25,6 +25,7 @@ from fleetwatch.operations.service import Service, operation
 from fleetwatch.store.events import EventRow
 
 BUDGET_UNITS: dict[Breach, Unit] = {"turns": "count", "tokens": "count", "cost": "usd", "time": "seconds"}
+NO_TEXT = "The text is not stored: it has expired, or `store_text` was off when it came."
 _RECORDS_AT_ONCE = 2000
 _GIST_CHARS = 200
 
@@ -72,7 +73,7 @@ class SourceRecord(Struct):
     source: str
     line: int
     format: str
-    body: str
+    body: str  # empty where its text is not stored
 
 
 class OpenedStep(Struct):
@@ -183,10 +184,12 @@ def open_step(service: Service, request: StepRequest) -> OpenedStep:
 def add_texts(steps: list[ShownStep], rows: list[EventRow], most: int | None) -> None:
     texts: dict[tuple[str, str | None], list[tuple[int, int, Text]]] = defaultdict(list)
     for place, row in enumerate(rows):
-        if isinstance(record := parse_json(row.body), dict):
+        if row.body and isinstance(record := parse_json(row.body), dict):
             for number, text in enumerate(FORMATS[row.format].texts(record)):
                 texts[row.event_id, text.step_id].append((place, number, text))
+    bare = {row.event_id for row in rows if not row.body}
     for step in steps:
+        step.text_stored = bare.isdisjoint(step.event_ids)
         found = (entry for event in step.event_ids for name in {step.id, None} for entry in texts[event, name])
         own = [text for *_, text in sorted(found, key=lambda entry: entry[:2])]
         step.input = _joined([text.input for text in own], most)
