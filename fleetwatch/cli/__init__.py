@@ -13,6 +13,7 @@ from fleetwatch.cli import (  # noqa: F401  (each adds its commands)
     comparing,
     costs,
     doctor,
+    erasing,
     exporting,
     failures,
     gating,
@@ -21,9 +22,11 @@ from fleetwatch.cli import (  # noqa: F401  (each adds its commands)
     outcomes,
     querying,
     reading,
+    recovering,
     reporting,
     serving,
     showing,
+    tokens,
 )
 from fleetwatch.cli.options import app
 from fleetwatch.model.errors import Failure, UsageError

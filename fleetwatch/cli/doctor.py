@@ -12,9 +12,11 @@ from fleetwatch import display
 from fleetwatch.cli.options import HERE, LOOK, Json, Where, app
 from fleetwatch.cli.output import one_line, print_json, say
 from fleetwatch.metrics.gaps import Gap
+from fleetwatch.metrics.sources import RejectedLine
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import doctor as operation
 from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis, DoctorRequest
+from fleetwatch.store.faults import Fault
 
 _WIDTH = 80
 _LISTED, _LISTED_IN_JSON, _MODELS_NAMED = 10, 100, 3
@@ -141,18 +143,25 @@ def _costs(found: Diagnosis, most: int) -> None:
 
 
 def _lists(found: Diagnosis) -> None:
+    if found.fault_count:
+        say("\nRecords that fleetwatch failed on")
+        _places(found.faults, found.fault_count)
     if found.rejected:
         say("\nRejected lines")
-        for line in found.rejected_lines:
-            place = line.file if line.line is None else f"{line.file}:{line.line}"
-            _wrapped(f"{one_line(place, 600)}: {one_line(line.cause, 300)}", "- ")
-        _more(found.rejected - len(found.rejected_lines))
+        _places(found.rejected_lines, found.rejected)
     if found.unmatched:
         say("\nPull requests and other changes that match no ticket")
         for change in found.unmatched_changes:
             _wrapped(f"{_cut(change.url, 300)} ({change.state}) {_cut(change.title, 76)}", "- ")
             _wrapped(change.why, "  ")
         _more(found.unmatched - len(found.unmatched_changes))
+
+
+def _places(lines: Sequence[RejectedLine | Fault], total: int) -> None:
+    for line in lines:
+        place = line.file if line.line is None else f"{line.file}:{line.line}"
+        _wrapped(f"{one_line(place, 600)}: {one_line(line.cause, 300)}", "- ")
+    _more(total - len(lines))
 
 
 def _age(at: datetime | None, found: Diagnosis) -> str:

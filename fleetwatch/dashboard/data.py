@@ -23,7 +23,7 @@ def render(service: Service, at: Address) -> None:
     show(_sources(found))
     show(_channels(found))
     show(tag("div.beside", tag("div", _agents(found)), tag("div", _costs(found), _unpriced(found))))
-    show(_rejected(found, page, at), _unmatched(found))
+    show(_faults(found), _rejected(found, page, at), _unmatched(found))
 
 
 def _age(at: datetime | None, found: Diagnosis) -> Html:
@@ -173,6 +173,13 @@ def _unpriced(found: Diagnosis) -> Html | None:
     rows = [(each.model, _runs(each.runs, unpriced=each.model)) for each in found.unpriced_models[:_ROWS]]
     title = heading("Models with no price", _some(len(rows), len(found.unpriced_models)))
     return joined(title, _table("unpriced", {"Model": "name", "Runs": "number"}, rows)) if rows else None
+
+
+def _faults(found: Diagnosis) -> Html | None:
+    rows = [(fault.file, None if fault.line is None else str(fault.line), fault.cause) for fault in found.faults]
+    head = {"File or route": "prose.place", "Line": "number", "Cause": "prose"}
+    title = heading("Records that fleetwatch failed on", _some(len(rows), found.fault_count))
+    return joined(title, _table("faults", head, rows)) if rows else None
 
 
 def _rejected(found: Diagnosis, page: Page, at: Address) -> Html | None:

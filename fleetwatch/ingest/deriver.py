@@ -2,7 +2,10 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import msgspec
 
@@ -12,11 +15,17 @@ from fleetwatch.ingest.changes.sightings import holds_changes, sightings
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, key
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.restoring import fold_with_exports
+from fleetwatch.ingest.fold.strays import redated
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded, deploys
-from fleetwatch.ingest.parsing import parse_again
+from fleetwatch.ingest.isolating import Unit, culprits
+from fleetwatch.ingest.rereading import reread
+from fleetwatch.ingest.sealing import sift
 from fleetwatch.model.changes import Sighting
-from fleetwatch.model.events import Context
+from fleetwatch.model.errors import Failure
+from fleetwatch.model.runs import RunRow
+from fleetwatch.store import faults
+from fleetwatch.store.database import REBUILD_FROM
 from fleetwatch.store.events import Extent
 from fleetwatch.store.store import Store
 
@@ -26,28 +35,43 @@ _WATERMARK = "folded_batch"
 _PRICING = "pricing"
 _UNJOINED = "unjoined_changes"
 _FAULTED = "faulted"
+_BATCHES_A_MARK = 50
 
 Progress = Callable[[int, int], None]  # done, of
+
+
+class Stopping(Failure):
+    http_status = 503
+
+
+class _Undo(Exception):
+    pass
 
 
 class Deriver:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._folding = threading.RLock()
+        store.events.sift = partial(sift, store.seals)
         self._outcomes = Outcomes()  # the settings of the fold in hand
         self.watermark = store.db.counter(_WATERMARK)
         self._unjoined = bool(store.db.counter(_UNJOINED))  # changes are folded, and not yet matched
         self._has_deliveries = store.changes.has_deliveries()
         self.faulted = bool(store.db.counter(_FAULTED))  # some unit could not be folded, since the last rebuild
         self.on_fault: Callable[[Exception], None] = _log_fault
+        self._rebuild_from = store.db.counter(REBUILD_FROM)
+        self.moved_at = 0.0  # when it last made progress, by the monotonic clock
+        self.stopping = False  # set to cut long work short; it goes on at the next start
 
     def catch_up(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
         """Folds every unit that has new events."""
         with self._folding:
+            if self._rebuild_from:
+                self._reread(lambda done, total: progress(done, 2 * total))
+                return self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
             start, target = self.watermark, self._store.events.last_batch
             if start == target:
-                self._join_changes()
-                return
+                return self._join_changes()
             if start == 0:
                 self._store.db.set_counter(_PRICING, _pricing(settings))
             sizes = self._store.events.batch_sizes(start, target)
@@ -60,27 +84,53 @@ class Deriver:
                 self._mark(through)
                 progress(done := done + size, total)
             self._join_changes()
-            self._mark(target)
+            return self._mark(target)
+
+    @contextmanager
+    def held(self, catch_up: Settings | None = None) -> Iterator[None]:
+        """One transaction, in which nothing is folded or appended. With settings, all is folded first."""
+        with self._folding:
+            self._go_on()
+            if catch_up:
+                self.catch_up(catch_up)  # most of it, while appends go on
+            with self._store.events.appending:
+                if catch_up:
+                    self.catch_up(catch_up)
+                with self._store.db.transaction():
+                    yield
 
     def rebuild(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
         """Reads every stored record again and folds everything. Cut short, it goes on at the next start."""
-        events = self._store.events
         with self._folding:
-            self._mark(0)
-            self._store.db.set_counter(_FAULTED, 0)
-            self.faulted = False
-            for batch in range(1, events.last_batch + 1):
-                changed = []
-                for row in events.batch(batch):
-                    again = parse_again(row, msgspec.json.decode(row.context, type=Context))
-                    if again._replace(links=()) != row:
-                        changed.append(again)
-                events.reread(batch, changed)
-                progress(batch, 2 * events.last_batch)
-            if orphans := self._store.derived.orphaned_scopes():
-                self._save_changes(set(orphans), [])
-                self._save(set(orphans), Folded([], [], [], {}, [], []))
-            self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
+            self._reread_from(1)
+            self.catch_up(settings, progress)
+
+    def _reread(self, progress: Progress) -> None:
+        db, events = self._store.db, self._store.events
+        self._mark(0)
+        with db.transaction():
+            faults.forget(db)
+            db.set_counter(_FAULTED, 0)
+        self.faulted = False
+        for batch in range(self._rebuild_from, events.last_batch + 1):
+            self._go_on()
+            reread(events, batch)
+            if batch % _BATCHES_A_MARK == 0:
+                self._reread_from(batch + 1)
+            progress(batch, events.last_batch)
+        if orphans := self._store.derived.orphaned_scopes():
+            self._save_changes(set(orphans), [])
+            self._save(set(orphans), Folded([], [], [], {}, [], []))
+        self._reread_from(0)
+
+    def _reread_from(self, batch: int) -> None:
+        self._store.db.set_counter(REBUILD_FROM, batch)
+        self._rebuild_from = batch
+
+    def _go_on(self) -> None:
+        if self.stopping:
+            raise Stopping("the server is stopping")
+        self.moved_at = time.monotonic()
 
     def priced_under(self, settings: Settings) -> bool:
         """Whether the stored runs were priced by these settings."""
@@ -117,34 +167,85 @@ class Deriver:
             if unit and not through < max(extents[scope].last_batch for scope in unit) <= target
         ]
         for chunk in _chunks(due, extents):
-            wanted = {scope for unit in chunk for scope in unit}
-            first = min(extents[scope].first_batch for scope in wanted)
-            events = self._store.events.read(wanted, first, max(extents[s].last_batch for s in wanted))
-            if changes := {scope for scope, found in events.items() if holds_changes(found)}:
-                seen = [(scope, s) for scope in changes for s in sightings(events.pop(scope), self._outcomes)]
-                self._save_changes(changes, seen)
-            folded = Folded([], [], [], {}, [], [])
-            for unit in (unit for unit in chunk if not unit <= changes):
-                try:
-                    part = fold_with_exports({scope: events.pop(scope, []) for scope in unit}, basis)
-                except Exception as error:  # one unit must not stop the figures, and the rules, for all others
-                    self._fault(error)
-                    wanted -= unit
-                    continue
-                for fault in part.faults:
-                    self._fault(fault)
-                folded.runs.extend(part.runs)
-                folded.findings.extend(part.findings)
-                folded.steps.extend(part.steps)
-                folded.outcomes.extend(part.outcomes)
-                folded.run_of_event.update(part.run_of_event)
-            self._save(wanted, folded)
+            runs = self._fold_or_isolate(chunk, extents, basis)
             # Only now is it known that a record names a run by the id drawn for it.
-            drawn = [run for run in folded.runs if run.run_id.startswith("run-")]
+            drawn = [run for run in runs if run.run_id.startswith("run-")]
             apart = [s for s in self._store.derived.namesakes(drawn) if len(self._store.events.units(s)) > 1]
             if apart:
                 self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
                 self._refold([scopes[0] for scopes in apart], basis, target, target)
+
+    def _fold_or_isolate(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> list[RunRow]:
+        """One record must not stop the figures, and the rules, for all others."""
+        self._go_on()
+        try:
+            runs, broken = self._fold(units, self._read(units, extents), basis)
+        except (Failure, MemoryError):
+            raise
+        except Exception as error:
+            if half := len(units) // 2:
+                halves = units[:half], units[half:]
+                return [run for part in halves for run in self._fold_or_isolate(part, extents, basis)]
+            return (
+                self._fold_or_isolate(units, extents, basis) if self._isolate(units[0], extents, basis, error) else []
+            )
+        for scope, fault in broken:
+            self._fault(fault)
+            faults.note(self._store.db, scope, f"a detector broke on its session ({faults.described(fault)})")
+        return runs
+
+    def _read(self, units: list[set[int]], extents: dict[int, Extent]) -> Unit:
+        wanted = {scope for unit in units for scope in unit}
+        first, last = min(extents[s].first_batch for s in wanted), max(extents[s].last_batch for s in wanted)
+        return self._store.events.read(wanted, first, last)
+
+    def _fold(
+        self, units: list[set[int]], events: Unit, basis: Basis
+    ) -> tuple[list[RunRow], list[tuple[int, Exception]]]:
+        """Stores their rows. Returns the runs, and the faults of detectors with their scopes."""
+        if changes := {scope for scope, found in events.items() if holds_changes(found)}:
+            seen = [(scope, s) for scope in changes for s in sightings(events.pop(scope), self._outcomes)]
+            self._save_changes(changes, seen)
+        folded = Folded([], [], [], {}, [], [])
+        broken = []
+        for unit in (unit for unit in units if not unit <= changes):
+            part = fold_with_exports({scope: redated(events.pop(scope, [])) for scope in unit}, basis)
+            broken += [(min(unit), fault) for fault in part.faults]
+            folded.runs.extend(part.runs)
+            folded.findings.extend(part.findings)
+            folded.steps.extend(part.steps)
+            folded.outcomes.extend(part.outcomes)
+            folded.run_of_event.update(part.run_of_event)
+        self._save({scope for unit in units for scope in unit}, folded)
+        return folded.runs, broken
+
+    def _isolate(self, unit: set[int], extents: dict[int, Extent], basis: Basis, error: Exception) -> bool:
+        """Sets aside the records that are to blame. Returns whether the rest can be folded."""
+        db = self._store.db
+
+        def failure(events: Unit) -> Exception | None:
+            self._go_on()
+            try:
+                with suppress(_Undo), db.transaction():
+                    self._fold([unit], events, basis)
+                    raise _Undo
+            except (Failure, MemoryError):
+                raise
+            except Exception as error:
+                return error
+            return None
+
+        found = None
+        with suppress(msgspec.DecodeError):
+            found = culprits(self._read([unit], extents), failure)
+        if found == []:
+            raise Failure(f"the fold failed, and will try again: {faults.described(error)}") from error
+        self._fault(error)
+        if found is None:
+            faults.note(db, min(unit), f"its session or trace broke the fold ({faults.described(error)})")
+        for event, cause in found or ():
+            faults.set_aside(db, event.id, event.batch, f"it broke the fold ({faults.described(cause)})")
+        return found is not None
 
     def _fault(self, error: Exception) -> None:
         self.on_fault(error)

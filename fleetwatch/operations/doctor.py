@@ -1,12 +1,13 @@
 """Whether the figures can be trusted."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.alerts.notify import health
+from fleetwatch.ingest.fold.strays import CLOCKS_SET_BY
 from fleetwatch.metrics import gaps, listings, silences, sources
 from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
 from fleetwatch.metrics.silences import Agent, Outcomes
@@ -15,9 +16,13 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.notifications import Channel
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
 from fleetwatch.operations.service import Lag, Service, operation
+from fleetwatch.store import faults
+from fleetwatch.store.faults import Fault
 
 VIA_NAMES = {"files": "files", "otlp": "OTLP", "client": "the client"}
 _RULES_STALL_S = 60
+_UNREAD = f"{faults.SET_ASIDE}this OTLP request broke the parser"
+_MISDATED = "select count(*) from run_rows where placed_at < $first or last_event_at > $last"
 
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
 
@@ -46,6 +51,8 @@ class Diagnosis(Struct, kw_only=True):
     gaps: list[Gap]
     sources: list[Source]
     agents: list[Agent]
+    fault_count: int
+    faults: list[Fault]  # what fleetwatch itself failed on
     rejected: int
     rejected_lines: list[RejectedLine]
     unpriced_models: list[UnpricedModel]
@@ -68,8 +75,11 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     db, everything = service.store.db, service.select(Filters())
     now = everything.now
     unmatched = unmatched_changes(service, None)
+    unread = [Fault(str(path), None, _UNREAD) for path in service.store.spool.unreadable()]
     with db.transaction():  # one moment's view, so that the counts agree with their lists
         sent = sources.sources(db)
+        fault_count, failed_on = faults.listed(db, request.limit)
+        misdated = db.value(_MISDATED, {"first": CLOCKS_SET_BY, "last": now + timedelta(days=1)})
         found = Diagnosis(
             now=now,
             runs=db.value("select count(*) from run_rows"),
@@ -79,6 +89,8 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
             gaps=gaps.gaps(db, everything),
             sources=sent,
             agents=silences.agents(db, now, service.settings.silence),
+            fault_count=fault_count + len(unread),
+            faults=(unread + failed_on)[: request.limit],
             rejected=sum(source.rejected for source in sent),
             rejected_lines=sources.rejected_lines(db, request.limit, request.offset),
             unpriced_models=gaps.unpriced_models(db, everything),
@@ -96,6 +108,9 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     for agent in found.agents:
         agent.quiet = agent.quiet and not held & {agent.agent, ""}
     found.problems = _alerting_problems(found) + _problems(found)
+    if misdated:
+        what = f"{display.counted(misdated, 'run')} dated before 2000 or after tomorrow, and so in no rule's window."
+        found.problems.append(Problem("misdated", what, "Set the sender's clock, and check the unit of its times."))
     if (last := found.last_event_at) and now - last > service.settings.silence and "" not in held:
         what = f"The newest data is {display.span((now - last).total_seconds())} old."
         fix = "If the fleet is running, check what sends its traces or loads its logs."
@@ -148,6 +163,10 @@ def _problems(found: Diagnosis) -> list[Problem]:
             problems.append(
                 Problem("quiet_agent", what, fix, agent.agent or "(no agent)", {"agent": agent.agent or ""})
             )
+    if found.fault_count:
+        what = f"fleetwatch itself failed on {display.counted(found.fault_count, 'record')}, which it has kept."
+        fix = "Report the cause as a bug. After an upgrade, `fleetwatch rebuild` tries each again."
+        problems.append(Problem("faults", what, fix))
     if found.rejected:
         problems.append(rejected_problem(found.rejected))
     if found.unmatched:

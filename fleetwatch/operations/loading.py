@@ -71,5 +71,8 @@ def ingest(
 
 @operation
 def rebuild(service: Service, request: None) -> Rebuilt:
+    service.store.spool.retry_unreadable()
     service.deriver.rebuild(service.settings, service.progress)
+    if not service.store.outbox.served:  # a server has a job that reads the spool
+        service.catch_up()
     return Rebuilt(service.store.derived.runs_changed(after=0), service.store.events.rejected_count())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest import tenancy
 from fleetwatch.ingest.otlp.items import BODY_LIMIT
 from fleetwatch.ingest.otlp.parser import Export, Parser
 from fleetwatch.model.errors import Failure, TooLarge, UsageError
@@ -51,7 +52,7 @@ class Receiver:
         self._lock = threading.Lock()  # guards the three below
         self._bytes = self._requests = 0
         self._closed = False
-        self._unparsed: SimpleQueue[tuple[Export, Future[Receipt], float] | None] = SimpleQueue()
+        self._unparsed: SimpleQueue[tuple[Export, Future[Receipt], float, str | None] | None] = SimpleQueue()
         self._changed = threading.Condition()  # guards the three below
         self._uncommitted: list[_Uncommitted] = []
         self._chars = 0
@@ -84,13 +85,13 @@ class Receiver:
                 self._requests -= 1
                 self._bytes -= held
 
-    def submit(self, export: Export) -> Future[Receipt]:
+    def submit(self, export: Export, tenant: str | None = None) -> Future[Receipt]:
         reply: Future[Receipt] = Future()
         reply.set_running_or_notify_cancel()  # a sender that hangs up cancels nothing
         with self._lock:
             if self._closed:
                 raise Overloaded("the server is stopping")
-            self._unparsed.put((export, reply, time.monotonic()))
+            self._unparsed.put((export, reply, time.monotonic(), tenant))
         return reply
 
     def close(self) -> None:
@@ -110,13 +111,16 @@ class Receiver:
             self._all_parsed = True
             self._changed.notify_all()
 
-    def _pass_on(self, parser: Parser, export: Export, reply: Future[Receipt], came: float) -> None:
+    def _pass_on(self, parser: Parser, export: Export, reply: Future[Receipt], came: float, tenant: str | None) -> None:
         if time.monotonic() - came > _LONGEST_WAIT_S:
             return reply.set_exception(Overloaded("the server is behind"))
-        if self._service.store.spool.has_room:
+        if self._service.store.spool.has_room and not tenant:
             export = replace(export, spool_from=_BURST_SPANS if self._unparsed.empty() else 1)
         try:
-            parsed = parser.parse(export)
+            with self._service.stalls.working("parser"):
+                parsed = parser.parse(export)
+            if tenant and not parsed.refusal:  # never spooled, since the spool keeps only a body
+                parsed.rows = tenancy.bound(self._service.store, parsed.rows, tenant)
         except Exception as error:
             log.error("an OTLP request could not be parsed: %s", error)
             return reply.set_exception(Overloaded(f"the request could not be parsed: {error}"))
@@ -138,7 +142,8 @@ class Receiver:
                 chars = self._chars
             if not group:
                 return
-            self._store(group)
+            with self._service.stalls.working("receiver"):
+                self._store(group)
             del group
             with self._changed:
                 self._chars -= chars

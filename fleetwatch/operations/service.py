@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.alerts import notify, rules
-from fleetwatch.alerts.gate import Gate
+from fleetwatch.alerts.fail_safe import FailSafeGate
 from fleetwatch.alerts.lookout import Lookout
 from fleetwatch.alerts.notify import health
 from fleetwatch.config import Settings, load_settings
@@ -25,9 +25,10 @@ from fleetwatch.metrics.selection import Selection, select
 from fleetwatch.model import times
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
+from fleetwatch.operations.stalls import Stalls
 from fleetwatch.store.store import Store
 
-_MEMORY_MB = 320
+MEMORY_MB = 320
 NOTICEABLE_LAG_S = 2
 
 
@@ -42,12 +43,13 @@ class Service:
     def __init__(self, db: Path | str, settings: Settings, clock: Callable[[], datetime] = times.now) -> None:
         self.settings = settings
         self.clock = clock
-        self.store = Store(db, settings.memory_limit_mb or _MEMORY_MB)
+        self.store = Store(db, settings.memory_limit_mb or MEMORY_MB)
         self.store.events.clock = clock
         self.deriver = Deriver(self.store)
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
-        self.gate = Gate(self.store, clock)
+        self.stalls = Stalls(self.problems)
+        self.gate = FailSafeGate(self.store, clock)
         self.lookout = Lookout(self.store, self.gate, clock)
 
     def select(self, filters: Filters) -> Selection:
@@ -80,11 +82,13 @@ class Service:
                 f"The figures and the rules are {display.span(lag.seconds)} behind: "
                 f"{display.counted(lag.records, 'record')} stored and not yet counted."
             )
-        if self.deriver.faulted:
+        if self.deriver.faulted or self.store.spool.unreadable():
             found.append(
                 "Some runs are missing or out of date, by a fault in fleetwatch. Their records are kept: "
-                "`fleetwatch rebuild` tries them again, and logs the cause."
+                "`fleetwatch doctor` names them, and `fleetwatch rebuild` tries them again."
             )
+        if self.gate.unstored:
+            found.append("A pause is in force but could not be stored, so a restart would lose it.")
         if self.settings.prices and not self.deriver.priced_under(self.settings):
             found.append("The settings' prices have changed. `fleetwatch rebuild` applies them to stored runs.")
         return found

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,10 @@ from fleetwatch import display
 from fleetwatch.ingest.otlp.parser import Parser
 from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations.retaining import Sweeper
 from fleetwatch.operations.service import Service, checked_settings
+
+_LAST_WAIT_S = 10  # at shutdown, for a job that hangs
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +40,24 @@ def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list
             parser.close_if_idle()
         return more
 
+    def writer() -> None:
+        # A load balancer sends nothing to a server that is unhealthy, so only trying finds that room is back.
+        if service.store.db.trouble or "receiver" in service.problems:
+            service.store.db.try_writing()
+            if not service.stalls.has_stalled("receiver"):
+                service.problems.pop("receiver", None)
+
+    swapped_at = 0.0
+
+    def watchdog() -> None:
+        nonlocal swapped_at
+        if service.store.db.is_rewriting:  # all wait for it, and a restart would only begin it again
+            swapped_at = time.monotonic()
+        service.stalls.check({"fold": service.deriver.moved_at}, swapped_at)
+
     jobs = [Job("spool", 0.1, spool), Job("fold", 0.2, service.fold), Job("rules", 1, rules)]
+    jobs += [Job("writer", 1, writer), Job("watchdog", 0.5, watchdog)]
+    jobs.append(Job("retention", 5, Sweeper(service).step))
     jobs.append(Job("probes", 1, lambda: service.gate.tend(service.settings)))
     return [*jobs, Job("settings", 2, settings)] if config else jobs
 
@@ -44,15 +65,19 @@ def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list
 @contextmanager
 def running(service: Service, jobs: list[Job]) -> Iterator[None]:
     stopping = threading.Event()
-    threads = [threading.Thread(target=_repeat, args=(job, service, stopping), name=job.name) for job in jobs]
+    threads = [
+        threading.Thread(target=_repeat, args=(job, service, stopping), name=job.name, daemon=True) for job in jobs
+    ]
     for thread in threads:
         thread.start()
     try:
         yield
     finally:
         stopping.set()
+        service.deriver.stopping = True
+        deadline = time.monotonic() + _LAST_WAIT_S
         for thread in threads:
-            thread.join()
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _repeat(job: Job, service: Service, stopping: threading.Event) -> None:
@@ -60,11 +85,12 @@ def _repeat(job: Job, service: Service, stopping: threading.Event) -> None:
     while not stopping.is_set():
         more = False
         try:
-            more = job.work() is True
+            with service.stalls.working(job.name):
+                more = job.work() is True
             service.problems.pop(job.name, None)
         except Exception as error:
             problem = f"The server's {job.name} job is failing: {error}"
-            if service.problems.get(job.name) != problem:
+            if service.problems.get(job.name) != problem and not stopping.is_set():
                 log.error(problem, exc_info=not isinstance(error, Failure))
             service.problems[job.name] = problem
         stopping.wait(0 if more else job.every_s)

@@ -94,6 +94,7 @@ def note(db: Path, backups: list[Backup]) -> None:
     with open(part, "wb", opener=lambda path, flags: os.open(path, flags, files.PRIVATE)) as file:
         file.write(msgspec.json.format(msgspec.json.encode(backups)))
     files.sync(part)
+    files.hand_over(part, db)
     files.put_in_place(part, files.beside(db, "backups"))
 
 

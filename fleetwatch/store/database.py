@@ -176,6 +176,7 @@ class Database:
                     self.copy_into(copy)
                 self._invalid = True
                 self._root.close()
+                files.remove(files.beside(self.path, "tmp"))  # what a killed query had spilled
                 files.put_in_place(new, self.path)
             except OSError as error:
                 raise self._unwritable(error) from None

@@ -15,7 +15,8 @@ from fleetwatch.store.events import REJECTED, VIA
 SET_ASIDE = "set aside: "
 _COUNTER = "fault "
 _FAULTS = f"""(
-    select source, position, context, error as cause from events where {REJECTED} and starts_with(error, '{SET_ASIDE}')
+    select source, position, context, error as cause from events
+    where starts_with(error, '{SET_ASIDE}') and (scope <> 0 or {REJECTED}) -- loading it again does not mend the fold
     union all select source, position, context, cause from (
         select scope, source, position, context from events
         where scope in (select value from counters where starts_with(name, '{_COUNTER}'))

@@ -18,7 +18,9 @@ def migrations() -> list[str]:
 
 def format_of(connection: "DuckDBPyConnection", path: Path | str, newest: int) -> int:
     """0 for an empty database. Refuses one that this release must not touch."""
-    sql = "select table_name, column_name from duckdb_columns() where not internal"
+    sql = (
+        "select table_name, column_name from duckdb_columns() where database_name = current_database() and not internal"
+    )
     if not (columns := set(connection.execute(sql).fetchall())):
         return 0
     ours = {("counters", "name"), ("counters", "value")} <= columns

@@ -8,10 +8,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetwatch.store import files
+from fleetwatch.store.database import Database
+
 _MOST_BYTES = 2 * 2**30
+UNREADABLE = ".unreadable"
 
 
 class Spooled(NamedTuple):
@@ -26,12 +31,19 @@ class Spool:
         self._folder = folder
         self._lock = threading.Lock()  # guards the two below
         self._waiting: deque[Spooled] = deque()
+        self._bytes = 0
         for path in sorted(folder.iterdir()) if folder and folder.is_dir() else ():
             if path.suffix == ".part":  # cut off before it was acknowledged
                 path.unlink()
-            elif path.suffix == ".pb" and len(parts := path.stem.split("-")) == 2 and all(map(str.isdigit, parts)):
-                self._waiting.append(Spooled(path, int(parts[0]), int(parts[1]), path.stat().st_size))
-        self._bytes = sum(request.size for request in self._waiting)
+            elif path.suffix == ".pb":
+                self._queue(path)
+
+    def _queue(self, path: Path) -> None:
+        if len(parts := path.stem.split("-")) == 2 and all(map(str.isdigit, parts)):
+            request = Spooled(path, int(parts[0]), int(parts[1]), path.stat().st_size)
+            with self._lock:
+                self._waiting.append(request)
+                self._bytes += request.size
 
     @property
     def has_room(self) -> bool:
@@ -43,25 +55,53 @@ class Spool:
 
     def add(self, requests: Iterable[tuple[bytes, int]]) -> None:
         """Each is a body and its count of spans. Returns once they would survive a power cut."""
+        self._write((f"{time.time_ns()}-{spans}.pb", body) for body, spans in requests)
+
+    def _write(self, named: Iterable[tuple[str, bytes]]) -> None:
         assert self._folder
         if not self._folder.is_dir():
             self._folder.mkdir(0o700)
-            _sync(self._folder.parent)
-        for body, spans in requests:
-            path = self._folder / f"{(now := time.time_ns())}-{spans}.pb"
+            files.sync(self._folder.parent)
+        for name, body in named:
+            path = self._folder / name
             part = path.with_suffix(".part")
             try:
-                with part.open("wb") as file:
+                with open(part, "wb", opener=lambda path, flags: os.open(path, flags, files.PRIVATE)) as file:
                     file.write(body)
                     file.flush()
                     os.fsync(file.fileno())
-                part.rename(path)
+                part.replace(path)
             finally:
                 part.unlink(missing_ok=True)
-            with self._lock:
-                self._waiting.append(Spooled(path, now, spans, len(body)))
-                self._bytes += len(body)
-        _sync(self._folder)
+            if path.suffix == ".pb":
+                self._queue(path)
+        files.sync(self._folder)
+
+    def unreadable(self) -> list[Path]:
+        return sorted(self._folder.glob(f"*{UNREADABLE}")) if self._folder else []
+
+    def retry_unreadable(self) -> None:
+        for path in self.unreadable():
+            self._queue(path.rename(path.with_suffix(".pb")))
+
+    def pack(self, db: Database, catalog: str) -> bool:
+        """Copies the requests into a backup, ahead of the events: one that is gone by its turn is among those."""
+        packed = False
+        for path in [*(request.path for request in self.waiting()), *self.unreadable()]:
+            with suppress(FileNotFoundError):
+                row = {"name": path.name, "body": path.read_bytes()}
+                db.execute(f"create table if not exists {catalog}.spooled (name varchar, body blob)")
+                db.execute(f"insert into {catalog}.spooled values ($name, $body)", row)
+                packed = True
+        return packed
+
+    def unpack(self, db: Database) -> None:
+        """Takes over the requests of a database that was a backup."""
+        if self._folder and db.value("select true from duckdb_tables() where table_name = 'spooled'"):
+            names = [name for name in db.column("select name from spooled order by 1") if Path(name).name == name]
+            new = (name for name in names if not (self._folder / name).exists())
+            self._write((name, db.value("select body from spooled where name = $n", {"n": name})) for name in new)
+            db.execute("drop table spooled")
 
     def remove(self, request: Spooled, *, keep_as: str | None = None) -> None:
         if keep_as:
@@ -75,12 +115,3 @@ class Spool:
     def close(self) -> None:
         if self._folder and self._folder.is_dir() and not any(self._folder.iterdir()):
             self._folder.rmdir()
-
-
-def _sync(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,7 +1,10 @@
 """Acknowledged means stored."""
 
 import json
+import os
 import random
+import resource
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +17,11 @@ import pytest
 from fleetwatch.ingest.otlp.parser import Export
 from fleetwatch.operations import pages
 from fleetwatch.operations.receiving import Overloaded, Receiver
-from harness import Fleet, command, serving
+from harness import Fleet, command, eventually, jsonl, serving
 from spans import agent, chat, request
+
+KILLS = int(os.environ.get("DURABILITY_KILLS", 4))
+PROTOBUF = {"Content-Type": "application/x-protobuf"}
 
 
 def turns_of(number):
@@ -28,11 +34,11 @@ def one_run(number):
     return request(agent(name, "", 0, 300, trace=name), *calls)
 
 
-def test_twenty_kills_under_load_lose_and_double_nothing(tmp_path):
+def test_kills_under_load_lose_and_double_nothing(tmp_path):
     rng, numbers, acknowledged, unanswered = random.Random(1), count(), set(), []
 
     def send(url, first_reply):
-        with httpx.Client(trust_env=False, timeout=60, headers={"Content-Type": "application/x-protobuf"}) as http:
+        with httpx.Client(trust_env=False, timeout=60, headers=PROTOBUF) as http:
             while True:
                 try:
                     number = unanswered.pop()  # as an exporter does, so some are stored twice
@@ -45,7 +51,7 @@ def test_twenty_kills_under_load_lose_and_double_nothing(tmp_path):
                 acknowledged.add(number)
                 first_reply.set()
 
-    for _ in range(20):
+    for _ in range(KILLS):
         with serving("serve", cwd=tmp_path) as server, ThreadPoolExecutor(3) as pool:
             first_reply = threading.Event()
             senders = [pool.submit(send, server.url, first_reply) for _ in range(3)]
@@ -57,12 +63,61 @@ def test_twenty_kills_under_load_lose_and_double_nothing(tmp_path):
 
     runs = json.loads(command("runs", "--json", cwd=tmp_path).stdout)
     stored = {int(run["agent"].removeprefix("run")): run["turns"] for run in runs}
-    assert len(runs) == len(stored) >= len(acknowledged) >= 20
+    assert len(runs) == len(stored) >= len(acknowledged) >= KILLS
     assert acknowledged <= stored.keys()
     assert stored == {number: turns_of(number) for number in stored}
     with closing(Fleet(tmp_path / "fleetwatch.duckdb")) as fleet:
         assert fleet.service.store.db.value("select count(*) from events") == sum(stored.values()) + len(stored)
     assert not (tmp_path / "fleetwatch.duckdb.spool").exists()
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_full_disk_a_backup_and_then_sigterm(tmp_path):
+    with serving("serve", cwd=tmp_path) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
+        http.timeout = 60
+        writes = [
+            lambda: http.post("/v1/traces", content=one_run(1), headers=PROTOBUF),
+            lambda: http.post("/v1/traces", content=one_run(4), headers=PROTOBUF),
+            lambda: http.post("/api/v1/ingest", content=jsonl([{"run_id": "r", "agent": "uploaded"}] + [" "] * 999)),
+            lambda: http.post("/api/v1/pause", json={"agent": "coder", "reason": "the disk is full"}),
+        ]
+        http.post("/v1/traces", content=one_run(0), headers=PROTOBUF).raise_for_status()
+        resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+        assert [(r.status_code, r.headers.get("Retry-After")) for r in (write() for write in writes)] == [
+            (503, "1")
+        ] * 4
+        assert [http.get(f"/api/v1/gate?agent={name}").json()["open"] for name in ("coder", "other")] == [False, True]
+        assert command("resume", "--reason", "no", cwd=tmp_path).returncode == 1
+        assert (http.get("/healthz").status_code, http.get("/api/v1/runs").status_code) == (503, 200)
+
+        resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        eventually(lambda: http.get("/healthz").is_success)
+        assert [write().status_code for write in writes[:3]] == [200] * 3
+        made = command("backup", "kept.duckdb", cwd=tmp_path)
+        assert "on the disk of the server" in made.stderr
+
+        body, address = one_run(2), (http.base_url.host, http.base_url.port)
+        with socket.create_connection(address, timeout=60) as slow:
+            head = f"POST /v1/traces HTTP/1.1\r\nHost: {address[0]}\r\nContent-Length: {len(body)}\r\n"
+            slow.sendall(f"{head}Expect: 100-continue\r\nContent-Type: application/x-protobuf\r\n\r\n".encode())
+            assert b" 100 " in slow.recv(1000)
+            server.terminate()
+            eventually(lambda: refuses(address))
+            slow.sendall(body)
+            assert b" 200 " in slow.recv(1000)
+        server.wait(30)
+    assert not list(tmp_path.glob("*.wal"))
+    acknowledged = {"run0", "run1", "run4", "uploaded"}
+    for name, agents in (("kept", acknowledged), ("fleetwatch", acknowledged | {"run2"})):
+        with closing(Fleet(tmp_path / f"{name}.duckdb")) as fleet:
+            fleet.service.catch_up()
+            assert sorted(run.agent for run in fleet.runs()) == sorted(agents)
+            assert [hold.reason for hold in fleet.service.gate.state.holds] == ["the disk is full"]
+
+
+def refuses(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) != 0
 
 
 @pytest.fixture

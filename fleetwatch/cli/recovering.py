@@ -1,0 +1,78 @@
+"""`backup` and `restore`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fleetwatch import display
+from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.output import note, print_json, say
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations import recovering
+from fleetwatch.operations.access import Remote
+from fleetwatch.store.restoring import Restored
+
+
+@app.command(group=START)
+def backup(path: Path, /, *, overwrite: bool = False, json: Json = False, where: Where = HERE) -> None:
+    """Copy everything to one file, as of one moment. Ingest goes on meanwhile.
+
+    Parameters
+    ----------
+    path
+        The file to write. A server writes it on its own disk.
+    overwrite
+        Replace an earlier backup of this database at that path.
+    """
+    with where.opened() as access:
+        made = access.call(recovering.backup, recovering.BackupRequest(str(path.expanduser().absolute()), overwrite))
+    if isinstance(access, Remote):
+        note(f"The file is on the disk of the server at {access.url}.")
+    return print_json(made) if json else say(f"Wrote {made.path} ({made.bytes / 2**20:,.1f} MB).")
+
+
+@app.command(group=START)
+def restore(
+    path: Path,
+    /,
+    *,
+    yes: Annotated[bool, Parameter(help="Do not ask.")] = False,
+    json: Json = False,
+    where: Where = HERE,
+) -> None:
+    """Check a backup, and replace the database with it. Stop the server first.
+
+    Parameters
+    ----------
+    path
+        A file that `backup` or an upgrade wrote.
+    """
+    if where.url is not None or (where.db is None and os.environ.get("FLEETWATCH_URL")):
+        raise UsageError("restore does not work through a server: stop it, and give --db on its machine")
+    db = where.path
+
+    def confirm(found: Restored) -> None:
+        if yes or not db.exists():
+            return
+        note(f"The backup is sound: {_contents(found)}.")
+        print("Replace the database, and lose all that came after the backup? [y/N] ", end="", file=sys.stderr)
+        sys.stderr.flush()
+        if not (answer := sys.stdin.readline() if sys.stdin else ""):
+            note("")
+            raise UsageError("nobody answered, so nothing was changed: give --yes")
+        if answer.strip().lower() not in ("y", "yes"):
+            raise Failure("nothing was changed")
+
+    restored = recovering.restore(path.expanduser().resolve(), db, where.settings, confirm)
+    if restored.unsent:
+        note(f"Not sent again: {display.counted(restored.unsent, 'notification')} that waited at the time.")
+    note("Holds, tokens and erasures are as they were then: repeat any change made since.")
+    return print_json(restored) if json else say(f"Restored {_contents(restored)}.")
+
+
+def _contents(found: Restored) -> str:
+    newest = f", newest data {display.time(found.last_event_at)}" if found.last_event_at else ""
+    return f"{display.counted(found.runs, 'run')} and {display.counted(found.holds, 'hold')}{newest}"

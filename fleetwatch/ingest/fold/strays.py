@@ -1,0 +1,50 @@
+"""A span from a wrong clock is moved to the edge of its trace, so that it cannot stretch a run over years."""
+
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from fleetwatch.model.events import Event, Span
+
+CLOCKS_SET_BY = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time is that of a clock that was never set
+_LONGEST_GAP = timedelta(days=30)  # between the times of one trace
+
+Period = tuple[datetime, datetime]
+
+
+def redated(events: list[Event]) -> list[Event]:
+    """The events of one scope."""
+    periods = [_period(event) for event in events]
+    times = [at for period in periods if period for at in period]
+    if not times or max(times) - min(times) <= _LONGEST_GAP or not (true := _most_of(times)):
+        return events
+    return [_within(event, period, true) if period else event for event, period in zip(events, periods, strict=True)]
+
+
+def _period(event: Event) -> Period | None:
+    if event.format == "otlp" and len(facts := event.reading.facts) == 1 and isinstance(span := facts[0], Span):
+        return (span.at, span.at + timedelta(seconds=span.duration_s)) if span.at else None
+    return None
+
+
+def _most_of(times: list[datetime]) -> Period | None:
+    """The stretch that has the most times, or the earliest of those that have equally many."""
+    if not (times := sorted(at for at in times if at >= CLOCKS_SET_BY)):
+        return None
+    cuts = [0, *(n for n in range(1, len(times)) if times[n] - times[n - 1] > _LONGEST_GAP), len(times)]
+    first, after = max(pairwise(cuts), key=lambda cut: cut[1] - cut[0])
+    return times[first], times[after - 1]
+
+
+def _within(event: Event, period: Period, true: Period) -> Event:
+    (start, end), (first, last) = period, true
+    if first <= start and end <= last:
+        return event
+    if end < first:
+        start, end = first, first + (end - start)
+    elif start > last:
+        start, end = last - (end - start), last
+    start, end = max(start, first), min(end, last)
+    span = replace(event.reading.facts[0], at=start, duration_s=(end - start).total_seconds())
+    return replace(event, reading=replace(event.reading, facts=[span]))

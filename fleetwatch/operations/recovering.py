@@ -1,0 +1,63 @@
+"""Backups, and going back to one."""
+
+import os
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+from msgspec import Struct
+
+from fleetwatch.config import Settings
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations.ownership import turn
+from fleetwatch.operations.service import MEMORY_MB, Service, operation
+from fleetwatch.store import files, restoring
+from fleetwatch.store.restoring import Restored
+
+
+class BackupRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    path: str  # on the disk of whoever owns the database
+    overwrite: bool = False
+
+
+class BackedUp(Struct):
+    path: str
+    at: datetime
+    bytes: int
+
+
+@operation
+def backup(service: Service, request: BackupRequest) -> BackedUp:
+    store = service.store
+    if store.db.path is None:
+        raise Failure("there is no database to back up")
+    if "\0" in request.path or not os.path.isabs(request.path):
+        raise UsageError("`path` must be an absolute path")
+    target = Path(request.path).resolve()
+    if os.path.isdir(target):
+        raise UsageError(f"{target} is a folder: name the file to write")
+    if not os.path.isdir(target.parent):
+        raise Failure(f"there is no folder {target.parent} on the disk of the database's owner")
+    if files.is_part_of(store.db.path.resolve(), target):
+        raise UsageError(f"{target} is one of the database's own files")
+    if os.path.exists(target):
+        if all(known.path != str(target) for known in store.backups.listed()):
+            raise Failure(f"{target} exists already and is no backup of this database, so it is left as it is")
+        if not request.overwrite:
+            raise Failure(f"{target} exists already: choose another name, or give --overwrite")
+    made = store.backups.make(
+        target, overwrite=request.overwrite, extra=lambda catalog: store.spool.pack(store.db, catalog)
+    )
+    return BackedUp(made.path, made.at, target.stat().st_size)
+
+
+def restore(source: Path, db: Path, settings: Settings, confirm: Callable[[Restored], None]) -> Restored:
+    """No operation, since it must not run in a server."""
+    if not source.is_file():
+        raise Failure(f"{source}: no such file")
+    if files.is_part_of(db, source):
+        raise UsageError(f"{source} is one of the database's own files, and no backup")
+    with turn(db) as server:
+        if server:
+            raise Failure(f"a server owns {db}: stop it first")
+        return restoring.restore(source, db, settings.memory_limit_mb or MEMORY_MB, confirm)

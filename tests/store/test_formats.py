@@ -1,0 +1,101 @@
+"""Each released format has a stored database, made by its own release, and the figures that it gave there."""
+
+import json
+import lzma
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+
+import duckdb
+import msgspec
+import pytest
+
+from fleetwatch.ingest import deriver
+from fleetwatch.model.errors import Failure
+from fleetwatch.store import database
+from harness import ROOT, Fleet
+
+STORED = ROOT / "tests" / "fixtures" / "formats"
+EARLIER = range(1, len(database.migrations()))
+RELEASED = [1]
+
+
+def unpacked(folder, number=1):
+    (path := folder / "old.duckdb").write_bytes(lzma.decompress((STORED / f"{number}.db.xz").read_bytes()))
+    return path
+
+
+def format_of(path):
+    with duckdb.connect(path, read_only=True) as db:
+        return db.execute("select value from counters where name = 'format'").fetchone()[0]
+
+
+def as_far_as(old, new):
+    """`new`, without the keys that came after `old`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: as_far_as(value, new.get(key)) for key, value in old.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(as_far_as, old, new))
+    return old if isinstance(old, float) and new == pytest.approx(old) else new
+
+
+def test_every_released_format_has_a_stored_database():
+    assert {int(path.name.partition(".")[0]) for path in STORED.glob("*.db.xz")} >= set(RELEASED)
+
+
+@pytest.mark.parametrize("number", RELEASED)
+def test_an_old_database_is_backed_up_and_gives_its_figures_and_today_s_findings(tmp_path, number):
+    then = json.loads(lzma.decompress((STORED / f"{number}.json.xz").read_bytes()))
+    with closing(Fleet(unpacked(tmp_path, number))) as fleet:
+        fleet.service.catch_up()
+        store = fleet.service.store
+        now = {"runs": fleet.runs(), "metrics": fleet.metrics(), "tickets": list(fleet.tickets().values())}
+        now = json.loads(msgspec.json.encode(now | {"holds": store.control.holds(), "alerts": store.alerts.firing()}))
+        assert "loop" in next(run for run in now["runs"] if run["run_id"] == "looper")["findings"]
+        for run in then["runs"]:
+            run.pop("findings", None)
+        assert (len(then["holds"]), len(then["alerts"])) == (2, 1)
+        assert as_far_as(then, now) == then
+        assert store.alerts.changes(store.outbox.cursor) == []
+        [backup] = store.backups.listed()
+        assert (backup.reason, backup.last_batch, format_of(backup.path)) == ("migration", 2, number)
+
+
+def test_a_migration_survives_a_kill_and_its_rebuild_goes_on_and_is_done_once(tmp_path, monkeypatch):
+    killed = f"""
+import os
+from fleetwatch.store.database import Database
+Database.set_counter = lambda *args: os._exit(9)  # the script has run, and is not committed
+Database({str(path := unpacked(tmp_path))!r}, 200)"""
+    assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
+    assert format_of(path) == format_of(f"{path}.format-1.backup") == 1
+    read = []
+
+    def reread(events, batch, real=deriver.reread):
+        read.append(batch)
+        real(events, batch)
+        fleet.service.deriver.stopping = read == [1]
+
+    monkeypatch.setattr(deriver, "reread", reread)
+    monkeypatch.setattr(deriver, "_BATCHES_A_MARK", 1)
+    with closing(Fleet(path)) as fleet, pytest.raises(deriver.Stopping):
+        fleet.service.catch_up()
+    for _ in range(2):
+        with closing(Fleet(path)) as fleet:
+            fleet.service.catch_up()
+            assert (read, [run.run_id for run in fleet.runs(finding="loop", agent="tester")]) == ([1, 2], ["looper"])
+
+
+@pytest.mark.parametrize("with_log", [True, False])
+def test_a_newer_database_is_refused_untouched(tmp_path, with_log):
+    with duckdb.connect(path := unpacked(tmp_path)) as db:
+        db.execute("update counters set value = 999 where name = 'format'")
+        if not with_log:
+            db.execute("checkpoint")
+        newer = shutil.copytree(tmp_path, tmp_path / "newer", ignore=shutil.ignore_patterns("newer"))
+    before = {file: file.read_bytes() for file in newer.iterdir()}
+    assert len(before) == 1 + with_log
+    with pytest.raises(Failure, match=r"format 999 .* upgrade"):
+        Fleet(newer / path.name)
+    assert {file: file.read_bytes() for file in newer.iterdir()} == before
