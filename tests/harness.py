@@ -7,10 +7,12 @@ import re
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 import pytest
@@ -19,6 +21,7 @@ from fleetwatch.config import Settings
 from fleetwatch.ingest import loader
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import loading, reading, showing
+from fleetwatch.operations.ownership import FILE_HEADER, local_token
 from fleetwatch.operations.service import Service
 
 ROOT = Path(__file__).parent.parent
@@ -118,7 +121,8 @@ def serving(*args, cwd, argv=(sys.executable, "-m", "fleetwatch"), **env):
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.05)
         process.url, process.log = found[1], log
-        urllib.request.urlopen(f"{process.url}/api/v1/gate", timeout=60).close()
+        with suppress(urllib.error.HTTPError):  # it may need a token
+            urllib.request.urlopen(f"{process.url}/api/v1/gate", timeout=60).close()
         yield process
     finally:
         process.terminate()
@@ -126,6 +130,14 @@ def serving(*args, cwd, argv=(sys.executable, "-m", "fleetwatch"), **env):
             process.wait(30)
         finally:
             process.kill()
+
+
+def as_operator(url):
+    """The header with the local operator token of a server that needs no other, found as the commands find it."""
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        urllib.request.urlopen(f"{url}/api/v1/sign-in-link", b"", timeout=60)
+    with refusal.value as reply:
+        return {"Authorization": f"Bearer {local_token(Path(unquote(reply.headers[FILE_HEADER])), url)}"}
 
 
 def eventually(probe, seconds=30):

@@ -84,7 +84,7 @@ class Where:
         # A flag says more than the environment does.
         url = self.url if self.url is not None or self.db is not None else os.environ.get("FLEETWATCH_URL") or None
         if url is not None:
-            yield Remote(url)
+            yield Remote(url, Path(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB))
             return
         if not (create or self.path.exists()):
             print(

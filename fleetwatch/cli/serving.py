@@ -1,6 +1,7 @@
 """`serve` and `demo`."""
 
 import gc
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Where, app
 from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.keyring import from_environment, new_secret
 from fleetwatch.operations.service import Service
 
 _ADVICE = """
@@ -19,6 +21,7 @@ Open the address above, or try these in another terminal:
   fleetwatch status --url {url}
   fleetwatch metrics --agent coder --by deploy --url {url}
   fleetwatch resume --agent coder --reason "rolled back" --url {url}
+  fleetwatch token link --url {url}    (signs a browser in, for Resume)
 
 Ctrl-C stops the demo.
 """
@@ -31,7 +34,7 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
     Parameters
     ----------
     host
-        The address to listen on; by default, loopback.
+        The address to listen on; by default, loopback. Any other needs tokens.
     port
         The port; by default 4318, and 0 takes a free one.
     seed
@@ -40,6 +43,8 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
     if where.url or (where.db is not None and where.path.exists()):
         raise UsageError("the demo needs a database of its own: give --db a new path, or neither --db nor --url")
     print("Simulating a month of a fleet's work…", file=sys.stderr)
+    if from_environment():  # then the simulated workers may need a token too
+        os.environ["FLEETWATCH_INGEST_TOKEN"] = os.environ.get("FLEETWATCH_INGEST_TOKEN") or new_secret()
     gc.disable()  # start-up makes many objects and little garbage: collecting took a fifth of its time
     from fleetwatch.operations.demo.sender import Sender
     from fleetwatch.operations.demo.traffic import SETTINGS, Traffic
@@ -100,7 +105,7 @@ def serve(
     Parameters
     ----------
     host
-        The address to listen on; by default, loopback.
+        The address to listen on; by default, loopback. Any other needs tokens.
     port
         The port; by default 4318, and 0 takes a free one.
     grpc_port

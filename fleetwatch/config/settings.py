@@ -1,11 +1,14 @@
 """The keys of the settings file. docs/settings.md describes each."""
 
+import ipaddress
 import re
 from datetime import timedelta
 from typing import Annotated, Any, get_args
 
 from msgspec import Meta
 
+from fleetwatch.config.privacy import Privacy
+from fleetwatch.config.retention import Retention
 from fleetwatch.config.rules import Rule
 from fleetwatch.config.section import Amount, Count, Duration, Section, check_durations
 from fleetwatch.model.runs import Limits, OutcomeStatus
@@ -62,6 +65,10 @@ class Outcomes(Section, frozen=True, kw_only=True):
 
 class Settings(Section, frozen=True, kw_only=True):
     public_url: str | None = None
+    require_tokens: bool = False
+    trusted_proxies: tuple[str, ...] = ()
+    user_header: str | None = None
+    requests_per_second: Count = 1000
     lost_after: Duration = "30m"
     abandon_after: Duration = "7d"
     prefer_priced_cost: bool = False
@@ -69,6 +76,8 @@ class Settings(Section, frozen=True, kw_only=True):
     limits: dict[str, AgentLimits] = {}
     prices: dict[str, Price] = {}
     outcomes: Outcomes = Outcomes()
+    privacy: Privacy = Privacy()
+    retention: Retention = Retention()
     detectors: dict[str, bool] = {}
     review_usd_per_hour: Amount | None = None
     ticket_value_usd: Amount | None = None
@@ -81,6 +90,15 @@ class Settings(Section, frozen=True, kw_only=True):
         check_durations(self, "lost_after", "abandon_after")
         if self.public_url and not re.match(r"https?://(\w|\[[\da-f:]+\])", self.public_url, re.IGNORECASE):
             raise ValueError(f"`public_url` is {self.public_url!r}, not an address such as https://fleet.example.com")
+        if bool(self.user_header) != bool(self.trusted_proxies):
+            raise ValueError("`user_header` is believed only from `trusted_proxies`: give both, or neither")
+        if self.user_header and not re.fullmatch(r"[\w-]+", self.user_header, re.ASCII):
+            raise ValueError(f"`user_header` is {self.user_header!r}, not a header's name such as X-Forwarded-User")
+        for proxy in self.trusted_proxies:
+            try:
+                ipaddress.ip_network(proxy)
+            except ValueError:
+                raise ValueError(f"`trusted_proxies` has {proxy!r}, not such as 10.0.0.5 or 10.0.0.0/24") from None
         names = [rule.name for rule in self.rules]
         for name in names:
             if names.count(name) > 1:

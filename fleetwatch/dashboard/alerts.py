@@ -7,6 +7,7 @@ import altair as alt
 import streamlit as st
 
 from fleetwatch import display
+from fleetwatch.dashboard import signed_in
 from fleetwatch.dashboard.address import ALERT, ALERTS, NOWHERE, RUNS, Address
 from fleetwatch.dashboard.charts import chart_of, draw, tips
 from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag, with_code
@@ -126,6 +127,7 @@ def _snoozing(service: Service) -> None:
             "Snooze a rule", "until it expires, the rule neither pages nor pauses; its alerts and holds so far stay"
         )
     )
+    signed_in.invite(alerting.snooze, "Snoozing", ALERTS)
     agents = sorted({agent for rule in rules for group in rule.groups if (agent := group.group.get("agent"))})
     with st.form("snooze", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
         name = st.selectbox("Rule", [rule.name for rule in rules], width=230)
@@ -146,7 +148,7 @@ def _change(service: Service, rule: str, scope: Scope, length: str | None, reaso
     labels = {key: value for key, value in scope.items() if value}
     try:
         request = alerting.SnoozeRequest(rule=rule, labels=labels, duration=length, reason=reason, by="dashboard")
-        alerting.snooze(service, request)
+        signed_in.call(service, alerting.snooze, request)
     except Failure as error:
         show(notice(with_code(str(error)), kind="bad"))
     else:

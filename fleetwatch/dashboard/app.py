@@ -23,6 +23,7 @@ from fleetwatch.dashboard import (
     running,
     runs,
     session,
+    signed_in,
     tickets,
 )
 from fleetwatch.dashboard.address import DATA, FLEET, Address, server_url
@@ -75,6 +76,7 @@ def _page(service: Service, path: str) -> None:
     at = Address.current()
     health.render(service, path, at)
     st.fragment(_body, run_every=_PAGES[path].refresh_s)(service, path, at)
+    signed_in.footer(path, at)
     st.html(SCRIPT, unsafe_allow_javascript=True)
 
 

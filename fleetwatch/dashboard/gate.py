@@ -6,7 +6,8 @@ from datetime import datetime
 import streamlit as st
 
 from fleetwatch import display
-from fleetwatch.dashboard.address import ALERT, NOWHERE, SESSION, Address
+from fleetwatch.dashboard import signed_in
+from fleetwatch.dashboard.address import ALERT, GATE, NOWHERE, SESSION, Address
 from fleetwatch.dashboard.health import hold_links, ignored
 from fleetwatch.dashboard.markup import Html, link, show, table, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice, words
@@ -31,9 +32,12 @@ def render(service: Service, at: Address) -> None:
         none = None if held else notice("No hold: every harness that asks may take a ticket.", kind="good")
         more = f"the oldest {_SCOPES_SHOWN} scopes of {len(held):,}" if len(held) > _SCOPES_SHOWN else None
         show(heading("Holds", more), warnings, none)
+        if held:
+            signed_in.invite(gating.resume, "Resuming", GATE)
         for each in held[:_SCOPES_SHOWN]:
             _resume_form(service, each, now)
     with right:
+        signed_in.invite(gating.pause, "Pausing", GATE)
         _pause_form(service)
         show(heading("Last asked", "by each agent's harness"), _asks(activity, now))
     entries = gating.audit(service, gating.AuditRequest(limit=_ENTRIES_SHOWN))
@@ -68,7 +72,7 @@ def _pause_form(service: Service) -> None:
         request = gating.PauseRequest(
             agent=agent, deploy=deploy, tenant=tenant, labels=labels, reason=note, by=_BY, abort=abort
         )
-        gating.pause(service, request)
+        signed_in.call(service, gating.pause, request)
         st.session_state["pause-abort"] = False
 
     keys = ("agent", "deploy", "tenant", "label")
@@ -89,7 +93,7 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
     ids, form = tuple(hold.id for hold in held.holds), f"hold-{held.holds[0].id}"
 
     def resume(note: str, probe: int | bool = False) -> None:
-        gating.resume(service, gating.ChangeRequest(reason=note, by=_BY, holds=ids, probe=probe))
+        signed_in.call(service, gating.resume, gating.ChangeRequest(reason=note, by=_BY, holds=ids, probe=probe))
 
     def probe(note: str) -> None:
         resume(note, st.session_state[f"{form}-places"])

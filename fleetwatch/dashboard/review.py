@@ -3,11 +3,12 @@
 import streamlit as st
 
 from fleetwatch import display
+from fleetwatch.dashboard import signed_in
 from fleetwatch.dashboard.address import REVIEW, SESSION, Address
 from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag
 from fleetwatch.dashboard.parts import causes, heading, notice, one_of, pager, runs_table, stop, switch, tile, words
 from fleetwatch.metrics.review_queue import REASONS, QueuedRun, Reason, State, Tally
-from fleetwatch.model.errors import UsageError
+from fleetwatch.model.errors import Failure
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.reviews import Mark, Remark
 from fleetwatch.operations import reviewing
@@ -43,6 +44,7 @@ def render(service: Service, at: Address) -> None:
         chosen = reviewed.run.run_id
         with st.container(border=True):
             show(_run(reviewed, queue, at))
+            signed_in.invite(reviewing.mark_run, "Marking a run", at.to(REVIEW))
             _form(service, reviewed)
     tallies: dict[Reason | None, Tally] = {None: queue.whole}
     tallies.update(queue.reasons.items())
@@ -136,8 +138,8 @@ def _form(service: Service, reviewed: Reviewed) -> None:
             pressed = [mark for mark in offered if st.form_submit_button(_BUTTONS[mark])]
     for mark in pressed:
         try:
-            reviewing.mark_run(service, MarkRequest(run_id, by="dashboard", mark=mark, note=note))
-        except UsageError as error:
+            signed_in.call(service, reviewing.mark_run, MarkRequest(run_id, by="dashboard", mark=mark, note=note))
+        except Failure as error:
             show(notice(f"Nothing was saved: {error}.", kind="warn"))
         else:
             st.rerun()

@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
 import msgspec
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.model.access import Unauthorized
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import gating, loading, uploads
 from fleetwatch.operations.loading import IngestRequest
-from fleetwatch.operations.ownership import turn
+from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.service import OPERATIONS, Service
+from fleetwatch.operations.tokens import SignInLink
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -52,7 +54,9 @@ class Local:
 
 
 class Remote:
-    def __init__(self, url: str) -> None:
+    """Sends `token`, else FLEETWATCH_TOKEN, else the local token if the server of `db` is the one at `url`."""
+
+    def __init__(self, url: str, db: Path | None = None, token: str | None = None) -> None:
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and parts.path.isascii()
@@ -63,6 +67,20 @@ class Remote:
         self.url = url.rstrip("/")
         proxies: dict[str, str] | None = {} if parts.hostname in ("127.0.0.1", "localhost", "::1") else None
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+        self._token = (os.environ.get("FLEETWATCH_TOKEN", "") if token is None else token).strip()
+        if db:
+            self._take_local_token(address_file(db))
+
+    def _take_local_token(self, file: Path) -> bool:
+        url = self.url.replace("//localhost:", "//127.0.0.1:")  # at ::1 another program may listen
+        if self._token or not (token := local_token(file, url)):
+            return False
+        self.url, self._token = url, token
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return True
+
+    def sign_in_link(self) -> SignInLink:
+        return self._post("sign-in-link", b"", "application/json", SignInLink, _GATE_TIMEOUT_S)
 
     def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
         name = function.__name__
@@ -85,7 +103,7 @@ class Remote:
         size = len(body) if isinstance(body, bytes) else os.fstat(body.fileno()).st_size
         headers = {"Content-Type": media_type, "Content-Length": str(size)}
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
-        if token := os.environ.get("FLEETWATCH_TOKEN", "").strip():
+        if token := self._token:
             if not (token.isascii() and token.isprintable()):
                 raise UsageError("FLEETWATCH_TOKEN holds a character that no token has")
             request.add_unredirected_header("Authorization", f"Bearer {token}")
@@ -93,6 +111,10 @@ class Remote:
             with self._opener.open(request, timeout=timeout) as response:
                 return msgspec.json.decode(response.read(), type=reply)
         except urllib.error.HTTPError as error:
+            file = error.headers.get(FILE_HEADER)
+            if file and isinstance(body, bytes) and self._take_local_token(Path(unquote(file))):
+                error.close()
+                return self._post(path, body, media_type, reply, timeout)
             raise self._refusal(error) from None
         except (OSError, http.client.HTTPException) as error:
             raise Failure(f"cannot reach fleetwatch at {self.url}: {getattr(error, 'reason', error)}") from None
@@ -104,6 +126,8 @@ class Remote:
             message = str(msgspec.json.decode(error.read())["error"])
         except (msgspec.DecodeError, KeyError, TypeError):
             return Failure(f"{self.url} answered {error.code} {error.reason}")
+        if error.code == Unauthorized.http_status:
+            return Unauthorized(f"{message}. Commands send the token in FLEETWATCH_TOKEN")
         return UsageError(message) if error.code == UsageError.http_status else Failure(message)
 
     def answers(self) -> bool:
@@ -129,7 +153,7 @@ def local_or_served(db: Path, settings: Settings, *, create: bool) -> Iterator[L
                 with closing(Service(db, settings)) as service:
                     yield Local(service)
                 return
-            if (remote := Remote(url)).answers():
+            if (remote := Remote(url, db)).answers():
                 yield remote
                 return
         time.sleep(0.1)  # the server is starting or stopping

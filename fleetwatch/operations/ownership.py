@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from fleetwatch.model.errors import Failure, UsageError
 
+FILE_HEADER = "Fleetwatch-Server-File"
+_SUFFIX = ".server"
 _POLL_S = 0.05
 _SAY_SO_AFTER_S = 2
 
@@ -26,8 +28,8 @@ def database_path(written: str) -> Path:
     return path
 
 
-def _address_file(db: Path) -> Path:
-    return db.with_name(f"{db.name}.server")
+def address_file(db: Path) -> Path:
+    return db.with_name(db.name + _SUFFIX)
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def turn(db: Path) -> Iterator[str | None]:
         except OSError as error:
             raise Failure(f"cannot write beside {db}: {error.strerror}") from None
         try:
-            url = _address_file(db).read_text()
+            url = address_file(db).read_text().partition("\n")[0]
         except FileNotFoundError:
             url = ""
         except PermissionError:
@@ -56,19 +58,28 @@ def turn(db: Path) -> Iterator[str | None]:
             print(f"Waiting for another fleetwatch command to finish with {db.name}.", file=sys.stderr)
         time.sleep(_POLL_S)
     try:
-        _address_file(db).unlink(missing_ok=True)  # a killed server left it
+        address_file(db).unlink(missing_ok=True)  # a killed server left it
         yield None
     finally:
         lock.release()
 
 
 @contextmanager
-def advertised(db: Path, url: str) -> Iterator[None]:
-    """Tells other commands where the owner of the database listens."""
-    file = _address_file(db)
-    with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
-        out.write(url)
+def advertised(db: Path, url: str, token: str) -> Iterator[None]:
+    """Tells the user's other commands where the owner of the database listens, and its operator token."""
+    file = address_file(db)
+    with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
+        out.write(f"{url}\n{token}\n")
     try:
         yield
     finally:
         file.unlink(missing_ok=True)
+
+
+def local_token(file: Path, url: str) -> str | None:
+    """The operator token in a server's file, only if that server is the one at `url`."""
+    try:
+        lines = file.read_text().splitlines() if file.suffix == _SUFFIX and file.is_file() else []
+    except (OSError, ValueError):
+        return None
+    return lines[1] if len(lines) == 2 and lines[0] == url else None

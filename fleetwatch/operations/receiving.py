@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fleetwatch.ingest import tenancy
+from fleetwatch.ingest.masking_rows import may_spool, private
 from fleetwatch.ingest.otlp.items import BODY_LIMIT
 from fleetwatch.ingest.otlp.parser import Export, Parser
 from fleetwatch.model.errors import Failure, TooLarge, UsageError
@@ -114,13 +115,14 @@ class Receiver:
     def _pass_on(self, parser: Parser, export: Export, reply: Future[Receipt], came: float, tenant: str | None) -> None:
         if time.monotonic() - came > _LONGEST_WAIT_S:
             return reply.set_exception(Overloaded("the server is behind"))
-        if self._service.store.spool.has_room and not tenant:
+        if self._service.store.spool.has_room and not tenant and may_spool(self._service.settings):
             export = replace(export, spool_from=_BURST_SPANS if self._unparsed.empty() else 1)
         try:
             with self._service.stalls.working("parser"):
                 parsed = parser.parse(export)
             if tenant and not parsed.refusal:  # never spooled, since the spool keeps only a body
                 parsed.rows = tenancy.bound(self._service.store, parsed.rows, tenant)
+            parsed.rows = private(parsed.rows, self._service.settings)
         except Exception as error:
             log.error("an OTLP request could not be parsed: %s", error)
             return reply.set_exception(Overloaded(f"the request could not be parsed: {error}"))

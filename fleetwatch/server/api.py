@@ -1,25 +1,40 @@
 """The HTTP API. Each route parses a request, calls an operation and encodes its reply."""
 
+import asyncio
 import logging
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Struct
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fleetwatch.ingest.loader import Source
+from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.model.access import Caller
+from fleetwatch.model.control import AuditEntry, GateAnswer
 from fleetwatch.model.errors import Failure, NotFound, TooLarge, UsageError
-from fleetwatch.model.filters import each_once, filters_from, label_pairs
-from fleetwatch.operations import gating, loading, reading, uploads
+from fleetwatch.model.filters import Filters, each_once, filters_from, label_pairs
+from fleetwatch.model.runs import Run
+from fleetwatch.operations import gating, loading, paging, reading, roles, uploading, uploads
+from fleetwatch.operations.paging import Page, Paging, RunsPaging
 from fleetwatch.operations.service import Service, every_operation
+from fleetwatch.operations.tokens import SignInLink
+from fleetwatch.server import openapi
+from fleetwatch.server.door import Door
+from fleetwatch.server.openapi import Described
+from fleetwatch.server.replies import error_response
+from fleetwatch.server.replies import json_response as json_response
 
 T = TypeVar("T")
-Handler = Callable[[Service, Request], Awaitable[object]]
+P = TypeVar("P", bound=Paging)
+Handler = Callable[[Door, Request], Awaitable[object]]
 
 JSON_LIMIT = 2**20
 UPLOAD_LIMIT = 16 * 2**30
@@ -28,40 +43,79 @@ _ANY_METHOD = "GET POST PUT PATCH DELETE"
 log = logging.getLogger(__name__)
 
 
-def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, {"Cache-Control": "no-store"}, "application/json")
+class Health(Struct):
+    ok: bool
+    problems: list[str]
 
 
-def routes(service: Callable[[], Service]) -> list[Route]:
+class Grouping(Struct):
+    by: list[str] = []
+
+
+class Upload(Struct):
+    name: str = "upload"
+
+
+def routes(door: Callable[[], Door]) -> list[Route]:
     def route(method: str, path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             try:
-                reply = await handler(service(), request)
+                reply = await handler(door(), request)
                 return reply if isinstance(reply, Response) else json_response(reply)
             except Failure as failure:
-                return json_response({"error": str(failure)}, failure.http_status)
+                return door().refusal(failure)
             except ClientDisconnect:
-                return json_response({"error": "the request was cut off"}, 400)
+                return error_response(UsageError("the request was cut off"))
             except Exception as error:
                 log.exception("%s %s failed", method, path)
-                return json_response({"error": f"the server failed: {error}"}, 500)
+                cause = error if request.user.role in roles.READ else "its log has the cause"
+                return error_response(Failure(f"the server failed: {cause}"))
 
         return Route(path, endpoint, methods=method.split())
 
     every_operation()  # now, and not on the event loop at the first request
+    # Otherwise the dashboard's page would answer a mistyped route, or a scraper, with 200.
+    absent = ("/api/{rest:path}", "/v1/{rest:path}", "/metrics", "/healthz")
     return [
-        route("GET", "/healthz", _health),
-        route("GET", "/api/v1/gate", _gate),
-        route("POST", "/api/v1/gate/claim", _claim),
-        *(route("POST", f"/api/v1{under}/pause", _pause) for under in ("", "/gate")),
-        *(route("POST", f"/api/v1{under}/resume", _resume) for under in ("", "/gate")),
-        route("GET", "/api/v1/audit", _audit),
-        route("GET", "/api/v1/runs", _runs),
-        route("GET", "/api/v1/metrics", _metrics),
-        route("POST", "/api/v1/ingest", _ingest),
-        route("POST", "/api/v1/operations/{name}", _operation),
-        # Otherwise the dashboard's page would answer a mistyped route, or a scraper, with 200.
-        *(route(_ANY_METHOD, path, _no_route) for path in ("/api/{rest:path}", "/v1/{rest:path}", "/metrics")),
+        *(route(described.method, described.path, handler) for handler, described in _table()),
+        *(route(_ANY_METHOD, path, _no_route) for path in absent),
+    ]
+
+
+def _table() -> list[tuple[Handler, Described]]:
+    def row(handler: Handler, line: str, summary: str, reply: Any, *query: type, body: Any = None) -> Any:
+        method, path = line.split()
+        return handler, Described(method, path, summary, reply, query, body)
+
+    unders, anything, file = (
+        ("/api/v1", "/api/v1/gate"),
+        dict[str, Any],
+        ("application/octet-stream", uploads.MEDIA_TYPE),
+    )
+    return [
+        row(_health, "GET /healthz", "Whether the server's own work goes on; 503 if not", Health),
+        row(_gate, "GET /api/v1/gate", "Ask the gate", GateAnswer, gating.GateRequest),
+        row(_claim, "POST /api/v1/gate/claim", "Ask to take a ticket", GateAnswer, body=gating.ClaimRequest),
+        *(
+            row(_pause, f"POST {at}/pause", "Put a hold on intake", GateAnswer, body=gating.PauseRequest)
+            for at in unders
+        ),
+        *(row(_resume, f"POST {at}/resume", "Lift holds", gating.Resumed, body=gating.ChangeRequest) for at in unders),
+        row(_audit, "GET /api/v1/audit", "Who changed what", list[AuditEntry], Filters, Paging),
+        row(_runs, "GET /api/v1/runs", "List runs", list[Run], Filters, RunsPaging),
+        row(
+            _metrics,
+            "GET /api/v1/metrics",
+            "Each group's keys and metrics",
+            list[dict[str, Any]],
+            Filters,
+            Grouping,
+            Paging,
+        ),
+        row(_ingest, "POST /api/v1/ingest", "Load a file", LoadReport, loading.IngestRequest, Upload, body=file),
+        row(_link, "POST /api/v1/sign-in-link", "A link that signs one browser in", SignInLink),
+        *(row(_openapi, f"GET {at}/openapi.json", "This document", anything) for at in ("", "/api/v1")),
+        row(_operation, "POST /api/v1/operations/{name}", "What commands use; it may change", Any, body=Any),
     ]
 
 
@@ -112,53 +166,99 @@ async def _from_query_and_body(request: Request, kind: type[T]) -> T:
     return _parsed({**fields, "labels": each_once([*in_query.items(), *in_body.items()])}, kind)
 
 
-async def _health(service: Service, request: Request) -> object:
-    problems = list(service.problems.values())
-    return json_response({"ok": not problems, "problems": problems}, 503 if problems else 200)
+async def _health(door: Door, request: Request) -> object:
+    problems = dict(door.service.problems)
+    # A cause may quote a trace.
+    said = problems.values() if request.user.role in roles.READ else (f"failing: {name}" for name in problems)
+    return json_response(Health(not problems, list(said)), 503 if problems else 200)
 
 
-async def _gate(service: Service, request: Request) -> object:
+async def _called(service: Service, caller: Caller, function: Callable[[Service, Any], object], asked: Any) -> object:
+    asked = roles.permitted(service, caller, function, asked)
+    if function is gating.gate:  # from memory, so that busy threads never delay it
+        return gating.gate(service, asked)
+    if function is gating.claim and (answer := gating.claim_at_once(service, asked)):
+        return answer
+    # Uploads and readers may hold every one of Starlette's threads.
+    in_a_thread: Any = run_in_threadpool if "viewer" in roles.OPERATIONS[function.__name__] else asyncio.to_thread
+    return await in_a_thread(lambda: json_response(function(service, asked)))
+
+
+async def _gate(door: Door, request: Request) -> object:
     in_a_browser = "upgrade-insecure-requests" in request.headers  # sent when a person opens an address
-    return gating.gate(service, _parsed({"peek": in_a_browser, **_from_query(request)}, gating.GateRequest))
+    asked = _parsed({"peek": in_a_browser, **_from_query(request)}, gating.GateRequest)
+    return await _called(door.service, request.user, gating.gate, asked)
 
 
-async def _claim(service: Service, request: Request) -> object:
-    return await _claimed(service, await _from_query_and_body(request, gating.ClaimRequest))
+def _posted(function: Callable[[Service, T], object], kind: type[T]) -> Handler:
+    async def handler(door: Door, request: Request) -> object:
+        return await _called(door.service, request.user, function, await _from_query_and_body(request, kind))
+
+    return handler
 
 
-async def _claimed(service: Service, asked: gating.ClaimRequest) -> object:
-    return gating.claim_at_once(service, asked) or await run_in_threadpool(gating.claim, service, asked)
+_claim = _posted(gating.claim, gating.ClaimRequest)
+_pause = _posted(gating.pause, gating.PauseRequest)
+_resume = _posted(gating.resume, gating.ChangeRequest)
 
 
-async def _pause(service: Service, request: Request) -> object:
-    return await run_in_threadpool(gating.pause, service, await _from_query_and_body(request, gating.PauseRequest))
+def _own_address(door: Door, request: Request) -> str:
+    """As the caller knows it, which behind a proxy has a scheme and a prefix that the request has lost."""
+    public = door.service.settings.public_url or ""
+    proxied = request.url.hostname == urlsplit(public).hostname or (public and "x-forwarded-for" in request.headers)
+    return (public if proxied else str(request.base_url)).rstrip("/")
 
 
-async def _resume(service: Service, request: Request) -> object:
-    return await run_in_threadpool(gating.resume, service, await _from_query_and_body(request, gating.ChangeRequest))
+async def _paged(
+    door: Door, request: Request, kind: type[P], find: Callable[[Service, Filters, P], Page], *own: str
+) -> Response:
+    names = kind.__struct_fields__
+    filters = filters_from(_params(request, *names, *own), request.query_params.getlist("label"))
+    asked = _parsed(each_once(pair for pair in request.query_params.multi_items() if pair[0] in names), kind)
+
+    def reply() -> Response:
+        page = find(door.service, filters, asked)
+        response = json_response(page.rows)
+        if page.more and asked.limit:
+            query = request.url.include_query_params(offset=asked.offset + asked.limit).query
+            response.headers["Link"] = f'<{_own_address(door, request)}{request.url.path}?{query}>; rel="next"'
+        return response
+
+    return await run_in_threadpool(reply)
 
 
-async def _audit(service: Service, request: Request) -> object:
-    filters = filters_from(_params(request, "limit"), request.query_params.getlist("label"))
-    asked = _parsed({"limit": request.query_params.get("limit")}, gating.AuditRequest)
-    return await run_in_threadpool(gating.audit, service, msgspec.structs.replace(asked, filters=filters))
+async def _audit(door: Door, request: Request) -> object:
+    return await _paged(door, request, Paging, paging.audit)
 
 
-async def _runs(service: Service, request: Request) -> object:
-    filters = filters_from(_params(request, "order", "limit"), request.query_params.getlist("label"))
-    options = {key: value for key, value in request.query_params.items() if key in ("order", "limit")}
-    asked = msgspec.structs.replace(_parsed(options, reading.RunsRequest), filters=filters)
-    return await run_in_threadpool(lambda: json_response(reading.runs(service, asked)))
+async def _runs(door: Door, request: Request) -> object:
+    return await _paged(door, request, RunsPaging, paging.runs)
 
 
-async def _metrics(service: Service, request: Request) -> object:
-    filters = filters_from(_params(request, "by"), request.query_params.getlist("label"))
+async def _metrics(door: Door, request: Request) -> object:
     by = tuple(key.strip() for keys in request.query_params.getlist("by") for key in keys.split(",") if key.strip())
-    groups = await run_in_threadpool(reading.metrics, service, reading.MetricsRequest(filters, by))
-    return [figures.flat() for figures in groups]
+
+    def groups(service: Service, filters: Filters, asked: Paging) -> Page:
+        return paging.of([each.flat() for each in reading.metrics(service, reading.MetricsRequest(filters, by))], asked)
+
+    return await _paged(door, request, Paging, groups, "by")
 
 
-async def _ingest(service: Service, request: Request) -> object:
+async def _link(door: Door, request: Request) -> object:
+    return SignInLink(f"{_own_address(door, request)}/sign-in?code={door.keyring.new_link(request.user.token)}")
+
+
+@cache
+def _document() -> object:
+    return openapi.document([described for _, described in _table()])
+
+
+async def _openapi(door: Door, request: Request) -> object:
+    return await run_in_threadpool(_document)
+
+
+async def _ingest(door: Door, request: Request) -> object:
+    service, caller = door.service, request.user
     asked = _parsed(_from_query(request, "name"), loading.IngestRequest)
     media_type = request.headers.get("content-type", "")
     if media_type.startswith("multipart/"):
@@ -170,24 +270,21 @@ async def _ingest(service: Service, request: Request) -> object:
             _within(body.tell(), UPLOAD_LIMIT)
         body.seek(0)
         if media_type == uploads.MEDIA_TYPE:
-            return await run_in_threadpool(loading.ingest, service, asked, uploads.unbundled(body))
+            return await run_in_threadpool(uploading.upload, service, caller, asked, uploads.unbundled(body))
         file = Source(request.query_params.get("name", "upload"), lambda: nullcontext(body))
-        report = await run_in_threadpool(loading.ingest, service, asked, [file])
+        report = await run_in_threadpool(uploading.upload, service, caller, asked, [file])
     if report.skipped:
         raise UsageError("the body is in no format that fleetwatch reads")
     return report
 
 
-async def _operation(service: Service, request: Request) -> object:
+async def _operation(door: Door, request: Request) -> object:
     if (operation := every_operation().get(request.path_params["name"])) is None:
         raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
+    roles.require_operation(request.user, request.path_params["name"])
     asked = _parsed(await _json(request), operation.request)
-    if operation.function is gating.gate:  # from memory, so that busy threads never delay it
-        return gating.gate(service, asked)
-    if operation.function is gating.claim:
-        return await _claimed(service, asked)
-    return await run_in_threadpool(lambda: json_response(operation.function(service, asked)))
+    return await _called(door.service, request.user, operation.function, asked)
 
 
-async def _no_route(service: Service, request: Request) -> object:
+async def _no_route(door: Door, request: Request) -> object:
     raise NotFound(f"there is no route {request.method} {request.url.path}")

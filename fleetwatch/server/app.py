@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
@@ -20,12 +19,14 @@ from fleetwatch.ingest.otlp.parser import Parser
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
 from fleetwatch.operations.delivering import delivering
+from fleetwatch.operations.keyring import VARIABLES
 from fleetwatch.operations.ownership import advertised, database_path, turn
 from fleetwatch.operations.receiving import Overloaded, Receiver
 from fleetwatch.operations.service import Service, checked_settings
-from fleetwatch.server import api, background, logs, otlp_http, prometheus
+from fleetwatch.server import api, background, logs, otlp_http, prometheus, sign_in
 from fleetwatch.server.background import Job
-from fleetwatch.server.guard import SameSiteOnly, is_loopback
+from fleetwatch.server.door import Door
+from fleetwatch.server.guard import Guard
 from fleetwatch.server.responsiveness import short_pauses
 
 _OPTIONS = {
@@ -52,7 +53,7 @@ class Server:
         self._db = db or database_path(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
         self._config = settings_file(config)
         self._prepare = prepare
-        self._host = "127.0.0.1"
+        self._door: Door | None = None
         self._service: Service | None = None
         self._receiver: Receiver | None = None
         self._stack = ExitStack()
@@ -61,6 +62,11 @@ class Server:
         if self._service is None:
             raise Failure("the server is not running")
         return self._service
+
+    def door(self) -> Door:
+        if self._door is None:
+            raise Overloaded("the server is starting")
+        return self._door
 
     def receiver(self) -> Receiver:
         if self._receiver is None:
@@ -72,8 +78,9 @@ class Server:
 
     def parts(self) -> dict[str, Any]:
         """The arguments of `st.App` that make a dashboard the whole product."""
-        guard = Middleware(SameSiteOnly, lambda: self._host, lambda: self.service().settings.public_url)
-        routes = [*otlp_http.routes(self.receiver), *prometheus.routes(self.service), *api.routes(self.service)]
+        routes = [*otlp_http.routes(self.receiver), *prometheus.routes(self.service), *api.routes(self.door)]
+        routes += sign_in.routes(self.door)
+        guard = Middleware(Guard, self.door, routes, sees_peers=self._service is not None)  # not under `streamlit run`
         return {"routes": routes, "lifespan": self._lifespan, "middleware": [guard]}
 
     def serve(
@@ -87,13 +94,18 @@ class Server:
             load_config_options({**_OPTIONS, "server.address": host, "server.port": port})
             url = stack.enter_context(self._owning(host, port))
             if grpc_port is not None:
-                address = stack.enter_context(_grpc(self.receiver(), host, grpc_port))
+                address = stack.enter_context(_grpc(self.receiver(), self.door(), host, grpc_port))
                 logs.announce(f"fleetwatch takes OTLP/gRPC on {address}")
             logs.announce(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}")
             self._stack = stack
             app = st.App(self.page, **self.parts())
             config = uvicorn.Config(
-                app, access_log=False, log_config=None, log_level="warning", timeout_graceful_shutdown=10
+                app,
+                access_log=False,
+                proxy_headers=False,
+                log_config=None,
+                log_level="warning",
+                timeout_graceful_shutdown=10,
             )
             uvicorn.Server(config).run(sockets=[listener])
 
@@ -112,14 +124,8 @@ class Server:
     @contextmanager
     def _owning(self, host: str, port: int) -> Iterator[str]:
         settings = checked_settings(self._config)
-        self._host = host
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
-        if not is_loopback(host):
-            print(
-                f"Warning: there is no sign-in. Whoever can reach {host}:{port} can read traces and move the gate.",
-                file=sys.stderr,
-            )
         with turn(self._db) as owner:
             if owner:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
@@ -129,18 +135,36 @@ class Server:
                 closing(Receiver(service)) as receiver,
                 closing(Parser()) as parser,
             ):
+                self._door = door = _checked(Door(service, self._db, host), host)
                 self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config, parser)]
-                with short_pauses(), background.running(service, jobs), delivering(service), advertised(self._db, url):
+                with (
+                    short_pauses(),
+                    background.running(service, jobs),
+                    delivering(service),
+                    advertised(self._db, url, door.keyring.local_secret),
+                ):
                     yield url
 
 
-def _grpc(receiver: Receiver, host: str, port: int) -> AbstractContextManager[str]:
+def _checked(door: Door, host: str) -> Door:
+    if door.needs_tokens and not door.keyring.has_tokens:
+        why = "`require_tokens` is set" if door.on_loopback else f"{host or 'every interface'} is beyond loopback"
+        raise UsageError(
+            f"{why}, and there is no token. Make one with `fleetwatch token create NAME --role ROLE`, "
+            f"or set any of {', '.join(VARIABLES)}"
+        )
+    if not door.needs_tokens and (door.keyring.has_tokens or door.service.settings.public_url):
+        logs.announce("On loopback, reading and sending need no token. Behind a proxy, set `require_tokens = true`.")
+    return door
+
+
+def _grpc(receiver: Receiver, door: Door, host: str, port: int) -> AbstractContextManager[str]:
     try:
         from fleetwatch.server import otlp_grpc
     except ModuleNotFoundError:
         raise UsageError("--grpc-port needs the extra `grpc`: pip install 'fleetwatch[grpc]'") from None
-    return otlp_grpc.serving(receiver, host, port)
+    return otlp_grpc.serving(receiver, door, host, port)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,46 +1,158 @@
-"""Keeps web pages of other sites away from the server."""
+"""Stands before every route, Streamlit's too: refuses other sites' pages, and callers whose role is too low."""
 
 import ipaddress
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+import msgspec
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from fleetwatch.server.api import json_response
+from fleetwatch.model.access import CALLER_HEADER, Caller, Forbidden, Unauthorized
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import roles
+from fleetwatch.server import sign_in
+from fleetwatch.server.door import Door, is_loopback
+from fleetwatch.server.replies import error_response
+
+_NEVER_LIMITED = {"/healthz", "/sign-in", "/sign-out", "/api/v1/gate", "/api/v1/gate/claim"}
+_NEVER_LIMITED |= {"/api/v1/operations/gate", "/api/v1/operations/claim"}
+_POLICY_VIOLATION = 1008
+_USER_CHARS = 200
 
 
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
+class Guard:
+    """Leaves the caller in the scope, as `request.user`."""
 
-
-class SameSiteOnly:
-    """Refuses a foreign Origin, and on loopback a foreign Host, which is how DNS rebinding arrives."""
-
-    def __init__(self, app: ASGIApp, host: Callable[[], str], public_url: Callable[[], str | None]) -> None:
-        self._app, self._host, self._public_url = app, host, public_url
+    def __init__(
+        self, app: ASGIApp, door: Callable[[], Door], routes: Sequence[Route], *, sees_peers: bool = True
+    ) -> None:
+        self._app, self._door, self._routes, self._sees_peers = app, door, routes, sees_peers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] != "lifespan" and (cause := self._refusal(Headers(scope=scope))):
-            app = json_response({"error": cause}, 403) if scope["type"] == "http" else WebSocketClose(1008)
-        await app(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> str | None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        request, route = HTTPConnection(scope), self._route(scope)
         try:
-            public = urlsplit(self._public_url() or "")
-            asked, origin = (
-                urlsplit(f"//{headers.get('host', 'localhost')}"),
-                urlsplit(headers.get("origin", "")),
-            )
-        except ValueError:
-            return "the Host or Origin header is malformed"
-        if is_loopback(self._host()) and not is_loopback(asked.hostname) and asked.hostname != (public.hostname or ""):
-            return "this Host is not the server's; behind a proxy, set `public_url` in the settings"
-        if "origin" in headers and (not origin.netloc or origin.netloc not in (asked.netloc, public.netloc)):
-            return "requests from another site's pages are refused"
-        return None
+            scope["user"] = caller = self._admitted(request, route)
+        except Failure as failure:
+            is_http = scope["type"] == "http"
+            refusal = self._refusal(request, route, failure) if is_http else WebSocketClose(_POLICY_VIOLATION)
+            return await refusal(scope, receive, send)
+        if scope["type"] == "websocket":
+            others = [pair for pair in scope["headers"] if pair[0] != CALLER_HEADER.encode()]
+            scope["headers"] = [*others, (CALLER_HEADER.encode(), msgspec.json.encode(caller).hex().encode())]
+            receive, send = _while(lambda: self._is_still(request, caller), receive, send)
+        elif route is None:
+            send = _unframed(send)
+        return await self._app(scope, receive, send)
+
+    def _route(self, scope: Scope) -> Route | None:
+        """None for what Streamlit answers."""
+        method, path = scope.get("method"), scope["path"]
+        return next((r for r in self._routes if method in (r.methods or ()) and r.path_regex.match(path)), None)
+
+    def _admitted(self, request: HTTPConnection, route: Route | None) -> Caller:
+        door, path = self._door(), request.scope["path"]
+        # Another site can make a browser send its cookie, so no change through the API rests on one.
+        caller = self._caller(request, cookies=route is None or request.scope["method"] in ("GET", "HEAD"))
+        _require_own_site(request, door, caller)
+        rule = roles.ROUTES.get(route.path, roles.CLOSED) if route else roles.PAGES
+        roles.require(caller, rule, path if route else "the dashboard")
+        if path not in _NEVER_LIMITED:
+            door.count(caller, _peer(request))
+        return caller
+
+    def _caller(self, request: HTTPConnection, *, cookies: bool) -> Caller:
+        door = self._door()
+        cookie = request.cookies.get(door.cookie) if cookies else None
+        return door.caller(request.headers.get("authorization", ""), cookie, self._user(request, door))
+
+    def _user(self, request: HTTPConnection, door: Door) -> str | None:
+        header, peer = door.service.settings.user_header, _peer(request)
+        if not (header and door.is_proxy(peer)):
+            return None
+        # Under `streamlit run`, uvicorn may have taken the peer's address from this header.
+        if not self._sees_peers and peer in ",".join(request.headers.getlist("x-forwarded-for")):
+            return None
+        named = request.headers.getlist(header)  # a proxy that adds to the sender's own puts its value last
+        return named[-1].encode("latin-1").decode(errors="replace").strip()[:_USER_CHARS] or None if named else None
+
+    def _is_still(self, request: HTTPConnection, caller: Caller) -> bool:
+        try:
+            return self._caller(request, cookies=True) == caller
+        except Failure:
+            return False
+
+    def _refusal(self, request: HTTPConnection, route: Route | None, failure: Failure) -> Response:
+        if isinstance(failure, Unauthorized) and route is None and "text/html" in request.headers.get("accept", ""):
+            return sign_in.asked_for(request)
+        return self._door().refusal(failure) if isinstance(failure, Unauthorized) else error_response(failure)
+
+
+def _peer(request: HTTPConnection) -> str:
+    return request.client.host if request.client else ""
+
+
+def _require_own_site(request: HTTPConnection, door: Door, caller: Caller) -> None:
+    headers = request.headers
+    try:
+        public = urlsplit(door.service.settings.public_url or "")
+        asked, origin = urlsplit(f"//{headers.get('host', 'localhost')}"), urlsplit(headers.get("origin", ""))
+    except ValueError:
+        raise Forbidden("the Host or Origin header is malformed") from None
+    own = is_loopback(asked.hostname) or asked.hostname == (public.hostname or "")
+    if not (own or door.on_loopback):
+        # Workers and probes know a server by names that it cannot. A page that rebinds a name has no token.
+        has_token = caller.token is not None and not caller.by_cookie
+        own = has_token or request.scope["path"] == "/healthz" or _names_this_machine(asked.hostname or "")
+    if not own:
+        raise Forbidden("this Host is not the server's: set `public_url` in the settings to the address that is used")
+    if "origin" in headers and (not origin.netloc or origin.netloc not in (asked.netloc, public.netloc)):
+        raise Forbidden("requests from another site's pages are refused")
+
+
+def _names_this_machine(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return host == socket.gethostname().lower()
+
+
+def _unframed(send: Send) -> Send:
+    """A page in another's frame could be made to take a click on Resume."""
+
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), (b"x-frame-options", b"SAMEORIGIN")]}
+        await send(message)
+
+    return sending
+
+
+def _while(allowed: Callable[[], bool], receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """A websocket that closes at the first message, either way, after its caller has lost the right to it."""
+    closed = False
+
+    async def is_open() -> bool:
+        nonlocal closed
+        if not (closed or allowed()):
+            closed = True
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+        return not closed
+
+    async def receiving() -> Message:
+        message = await receive()
+        if message["type"] == "websocket.receive" and not await is_open():
+            return {"type": "websocket.disconnect", "code": _POLICY_VIOLATION}
+        return message
+
+    async def sending(message: Message) -> None:
+        if await is_open() if message["type"] == "websocket.send" else not closed:
+            await send(message)
+
+    return receiving, sending

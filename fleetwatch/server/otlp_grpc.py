@@ -1,16 +1,20 @@
 """OTLP/gRPC, for the extra `fleetwatch[grpc]`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import grpc
 
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Signal
 from fleetwatch.ingest.otlp.parser import Export
+from fleetwatch.model.access import Caller
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations import roles
 from fleetwatch.operations.receiving import Receiver
+from fleetwatch.server.door import Door
 from fleetwatch.server.otlp_http import reply_to
 
 _SERVICES: dict[Signal, str] = {
@@ -19,18 +23,24 @@ _SERVICES: dict[Signal, str] = {
     "metrics": "metrics.v1.MetricsService",
 }
 # UNAVAILABLE is the one that clients retry; RESOURCE_EXHAUSTED with no retry information is final.
-_CODES = {413: grpc.StatusCode.RESOURCE_EXHAUSTED, 503: grpc.StatusCode.UNAVAILABLE}
+_CODES = {
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.UNAVAILABLE,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
 _OPTIONS = (("grpc.max_receive_message_length", BODY_LIMIT), ("grpc.so_reuseport", 0))
 # A call's body is read only once it has a thread, so these bound the memory too.
 _THREADS = 8
 
 
 @contextmanager
-def serving(receiver: Receiver, host: str, port: int) -> Iterator[str]:
+def serving(receiver: Receiver, door: Door, host: str, port: int) -> Iterator[str]:
     """Yields the address that it listens on."""
     host = f"[{host}]" if ":" in host else host
     with ThreadPoolExecutor(_THREADS, "grpc") as threads:
-        server = grpc.server(threads, [_service(receiver, signal) for signal in _SERVICES], options=_OPTIONS)
+        server = grpc.server(threads, [_Exports(receiver, door)], options=_OPTIONS)
         try:
             port = server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
@@ -42,19 +52,32 @@ def serving(receiver: Receiver, host: str, port: int) -> Iterator[str]:
             server.stop(10).wait()
 
 
-def _service(receiver: Receiver, signal: Signal) -> grpc.GenericRpcHandler:
-    export: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(
-        partial(_export, receiver, signal)
-    )
-    return grpc.method_handlers_generic_handler(
-        f"opentelemetry.proto.collector.{_SERVICES[signal]}", {"Export": export}
-    )
+class _Exports(grpc.GenericRpcHandler):
+    def __init__(self, receiver: Receiver, door: Door) -> None:
+        self._receiver, self._door = receiver, door
+        self._signals = {f"/opentelemetry.proto.collector.{name}/Export": key for key, name in _SERVICES.items()}
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        if (signal := self._signals.get(handler_call_details.method)) is None:
+            return None
+        try:
+            caller = self._door.caller(str(dict(handler_call_details.invocation_metadata).get("authorization", "")))
+            roles.require(caller, roles.ROUTES[f"/v1/{signal}"], "OTLP")
+        except Failure as failure:  # as a stream, so that no thread waits for a stranger's body
+            return grpc.stream_unary_rpc_method_handler(_refusing(failure))
+        return grpc.unary_unary_rpc_method_handler(partial(self._export, caller, signal))
+
+    def _export(self, caller: Caller, signal: Signal, body: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            self._door.count(caller, context.peer().rpartition(":")[0])
+            with self._receiver.admitted() as hold:
+                hold(len(body))
+                receipt = self._receiver.submit(Export(signal, body), caller.tenant).result()
+            return reply_to(signal, receipt).SerializeToString()
+        except Failure as failure:
+            return _refusing(failure)(body, context)
 
 
-def _export(receiver: Receiver, signal: Signal, body: bytes, context: grpc.ServicerContext) -> bytes:
-    try:
-        with receiver.admitted() as hold:
-            hold(len(body))
-            return reply_to(signal, receiver.submit(Export(signal, body)).result()).SerializeToString()
-    except Failure as failure:
-        context.abort(_CODES.get(failure.http_status, grpc.StatusCode.INVALID_ARGUMENT), str(failure))
+def _refusing(failure: Failure) -> Callable[[object, grpc.ServicerContext], bytes]:
+    code = _CODES.get(failure.http_status, grpc.StatusCode.INVALID_ARGUMENT)
+    return lambda _, context: context.abort(code, str(failure))

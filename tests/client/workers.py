@@ -17,7 +17,7 @@ from urllib.parse import urlencode
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from harness import ROOT, SAMPLES, environment
+from harness import ROOT, SAMPLES, as_operator, environment
 
 CLIENT = Path(sys.executable).with_name("fleetwatch-client")
 STAND_IN = Path(__file__).with_name("claude_stand_in.py")
@@ -42,7 +42,8 @@ class Api:
             return json.load(reply)
 
     def post(self, route, **body):
-        with urllib.request.urlopen(f"{self.url}/api/v1/{route}", json.dumps(body).encode(), timeout=60) as reply:
+        request = urllib.request.Request(f"{self.url}/api/v1/{route}", json.dumps(body).encode(), as_operator(self.url))
+        with urllib.request.urlopen(request, timeout=60) as reply:
             return json.load(reply)
 
     def expect(self, agent, *wanted):

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness import SAMPLES, command, jsonl, missing, serving
+from harness import SAMPLES, as_operator, command, jsonl, missing, serving
 
 START = datetime(2025, 3, 3, 9, tzinfo=UTC)
 PATIENCE_MS = 60_000
@@ -100,8 +100,15 @@ def page(context):
     assert errors == []
 
 
+@pytest.fixture(scope="package")
+def operator(context, server):
+    """Signs the browser in to `server`."""
+    link = context.request.post(f"{server.url}/api/v1/sign-in-link", headers=as_operator(server.url)).json()
+    assert context.request.get(link["url"]).ok
+
+
 @pytest.fixture
-def visit(page, server):
+def visit(page, server, operator):
     """Opens an address as a pasted link does the first time, and as Back and Forward do after that."""
 
     def visit(path):

@@ -43,7 +43,7 @@ def app(tmp_path):
 
     try:
         eventually(answers, 120)
-        assert (tmp_path / "fleetwatch.duckdb.server").read_text() == process.url
+        assert (tmp_path / "fleetwatch.duckdb.server").read_text().split()[0] == process.url
         yield process
     finally:
         process.kill()

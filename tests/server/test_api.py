@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from harness import SAMPLES, command, eventually, jsonl, serving
+from fleetwatch.operations.ownership import local_token
+from harness import SAMPLES, as_operator, command, eventually, jsonl, serving
 
 RULE = '[[rules]]\nname = "any"\nmetric = "runs"\nabove = 0\nwindow = "5000w"\nby = []\n'
 
@@ -31,7 +32,9 @@ def server(folder):
 
 @pytest.fixture
 def http(server):
-    with httpx.Client(base_url=f"{server.url}/api/v1", timeout=60, trust_env=False) as client:
+    with httpx.Client(
+        base_url=f"{server.url}/api/v1", headers=as_operator(server.url), timeout=60, trust_env=False
+    ) as client:
         yield client
         client.post("/resume", json={"reason": "the test is over"}).raise_for_status()
 
@@ -109,7 +112,7 @@ def test_a_wrong_request_is_refused_with_its_cause_and_lifts_nothing(http):
     assert not http.get("/gate").json()["open"]
 
 
-@pytest.mark.parametrize("line", ["POST /v1/profiles", "GET /metrics"])
+@pytest.mark.parametrize("line", ["POST /v1/profiles", "POST /metrics"])
 def test_a_collector_or_scraper_is_not_told_that_all_is_well(http, server, line):
     method, path = line.split()
     assert http.request(method, server.url + path).status_code == 404
@@ -123,6 +126,33 @@ def test_pages_of_other_sites_are_refused(http, server):
     assert [status(origin=server.url), status(host="fleet.example.com", origin="https://fleet.example.com")] == [
         200
     ] * 2
+
+
+def test_with_no_token_all_works_on_loopback_but_what_an_operator_does(http, server, folder, tmp_path):
+    with httpx.Client(base_url=f"{server.url}/api/v1", timeout=60, trust_env=False) as bare:
+        assert bare.post("/pause", json={"reason": "why"}).status_code == bare.get("/runs").status_code == 200
+        reopening = ("resume", "gate/resume", "operations/resume", "operations/snooze", "operations/create_token")
+        assert {bare.post(path, json={"reason": "x"}).status_code for path in reopening} == {401}
+        assert bare.get("/gate", headers={"Authorization": "Bearer mistyped"}).status_code == 401
+        assert not bare.get("/gate").json()["open"]
+    file = folder / "fleetwatch.duckdb.server"
+    assert (file.stat().st_mode & 0o777, local_token(file, "http://127.0.0.1:1")) == (0o600, None)
+    by_name = server.url.replace("127.0.0.1", "localhost")
+    assert command("resume", "--reason", "x", "--url", by_name, cwd=tmp_path).stdout == "OPEN\n"
+
+
+@pytest.mark.parametrize("listing", ["runs?order=newest", "metrics?by=ticket", "audit?agent=paged"])
+def test_pages_of_a_listing_add_up_to_it(http, listing):
+    http.post("/ingest?agent=paged", content=jsonl({"run_id": f"g{n}", "ticket_id": f"G-{n}"} for n in range(5)))
+    for number in range(3):
+        http.post("/pause", json={"agent": "paged", "reason": str(number)})
+    pages = [http.get(f"/{listing}&limit=2")]
+    while following := pages[-1].links.get("next"):
+        pages.append(http.get(following["url"]))
+    found = [page.json() for page in pages][:: -1 if "audit" in listing else 1]
+    assert len(found) > 1
+    assert all(found)
+    assert [row for page in found for row in page] == http.get(f"/{listing}").json()
 
 
 def test_an_upload_can_be_queried_when_it_returns_and_its_bad_lines_are_named(http):

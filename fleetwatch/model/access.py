@@ -1,0 +1,45 @@
+"""Tokens, and who is asking."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetwatch.model.errors import Failure
+
+Role = Literal["ingest", "viewer", "operator"]
+# With no token, a caller is `anonymous` where the server needs none, and `nobody` where it does.
+Standing = Literal[Role, "anonymous", "nobody"]
+
+LOCAL = "local"  # the name of the operator token in the file beside the database
+CALLER_HEADER = "x-fleetwatch-caller"  # how the guard tells a page whose websocket it is
+
+
+class Token(Struct, frozen=True, kw_only=True):
+    """All that may be shown of one."""
+
+    name: str
+    role: Role
+    tenant: str | None = None
+    created_at: datetime | None = None
+    created_by: str | None = None
+
+
+class Caller(Struct, frozen=True):
+    role: Standing
+    token: str | None = None  # its name
+    tenant: str | None = None
+    user: str | None = None  # as a trusted proxy says
+    by_cookie: bool = False
+
+
+class Unauthorized(Failure):
+    http_status = 401
+
+
+class Forbidden(Failure):
+    http_status = 403
+
+
+class TooMany(Failure):
+    http_status = 429

@@ -1,0 +1,47 @@
+"""Listings, a page at a time."""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from fleetwatch.metrics import listings
+from fleetwatch.metrics.listings import Order
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import gating
+from fleetwatch.operations.service import Service
+
+_MOST = 10**12
+_Count = Annotated[int, Meta(ge=0, le=_MOST)]
+
+
+class Paging(Struct, frozen=True, kw_only=True):
+    limit: _Count | None = None
+    offset: _Count = 0
+
+
+class RunsPaging(Paging, frozen=True, kw_only=True):
+    order: Order = "oldest"
+
+
+class Page(NamedTuple):
+    rows: Sequence[object]
+    more: bool
+
+
+def of(rows: Sequence[object], paging: Paging) -> Page:
+    end = len(rows) if paging.limit is None else paging.offset + paging.limit
+    return Page(rows[paging.offset : end], end < len(rows))
+
+
+def runs(service: Service, filters: Filters, paging: RunsPaging) -> Page:
+    limit = (_MOST if paging.offset else None) if paging.limit is None else paging.limit + 1
+    found = listings.runs(service.store.db, service.select(filters), paging.order, limit, paging.offset)
+    return of(found, Paging(limit=paging.limit))
+
+
+def audit(service: Service, filters: Filters, paging: Paging) -> Page:
+    """Pages go back from the newest entry, and each lists its oldest first."""
+    limit = None if paging.limit is None else paging.offset + paging.limit + 1
+    page = of(gating.audit(service, gating.AuditRequest(filters, limit))[::-1], paging)
+    return Page(page.rows[::-1], page.more)

@@ -1,0 +1,145 @@
+"""Who may do what: one rule for each route and each operation. What has no rule is refused to everyone."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from fleetwatch.model.access import LOCAL, Caller, Forbidden, Role, Standing, Unauthorized
+from fleetwatch.operations.gating import GateRequest, Scoped
+from fleetwatch.operations.service import Service
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+Rule = frozenset[Standing]
+
+CLOSED: Rule = frozenset()
+OPERATE: Rule = frozenset({"operator"})
+CAUTION: Rule = OPERATE | {"anonymous"}  # changes that cannot open the gate
+READ: Rule = CAUTION | {"viewer"}
+WRITE: Rule = CAUTION | {"ingest"}
+ANY_ROLE: Rule = READ | WRITE
+PUBLIC: Rule = ANY_ROLE | {"nobody"}
+
+PAGES = READ  # all that Streamlit serves: pages, their websocket, downloads, uploads and scripts
+
+ROUTES: dict[str, Rule] = {
+    "/healthz": PUBLIC,
+    "/sign-in": PUBLIC,
+    "/sign-out": PUBLIC,
+    "/metrics": READ,
+    "/openapi.json": ANY_ROLE,
+    "/v1/traces": WRITE,
+    "/v1/logs": WRITE,
+    "/v1/metrics": WRITE,
+    "/api/v1/ingest": WRITE,
+    "/api/v1/gate": ANY_ROLE,
+    "/api/v1/gate/claim": WRITE,
+    "/api/v1/pause": CAUTION,
+    "/api/v1/gate/pause": CAUTION,
+    "/api/v1/resume": OPERATE,
+    "/api/v1/gate/resume": OPERATE,
+    "/api/v1/audit": READ,
+    "/api/v1/runs": READ,
+    "/api/v1/metrics": READ,
+    "/api/v1/openapi.json": ANY_ROLE,
+    "/api/v1/sign-in-link": OPERATE,
+    "/api/v1/operations/{name}": ANY_ROLE,  # and then the operation's own
+    "/api/{rest:path}": ANY_ROLE,  # these two only say 404
+    "/v1/{rest:path}": ANY_ROLE,
+}
+
+OPERATIONS: dict[str, Rule] = {
+    "gate": ANY_ROLE,
+    "claim": WRITE,
+    "outcome_cursor": CAUTION,
+    "pause": CAUTION,
+    "mark_run": CAUTION,
+    "resume": OPERATE,
+    "snooze": OPERATE,
+    "send_test_page": OPERATE,
+    "rebuild": OPERATE,
+    "backup": OPERATE,
+    "erase": OPERATE,
+    "expire": OPERATE,
+    "create_token": OPERATE,
+    "list_tokens": OPERATE,
+    "revoke_token": OPERATE,
+    "agents": READ,
+    "audit": READ,
+    "backtest": READ,
+    "caps": READ,
+    "check": READ,
+    "compare": READ,
+    "costs": READ,
+    "doctor": READ,
+    "explain": READ,
+    "export": READ,
+    "failures": READ,
+    "list_alerts": READ,
+    "list_rules": READ,
+    "metrics": READ,
+    "open_step": READ,
+    "report": READ,
+    "requeue": READ,
+    "review": READ,
+    "reviewed": READ,
+    "running": READ,
+    "runs": READ,
+    "show": READ,
+    "sql": READ,
+    "statement": READ,
+    "status": READ,
+    "successions": READ,
+    "tickets": READ,
+    "unmatched_changes": READ,
+}
+
+_NAMES: dict[Role, str] = {"ingest": "an ingest", "viewer": "a viewer", "operator": "an operator"}
+_NO_NAME = ("", "api", "dashboard")
+
+
+def require(caller: Caller, rule: Rule, what: str) -> None:
+    if caller.role in rule:
+        return
+    if not rule:
+        raise Forbidden(f"{what} has no rule of access, so it is closed")
+    needs = f"{what} needs {' or '.join(name for role, name in _NAMES.items() if role in rule)} token"
+    if caller.token is None:
+        raise Unauthorized(f"{needs}, and none was given")
+    raise Forbidden(f"{needs}, and {caller.token} has the role {caller.role}")
+
+
+def allows(caller: Caller, name: str) -> bool:
+    return caller.role in OPERATIONS.get(name, CLOSED)
+
+
+def require_operation(caller: Caller, name: str) -> None:
+    require(caller, OPERATIONS.get(name, CLOSED), f"`{name}`")
+
+
+def permitted(service: Service, caller: Caller, function: Callable[[Service, Q], R], request: Q) -> Q:
+    """The request as this caller may make it: for its own tenant, and under its own name."""
+    require_operation(caller, name := function.__name__)
+    asked: Any = request
+    if caller.tenant:
+        if not isinstance(asked, Scoped):
+            raise Forbidden(f"`{name}` is about the whole fleet, and {caller.token} is bound to a tenant")
+        labels = {key: value for key, value in asked.labels.items() if key != "tenant"}
+        asked = replace(asked, tenant=caller.tenant, labels=labels)
+    if type(asked) is GateRequest and (caller.by_cookie or caller.role not in WRITE):
+        asked = replace(asked, peek=True)  # a harness's asking bears on probes
+    # In what only reads, `by` is a grouping.
+    if "viewer" not in OPERATIONS[name] and isinstance(claimed := getattr(asked, "by", None), str):
+        asked = replace(asked, by=_signature(caller, claimed, proxied=bool(service.settings.user_header)))
+    return asked  # type: ignore[no-any-return]
+
+
+def _signature(caller: Caller, claimed: str, *, proxied: bool) -> str:
+    """What is known comes first, so that what is only claimed cannot pass for a person or a rule."""
+    known = f"token {caller.token}" if caller.token else "no token"
+    if caller.user:
+        return f"{caller.user} ({known})" if caller.token else caller.user
+    if caller.token in (None, LOCAL) and not proxied:
+        return claimed
+    return known if claimed in (*_NO_NAME, caller.token) else f"{known}, for {claimed}"

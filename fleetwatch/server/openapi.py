@@ -1,0 +1,85 @@
+"""The OpenAPI document, made from the routes' and the operations' own types and rules."""
+
+import inspect
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple, get_args
+
+import msgspec
+
+from fleetwatch.ingest.otlp.items import Signal
+from fleetwatch.operations import roles
+from fleetwatch.operations.service import every_operation
+from fleetwatch.server.replies import Error
+
+Json = dict[str, Any]
+
+_JSON = "application/json"
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
+_REFERENCE = "#/components/schemas/{name}"
+_LABEL = {"type": "array", "items": {"type": "string", "pattern": "="}, "description": "KEY=VALUE"}
+_LINK = {"description": 'With rel="next", while there is more.', "schema": {"type": "string"}}
+
+
+class Described(NamedTuple):
+    """`body` and `reply` are types, or the media types of what is not JSON of ours."""
+
+    method: str
+    path: str
+    summary: str
+    reply: Any
+    query: tuple[type, ...] = ()
+    body: Any = None
+
+
+def document(own: Sequence[Described]) -> Json:
+    otlp = ("application/x-protobuf", _JSON)
+    others = [Described("POST", f"/v1/{signal}", f"OTLP {signal}", otlp, body=otlp) for signal in get_args(Signal)]
+    others.append(Described("GET", "/metrics", "For Prometheus", ("text/plain",)))
+    ruled = [(route, roles.ROUTES.get(route.path, roles.CLOSED)) for route in (*own, *others)]
+    for name, (function, request, reply) in sorted(every_operation().items()):
+        summary = (inspect.getdoc(function) or name.replace("_", " ").capitalize()).partition("\n")[0]
+        route = Described("POST", f"/api/v1/operations/{name}", summary, reply, body=request)
+        ruled.append((route, roles.OPERATIONS.get(name, roles.CLOSED)))
+    named = [kind for route, _ in ruled for kind in (route.reply, route.body, *route.query)]
+    kinds = [kind for kind in dict.fromkeys([Error, *named]) if not isinstance(kind, tuple)]
+    made, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
+    schemas = dict(zip(kinds, made, strict=True))
+    paths: Json = {}
+    for route, rule in ruled:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, rule, schemas, components)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "fleetwatch", "version": version("fleetwatch")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _operation(route: Described, rule: roles.Rule, schemas: dict[Any, Json], components: Json) -> Json:
+    def content(kind: Any) -> Json:
+        return {
+            "content": dict.fromkeys(kind, _BYTES) if isinstance(kind, tuple) else {_JSON: {"schema": schemas[kind]}}
+        }
+
+    structs = (components[schemas[kind]["$ref"].rpartition("/")[2]] for kind in route.query)
+    fields = {name: schema for struct in structs for name, schema in struct["properties"].items()}
+    parameters = [
+        {"name": "label", "in": "query", "schema": _LABEL}
+        if name == "labels"
+        else {"name": name, "in": "query", "schema": schema}
+        for name, schema in fields.items()
+    ]
+    if "{name}" in route.path:
+        parameters.append({"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})
+    done = {"description": "Done", **content(route.reply)} | (
+        {"headers": {"Link": _LINK}} if "offset" in fields else {}
+    )
+    return {
+        "summary": route.summary,
+        "parameters": parameters,
+        **({} if route.body in (None, type(None)) else {"requestBody": content(route.body)}),
+        "responses": {"200": done, "default": {"description": "Refused, or failed", **content(Error)}},
+        "security": [] if "nobody" in rule else [{"token": []}],
+        "x-roles": sorted(rule - {"anonymous", "nobody"}),
+    }

@@ -1,0 +1,118 @@
+"""Signing a browser in and out. These pages stand alone, since Streamlit's own files need a sign-in."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from urllib.parse import parse_qsl, quote, urlsplit
+
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from fleetwatch.dashboard.markup import Content, Html, tag, with_code
+from fleetwatch.model.access import Caller, Forbidden, Token
+from fleetwatch.model.errors import Failure, TooLarge, UsageError
+from fleetwatch.operations import roles
+from fleetwatch.operations.keyring import SIGN_IN_LASTS
+from fleetwatch.server.door import Door
+
+_FORM_BYTES = 16_384
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
+}
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Sign in · fleetwatch</title>
+<meta name="viewport" content="width=device-width, initial-scale=1"><style>
+:root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif; }
+main { max-width: 27rem; margin: 15vh auto; padding: 0 1rem; }
+input, button { font: inherit; padding: 0.45rem 0.8rem; border-radius: 6px; border: 1px solid #8a909a; }
+input { display: block; width: 100%; box-sizing: border-box; margin: 0.2rem 0 0.8rem; }
+button { background: #1f66c1; color: #fff; border: 0; cursor: pointer; }
+code { white-space: nowrap; font-size: 14px; }
+.bad { border-left: 4px solid #d6353f; padding: 0.3rem 0.7rem; background: #d6353f14; }
+</style>"""
+_ADVICE = "On the server's machine, `fleetwatch token link` prints a link that signs you in as an operator."
+
+
+def routes(door: Callable[[], Door]) -> list[Route]:
+    async def sign_in(request: Request) -> Response:
+        fields = dict(request.query_params)
+        try:
+            if request.method == "POST":
+                fields = await _form(request)
+                token = door().keyring.token(fields.get("token", "").strip())
+            elif request.method == "GET" and "code" in fields:
+                token = door().keyring.use_link(fields["code"])
+            else:
+                return _page(fields.get("next", ""), _whose(request.user))
+            return await _signed_in(request, door(), token, fields.get("next", ""))
+        except Failure as failure:
+            cause = tag("p.bad", f"Not signed in: {failure}.", role="alert")
+            return _page(fields.get("next", ""), cause, failure.http_status)
+
+    async def sign_out(request: Request) -> Response:
+        await asyncio.to_thread(door().keyring.sign_out, request.cookies.get(door().cookie, ""))
+        response = RedirectResponse("sign-in", 303, _HEADERS)
+        response.delete_cookie(door().cookie)
+        return response
+
+    return [Route("/sign-in", sign_in, methods=["GET", "POST"]), Route("/sign-out", sign_out, methods=["POST"])]
+
+
+def asked_for(request: HTTPConnection) -> Response:
+    """In place of a page, to which it then leads."""
+    response = _page(f".{quote(request.scope['path'])}?{request.scope['query_string'].decode('latin-1')}", None, 401)
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = b""
+    try:
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _FORM_BYTES:
+                raise TooLarge("the form is too large")
+    except ClientDisconnect:
+        raise UsageError("the request was cut off") from None
+    return dict(parse_qsl(body.decode(errors="replace")))
+
+
+async def _signed_in(request: Request, door: Door, token: Token, then: str) -> Response:
+    if token.role not in roles.PAGES:
+        raise Forbidden("an ingest token cannot read: use a viewer's or an operator's")
+    await asyncio.to_thread(door.keyring.sign_out, request.cookies.get(door.cookie, ""))
+    cookie = await asyncio.to_thread(door.keyring.sign_in, token)
+    own_page = re.fullmatch(r"\./[\w-]*(\?.*)?", then, re.ASCII)
+    response = RedirectResponse(then.removesuffix("?") if own_page else "./", 303, _HEADERS)
+    # Lax, so that a link in a notification opens its page.
+    lasts = int(SIGN_IN_LASTS.total_seconds())
+    response.set_cookie(door.cookie, cookie, lasts, secure=_is_https(request, door), httponly=True, samesite="lax")
+    return response
+
+
+def _is_https(request: Request, door: Door) -> bool:
+    public, headers = urlsplit(door.service.settings.public_url or ""), request.headers
+    said = (request.url.scheme, headers.get("x-forwarded-proto", ""), headers.get("origin", ""))
+    by_public_name = public.scheme == "https" and request.url.hostname == public.hostname
+    return by_public_name or any(text.startswith("https") for text in said)
+
+
+def _whose(caller: Caller) -> Html | None:
+    if not caller.by_cookie:
+        return None
+    who = tag("p", f"Signed in with the {caller.role} token {caller.token}. ", tag("a", "Dashboard", href="./"))
+    return tag("form", who, tag("p", tag("button", "Sign out")), method="post", action="sign-out")
+
+
+def _page(then: str, above: Content, status: int = 200) -> Response:
+    form = tag(
+        "form",
+        tag("label", "Token", tag("input", type="password", name="token", required="", autofocus="")),
+        tag("input", type="hidden", name="next", value=then),
+        tag("button", "Sign in"),
+        method="post",
+        action="sign-in",
+    )
+    body = tag("main", tag("h1", "fleetwatch"), above, form, tag("p", with_code(_ADVICE)))
+    return HTMLResponse(_HEAD + body, status, _HEADERS)

@@ -1,0 +1,98 @@
+"""Tokens, sign-ins and tenants, with no server."""
+
+import io
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+
+from fleetwatch.ingest.loader import Source
+from fleetwatch.model.access import Caller, Forbidden, Unauthorized
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import gating, roles, uploading
+from fleetwatch.operations.keyring import LOCAL_TOKEN, Keyring, from_environment
+from fleetwatch.operations.loading import IngestRequest
+from fleetwatch.operations.tokens import NewTokenRequest, RevokeRequest, create_token, revoke_token
+from fleetwatch.server.app import _checked
+from fleetwatch.server.door import Door
+from harness import SAMPLES, Fleet, jsonl
+
+ACME = Caller("ingest", "workers", "acme")
+
+
+def upload(fleet, content, name="file", caller=ACME, **request):
+    body = content if isinstance(content, bytes) else jsonl(content)
+    return uploading.upload(fleet.service, caller, IngestRequest(**request), [Source(name, lambda: io.BytesIO(body))])
+
+
+def test_tokens_and_sign_ins_outlive_a_restart_and_sign_ins_expire(tmp_path):
+    with closing(Fleet(tmp_path / "db")) as fleet:
+        made = create_token(fleet.service, NewTokenRequest(role="viewer", name="team"))
+        before = Keyring(fleet.service)
+        cookies = [before.sign_in(token) for token in (made, LOCAL_TOKEN)]
+    with closing(Fleet(tmp_path / "db")) as fleet:
+        keyring = Keyring(fleet.service)
+        assert keyring.token(made.token).role == "viewer"
+        assert [keyring.signed_in(cookie).name for cookie in cookies] == ["team", "local"]
+        with pytest.raises(Unauthorized):
+            keyring.token(before.local_secret)
+        revoke_token(fleet.service, RevokeRequest(name="local"))
+        assert keyring.signed_in(cookies[1]) is None
+        code = keyring.new_link("team")
+        fleet.now += timedelta(days=30)
+        assert keyring.signed_in(cookies[0]) is None
+        with pytest.raises(Unauthorized):
+            keyring.use_link(code)
+
+
+def test_beyond_loopback_there_is_no_start_without_a_token_and_no_anonymous_caller(fleet, tmp_path):
+    for host in ("0.0.0.0", "::", "", "192.0.2.1"):  # nothing listens here
+        with pytest.raises(UsageError, match="token create"):
+            _checked(door := Door(fleet.service, tmp_path, host), host)
+        assert door.caller("") == Caller("nobody")
+    fleet.configure(user_header="X-User", trusted_proxies=["10.0.0.0/24"])
+    assert [door.is_proxy(peer) for peer in ("10.0.0.5", "::ffff:10.0.0.5", "127.0.0.1", "")] == [1, 1, 0, 0]
+
+
+def test_two_roles_cannot_share_a_token(monkeypatch):
+    monkeypatch.setenv("FLEETWATCH_INGEST_TOKEN", "same")
+    monkeypatch.setenv("FLEETWATCH_OPERATOR_TOKEN", "same")
+    with pytest.raises(UsageError, match="of its own"):
+        from_environment()
+
+
+def test_what_has_no_rule_is_closed_and_a_viewer_only_peeks(fleet):
+    with pytest.raises(Forbidden, match="no rule"):
+        roles.require_operation(Caller("operator", "ops"), "brand_new")
+    assert roles.permitted(fleet.service, Caller("viewer", "team"), gating.gate, gating.GateRequest()).peek
+
+
+def test_a_tenants_token_alters_nothing_of_anothers_by_its_ids(fleet):
+    run = {"run_id": "r", "session_id": "s", "ticket_id": "T", "tenant": "other", "started_at": "2026-12-31T00:00:00Z"}
+    fleet.load([run | {"stop_reason": "error", "cost_usd": 1}])
+    before = fleet.runs(tenant="other"), fleet.tickets(tenant="other")
+    forged = [
+        run | {"stop_reason": "completed", "cost_usd": 5},
+        {"type": "outcome", "ticket_id": "T", "run_id": "r", "status": "shipped"},
+        {"type": "deploy", "deploy": "v9", "at": "2026-12-01T00:00:00Z"},
+    ]
+    report = upload(fleet, forged)
+    assert (report.events, report.repeats, [error.line for error in report.errors]) == (2, 0, [3])
+    assert upload(fleet, forged).events == 0
+    upload(fleet, b"Run ID,Tenant,Ticket ID,turns\ncsv,other,T,3\n")
+    upload(fleet, (SAMPLES / "claude/stream-max-turns.jsonl").read_bytes(), ticket="T")
+    for _ in range(2):
+        assert (fleet.runs(tenant="other"), fleet.tickets(tenant="other")) == before
+        assert [(t.ticket_id, t.runs, t.status) for t in fleet.tickets(tenant="acme").values()] == [
+            ("acme/T", 3, "shipped")
+        ]
+        assert fleet.show("acme/r").runs[0].cost_usd == 5
+        fleet.rebuild()
+
+
+def test_an_ingest_tokens_ticket_pattern_takes_linear_time(fleet):
+    caller = Caller("ingest", "workers")
+    upload(fleet, [{"run_id": "whole"}], "J-1/J-9.jsonl", caller, ticket_pattern=r"J-\d+")
+    upload(fleet, [{"run_id": "group"}], "x-7.jsonl", caller, ticket_pattern=r"y-(\d)|x-(\d)")
+    upload(fleet, [{"run_id": "slow"}], "a" * 60, caller, ticket_pattern="(a+)+b", ticket="given")
+    assert {run.run_id: run.ticket_id for run in fleet.runs()} == {"whole": "J-9", "group": "7", "slow": "given"}
