@@ -66,7 +66,16 @@ def test_any_value_may_come_from_the_environment(read, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("lost_after = 30m", ["line 1"]),
+        ("lost_after = 30m", ["line 1", "`lost_after`", '"quotes"']),
+        ('lost_after = "1h"\nlost_after = "2h"\n', ["`lost_after`", "keep one"]),
+        ('lost_after = "${NOT_SET_ANYWHERE}"', ["`lost_after`", "set it"]),
+        ("zzz = 1", ["`zzz`", "the keys here are public_url"]),
+        ("store_text = false", ["`store_text`", "move it under [privacy]"]),
+        ("[privacy]\nstore_txt = false", ["[privacy]", "did you mean `store_text`"]),
+        ('[privacy]\nmask_patterns = ["\\d+"]', ["`mask_patterns`", "'single quotes'"]),
+        ("[privacy]\nmask_patterns = ['a', '(?<=b)c']", ["[privacy]", "pattern 2 of `mask_patterns`", "RE2"]),
+        ("[privacy]\nmask_patterns = ['[a']", ["pattern 1", "missing ]"]),
+        ("[privacy]\nmask_patterns = ['a*']", ["pattern 1", "empty text"]),
         ('lost_afer = "30m"', ["unknown key `lost_afer`", "did you mean `lost_after`"]),
         ('lost_after = "soon"', ["`lost_after`", "'soon' is not a duration"]),
         ('lost_after = "0m"', ["`lost_after`", "above zero"]),

@@ -10,7 +10,7 @@ import msgspec
 
 from fleetwatch.config.rules import TESTS, Rule
 from fleetwatch.config.section import Section, suggestion
-from fleetwatch.config.settings import AgentLimits, Outcomes, Price, Settings
+from fleetwatch.config.settings import AgentLimits, Price, Settings
 from fleetwatch.model.errors import UsageError
 
 DEFAULT_FILE = Path("fleetwatch.toml")
@@ -29,6 +29,16 @@ _KINDS = {
 
 
 _SECRET_KEYS = ("notifiers", "heartbeat_url")
+_NEVER_SHOWN = (*_SECRET_KEYS, "mask_patterns")
+_TABLES: dict[str, type[Section]] = {
+    field.name: type(field.default) for field in msgspec.structs.fields(Settings) if isinstance(field.default, Section)
+}
+_HOMES: dict[str, type[Section]] = {
+    "[limits.AGENT]": AgentLimits,
+    "[prices.MODEL]": Price,
+    "[[rules]]": Rule,
+    **{f"[{name}]": kind for name, kind in _TABLES.items()},
+}
 
 
 def settings_file(named: Path | None) -> Path | None:
@@ -41,9 +51,9 @@ def load_settings(path: Path | None) -> Settings:
     try:
         content = path.read_bytes()
         encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        written = tomllib.loads(content.decode(encoding))
+        written = _toml(content.decode(encoding))
         # A notifier's secret is not needed, and often not set, in the shell that asks the gate.
-        expanded = {key: value if key in _SECRET_KEYS else _expand(value) for key, value in written.items()}
+        expanded = {key: value if key in _SECRET_KEYS else _expand(value, key) for key, value in written.items()}
         _check_entries(expanded)
         return _convert(expanded, Settings)
     except OSError as error:
@@ -54,20 +64,40 @@ def load_settings(path: Path | None) -> Settings:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _expand(value: object) -> object:
+def _toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("its brackets are nested too deeply") from None
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+        key = re.match(r"\s*([\w.-]+)\s*[=:]", line)
+        if re.search("overwrite|twice", str(error)):
+            fix = "it is given twice; keep one"
+        elif "\\" in line:
+            fix = "put a text that has a backslash in 'single quotes'"
+        else:
+            fix = (
+                'write a line as key = value, with a text in "quotes", true or false in lower case, and brackets closed'
+            )
+        raise ValueError(f"{f'`{key[1]}`: ' if key else ''}{error}: {fix}") from None
+
+
+def _expand(value: object, key: str) -> object:
     match value:
         case str():
-            return re.sub(r"\$\{(\w+)\}", lambda found: _variable(found[1]), value)
+            return re.sub(r"\$\{(\w+)\}", lambda found: _variable(found[1], key), value)
         case list():
-            return [_expand(item) for item in value]
+            return [_expand(item, key) for item in value]
         case dict():
-            return {key: _expand(item) for key, item in value.items()}
+            return {name: _expand(item, f"{key}.{name}") for name, item in value.items()}
     return value
 
 
-def _variable(name: str) -> str:
+def _variable(name: str, key: str) -> str:
     if name not in os.environ:
-        raise ValueError(f"the environment variable {name} is not set")
+        raise ValueError(f"`{key}`: the environment variable {name} is not set; set it, or write the value itself")
     return os.environ[name]
 
 
@@ -80,7 +110,8 @@ def _check_entries(written: dict[str, Any]) -> None:
                 if isinstance(inner, dict):
                     raise ValueError(f'a name with a dot needs quotes: [{table}."{name}.{rest}"]')
             _convert(entry, kind, f"[{table}.{name}]")
-    _convert(written.get("outcomes", {}), Outcomes, "[outcomes]")
+    for table, kind in _TABLES.items():
+        _convert(written.get(table, {}), kind, f"[{table}]")
     if not isinstance(rules := written.get("rules", []), list):
         raise ValueError("each rule begins with [[rules]], in double brackets")
     for number, rule in enumerate(rules, 1):
@@ -95,7 +126,7 @@ def _convert(written: Any, kind: type[S], place: str = "") -> S:
         cause = _in_plain_words(cause, kind, place, path)
         if key := re.match(r"\w+", path):
             cause = (
-                f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] not in _SECRET_KEYS else f"`{key[0]}`: {cause}"
+                f"`{key[0]}` is {written[key[0]]!r}; {cause}" if key[0] not in _NEVER_SHOWN else f"`{key[0]}`: {cause}"
             )
         raise ValueError(f"{place}: {cause}" if place else cause) from None
 
@@ -104,9 +135,10 @@ def _in_plain_words(cause: str, kind: type[Section], place: str, path: str) -> s
     if unknown := re.match(r"Object contains unknown field `(.*)`", cause):
         if unknown[1] in Settings.__struct_fields__:
             return f"`{unknown[1]}` does not belong here: move it above the first [table]"
-        if any(unknown[1] in section.__struct_fields__ for section in Section.__subclasses__()):
-            return f"`{unknown[1]}` does not belong {'here' if place else 'at the top level'}"
-        return f"unknown key `{unknown[1]}`{suggestion(unknown[1], [*kind.__struct_fields__])}"
+        if home := next((home for home, section in _HOMES.items() if unknown[1] in section.__struct_fields__), None):
+            return f"`{unknown[1]}` does not belong {'here' if place else 'at the top level'}: move it under {home}"
+        keys = [*kind.__struct_fields__]
+        return f"unknown key `{unknown[1]}`{suggestion(unknown[1], keys) or '; the keys here are ' + ', '.join(keys)}"
     if expected := re.match(r"Expected `(.*?)`([^,]*)", cause):
         return (
             f"expected {' or '.join(_KINDS[name] for name in expected[1].split(' | ') if name in _KINDS)}{expected[2]}"
@@ -114,4 +146,4 @@ def _in_plain_words(cause: str, kind: type[Section], place: str, path: str) -> s
     if cause.startswith("Invalid enum value"):  # a rule's `test` and `action` are the only choices
         choices = TESTS if path.startswith("test") else ("pause", "notify")
         return "expected " + " or ".join(f'"{choice}"' for choice in choices)
-    return cause.replace("Object missing required field", "missing key")
+    return re.sub(r"Object missing required field (`\w+`)", r"missing key \1: add it", cause)

@@ -14,7 +14,7 @@ import msgspec
 from fleetwatch.ingest import tables
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
 from fleetwatch.ingest.readers.records import KNOWN_FIELDS
-from fleetwatch.ingest.record import LINE_LIMIT, Record
+from fleetwatch.ingest.record import LINE_LIMIT, NESTING_LIMIT, TOO_DEEP, Record
 
 _CHUNK = 2**20
 _HEAD_LINES = 50
@@ -107,10 +107,21 @@ def _whole_line(start: str, text: IO[str]) -> str:
 
 def parse_json(body: str) -> object:
     try:
-        return msgspec.json.decode(body)
+        return _shallow(msgspec.json.decode(body), body)
     except msgspec.DecodeError:
         # Python writes NaN, and JavaScript cuts strings in the middle of a surrogate pair.
-        return _encodable(_decoder.decode(body))
+        return _encodable(_shallow(_decoder.decode(body), body))
+
+
+def _shallow(data: object, body: str) -> object:
+    if len(body) > 2 * NESTING_LIMIT and body.count("{") + body.count("[") > NESTING_LIMIT:
+        level: list[Any] = [data] if isinstance(data, dict | list) else []
+        for _ in range(NESTING_LIMIT):
+            inside = (item for holder in level for item in (holder.values() if type(holder) is dict else holder))
+            if not (level := [item for item in inside if type(item) in (dict, list)]):
+                return data
+        raise RecursionError
+    return data
 
 
 def _encodable(data: object) -> object:
@@ -142,7 +153,7 @@ def json_record(line: int, body: str) -> Record:
 def _not_json(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not JSON: {error.msg.removesuffix(' at').lower()} at column {error.colno}"
-    return "the JSON is nested too deeply" if isinstance(error, RecursionError) else f"not JSON: {error}"
+    return TOO_DEEP if isinstance(error, RecursionError) else f"not JSON: {error}"
 
 
 def _documents(buffer: str, text: IO[str]) -> Iterator[Record]:
@@ -156,6 +167,7 @@ def _documents(buffer: str, text: IO[str]) -> Iterator[Record]:
         try:
             data, end = _decoder.raw_decode(buffer, start)
             body = buffer[start:end]
+            _shallow(data, body)
             yield Record(line, body, _encodable(data) if "\\ud" in body.lower() else data)
         except (ValueError, RecursionError) as error:
             end = _next_item(buffer, start, gap[0], getattr(error, "pos", start))

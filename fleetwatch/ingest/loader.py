@@ -12,6 +12,8 @@ from msgspec import Struct
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest import framing
+from fleetwatch.ingest.masking import batches
+from fleetwatch.ingest.masking_rows import private
 from fleetwatch.ingest.parsing import Bookmark, UnknownFormat, parse
 from fleetwatch.ingest.record import Record
 from fleetwatch.ingest.spelling import Spelling, settled
@@ -104,21 +106,23 @@ def load(
     now: datetime,
     advance: Callable[[int], None] = lambda size: None,
     spelling: Spelling = _AS_WRITTEN,
+    bind: Callable[[list[EventRow]], list[EventRow]] = list,
 ) -> LoadReport:
-    """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read."""
+    """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read.
+
+    `bind` may change rows while they still have their text.
+    """
     report = LoadReport()
-    limits = settings.caps
-    batch: list[EventRow] = []
-    chars = good = 0
-    for file in files:
-        for row in _rows(file, labels(file.name), spelling, now, report, advance):
-            batch.append(row)
-            chars += len(row.body)
+    rows = (row for file in files for row in _rows(file, labels(file.name), spelling, now, report, advance))
+    good = 0
+    for read in batches(rows, lambda row: row.body, _BATCH_CHARS, _BATCH_EVENTS):
+        batch = private(bind(read), settings)
+        for row in batch:
+            if row.error:
+                report.reject(row.source, row.position, row.error)
             good += row.error is None
-            if chars >= _BATCH_CHARS or len(batch) >= _BATCH_EVENTS:
-                report.events += store.events.append(batch, limits)
-                batch, chars = [], 0
-    report.events += store.events.append(batch, limits)
+        report.events += store.events.append(batch, settings.caps)
+        del read, batch  # before the next is read
     report.repeats = good - report.events
     return report
 
@@ -134,8 +138,6 @@ def _rows(
                 if isinstance(row, Record):
                     report.unfinished.append(file.name)
                     continue
-                if row.error:
-                    report.reject(file.name, row.position, row.error)
                 if row.position % 256 == 0 and not stream.closed and stream.seekable():
                     advance(stream.tell() - done)
                     done = stream.tell()

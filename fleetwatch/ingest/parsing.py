@@ -7,12 +7,15 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import chain
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record, with_traits
 from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
-from fleetwatch.ingest.framing import parse_json
+from fleetwatch.ingest.framing import json_record, parse_json
+from fleetwatch.ingest.masking import batches, masked_bodies
+from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.otlp import json_forms
 from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
@@ -20,7 +23,18 @@ from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.foreign import is_foreign
 from fleetwatch.ingest.readers.logs.places import placed
 from fleetwatch.ingest.record import LINE_LIMIT, Record
-from fleetwatch.model.events import Context, Declared, Labels, Marker, ModelCall, Reading, Result, ToolCall, Trail
+from fleetwatch.model.events import (
+    NO_LABELS,
+    Context,
+    Declared,
+    Labels,
+    Marker,
+    ModelCall,
+    Reading,
+    Result,
+    ToolCall,
+    Trail,
+)
 from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
@@ -69,7 +83,8 @@ def parse(
     records: Iterable[Record], source: str, seen_at: datetime, given: Labels, mark: Bookmark | None = None
 ) -> Iterator[EventRow | Record]:
     """Yields a row for each record, good or bad, and the record itself where the file ends inside it."""
-    records, mark = iter(records), mark or Bookmark()
+    records, mark = _masked(records), mark or Bookmark()
+    source, given = masked(source), _masked_labels(given)
     head, format = ([], FORMATS[mark.format]) if mark.format else _tell_format(records)
     mark.thread = mark.thread or next((digest(record.body)[:12] for record in head if record.data), None)
     labels, plain = as_json(given), Context(given=given, thread=mark.thread)
@@ -111,6 +126,20 @@ def parse(
         mark.format = format.name if mark.thread else None
     finally:
         copies.close()
+
+
+def _masked(records: Iterable[Record]) -> Iterator[Record]:
+    """Before anything is read or hashed. OTLP is masked item by item, later."""
+    for batch in batches(records, lambda record: record.body):
+        for place, body in masked_bodies(["" if _is_otlp(r.data) else r.body for r in batch]).items():
+            record = batch[place]
+            batch[place] = record._replace(body=body, data=None if record.data is None else json_record(0, body).data)
+        yield from batch
+
+
+def _masked_labels(given: Labels) -> Labels:
+    changed = masked_bodies([as_json(given)]) if given != NO_LABELS else None
+    return msgspec.json.decode(changed[0], type=Labels) if changed else given
 
 
 def _remember(mark: Bookmark, content: str, copy: int, reading: Reading) -> None:

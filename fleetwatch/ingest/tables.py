@@ -11,10 +11,12 @@ from datetime import date, timedelta
 from decimal import Decimal
 from typing import IO, Any
 
+from fleetwatch.ingest.masking_rules import MASK, strength
 from fleetwatch.ingest.readers import values
 from fleetwatch.ingest.readers.records import field_name
 from fleetwatch.ingest.record import LINE_LIMIT, Record
 
+_IN_MEMORY = 64 * 2**20
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 
 
@@ -49,6 +51,12 @@ def csv_rows(lines: Iterator[str], header_line: int, separator: str, columns: Se
         return
     width = max(i for i, cell in enumerate(header) if cell) + 1
     line, sums = header_line + 2, _Sums(header)
+    has_secrets = any(strength(name) for name in names)
+
+    def unread() -> str:
+        """In a row that cannot be cut into cells, nothing tells which is the secret."""
+        return f"line {line}: {MASK}" if has_secrets else "".join(taken)
+
     while True:
         taken.clear()
         try:
@@ -59,14 +67,14 @@ def csv_rows(lines: Iterator[str], header_line: int, separator: str, columns: Se
             again.extend(reversed(taken[1:]))
             del taken[1:]
             cut = not taken[0].endswith("\n")
-            yield Record(line, taken[0], error=None if cut else f"a quote is out of place: {error}", unfinished=cut)
+            yield Record(line, unread(), error=None if cut else f"a quote is out of place: {error}", unfinished=cut)
         else:
             if len(cells) < width and not taken[-1].endswith("\n"):
                 yield Record(line, "".join(taken), unfinished=True)
             elif _is_not_data([cell.strip() for cell in cells], header) or sums.are(cells):
                 pass
             elif len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-                yield Record(line, "".join(taken), error=f"the row has {len(cells)} cells and the header {width}")
+                yield Record(line, unread(), error=f"the row has {len(cells)} cells and the header {width}")
             else:
                 yield _row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
         line += len(taken)
@@ -105,7 +113,7 @@ def parquet_rows(stream: IO[bytes]) -> Iterator[Record]:
     import pyarrow.parquet as pq
 
     number = 0
-    with tempfile.TemporaryFile() as file:  # its index is at the end, which a pipe cannot seek to
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:  # its index is at the end, which a pipe cannot seek to
         shutil.copyfileobj(stream, file)
         try:
             for batch in pq.ParquetFile(file).iter_batches(batch_size=2048):

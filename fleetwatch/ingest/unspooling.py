@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fleetwatch.config import Settings
+from fleetwatch.ingest.masking_rows import private
 from fleetwatch.model.errors import Failure
 from fleetwatch.store import faults
 from fleetwatch.store.events import EventRow
@@ -38,7 +39,7 @@ def unspool(store: Store, settings: Settings, parser: "Callable[[Export], Parsed
             store.spool.remove(request, keep_as=UNREADABLE)
             log.error("%s is set aside: %s", request.path.with_suffix(UNREADABLE), parsed.refusal)
             continue
-        rows += parsed.rows
+        rows += private(parsed.rows, settings)
         read.append(request)
         if len(rows) >= _SPANS_AT_ONCE or sum(request.size for request in read) >= _BYTES_AT_ONCE:
             break

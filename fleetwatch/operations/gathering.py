@@ -14,6 +14,7 @@ from fleetwatch.ingest.changes import gathered, pulls
 from fleetwatch.ingest.changes.github import GitHub
 from fleetwatch.ingest.changes.tracker import Fault, Tracker
 from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.readers.records import field_name
 from fleetwatch.model import times
 from fleetwatch.model.changes import Change, Cursor
@@ -62,7 +63,7 @@ def prepared(
     changes = []
     for found in tracker.changes(io.BytesIO(content), file.name, min(file.written_at or times.now(), times.now())):
         if isinstance(found, Fault):
-            report.reject(file.name, found.line, found.cause)
+            report.reject(file.name, found.line, masked(found.cause))
         else:
             changes.append(found)
     return as_source(file.name, changes)

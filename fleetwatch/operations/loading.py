@@ -7,10 +7,13 @@ from msgspec import Struct
 
 from fleetwatch.ingest import loader
 from fleetwatch.ingest.loader import LoadReport, Source
+from fleetwatch.ingest.masking_rows import mask_stored
+from fleetwatch.ingest.readers.records import LABEL_CHARS, MOST_LABELS
 from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
 from fleetwatch.operations.service import Service, operation
+from fleetwatch.store import masked_events
 
 
 class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -26,6 +29,9 @@ class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     decimal: Decimal | None = None
 
     def __post_init__(self) -> None:
+        given = (*self.labels, *self.labels.values(), self.agent, self.deploy, self.tenant, self.ticket)
+        if len(self.labels) > MOST_LABELS or any(len(text or "") > LABEL_CHARS for text in given):
+            raise UsageError(f"the limit is {MOST_LABELS} labels, of {LABEL_CHARS:,} characters each")
         try:
             re.compile(self.ticket_pattern or "")
         except re.error as error:
@@ -73,6 +79,9 @@ def ingest(
 def rebuild(service: Service, request: None) -> Rebuilt:
     service.store.spool.retry_unreadable()
     service.deriver.rebuild(service.settings, service.progress)
+    if mask_stored(service.store, service.settings):
+        service.deriver.rebuild(service.settings, service.progress)
+        masked_events.clear_out(service.store.db)
     if not service.store.outbox.served:  # a server has a job that reads the spool
         service.catch_up()
     return Rebuilt(service.store.derived.runs_changed(after=0), service.store.events.rejected_count())

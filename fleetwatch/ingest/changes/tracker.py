@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 from fleetwatch.config import Outcomes
 from fleetwatch.ingest import framing
 from fleetwatch.ingest.changes import references
+from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.readers import values
 from fleetwatch.ingest.readers.records import field_name
 from fleetwatch.ingest.spelling import Spelling
@@ -85,7 +86,9 @@ class Tracker:
                 cells = {field_name(k): values.text(v) for k, v in record.data.items() if v is not None}
                 rows.append((record.line, cells))
             elif not rows and (record.error or "").startswith("not JSON"):  # no line had a column that is known
-                raise UsageError(f"{file}: {_missing('ticket', None)} The file begins: {record.body[:500]}")
+                raise UsageError(
+                    f"{file}: {_missing('ticket', None)} The file begins: {masked(record.body[:5000])[:500]}"
+                )
             else:
                 faults.append(Fault(record.line, record.error or "the file ends inside this row"))
         if rows:

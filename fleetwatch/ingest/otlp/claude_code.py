@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from hashlib import blake2b
 
 import msgspec
 from msgspec.structs import replace
@@ -142,7 +143,13 @@ def _meter(item: Item) -> Iterator[AnyFact]:
     if kind and (amount := number({"value": item.value}, "value")):
         series = as_text([item.start, sorted((key, as_text(value)) for key, value in attributes.items())])
         model = text(attributes, "model") or "unknown"
-        yield Meter(id=series, at=time(item.end), model=model, kind=kind, amount=amount)
+        yield Meter(
+            id=blake2b(series.encode(), digest_size=16).hexdigest(),
+            at=time(item.end),
+            model=model,
+            kind=kind,
+            amount=amount,
+        )
 
 
 def matches(record: Json) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from fleetwatch.ingest.masking import masked_base64
 from fleetwatch.ingest.otlp.items import (
     KEPT_METRICS,
     Attributes,
@@ -101,8 +102,10 @@ def _value(value: dict[str, Any] | None) -> Any:
         match kind:
             case _ if held is None:
                 pass
-            case "stringValue" | "boolValue" | "bytesValue":
+            case "stringValue" | "boolValue":
                 return held
+            case "bytesValue":
+                return masked_base64(held)
             case "intValue":
                 return int(held)
             case "doubleValue":

@@ -51,7 +51,9 @@ def _labels(stated: Attributes) -> Labels:
         deploy=text(stated, "fleetwatch.deploy"),
         tenant=text(stated, "fleetwatch.tenant"),
         ticket=text(stated, *_TICKET),
-        other={key.removeprefix(_LABEL): as_text(value)[:LABEL_CHARS] for key, value in other[:MOST_LABELS]},
+        other={
+            key.removeprefix(_LABEL)[:LABEL_CHARS]: as_text(value)[:LABEL_CHARS] for key, value in other[:MOST_LABELS]
+        },
     )
 
 

@@ -20,9 +20,11 @@ import msgspec
 from msgspec import Struct
 
 from fleetwatch.ingest.framing import parse_json
+from fleetwatch.ingest.masking import may_hold_a_secret
 from fleetwatch.ingest.otlp import json_forms, protobuf
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Item, Signal, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
+from fleetwatch.ingest.record import TOO_DEEP
 from fleetwatch.model.events import NO_LABELS
 from fleetwatch.store.events import EventRow
 
@@ -60,7 +62,7 @@ def parse(export: Export) -> Parsed:
             return Parsed([], f"once unzipped, the body is larger than the limit of {BODY_LIMIT // 2**20} MB", True)
         if export.spool_from and export.signal == "traces" and not export.json and len(body) <= _SPOOLED_LIMIT:
             spans = protobuf.sound_spans(body, _SPOOLED_LIMIT) or 0
-            if export.spool_from <= spans <= ITEM_LIMIT:
+            if export.spool_from <= spans <= ITEM_LIMIT and not may_hold_a_secret(body):
                 return Parsed(unread_spans=spans, unzipped=body if export.zipped else b"")
         for row in rows(_items(body, export), f"/v1/{export.signal}", 0, NO_LABELS):
             parsed.rows.append(row)
@@ -95,7 +97,7 @@ def _items(body: bytes, export: Export) -> Iterable[Item | Unreadable]:
     try:
         document = parse_json(body.decode("utf-8-sig", errors="replace") or "{}")
     except (ValueError, RecursionError) as error:
-        raise Undecodable(f"the body is not JSON: {error}") from None
+        raise Undecodable(TOO_DEEP if isinstance(error, RecursionError) else f"the body is not JSON: {error}") from None
     if not isinstance(document, dict):
         raise Undecodable("the body is not a JSON object")
     return json_forms.items(document, export.signal)
@@ -117,7 +119,7 @@ class Parser:
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": search},
+                env=os.environ | {"PYTHONPATH": search, "ARROW_DEFAULT_MEMORY_POOL": "system"},
                 start_new_session=True,  # Ctrl-C is for the server, which still has requests to finish
             )
         assert self._child.stdin
@@ -161,6 +163,7 @@ def _serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals every process at once
+    sys.modules["numpy"] = None  # type: ignore[assignment]  # pyarrow would load it, with threads past the limit
     gc.freeze()
     gc.set_threshold(100_000)
     with suppress(EOFError, BrokenPipeError):

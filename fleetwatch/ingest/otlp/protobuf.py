@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from typing import Any
+from zlib import crc32
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
@@ -13,6 +14,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 
+from fleetwatch.ingest.masking import masked_base64
 from fleetwatch.ingest.otlp.items import (
     KEPT_METRICS,
     Attributes,
@@ -42,7 +44,9 @@ def items(body: bytes, signal: Signal) -> Iterator[Item | Unreadable]:
                     try:
                         message = kind.FromString(encoded)
                     except DecodeError:
-                        yield Unreadable(b64encode(encoded).decode(), "it is damaged, or has text that is not UTF-8")
+                        # Its bytes cannot be masked, so they are not kept.
+                        sign = f"{len(encoded)} bytes, CRC {crc32(encoded):08x}"
+                        yield Unreadable(sign, "it is damaged, or has text that is not UTF-8")
                         continue
                     for item in read(message):
                         item.resource, item.scope, item.scope_version = resource, name, version
@@ -111,7 +115,7 @@ def _value(value: AnyValue) -> Any:
         case "kvlist_value":
             return _attributes(value.kvlist_value.values)
         case "bytes_value":
-            return b64encode(value.bytes_value).decode()
+            return masked_base64(b64encode(value.bytes_value).decode())
     return kind and getattr(value, kind)
 
 

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from fleetwatch.ingest.filing import digest, filed, read_record, reader_fault
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.framing import json_record
+from fleetwatch.ingest.masking import batches, masked_bodies
+from fleetwatch.ingest.masking_rules import unquoted
 from fleetwatch.ingest.otlp import claude_code, spans
 from fleetwatch.ingest.otlp.items import Item, Unreadable, count, text, time
 from fleetwatch.ingest.otlp.labels import as_text, reading_of
@@ -20,38 +22,51 @@ from fleetwatch.store.events import EventRow, as_json
 FORWARDED = "fleetwatch.record"
 
 _encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Item).decode
 
 
 def rows(items: Iterable[Item | Unreadable], source: str, line: int, given: Labels) -> Iterator[EventRow]:
     """A row's `seen_at` is its item's own time, so that one sent again is the same row."""
     context = Context(given=given)
     salt = _encode(given)
-    for item in items:
+    for item, body in _masked(items):
         try:
-            row = _row(item, source, line, context, salt)
+            row = _row(item, body, source, line, context, salt)
         except Exception as error:  # a fault of ours must cost no other item, nor block the spool
-            body = item.text if isinstance(item, Unreadable) else _encode(item).decode()
             row = EventRow(digest(salt, body), 0, spans.FORMAT.name, source, line, EARLIEST, "", None, None, body)
             row = filed(row, reader_fault(error), context)
         if row:
             yield row
 
 
-def _row(item: Item | Unreadable, source: str, line: int, context: Context, salt: bytes) -> EventRow | None:
+def _masked(items: Iterable[Item | Unreadable]) -> Iterator[tuple[Item | Unreadable, str]]:
+    written = ((item, item.text if isinstance(item, Unreadable) else _encode(item).decode()) for item in items)
+    for batch in batches(written, lambda pair: pair[1]):
+        for place, body in masked_bodies([body for _, body in batch]).items():
+            item = batch[place][0]
+            try:
+                item = Unreadable(body, unquoted(item.cause)) if isinstance(item, Unreadable) else _decode(body)
+            except (msgspec.DecodeError, RecursionError):
+                item = Unreadable(body, "it cannot be read once its secrets are masked")
+            batch[place] = item, body
+        yield from batch
+
+
+def _row(item: Item | Unreadable, body: str, source: str, line: int, context: Context, salt: bytes) -> EventRow | None:
     format, at = spans.FORMAT, EARLIEST
     reading: Reading | str
     if isinstance(item, Unreadable):
-        body, reading = item.text.encode(), item.cause
+        reading = item.cause
     elif fault := item.fault:
-        body, reading = _encode(item), f"{item.otlp} {item.name[:80]!r}: {fault}"
+        reading = f"{item.otlp} {item.name[:80]!r}: {fault}"
     elif item.otlp == "log" and FORWARDED in (item.name, item.attributes.get("event.name")):
         return _forwarded(item, source)
     elif claude_code.is_own(item.scope, item.name):
-        format, at, body, reading = claude_code.FORMAT, time(item.end), _encode(item), claude_code.read_item(item)
+        format, at, reading = claude_code.FORMAT, time(item.end), claude_code.read_item(item)
     else:
-        at, body, reading = time(item.end or item.start), _encode(item), spans.read_item(item)
-    event_id = blake2b(salt + body, digest_size=16).hexdigest()
-    row = EventRow(event_id, 0, format.name, source, line, at, "", None, None, body.decode())
+        at, reading = time(item.end or item.start), spans.read_item(item)
+    event_id = blake2b(salt + body.encode(), digest_size=16).hexdigest()
+    row = EventRow(event_id, 0, format.name, source, line, at, "", None, None, body)
     return filed(row, reading, context)
 
 

@@ -105,6 +105,8 @@ class Fields:
         self._left = {}
         if len(stated) > MOST_LABELS:
             raise ValueError(f"the record has {len(stated)} labels; the limit is {MOST_LABELS}")
+        if max(map(len, stated), default=0) > LABEL_CHARS:
+            raise ValueError(f"a label's name is longer than the limit of {LABEL_CHARS:,} characters")
         return {key: value for key, value in stated.items() if key and _has_value(value)}
 
 

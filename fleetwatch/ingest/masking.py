@@ -1,0 +1,179 @@
+"""Masks secrets in records. RE2 sieves a whole batch, and only what it catches is taken apart."""
+
+import json
+import re
+from array import array as numbers
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate, compress
+from typing import Any, TypeVar
+
+from fleetwatch.ingest.masking_rules import KEY_LINE, MASK, SIEVE, is_secret, masked, masked_keys, pieces, strength
+
+T = TypeVar("T")
+Change = Callable[[str, str], str]  # gets a field's name and its text
+
+# The names under which a change gets an object's keys, and JSON within JSON after its parts.
+KEY, NESTED = "\0key", "\0nested"
+
+_FEW_CHARS = 4000  # Python reads so many in less time than pyarrow takes to compile the sieve
+_ID = re.compile(r"(?:^|[_.])id$|Id$")
+_HOLDS_A_VALUE = ("value", "Value", "stringValue")
+_OPENINGS = {'{"', "{\n", "{ ", "[{", '["', "[\n", "[ "}
+
+
+def matching(texts: Sequence[str], pattern: str) -> list[bool]:
+    import pyarrow.compute as pc
+
+    return list(pc.match_substring_regex(array(texts), pattern).to_pylist())
+
+
+def array(texts: Sequence[str]) -> Any:
+    import pyarrow as pa
+
+    # pa.array would import pandas to look at its argument.
+    encoded = [text.encode(errors="replace") for text in texts]
+    return _from_bytes(encoded, pa.large_string())
+
+
+def _from_bytes(parts: Sequence[bytes], kind: Any) -> Any:
+    import pyarrow as pa
+
+    offsets = numbers("q", accumulate(map(len, parts), initial=0))
+    return pa.Array.from_buffers(kind, len(parts), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(parts))])
+
+
+@cache
+def _sieve() -> re.Pattern[str]:
+    return re.compile(SIEVE, re.ASCII)
+
+
+def suspects(texts: Sequence[str]) -> list[bool]:
+    if sum(map(len, texts)) <= _FEW_CHARS:
+        return [bool(_sieve().search(text)) for text in texts]
+    return matching(texts, SIEVE)
+
+
+def may_hold_a_secret(request: bytes) -> bool:
+    """Of a request in protobuf."""
+    if len(request) <= _FEW_CHARS:
+        return bool(_sieve().search(request.decode("latin-1")))
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    return bool(pc.match_substring_regex(_from_bytes([request], pa.large_binary()), SIEVE)[0].as_py())
+
+
+def batches(
+    items: Iterable[T], text: Callable[[T], str], most_chars: int = 2**21, most: int = 4000
+) -> Iterator[list[T]]:
+    batch: list[T] = []
+    chars = 0
+    for item in items:
+        batch.append(item)
+        if (chars := chars + len(text(item))) >= most_chars or len(batch) >= most:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
+
+
+def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:
+    """Those that held a secret, by their place. What was JSON stays JSON."""
+    documents = {place: Document(bodies[place]) for place, caught in enumerate(suspects(bodies)) if caught}
+    caught = _caught({text for document in documents.values() for text in document.texts()})
+    lines = {line: masked(line) for line in _caught({line for text in caught for line in pieces(text)})}
+
+    def change(name: str, text: str) -> str:
+        if is_secret(name, text):
+            return MASK
+        if name == NESTED or text not in caught:
+            return text
+        if _ID.search(name) and " " not in text and "://" not in text:
+            return masked_keys(text)
+        return "".join(lines.get(line, line) for line in pieces(text))
+
+    changed = {place: document.rewritten(change) for place, document in documents.items()}
+    return {place: body for place, body in changed.items() if body != bodies[place]}
+
+
+def _caught(texts: set[str]) -> set[str]:
+    listed = list(texts)
+    return set(compress(listed, suspects(listed)))
+
+
+def masked_base64(written: str) -> str:
+    try:
+        changed = masked_bodies([b64decode(written).decode(errors="replace")])
+    except (ValueError, TypeError):
+        return written
+    return b64encode(changed[0].encode()).decode() if changed else written
+
+
+class Document:
+    """A record's text, taken apart if it is JSON, so that no change can break its structure."""
+
+    def __init__(self, body: str) -> None:
+        self._body, self._repeats_a_key = body, False
+        self._data: object
+        try:
+            self._data = json.JSONDecoder(strict=False, object_pairs_hook=self._object).decode(body)
+        except (ValueError, RecursionError):
+            self._data = None
+
+    @property
+    def is_json(self) -> bool:
+        return isinstance(self._data, dict | list)
+
+    def _object(self, pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found = dict(pairs)
+        self._repeats_a_key |= len(found) < len(pairs)  # the value that no reader sees is still in the text
+        return found
+
+    def texts(self) -> list[str]:
+        found: list[str] = []
+
+        def note(name: str, text: str) -> str:
+            found.append(text)
+            return text
+
+        self.rewritten(note)
+        return found
+
+    def rewritten(self, change: Change) -> str:
+        try:
+            if self.is_json:
+                if (data := _rewritten(self._data, change, "")) == self._data and not self._repeats_a_key:
+                    return self._body
+                indent = 2 if "\n" in self._body.strip() else None
+                text = json.dumps(data, ensure_ascii=False, indent=indent, separators=None if indent else (",", ":"))
+                return text.encode(errors="replace").decode()
+        except RecursionError:
+            pass
+        return change("", self._body)
+
+
+def _rewritten(value: Any, change: Change, name: str) -> object:
+    if isinstance(value, str):
+        if value[:2] in _OPENINGS and (inner := Document(value)).is_json:
+            return change(NESTED, inner.rewritten(change))
+        return change(name, value)
+    if isinstance(value, dict):
+        named = value.get("name") or value.get("key") or value.get("Name") or value.get("Key")
+        of_value = named if isinstance(named, str) and strength(named[-60:]) else name
+        return {
+            change(KEY, key): _rewritten(item, change, of_value if key in _HOLDS_A_VALUE else key)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return _items(value, change, name)
+    is_pin = type(value) is int and value > 99 and strength(name[-60:]) == "strong"
+    return MASK if is_pin else value
+
+
+def _items(items: list[Any], change: Change, name: str) -> list[object]:
+    if any(isinstance(item, str) and "PRIVATE KEY-----" in item for item in items):  # a file or a patch, by lines
+        items = [KEY_LINE.sub(MASK, item) if isinstance(item, str) else item for item in items]
+    flags = [item if isinstance(item, str) and item.startswith("--") and "=" not in item else name for item in items]
+    return [_rewritten(item, change, flag) for item, flag in zip(items, [name, *flags], strict=False)]
