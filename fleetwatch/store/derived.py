@@ -8,6 +8,8 @@ from msgspec import Struct
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import OutcomeStatus, RunRow, Step
 from fleetwatch.store.database import Database, columns_of
+from fleetwatch.store.late_records import apart_from_sealed
+from fleetwatch.store.seals import Seals
 
 _TABLES = ("run_rows", "step_rows", "finding_rows", "outcome_rows", "deploy_rows", "change_rows")
 
@@ -78,8 +80,8 @@ RESOLVED_OUTCOMES = """(
 
 
 class Derived:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, seals: Seals) -> None:
+        self._db, self._seals = db, seals
 
     def replace(
         self,
@@ -93,6 +95,10 @@ class Derived:
         """Swaps the rows of these scopes for new ones. Returns the tickets that this touches."""
         with self._db.staged("replaced", {"scope": list(scopes)}, like="events"):
             tickets = self._tickets_of_replaced()
+            if runs and self._seals.newest:
+                runs = apart_from_sealed(self._db, runs, [*steps, *findings])
+                kept = {run.run_id for run in runs}
+                steps, findings = [s for s in steps if s.run_id in kept], [f for f in findings if f.run_id in kept]
             self._keep_lost_ids(runs, run_of_event)
             for table in ("run_rows", "step_rows", "finding_rows", "outcome_rows"):
                 self._db.execute(f"delete from {table} where scope in (from replaced)")
@@ -157,12 +163,10 @@ class Derived:
         self._db.insert("deploy_rows", columns_of(deploys))
 
     def scopes_without_deploy(self, since: datetime) -> list[int]:
-        sql = "select distinct scope from run_rows where not deploy_stated and placed_at >= $since"
+        sql = "select distinct scope from run_rows where scope > 0 and not deploy_stated and placed_at >= $since"
         return self._db.column(sql, {"since": since})
 
     def orphaned_scopes(self) -> list[int]:
         """Scopes that have rows but, since their events were read again, no events."""
-        scopes = " union ".join(f"select scope from {table}" for table in _TABLES)
-        return self._db.column(
-            f"({scopes}) except select scope from events where error is null except select {MATCHED}"
-        )
+        scopes = " union ".join(f"select scope from {table} where scope >= 0" for table in _TABLES)
+        return self._db.column(f"({scopes}) except select scope from events where error is null")

@@ -23,10 +23,10 @@ LimitHistory = list[tuple[int, dict[str, Limits]]]
 Link = tuple[int, int]  # a scope and a key: scopes that share a key belong together
 Via = Literal["files", "otlp", "client"]
 
-_RECEIVED = ("/v1/traces", "/v1/logs", "/v1/metrics")  # what the receiver gives as an event's source
+RECEIVED = ("/v1/traces", "/v1/logs", "/v1/metrics")  # what the receiver gives as an event's source
 _NAMELESS = ("<stdin>", "upload")
 _LIVE = '"live":true'
-VIA = f"""case when source not in {_RECEIVED} then 'files'
+VIA = f"""case when source not in {RECEIVED} then 'files'
     when contains(context, '{_LIVE}') then 'client' else 'otlp' end"""
 REJECTED = "error is not null and event_id not in (from mended)"
 TALLIES = """(
@@ -82,7 +82,8 @@ class EventLog:
         self._db = db
         self.clock: Callable[[], datetime] = times.now
         self._tallies = count(1)
-        self._appending = threading.Lock()  # batches commit in the order of their numbers
+        self.sift: Callable[[list[EventRow]], list[EventRow]] = list  # takes out what must not come back
+        self.appending = threading.RLock()  # batches commit in the order of their numbers
         self.last_batch = db.counter("batch")
         self._recent: deque[tuple[int, float]] = deque([(self.last_batch, time.time())], maxlen=10_000)
 
@@ -95,7 +96,7 @@ class EventLog:
         unique = {row.event_id: row for row in reversed(offered)}
         if not unique:
             return 0
-        with self._appending:
+        with self.appending:
             batch = self.last_batch + 1
             with self._db.transaction():
                 with self._db.staged("offered", {"event_id": list(unique)}):
@@ -104,7 +105,7 @@ class EventLog:
                     known = f"select event_id from offered where event_id::uuid in ({stored})"
                     for event_id in self._db.column(known, {"first": min(seen), "last": max(seen)}):
                         del unique[event_id]
-                new = list(reversed(unique.values()))
+                new = self._sifted(offered, unique)
                 self._tally(offered, new)
                 if not dated:
                     self._mend(offered)
@@ -117,6 +118,11 @@ class EventLog:
             self._recent.append((batch, time.time()))
             self.last_batch = batch
         return sum(row.error is None for row in new)
+
+    def _sifted(self, offered: list[EventRow], unique: dict[str, EventRow]) -> list[EventRow]:
+        """Repeats are sifted too, since a line may be judged by its neighbours."""
+        kept = self.sift(offered) if unique else []
+        return [row for row in kept if unique.pop(row.event_id, None)]
 
     def _count(self, batch: int) -> None:
         if batch == 1:
@@ -146,8 +152,11 @@ class EventLog:
                 },
             )
         if next(self._tallies) % _TALLIES_UNSUMMED == 0:
-            self._db.execute(f"create temp table summed as from {TALLIES}")
-            self._db.execute("delete from source_tallies; insert into source_tallies from summed; drop table summed")
+            self.sum_tallies()
+
+    def sum_tallies(self) -> None:
+        self._db.execute(f"create temp table summed as from {TALLIES}")
+        self._db.execute("delete from source_tallies; insert into source_tallies from summed; drop table summed")
 
     def _mend(self, offered: Sequence[EventRow]) -> None:
         """Notes which rejected lines now read properly. Repeats count too: a file may be put back as it was."""
@@ -202,7 +211,7 @@ class EventLog:
         return self._db.rows(sql, {"after": after, "through": through})
 
     def scopes(self, after: int, through: int) -> list[int]:
-        sql = "select distinct scope from events where batch > $after and batch <= $through and scope <> 0"
+        sql = "select distinct scope from events where batch > $after and batch <= $through and scope > 0"
         return self._db.column(sql, {"after": after, "through": through})
 
     def units(self, scopes: Collection[int]) -> list[set[int]]:
@@ -245,7 +254,7 @@ class EventLog:
         return events
 
     def batch(self, number: int) -> list[EventRow]:
-        return self._whole("batch = $batch", {"batch": number})
+        return self._whole("batch = $batch and scope >= 0", {"batch": number})  # a sealed run's are not read again
 
     def by_id(self, event_ids: Sequence[str]) -> list[EventRow]:
         ids = {"ids": list(event_ids)}
@@ -263,7 +272,7 @@ class EventLog:
         """Stores new readings of stored events. The records themselves stay as they are."""
         if not rows:
             return
-        with self._appending, self._db.transaction():
+        with self.appending, self._db.transaction():
             with self._db.staged("new", _columns(rows), like="events"):
                 self._db.execute(
                     """update events set scope = new.scope, format = new.format, context = new.context,
@@ -279,7 +288,7 @@ class EventLog:
 
 def _source(row: EventRow) -> tuple[str, Via]:
     """As `VIA` tells it."""
-    return row.format, "files" if row.source not in _RECEIVED else "client" if _LIVE in row.context else "otlp"
+    return row.format, "files" if row.source not in RECEIVED else "client" if _LIVE in row.context else "otlp"
 
 
 def _own_times(rows: Sequence[EventRow], via: Via) -> Iterable[datetime]:

@@ -1,0 +1,167 @@
+"""Retention: bodies, then steps, then runs expire, a bounded piece at a time."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from msgspec import Struct
+
+from fleetwatch.ingest import sealing
+from fleetwatch.ingest.changes import matching
+from fleetwatch.ingest.filing import DEPLOYS_SCOPE, INVOICES_SCOPE
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.service import Service, operation
+from fleetwatch.store import aging
+from fleetwatch.store.aging import Older
+
+T = TypeVar("T")
+
+_AT_ONCE = 4000
+_BETWEEN_PIECES_S = 0.05  # or the writer and the fold might never get their locks
+_SWEEP_EVERY = timedelta(minutes=15)
+_QUIET = timedelta(minutes=10)  # a load of old files may still be under way
+
+
+class ExpireRequest(Struct, frozen=True):
+    dry_run: bool = False
+
+
+class Expired(Struct):
+    dry_run: bool = False
+    bodies: int = 0
+    rejected: int = 0  # with the other records that belong to no session, trace or run
+    sealed_runs: int = 0
+    steps: int = 0
+    runs: int = 0
+
+
+@operation
+def expire(service: Service, request: ExpireRequest) -> Expired:
+    if not service.settings.retention.ages:
+        raise UsageError("nothing expires: set `bodies`, `steps` or `runs` under [retention] in the settings")
+    service.fold()
+    done = Expired(request.dry_run)
+    for _ in _sweep(service, done, service.deriver.watermark):
+        time.sleep(_BETWEEN_PIECES_S if service.store.outbox.served else 0)
+    return done
+
+
+class Sweeper:
+    """The server's job."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._pieces: Iterator[bool] = iter(())
+        self._last: datetime | None = None
+
+    def step(self) -> bool:
+        """Returns whether more is waiting."""
+        service, now = self._service, self._service.clock()
+        if next(self._pieces, False):
+            time.sleep(_BETWEEN_PIECES_S)
+            return True
+        if self._last and abs(now - self._last) < _SWEEP_EVERY:
+            return False
+        self._last = now
+        service.store.seals.finish_erasure()
+        if service.settings.retention.ages:
+            quiet = min(aging.came_by(service.store.db, now - _QUIET), service.deriver.watermark)
+            self._pieces = _sweep(service, Expired(), quiet)
+        return True
+
+
+def _sweep(service: Service, done: Expired, through: int) -> Iterator[bool]:
+    """Seals no unit that has events after the batch `through`. Yields between pieces, holding no lock."""
+    store, now, ages = service.store, service.clock(), service.settings.retention.ages
+    older = {kind: Older(store.db, now - age) for kind, age in ages.items()}
+    bodies, unfiled = older["bodies"].bodies(), older["bodies"].unfiled()
+    done.bodies, done.rejected = sum(count for _, count in bodies), len(unfiled)
+    units = _due_units(service, older["steps"], through, done) if "steps" in older else []
+    if done.dry_run:
+        sealed = {scope for unit, _ in units for scope in unit}
+        done.runs = sum(map(len, older["runs"].runs(sealed))) if "runs" in older else 0
+        return
+    with service.deriver.held():
+        aging.note_sweep(store.db, store.events.last_batch, now, max(ages.values()))
+        store.seals.move_horizon("bodies", older["bodies"].cutoff)
+        store.events.sum_tallies()
+    for piece in _pieces(units, lambda pair: pair[1]):
+        with service.deriver.held():
+            sealing.seal(store, _unchanged(service, [unit for unit, _ in piece], through), now)
+        yield True
+    for batches in _pieces(bodies, lambda pair: pair[1]):
+        dropped = _AT_ONCE
+        while dropped == _AT_ONCE:
+            with service.deriver.held():
+                dropped = older["bodies"].drop_bodies(batches[0][0], batches[-1][0], _AT_ONCE)
+            yield True
+    for ids in _pieces(unfiled, lambda _: 4):
+        with service.deriver.held():
+            sealing.drop_unfiled(store, [(row.event_id, row.body) for row in store.events.by_id(ids)], now)
+        yield True
+    if "runs" in older:
+        yield from _drop_runs(service, older["runs"], done)
+    if done != Expired():
+        aging.free_space(store.db)
+
+
+def _due_units(service: Service, older: Older, through: int, done: Expired) -> list[tuple[set[int], int]]:
+    """Each with its count of events. A unit is sealed whole, so a session that goes on keeps all its steps."""
+    old, of_tickets = older.scopes(), older.ticket_scopes()
+    units = service.store.events.units(old.keys() - {DEPLOYS_SCOPE, INVOICES_SCOPE})
+    extents = service.store.events.extents({scope for unit in units for scope in unit})
+    due = []
+    for unit in units:
+        if all(scope in old and extents[scope].last_batch <= through for scope in unit if scope in extents):
+            runs, steps, events, young = map(sum, zip(*(old[scope] for scope in unit if scope in old), strict=True))
+            if runs or not (young or unit & of_tickets):
+                due.append((unit, events))
+                done.sealed_runs += runs
+                done.steps += steps
+    return due
+
+
+def _unchanged(service: Service, units: list[set[int]], through: int) -> list[set[int]]:
+    events = service.store.events
+    present = {min(unit): unit for unit in events.units([min(unit) for unit in units])}
+    extents = events.extents({scope for unit in units for scope in unit})
+    grown = {scope for scope, extent in extents.items() if extent.last_batch > through}
+    return [unit for unit in units if present.get(min(unit)) == unit and not unit & grown]
+
+
+def _drop_runs(service: Service, older: Older, done: Expired) -> Iterator[bool]:
+    store = service.store
+    more = True
+    while more:
+        with service.deriver.held():  # asked anew each time, since a ticket may be taken up again
+            tickets = older.runs()
+            piece = next(_pieces(tickets, len), [])
+            older.drop_runs(run_ids := [run for ticket in piece for run in ticket])
+        done.runs += len(run_ids)
+        more = len(piece) < len(tickets)
+        yield True
+    for scopes in _pieces(older.idle_ticket_scopes(), lambda _: 2):
+        with service.deriver.held():
+            idle = set(older.idle_ticket_scopes()).intersection(scopes)
+            sealing.seal(store, [{scope} for scope in idle], older.cutoff)
+            if store.changes.has_deliveries():
+                matching.take_in_changes(store)
+        yield True
+    with service.deriver.held():
+        if latest := older.drop_leftovers():
+            store.seals.move_horizon("runs", latest + timedelta(seconds=3))
+    with service.gate.changing():
+        older.drop_control()
+
+
+def _pieces(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    piece: list[T] = []
+    total = 0
+    for item in items:
+        piece.append(item)
+        if (total := total + size(item)) >= _AT_ONCE:
+            yield piece
+            piece, total = [], 0
+    if piece:
+        yield piece

@@ -1,0 +1,145 @@
+"""Finds what is older than an age, and drops bodies, sealed runs and the control state about them."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from fleetwatch.store.database import Database
+from fleetwatch.store.derived import RESOLVED_OUTCOMES
+from fleetwatch.store.events import VIA
+from fleetwatch.store.seals import BELIEVED_FROM, SEALED
+
+_SWEEPS_APART = timedelta(minutes=5)
+_FORGOTTEN = "select unnest($runs::varchar[])"
+
+
+def _old(time: str, batch: str) -> str:
+    """Also old is whatever came before the cutoff, whichever time it claims."""
+    return f"(coalesce({time} between $believed and $cutoff, false) or {batch} <= $came)"
+
+
+_OLD_RUN = _old("last_event_at", "last_batch")
+_OLD_EVENT = _old("seen_at", "batch")
+# A file that was copied is newer than what it tells of.
+_OLD_BODY = f"""not expired and scope <> 0 and ({_OLD_EVENT}
+    or scope in (select scope from run_rows group by 1 having bool_and({_OLD_RUN})))"""
+_ENDED = {
+    "alert_rows": "resolved and (alert->>'resolved_at')::timestamp < $cutoff",
+    "alert_changes": "(alert->>'id') not in (select id from alert_rows)",
+    "holds": "(lifted_by->>'at')::timestamp < $cutoff",
+    "probes": "ended_at < $cutoff",
+    "snoozes": "expires_at < $cutoff",
+}
+
+
+def note_sweep(db: Database, batch: int, now: datetime, longest: timedelta) -> None:
+    params = {"batch": batch, "now": now, "lately": now - _SWEEPS_APART, "cutoff": now - longest}
+    db.execute(
+        """insert into sweeps select $batch, $now
+        where not exists (from sweeps where batch >= $batch or "at" between $lately and $now)""",
+        params,
+    )
+    db.execute('delete from sweeps where batch < (select max(batch) from sweeps where "at" <= $cutoff)', params)
+
+
+def came_by(db: Database, time: datetime) -> int:
+    """A batch that is known to have been stored by then."""
+    return int(db.value('select max(batch) from sweeps where "at" <= $time', {"time": time}) or 0)
+
+
+def free_space(db: Database) -> None:
+    """Deleted rows keep their blocks until a checkpoint, and deleting writes too little to bring one on."""
+    import duckdb
+
+    with suppress(duckdb.TransactionException):  # a write is under way; the next sweep tries again
+        db.execute("checkpoint")
+
+
+class Older:
+    """What is older than a cutoff."""
+
+    def __init__(self, db: Database, cutoff: datetime) -> None:
+        self._db = db
+        self.cutoff = cutoff
+        self._params: dict[str, object] = {"cutoff": cutoff, "believed": BELIEVED_FROM, "came": came_by(db, cutoff)}
+
+    def bodies(self) -> list[tuple[int, int]]:
+        """Batches, each with its count of them."""
+        return self._db.rows(
+            f"select batch, count(*) from events where {_OLD_BODY} group by 1 order by 1", self._params
+        )
+
+    def drop_bodies(self, first: int, last: int, most: int) -> int:
+        some = f"select rowid from events where batch between $first and $last and {_OLD_BODY} limit {most}"
+        sql = f"update events set body = '', expired = true where rowid in ({some})"
+        return int(self._db.value(sql, self._params | {"first": first, "last": last}))
+
+    def unfiled(self) -> list[str]:
+        return self._db.column(f"select event_id::varchar from events where scope = 0 and {_OLD_EVENT}", self._params)
+
+    def scopes(self) -> dict[int, tuple[int, int, int, int]]:
+        """Those with events and no young run or live event.
+
+        Each has its counts of runs, steps and events, and of events that are young by their file's time.
+        """
+        sql = f"""select scope, coalesce(runs, 0), coalesce(steps, 0), events, young from (
+                select scope, count(*) as events, count(*) filter (not {_OLD_EVENT}) as young from events
+                where scope <> 0 group by 1 having bool_and({_OLD_EVENT} or {VIA} = 'files')
+            ) left join (select scope, count(*) as runs, bool_and({_OLD_RUN}) as old from run_rows group by 1)
+                using (scope)
+            left join (select scope, count(*) as steps from step_rows group by 1) using (scope)
+            where coalesce(old, true)"""
+        return {row[0]: row[1:] for row in self._db.rows(sql, self._params)}
+
+    def ticket_scopes(self) -> set[int]:
+        """Those of outcomes and changes, which stay as long as runs do."""
+        return set(self._db.column("select scope from outcome_rows union select scope from change_rows"))
+
+    def runs(self, sealing: Collection[int] = ()) -> list[list[str]]:
+        """Sealed runs by ticket. A ticket goes whole, once its runs and its outcomes are all old."""
+        sql = f"""select list(run_id) from run_rows
+            where ticket_id is null or ticket_id not in (
+                select ticket_id from {RESOLVED_OUTCOMES} where ticket_id is not null and "at" > $cutoff
+                    and "at" < $cutoff::timestamp + interval 100 year)
+            group by ticket_id, case when ticket_id is null then run_id end
+            having bool_and({_OLD_RUN} and ({SEALED} or scope in (select unnest($sealing::bigint[]))))"""
+        return self._db.column(sql, self._params | {"sealing": list(sealing)})
+
+    def drop_runs(self, run_ids: Sequence[str]) -> None:
+        """With their tickets' outcomes, or a ticket that is taken up again would start out shipped."""
+        params = {"runs": run_ids}
+        tickets = f"select ticket_id from run_rows where run_id in ({_FORGOTTEN})"
+        theirs = f"ticket_id in ({tickets}) or run_id in ({_FORGOTTEN})"
+        aliases = f"select alias from run_aliases where run_id in ({_FORGOTTEN})"
+        self._db.execute(f"delete from outcome_rows where scope < 0 and ({theirs})", params)
+        self._db.execute(f"delete from review_marks where run_id in ({_FORGOTTEN} union {aliases})", params)
+        for table in ("finding_rows", "step_rows", "run_aliases", "run_rows"):
+            self._db.execute(f"delete from {table} where run_id in ({_FORGOTTEN})", params)
+
+    def idle_ticket_scopes(self) -> list[int]:
+        """Outcomes of no stored run, and changes that were last touched before any stored ticket began."""
+        sql = f"""select scope from {RESOLVED_OUTCOMES} o
+                join (select scope, bool_and({_OLD_EVENT}) as old from events group by 1) using (scope)
+            group by 1 having bool_and((old or coalesce("at" between $believed and $cutoff, false)) and run_id is null
+                and not exists (from run_rows r where r.ticket_id = o.ticket_id or r.scope = o.scope))
+            union select scope from change_rows group by 1 having max((sighting->'change'->>'at')::timestamp) <
+                (select least($cutoff, min(placed_at)) from run_rows
+                    where ticket_id is not null and placed_at >= $believed)"""
+        return self._db.column(sql, self._params)
+
+    def drop_leftovers(self) -> datetime | None:
+        """Returns the latest time that the dropped tombstones covered."""
+        unused = "not in (select scope from run_rows)"
+        self._db.execute(f"delete from run_aliases where {SEALED} and scope {unused}")
+        self._db.execute(
+            f"""delete from outcome_rows o where {SEALED}
+            and not exists (from run_rows r where r.ticket_id = o.ticket_id or r.run_id = o.run_id)"""
+        )
+        spent = f"from tombstones where not erased and until <= $cutoff and seal {unused}"
+        latest: datetime | None = self._db.value(f"select max(until) {spent}", self._params)
+        self._db.execute(f"delete {spent}", self._params)
+        return latest
+
+    def drop_control(self) -> None:
+        for table, ended in _ENDED.items():
+            self._db.execute(f"delete from {table} where {ended}", self._params)

@@ -1,0 +1,156 @@
+"""Finds what belongs to a session, a ticket or a tenant, and takes the text out of the rows that stay."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from fleetwatch.store.database import Database
+from fleetwatch.store.derived import MATCHED, RESOLVED_OUTCOMES
+from fleetwatch.store.events import RECEIVED, as_json
+from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER
+
+Kind = Literal["session", "ticket", "tenant"]
+
+ERASED = "[erased]"
+_COLUMNS = {"session": "session_id", "ticket": "ticket_id", "tenant": "tenant"}
+_RUNS = "(select unnest($runs::varchar[]))"
+_TICKETS = "(select unnest($tickets::varchar[]))"
+_SCOPES = "(select unnest($scopes::bigint[]))"
+_MARKED = f"(run_id in {_RUNS} or run_id in (select alias from run_aliases where run_id in {_RUNS}))"
+# A record of any other format may repeat the conversation so far.
+_ONE_MESSAGE_EACH = ("claude-transcript", "claude-stream", "records")
+_SHORTEST_ID = 8  # a shorter id may be another's word, unless it stands under its own key
+
+
+class Subject:
+    """What is to be erased, as the database holds it now."""
+
+    def __init__(self, db: Database, kind: Kind, name: str) -> None:
+        self._db, self.kind, self.name = db, kind, name
+        sql = f"select run_id, session_id, ticket_id, scope from run_rows where {_COLUMNS[kind]} = $name"
+        rows = db.rows(sql, {"name": name})
+        self.runs: list[str] = [row[0] for row in rows]
+        self.sessions: set[str] = {row[1] for row in rows if row[1]} | ({name} if kind == "session" else set())
+        self.homes: set[int] = {row[3] for row in rows}
+        self._params: dict[str, object] = {"name": name, "runs": self.runs, "written": as_json(name)}
+        self._params |= {"sessions": list(self.sessions), "scopes": list(self.homes)}
+        # Those that no other run works on, whose outcomes and changes go too.
+        alone = (
+            f"select ticket_id from run_rows group by 1 having bool_and(run_id in {_RUNS}) and ticket_id is not null"
+        )
+        self.tickets = [name] if kind == "ticket" else []
+        if kind == "tenant":
+            self.tickets = db.column(alone, self._params)
+        self._params["tickets"] = self.tickets
+
+    @property
+    def _labelled(self) -> str:
+        own, given = ("$.session",) * 2 if self.kind == "session" else (f"$.labels.{self.kind}", f"$.given.{self.kind}")
+        return f"""case when contains(reading, $written) or contains(context, $written)
+            then coalesce(reading->>'{own}', context->>'{given}') = $name end"""
+
+    def scopes(self) -> set[int]:
+        """With those that no run took in, those of its outcomes, and its files' lines that name no session."""
+        sql = f"""select distinct scope from events where scope > 0 and {self._labelled}
+            union select scope from {RESOLVED_OUTCOMES} where scope > 0 and ticket_id in {_TICKETS}
+            union select scope from events where scope > 0 group by 1 having count(reading) = 0 and bool_and(
+                regexp_extract(source, $folder, 1) in (select unnest($sessions::varchar[]))
+                or (source, batch) in (select source, batch from events where source not in {RECEIVED}
+                    group by all having bool_and(scope in {_SCOPES}) filter (reading is not null)))"""
+        return self.homes | set(self._db.column(sql, self._params | {"folder": SUBAGENTS_FOLDER}))
+
+    def outcome_urls(self) -> list[str]:
+        sql = f"select distinct url from {RESOLVED_OUTCOMES} where url is not null and ticket_id in {_TICKETS}"
+        return self._db.column(sql, self._params)
+
+    def others_in(self, scopes: Collection[int]) -> int:
+        sql = f"select count(*) from run_rows where scope in {_SCOPES} and run_id not in {_RUNS}"
+        return int(self._db.value(sql, self._params | {"scopes": list(scopes)}))
+
+    def unfiled(self, scopes: Collection[int]) -> list[tuple[str, str, int]]:
+        """The id, body and batch of each record of no scope that names it, or lies among its lines in a file."""
+        params = self._params | {"scopes": list(scopes)}
+        traces = (
+            f"select distinct reading->>'$.facts[0].trace' from events where format = 'otlp' and scope in {_SCOPES}"
+        )
+        ids = {*self.runs, *self.sessions, *filter(None, self._db.column(traces, params))}
+        keyed = {self.kind: [self.name], "run": self.runs, "session|conversation": list(self.sessions)}
+        keyed["ticket"] = self.tickets
+        sql = f"""with files as (select source from events where scope in {_SCOPES} and source not in {RECEIVED}),
+            lines as (select source, batch, position, scope in {_SCOPES} as own from events
+                where scope <> 0 and source in (from files))
+            select e.event_id::varchar, e.body, e.batch, coalesce({self._labelled}, false),
+                coalesce(above.own or below.own, false) and coalesce(above.own and below.own, true)
+            from (from events where scope = 0) e
+            asof left join lines above on e.source = above.source and e.position >= above.position
+            asof left join lines below on e.source = below.source and e.position <= below.position"""
+        named = re.compile(r"(session|conversation|ticket|tenant|run)(?:[._]?id)?\\?\"\s*:\s*\\?\"([^\"\\]*)", re.I)
+        wanted = {(word, name) for words, names in keyed.items() for word in words.split("|") for name in names}
+        long_ids = {name for name in ids if len(name) >= _SHORTEST_ID}
+        found = []
+        for event_id, body, batch, labelled, among in self._db.rows(sql, params):
+            says = {(word.lower(), name) for word, name in named.findall(body)}
+            is_anothers = any(word == self.kind for word, _ in says)
+            mentions = says & wanted or not long_ids.isdisjoint(re.findall(r"[\w.:-]+", body))
+            if mentions or ((labelled or among) and not is_anothers):
+                found.append((event_id, body, batch))
+        return found
+
+    def quotes(self) -> list[str]:
+        """The words of its runs that an alert or a message may have taken, less those that other runs have too."""
+        words = """select unnest([stop_detail, error_fingerprint]) from run_rows where run_id {0} in {1}
+            union select tell from finding_rows where run_id {0} in {1}""".format
+        return self._db.column(f"({words('', _RUNS)}) except ({words('not', _RUNS)})", self._params)
+
+    def drop_steps(self, scopes: Collection[int], own_scope: int | None) -> None:
+        """Before sealing, so that only the records of other runs' steps are kept."""
+        params = self._params | {"scopes": list(scopes), "own": own_scope}
+        cited = f"select unnest(event_ids) from step_rows where run_id in {_RUNS}"
+        near = f"""select unnest(event_ids) from step_rows where run_id in (select run_id from run_rows
+            where session_id in (select unnest($sessions::varchar[]))
+                or scope in (select scope from run_rows where run_id in {_RUNS}))"""
+        self._db.execute(
+            f"""update events set body = '', expired = true, source = '{ERASED}', context = '{{}}'
+            where scope in {_SCOPES} and (reading is not null or scope < 0) and (scope = $own::bigint
+                or event_id in ({cited}) or format not in {_ONE_MESSAGE_EACH} and event_id in ({near}))""",
+            params,
+        )
+        self._db.execute(f"delete from step_rows where run_id in {_RUNS}", params)
+
+    def strip(self, urls: Sequence[str]) -> None:
+        """After sealing. `urls` are those of the changes that were erased, whose outcomes stay as they stand."""
+        params = self._params | {"urls": urls}
+        several = "select ticket_id from outcome_rows group by 1 having count(distinct url) > 1"
+        theirs = f"(ticket_id in {_TICKETS} or url in (select unnest($urls::varchar[])))"
+        for sql in (
+            f"""update run_rows set stop_detail = null, error_fingerprint = null,
+                files_changed = list_transform(files_changed, lambda path: '{ERASED}'),
+                files_outside_scope = list_transform(files_outside_scope, lambda path: '{ERASED}')
+                where run_id in {_RUNS}""",
+            f"update finding_rows set tell = '{ERASED}', steps = [] where run_id in {_RUNS}",
+            f"delete from review_marks where mark is null and {_MARKED}",
+            f"update review_marks set note = null where {_MARKED}",
+            f"update outcome_rows set scope = {NO_UNIT} where scope = {MATCHED} and {theirs}",
+            # A revert finds its ship by the address, which matters only where a ticket has several.
+            f"""update outcome_rows set url = case when ticket_id in ({several}) then 'erased:' || md5(url)[:12] end
+                where scope < 0 and ({theirs} or run_id in {_RUNS} and $name in {_TICKETS})""",
+            f"update tombstones set erased = true where seal in {_SCOPES}",
+        ):
+            self._db.execute(sql, params)
+
+    def rename(self, salt: str) -> None:
+        """Gives its runs, sessions, tickets and tenant names that mean nothing, and drops its labels."""
+        params = self._params | {"salt": salt}
+        new = "'erased-' || md5($salt || {})[:12]".format
+        present = "coalesce((select min(a.run_id) from run_aliases a where alias = t.run_id), t.run_id)"
+        for table in ("review_marks", "finding_rows", "outcome_rows"):
+            self._db.execute(f"update {table} t set run_id = {new(present)} where {_MARKED}", params)
+        self._db.execute(f"delete from run_aliases where run_id in {_RUNS}", params)
+        tenant = f", tenant = {new('tenant')}" if self.kind == "tenant" else ""
+        self._db.execute(
+            f"""update run_rows set run_id = {new("run_id")}, session_id = {new("session_id")}, worker = null,
+                labels = map {{}}{tenant} where run_id in {_RUNS}""",
+            params,
+        )
+        for table in ("run_rows", "outcome_rows"):
+            self._db.execute(f"update {table} set ticket_id = {new('ticket_id')} where ticket_id in {_TICKETS}", params)

@@ -1,0 +1,118 @@
+"""Sealed runs, whose rows have outlived their events, and the tombstones that keep those events out.
+
+A sealed row has a scope below -1. No fold reads or replaces it, so it is part of the record.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from fleetwatch.model.times import EARLIEST, LATEST
+from fleetwatch.store.database import Database
+from fleetwatch.store.files import Unwritable
+
+SEALED = "scope < -1"
+NO_UNIT = -2  # the seal of what belongs to no run
+BELIEVED_FROM = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time comes from a clock that was never set
+# Claude Code describes each subagent in a file that names its session only by its folder.
+SUBAGENTS_FOLDER = r"([^/\\]+)[/\\]subagents[/\\]"
+
+_REWRITE_DUE = "rewrite_due"
+_EVENTS_AT_ONCE = 2000
+
+
+class Tombstone(NamedTuple):
+    key: int
+    seal: int
+    is_scope: bool
+    until: datetime
+    erased: bool
+
+
+def seal_of(unit: Collection[int]) -> int:
+    return first if (first := min(unit)) < 0 else NO_UNIT - first
+
+
+class Seals:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        db._root.execute("select 1").fetchall()  # ends the read that `format_of` leaves open, which bars a checkpoint
+        sql = "select max(if(until < $never, until, $earliest)) from tombstones"
+        self.newest: datetime | None = db.value(sql, {"never": LATEST, "earliest": EARLIEST})  # None with no tombstone
+        self._horizons = {kind: db.counter(f"{kind}_horizon") for kind in ("bodies", "runs")}
+        with suppress(Unwritable):  # `rewrite_due` goes on saying so
+            self.finish_erasure()
+
+    def horizon(self, kind: str) -> datetime:
+        """Bodies, or runs, from before this have expired."""
+        return EARLIEST + timedelta(seconds=self._horizons[kind])
+
+    def move_horizon(self, kind: str, to: datetime) -> None:
+        if (seconds := int(to.timestamp())) > self._horizons[kind]:
+            self._db.set_counter(f"{kind}_horizon", seconds)
+            self._horizons[kind] = seconds
+
+    def add(self, tombstones: Collection[Tombstone]) -> None:
+        if tombstones:
+            self._db.insert("tombstones", dict(zip(Tombstone._fields, zip(*tombstones, strict=True), strict=True)))
+            self.newest = max([self.newest or EARLIEST, *(s.until for s in tombstones if s.until < LATEST)])
+
+    def among(self, keys: Collection[int]) -> list[Tombstone]:
+        with self._db.staged("asked", {"key": list(keys)}, like="tombstones"):
+            sql = """select key, min(seal), is_scope, max(until), bool_or(erased) from tombstones
+                where key in (from asked) group by all"""
+            return [Tombstone(*row) for row in self._db.rows(sql)]
+
+    def staged(self, seal_of_scope: Mapping[int, int]) -> AbstractContextManager[None]:
+        """The table `sealing`, which the next three read."""
+        columns = {"scope": list(seal_of_scope), "seal": list(seal_of_scope.values())}
+        return self._db.staged("sealing", columns)
+
+    def runs(self) -> list[tuple[int, str, str | None, datetime, bool, int | None, int | None]]:
+        """The seal, id, session and last time of each, whether it has ended, and its cache reads and writes."""
+        sql = """select seal, run_id, session_id, last_event_at, stop is not null, cache_read_tokens, cache_write_tokens
+            from run_rows join sealing using (scope)"""
+        return self._db.rows(sql)
+
+    def events(self) -> Iterator[tuple[int, int, str, str | None, str]]:
+        """The seal, scope, id and reading of each, and the body of one that has no reading."""
+        sql = """select seal, scope, event_id::varchar, reading, if(reading is null, body, '')
+            from events join sealing using (scope) where scope > 0"""
+        with self._db.in_use():
+            cursor = self._db.execute(sql)
+            while some := cursor.fetchmany(_EVENTS_AT_ONCE):
+                yield from some
+
+    def close_over(self, *, keep_steps: bool) -> None:
+        """Moves the rows under their seals and drops the events. Those that kept steps cite stay, to be shown."""
+        inside = "scope in (select scope from sealing)"
+        if not keep_steps:
+            self._db.execute(f"delete from step_rows where {inside}")
+        cited = f"select unnest(event_ids) from step_rows where {inside}"
+        self._db.execute(f"delete from events where {inside} and event_id not in ({cited})")
+        for table in ("links", "change_rows"):
+            self._db.execute(f"delete from {table} where {inside}")
+        for table in ("run_rows", "finding_rows", "outcome_rows", "run_aliases", "step_rows", "events"):
+            unread = ", reading = null" if table == "events" else ""
+            self._db.execute(
+                f"update {table} set scope = seal{unread} from sealing where {table}.scope = sealing.scope"
+            )
+
+    def drop_unfiled(self, event_ids: Sequence[str]) -> None:
+        for table in ("events", "mended") if event_ids else ():
+            self._db.execute(f"delete from {table} where event_id in (select unnest($ids::uuid[]))", {"ids": event_ids})
+
+    @property
+    def rewrite_due(self) -> bool:
+        return bool(self._db.counter(_REWRITE_DUE))
+
+    def owe_rewrite(self) -> None:
+        """In the transaction that deletes, so that no kill parts the two."""
+        self._db.set_counter(_REWRITE_DUE, self._db.counter(_REWRITE_DUE) + 1)
+
+    def finish_erasure(self) -> None:
+        if owed := self._db.counter(_REWRITE_DUE):
+            self._db.rewrite()
+            sql = "update counters set value = 0 where name = $name and value = $owed"  # unless another has come
+            self._db.execute(sql, {"name": _REWRITE_DUE, "owed": owed})

@@ -1,0 +1,151 @@
+from datetime import timedelta
+
+import msgspec
+import pytest
+
+from captures import FIXTURES, expected, streams, transcripts
+from claude_lines import at, prompt, result, said, usage
+from fleetwatch.config import Settings
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.retaining import Expired, ExpireRequest, Sweeper, expire
+from harness import NOW, SAMPLES
+
+GROWING = ("events", "links", "tombstones", "run_rows", "step_rows", "finding_rows", "outcome_rows", "run_aliases")
+
+
+def expired(fleet, dry_run=False, **ages):
+    fleet.configure(retention=ages)
+    return expire(fleet.service, ExpireRequest(dry_run))
+
+
+def count(fleet, rows):
+    return fleet.service.store.db.value(f"select count(*) from {rows}")
+
+
+def trend(fleet):
+    return [{key: value for key, value in day.items() if "latency" not in key} for day in fleet.metrics("day")]
+
+
+def run(name, days_ago, **more):
+    started = (NOW - timedelta(days=days_ago)).isoformat()
+    return {"run_id": name, "started_at": started, "duration_s": 60, "stop_reason": "completed", "cost_usd": 1} | more
+
+
+def outcome(ticket, days_ago, status="shipped"):
+    return {"ticket_id": ticket, "status": status, "at": (NOW - timedelta(days=days_ago)).isoformat()}
+
+
+def test_it_is_off_by_default_and_ages_are_in_order(fleet):
+    with pytest.raises(UsageError, match="nothing expires"):
+        expired(fleet)
+    with pytest.raises(msgspec.ValidationError, match=r"`bodies` \(90d\) cannot be kept longer than `runs`"):
+        msgspec.convert({"retention": {"bodies": "90d", "runs": "30d"}}, Settings)
+
+
+def test_figures_outlive_text_and_steps(fleet):
+    fleet.now = NOW + timedelta(days=3000)
+    fleet.load(SAMPLES, ['{"type": "run", "broken'])
+    before = fleet.runs(), fleet.tickets(), trend(fleet)
+    steps = count(fleet, "step_rows")
+    fleet.now += timedelta(days=40)
+
+    planned = expired(fleet, dry_run=True, bodies="30d")
+    assert count(fleet, "events where body = ''") == 0
+    assert expired(fleet, bodies="30d") == msgspec.structs.replace(planned, dry_run=False)
+    assert planned.rejected == 1
+    fleet.rebuild()
+    assert (count(fleet, "events where body <> ''"), count(fleet, "step_rows")) == (0, steps)
+    assert (fleet.runs(), fleet.tickets(), trend(fleet)) == before
+
+    assert expired(fleet, steps="30d") == Expired(sealed_runs=len(before[0]), steps=steps)
+    fleet.load(SAMPLES)
+    fleet.load(SAMPLES, tenant="other")
+    fleet.rebuild()
+    assert (count(fleet, "events where body <> ''"), count(fleet, "step_rows")) == (0, 0)
+    assert (fleet.runs(), fleet.tickets(), trend(fleet)) == before
+
+    assert expired(fleet, dry_run=True, runs="30d").runs == expired(fleet, runs="30d").runs == len(before[0])
+    assert [count(fleet, table) for table in GROWING[3:]] == [0] * 5
+
+
+def test_late_records_reach_a_sealed_run(fleet):
+    fleet.load([run("r", 20, ticket_id="T")])
+    expired(fleet, steps="10d")
+    deploy = {"type": "deploy", "deploy": "v1", "at": "2026-01-01T00:00:00Z"}
+    fleet.load([outcome("T", 0), {"run_id": "r", "review": "approved"}, deploy])
+    fleet.rebuild()
+    assert (fleet.run().ticket_status, fleet.run().review, fleet.run().cost_usd) == ("shipped", "approved", 1)
+
+
+def test_a_session_that_goes_on_is_not_sealed(fleet):
+    later = [line | {"timestamp": NOW.isoformat()} for line in (prompt(60), said(61, "m2", input=20))]
+    fleet.load([prompt(0), said(1, "m1"), *later])
+    assert expired(fleet, steps="10d").sealed_runs == 0
+
+
+def test_a_session_that_is_resumed_after_sealing(fleet):
+    folder = FIXTURES / "claude" / "resume"
+    fleet.now = NOW + timedelta(days=3000)
+    fleet.load(streams(folder)[0])
+    fleet.now += timedelta(days=40)
+    assert expired(fleet, steps="10d").sealed_runs == 1
+    fleet.load(*streams(folder), *transcripts(folder))
+    truth = expected(folder)["totals"]
+    assert len(fleet.runs()) == len(streams(folder))
+    assert sum(run.turns for run in fleet.runs()) == truth["turns"]
+    assert sum(run.cost_usd for run in fleet.runs()) == pytest.approx(truth["cost_usd"], abs=1e-4)
+
+
+def test_a_ticket_expires_whole_and_stays_gone(fleet):
+    kept = [run("a1", 90, ticket_id="A"), run("a2", 5, ticket_id="A"), run("b", 90, ticket_id="B"), outcome("B", 5)]
+    gone = [run("c", 90, ticket_id="C"), outcome("C", 80), run("d", 90, ticket_id="D"), outcome("D", 80, "open")]
+    fleet.load(kept, gone)
+    assert expired(fleet, runs="30d").runs == 2
+    fleet.load(kept, gone, deploy="v2")
+    assert {name: ticket.cost_usd for name, ticket in fleet.tickets().items()} == {"A": 2, "B": 1}
+    fleet.now += timedelta(days=40)
+    expired(fleet, runs="30d")
+    assert [count(fleet, table) for table in GROWING] == [0] * len(GROWING)
+
+
+def test_a_run_with_a_wrong_time_or_none_ages_from_its_arrival(fleet):
+    wrong = [{"run_id": year, "ended_at": f"{year}-01-02T00:00:00Z"} for year in ("1970", "2099")]
+    fleet.load([*wrong, {"run_id": "timeless", "turns": 1}])
+    assert expired(fleet, runs="30d") == Expired()
+    fleet.now += timedelta(days=31)
+    assert expired(fleet, runs="30d").runs == 3
+
+
+def test_the_server_leaves_a_fresh_load_alone(fleet):
+    fleet.load([{"run_id": "r", "started_at": at(0), "stop_reason": "completed"}])
+    fleet.configure(retention={"runs": "10d"})
+    sweeper, left = Sweeper(fleet.service), []
+    for _ in range(2):
+        while sweeper.step():
+            pass
+        left.append(len(fleet.runs()))
+        fleet.now += timedelta(minutes=20)
+    assert left == [1, 0]
+
+
+def test_a_bare_result_of_a_sealed_run_is_no_new_run(fleet):
+    fleet.load([prompt(0), said(1, "m1", read=500)])
+    expired(fleet, steps="10d")
+    fleet.load([result(usage=usage(read=500), total_cost_usd=1)])
+    assert len(fleet.runs()) == 1
+    fleet.load([result("result-2", usage=usage(read=700), total_cost_usd=1)])
+    assert len(fleet.runs()) == 2
+
+
+def test_ended_holds_and_alerts_expire_and_those_in_force_stay(fleet):
+    gate, store = fleet.service.gate, fleet.service.store
+    gate.pause({"agent": "a"}, "over", "me"), gate.pause({"agent": "b"}, "in force", "me")
+    gate.resume({"agent": "a"}, "mended", "me")
+    fields = {"rule": "r", "group": {}, "action": "notify", "metric": "m", "value": 1, "threshold": 0, "n": 1}
+    for name, resolved_at in (("over", NOW), ("firing", None)):
+        store.alerts.save(Alert(id=name, message="", since=NOW, fired_at=NOW, resolved_at=resolved_at, **fields))
+    fleet.now += timedelta(days=31)
+    expired(fleet, runs="30d")
+    assert [count(fleet, table) for table in ("holds", "alert_rows", "alert_changes")] == [1, 1, 1]
+    assert [hold.reason for hold in gate.ask({}).holds] == ["in force"]
