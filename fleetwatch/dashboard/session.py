@@ -70,7 +70,10 @@ def _overview(found: Session, named: Address, here: Address) -> None:
         tag("div.beside", postmortem.findings(found, here), postmortem.cost(found, here)),
     )
     charts = st.container()  # filled last, since they take longest
-    missing = notice("Its source lists no steps. Send its stream or transcript, or its model and tool calls.")
+    missing = notice(
+        "Its source lists no steps, or they expired or were erased. "
+        "For steps, send a run's stream or transcript, or its model and tool calls."
+    )
     show(steps.timeline(found, here) if found.steps else missing)
     with charts:
         if found.bars:
