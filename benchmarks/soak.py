@@ -47,9 +47,10 @@ def one_run(number: int) -> bytes:
     add("invoke_agent", 0, SPANS_A_RUN, {"gen_ai.agent.name": f"agent-{number % 4}", "ticket.id": f"T-{number}"})
     for turn in range(TURNS):
         usage = {"gen_ai.usage.input_tokens": rng.randrange(9000), "gen_ai.usage.output_tokens": rng.randrange(400)}
-        add("chat", 2 * turn, 2 * turn + 1, {"gen_ai.request.model": "claude-haiku-4-5", **usage})
         result = rng.randbytes(300).hex()
-        add("execute_tool", 2 * turn + 1, 2 * turn + 2, {"gen_ai.tool.name": "Read", "gen_ai.tool.call.result": result})
+        add("execute_tool", 2 * turn, 2 * turn + 1, {"gen_ai.tool.name": "Read", "gen_ai.tool.call.result": result})
+        said = {"gen_ai.response.finish_reasons": "stop" if turn == TURNS - 1 else "tool_calls"}
+        add("chat", 2 * turn + 1, 2 * turn + 2, {"gen_ai.request.model": "claude-haiku-4-5", **usage, **said})
     return data.SerializeToString()
 
 
