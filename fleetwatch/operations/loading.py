@@ -13,6 +13,7 @@ from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
 from fleetwatch.operations.service import Service, operation
+from fleetwatch.store.events import EventRow
 from fleetwatch.store import masked_events
 
 
@@ -64,11 +65,12 @@ def ingest(
     request: IngestRequest,
     files: Iterable[Source],
     advance: Callable[[int], None] = lambda size: None,
+    bind: Callable[[list[EventRow]], list[EventRow]] = list,
 ) -> LoadReport:
     """Returns when the files' runs can be queried."""
     before = service.store.events.last_batch
     report = loader.load(
-        service.store, service.settings, files, request.labels_for, service.clock(), advance, request.spelling
+        service.store, service.settings, files, request.labels_for, service.clock(), advance, request.spelling, bind
     )
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0

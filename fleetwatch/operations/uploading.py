@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from copy import copy
-from typing import Any, cast
+from functools import partial
 
 from msgspec.structs import asdict, replace
 
@@ -16,8 +15,6 @@ from fleetwatch.model.events import Labels
 from fleetwatch.operations import loading
 from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.service import Service
-from fleetwatch.store.events import EventLog, EventRow
-from fleetwatch.store.store import Store
 
 
 class _Untrusted(IngestRequest, frozen=True, kw_only=True):
@@ -40,25 +37,6 @@ def _last_match(pattern: str, path: str) -> str | None:
     return next((part for match in reversed(marked.split("\1")[1::2]) for part in match.split("\2") if part), None)
 
 
-class _BoundLog:
-    """The event log, as a tenant's token writes to it."""
-
-    def __init__(self, store: Store, tenant: str) -> None:
-        self._store, self._tenant = store, tenant
-        self.refused = LoadReport()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store.events, name)
-
-    def append(self, rows: Iterable[EventRow], *args: Any, **options: Any) -> int:
-        bound = tenancy.bound(self._store, sent := list(rows), self._tenant)
-        for before, row in zip(sent, bound, strict=True):
-            if row.error and not before.error:
-                self.refused.reject(row.source, row.position, row.error)
-                self.refused.repeats -= 1  # the loader took it for a good one
-        return self._store.events.append(bound, *args, **options)
-
-
 def upload(service: Service, caller: Caller, request: IngestRequest, files: Iterable[Source]) -> LoadReport:
     if caller.role == "ingest":
         if request.labels.get(PATTERN_LABEL):
@@ -67,9 +45,5 @@ def upload(service: Service, caller: Caller, request: IngestRequest, files: Iter
     if not caller.tenant:
         return loading.ingest(service, request, files)
     service.fold()  # ids are checked against the runs
-    log, bound = _BoundLog(service.store, caller.tenant), copy(service)
-    bound.store = copy(service.store)
-    bound.store.events = cast(EventLog, log)
-    report = loading.ingest(bound, replace(request, tenant=caller.tenant), files)
-    report.add(log.refused)
-    return report
+    bind = partial(tenancy.bound, service.store, tenant=caller.tenant)
+    return loading.ingest(service, replace(request, tenant=caller.tenant), files, bind=bind)

@@ -67,7 +67,9 @@ def test_what_has_no_rule_is_closed_and_a_viewer_only_peeks(fleet):
     assert roles.permitted(fleet.service, Caller("viewer", "team"), gating.gate, gating.GateRequest()).peek
 
 
-def test_a_tenants_token_alters_nothing_of_anothers_by_its_ids(fleet):
+@pytest.mark.parametrize("store_text", [True, False])
+def test_a_tenants_token_alters_nothing_of_anothers_by_its_ids(fleet, store_text):
+    fleet.configure(privacy={"store_text": store_text})
     run = {"run_id": "r", "session_id": "s", "ticket_id": "T", "tenant": "other", "started_at": "2026-12-31T00:00:00Z"}
     fleet.load([run | {"stop_reason": "error", "cost_usd": 1}])
     before = fleet.runs(tenant="other"), fleet.tickets(tenant="other")
