@@ -161,7 +161,7 @@ def _log_row(
 ) -> EventRow:
     """The readers of other agents' logs go by the lines before a record, or by its file's path."""
     if format.follow:
-        with suppress(ValueError):  # reading it gives the same cause
+        with suppress(Exception):  # reading it gives the same cause
             mark.trail = format.follow(_data(record), mark.trail or Trail())
         context = replace(context, trail=mark.trail)
     else:
@@ -265,4 +265,6 @@ def _lacks_identity(reading: Reading) -> bool:
 
 def _unstored_text(format: Format, record: Record) -> str:
     assert isinstance(record.data, dict)
-    return as_json(list(format.texts(record.data)))
+    with suppress(Exception):  # a fault of a reader's must cost no other record
+        return as_json(list(format.texts(record.data)))
+    return record.body

@@ -12,6 +12,7 @@ from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.figures import Measure
 from fleetwatch.model.runs import Step
+from fleetwatch.model.times import CLOCKS_SET_BY
 from fleetwatch.store.database import Database
 
 Spread = Literal["turns", "cost_usd"]
@@ -70,9 +71,12 @@ class TurnBar(Struct):
 
 
 def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeline | None:
-    [(first, last)] = db.rows(f"select min(placed_at), max(placed_at) from {selection.sql}", selection.params)
-    if first is None:
+    # Runs from a wrong clock are drawn only where there are no others.
+    misdated = f"placed_at not between {selection.bind(CLOCKS_SET_BY)} and $misdated"
+    sql = f"select min(placed_at), max(placed_at) from {selection.sql} group by {misdated} order by {misdated} limit 1"
+    if not (found := db.rows(sql, selection.params)):
         return None
+    [(first, last)] = found
     last = max(last, selection.now) if through_now else last
     needed = (last - first) / _MOST_PERIODS
     sizes = (timedelta(minutes=minutes) for minutes in _PERIOD_MINUTES)
@@ -81,6 +85,8 @@ def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeli
     periods: list[Period] = []
     for figures in measure(db, selection, [METRICS["cache_hit_rate"]], {"place": place}, breakdowns=True):
         start = _ORIGIN + size * int(figures.group["place"] or 0)
+        if not first - size < start <= last:
+            continue
         joined = periods and periods[-1].end == start and periods[-1].cache_hit_rate.value is not None
         spell = periods[-1].spell if joined else len(periods)
         periods.append(Period(start, start + size, figures.stop_reasons, figures.measures["cache_hit_rate"], spell))

@@ -11,7 +11,7 @@ from fleetwatch.model.control import Resume, Scope
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import STOP_REASONS
-from fleetwatch.model.times import duration, moment
+from fleetwatch.model.times import MOST_AHEAD, duration, moment
 from fleetwatch.store.store import Store
 
 COLUMNS = {
@@ -42,7 +42,10 @@ _RUNS = """(
             case when ticket_id is not null then coalesce(
                 ticket_outcome, case when ticket_last_at < $abandoned_before then 'abandoned' else 'open' end
             ) end as ticket_status
-        from (select *, stop is null and last_event_at <= $silent_before as silent from {rows})
+        from (
+            select *, stop is null and (last_event_at <= $silent_before or last_event_at > $misdated) as silent
+            from {rows}
+        )
     )
 )"""
 
@@ -53,6 +56,7 @@ class Selection:
         self.params: dict[str, object] = {
             "silence": settings.silence,
             "silent_before": now - settings.silence,
+            "misdated": now + MOST_AHEAD,
             "abandoned_before": now - duration(settings.abandon_after),
         }
         self._conditions = ["true"]
@@ -116,6 +120,8 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
                 selection.where(f"placed_at {sign} {selection.bind(moment(text, now))}")
         except ValueError as error:
             raise UsageError(f"{flag}: {error}") from None
+    if filters.since and not filters.until and moment(filters.since, now) != moment(filters.since, now + MOST_AHEAD):
+        selection.where("placed_at <= $misdated")  # an age counts back from now, so next year is not within it
     if filters.stop_reason is not None and filters.stop_reason not in STOP_REASONS:
         raise UsageError(
             f"unknown stop reason `{filters.stop_reason}`{suggestion(filters.stop_reason, [*STOP_REASONS])}"

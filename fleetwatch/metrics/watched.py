@@ -81,9 +81,10 @@ def settled(
             case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end,
             {", ".join(values)}{runs.keys(keys)}
         from {runs.sql} where settled_us > {after} and settled_us <= {until} order by settled_us, hash(run_id)"""
-    cursor = db.execute(sql, runs.params)
-    while rows := cursor.fetchmany(_ROWS_AT_ONCE):
-        yield rows
+    with db.in_use():
+        cursor = db.execute(sql, runs.params)
+        while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+            yield rows
 
 
 def under_way(db: Database, runs: Watched, keys: Sequence[str], at: int) -> list[Row]:

@@ -5,6 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+CLOCKS_SET_BY = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time is that of a clock that was never set
+MOST_AHEAD = timedelta(days=1)  # a time further ahead is that of a wrong clock
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # A capital M alone is left out: it means a month to as many people as it means a minute.

@@ -1,19 +1,19 @@
 """Whether the figures can be trusted."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.alerts.notify import health
-from fleetwatch.ingest.fold.strays import CLOCKS_SET_BY
 from fleetwatch.metrics import gaps, listings, silences, sources
 from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
 from fleetwatch.metrics.silences import Agent, Outcomes
 from fleetwatch.metrics.sources import RejectedLine, Source
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.notifications import Channel
+from fleetwatch.model.times import CLOCKS_SET_BY, MOST_AHEAD
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
 from fleetwatch.operations.service import Lag, Service, operation
 from fleetwatch.store import faults
@@ -79,7 +79,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     with db.transaction():  # one moment's view, so that the counts agree with their lists
         sent = sources.sources(db)
         fault_count, failed_on = faults.listed(db, request.limit)
-        misdated = db.value(_MISDATED, {"first": CLOCKS_SET_BY, "last": now + timedelta(days=1)})
+        misdated = db.value(_MISDATED, {"first": CLOCKS_SET_BY, "last": now + MOST_AHEAD})
         found = Diagnosis(
             now=now,
             runs=db.value("select count(*) from run_rows"),

@@ -31,6 +31,7 @@ from fleetwatch.server.door import Door
 from fleetwatch.server.openapi import Described
 from fleetwatch.server.replies import error_response
 from fleetwatch.server.replies import json_response as json_response
+from fleetwatch.store.files import room_needed
 
 T = TypeVar("T")
 P = TypeVar("P", bound=Paging)
@@ -264,7 +265,7 @@ async def _ingest(door: Door, request: Request) -> object:
     if media_type.startswith("multipart/"):
         raise UsageError("send the file as the body, not as a form: curl --data-binary @FILE")
     _within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
-    with tempfile.TemporaryFile() as body:
+    with room_needed(), tempfile.TemporaryFile() as body:
         async for chunk in request.stream():
             body.write(chunk)
             _within(body.tell(), UPLOAD_LIMIT)

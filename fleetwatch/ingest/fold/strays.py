@@ -1,13 +1,13 @@
 """A span from a wrong clock is moved to the edge of its trace, so that it cannot stretch a run over years."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from itertools import pairwise
 
 from msgspec.structs import replace
 
 from fleetwatch.model.events import Event, Span
+from fleetwatch.model.times import CLOCKS_SET_BY
 
-CLOCKS_SET_BY = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time is that of a clock that was never set
 _LONGEST_GAP = timedelta(days=30)  # between the times of one trace
 
 Period = tuple[datetime, datetime]

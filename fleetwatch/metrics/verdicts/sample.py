@@ -113,7 +113,8 @@ def _parts(metrics: Sequence[Metric], rows: str) -> dict[str, str]:
 def _columns(db: Database, columns: Mapping[str, str], source: str, selection: Selection) -> Table:
     distinct = {sql: f"c{place}" for place, sql in enumerate(dict.fromkeys(columns.values()))}
     listed = ", ".join(f"{sql} as {alias}" for sql, alias in distinct.items())
-    found = db.execute(f"select {listed} from {source}", selection.params).fetchnumpy()
+    with db.in_use():
+        found = db.execute(f"select {listed} from {source}", selection.params).fetchnumpy()
     return {name: np.asarray(found[distinct[sql]]) for name, sql in columns.items()}
 
 
