@@ -13,8 +13,8 @@ from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
 from fleetwatch.operations.service import Service, operation
-from fleetwatch.store.events import EventRow
 from fleetwatch.store import masked_events
+from fleetwatch.store.events import EventRow
 
 
 class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
