@@ -78,9 +78,7 @@ def _toml(text: str) -> dict[str, Any]:
         elif "\\" in line:
             fix = "put a text that has a backslash in 'single quotes'"
         else:
-            fix = (
-                'write a line as key = value, with a text in "quotes", true or false in lower case, and brackets closed'
-            )
+            fix = 'write a line as key = value, with a text in "quotes", true in lower case, and brackets closed'
         raise ValueError(f"{f'`{key[1]}`: ' if key else ''}{error}: {fix}") from None
 
 

@@ -35,15 +35,19 @@ _WORD = r"""[^\s"'`\\]++"""
 _QUOTED = rf"""\\*+["']?({_WORD})"""
 # What the sieve looks for, and the pattern whose group is the secret.
 _IN_CONTEXT = {
-    r"://[^\s/:@]*:[^\s@]+@": r"""://[^\s/:@"']{0,200}+:(?!\d{1,5}[/,)\]])([^\s"@]{1,500}(?:@[^\s"'/@,]{1,99})*)@[\w\[]""",
+    r"://[^\s/:@]*:[^\s@]+@": (
+        r"""://[^\s/:@"']{0,200}+:(?!\d{1,5}[/,)\]])([^\s"@]{1,500}(?:@[^\s"'/@,]{1,99})*)@[\w\[]"""
+    ),
     r"://[\w-]{16,}@": r"://((?=[A-Za-z_-]*\d)[\w-]{20,}+)@",
-    r"(?i:bearer)(?: |%20)+[\w.~+/=-]{8}": r"(?i:bearer)(?: |%20)++((?=[a-z_./-]*+[A-Z]?[a-z_./-]*+[\dA-Z])[\w.~+/=-]{12,}+)",
+    r"(?i:bearer)(?: |%20)+[\w.~+/=-]{8}": (
+        r"(?i:bearer)(?: |%20)++((?=[a-z_./-]*+[A-Z]?[a-z_./-]*+[\dA-Z])[\w.~+/=-]{12,}+)"
+    ),
     r"(?i:authorization\W+(?:bearer|basic|token|apikey) )": (
         r"(?i:authorization\W{1,8}(?:bearer|basic|token|apikey)) ++(?!(?i:token|auth|header)s?\b)([\w.~+/=-]{4,}+)"
     ),
     r"Basic [\w+/]{8}": r"\bBasic ((?=[\w+/]*+=|[A-Za-z]*+\d)[\w+/]{12,}+=*+)",
     r"(?i:cookie): ": r"""(?i:cookie): ++([\w.-]++=[^\r\n"'\\]++)""",
-    r"hooks\.slack\.com|/api/webhooks/": r"(?:hooks\.slack\.com/[a-z]++|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,}+)",
+    r"hooks\.slack\.com|/api/webhooks/": r"(?:hooks\.slack\.com/[a-z]++|\.com/api/webhooks)/([\w/-]{20,}+)",
     r"(?:[?&;]sig|Signature|[?&]key)=": r"(?:[?&;]sig|-Signature|[?&]key)=([\w%+/=-]{20,}+)",
     r"\dQ~": r"([\w~.-]{3}\dQ~[\w~.-]{31,34})",  # an Azure client secret
     r" (?:-u|--user)[ =]\S+:": r"""curl\b[^\n]{0,300}? (?:-u|--user)[ =]\\*["']?[^\s:]{1,99}+:(""" + _WORD + ")",
@@ -72,8 +76,8 @@ _NAME = re.compile(rf"(?:({_STRONG})|{_WEAK}){_SUFFIX}$", re.ASCII | re.IGNORECA
 _ASSIGNED = re.compile(
     r"(?P<name>(?i:pass|pwd|secret|key|token|auth|credential|cookie)[\w.-]{0,24}+)(?P<sign>"
     r"""(?:\\*+["'])?(?:,|\\+n|\s){1,40}+\\*+["']?value\\*+["']?: ?(?:\{\s*+"stringValue": ?)?"""  # a name, then its value
-    r"""|(?:\\*+["']\]?|\*\*)?[ \t]*+(?:(?:: ?\w{1,12} )?=>?(?!=)|:=|:(?!:))(?:\*\* )?[ \t]*+|>(?=[^<\s]{1,200}+</)"""
-    r"""|(?P<flag> ++|\\*+["'], ?))""",
+    r"""|(?:\\*+["']\]?|\*\*)?[ \t]*+(?:(?:: ?\w{1,12} )?=>?(?!=)|:=|:(?!:))(?:\*\* )?[ \t]*+"""
+    r"""|>(?=[^<\s]{1,200}+</)|(?P<flag> ++|\\*+["'], ?))""",
     re.ASCII,
 )
 _FLAG = re.compile(r"--[\w-]*$")

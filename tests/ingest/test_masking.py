@@ -220,21 +220,26 @@ def test_real_traces_give_the_same_runs_unmasked_masked_and_without_text(monkeyp
 def test_without_text_nothing_of_it_is_stored():
     words = [f"private {kind} words" for kind in ("tool", "prompt", "broken", "wrong", "pull")]
     pull = {"number": 7, "html_url": "https://github.com/a/b/pull/7", "state": "closed", "title": PLANTED}
-    pull |= {"merged_at": "2026-12-02T09:00:00Z", "head": {"ref": "x"}, "body": f"{words[4]}. Fixes T-1"}
+    pull |= {"merged_at": "2026-12-02T09:00:00Z", "head": {"ref": "x"}, "body": f"{words[4]}. Fixes T-2"}
     records = [call("r", number, words[0]) for number in range(5)]
-    records += [{"run_id": "r", "ticket_id": "T-1", "stop_reason": "error", "prompt": words[1], "started_at": AT}]
+    records += [{"run_id": "r", "ticket_id": "T-1", "stop_reason": "completed", "prompt": words[1], "started_at": AT}]
+    records += [{"run_id": "s", "ticket_id": "T-2", "stop_reason": "completed", "started_at": AT}]
     records += ['{"input": "' + words[2], {"run_id": "x", "turns": words[3]}]
     with closing(Fleet(privacy={"store_text": False})) as fleet:
         assert fleet.load(records, [pull]).rejected == 2
         assert [word for word in words if word[:12] in stored(fleet)] == leaked(stored(fleet), []) == []
-        run = fleet.run()
-        assert (run.tool_calls, "loop" in run.findings, fleet.tickets()["T-1"].status) == (5, True, "shipped")
+        [run] = fleet.runs(ticket="T-1")
+        assert (run.tool_calls, "loop" in run.findings) == (5, True)
+        with closing(Fleet()) as whole:
+            whole.load(records, [pull])
+            assert fleet.tickets() == whole.tickets()
+        assert fleet.tickets()["T-2"].status != "open"
         assert {(step.input, step.text_stored) for step in fleet.show("r").steps} == {(None, False)}
         assert showing.open_step(fleet.service, showing.StepRequest("r", 0)).records[0].body == ""
         fleet.configure()
         assert fleet.load(records, [pull]).events == 0
         fleet.rebuild()
-        assert fleet.run() == run
+        assert fleet.runs(ticket="T-1") == [run]
 
 
 def test_limits_on_nesting_and_labels():

@@ -86,9 +86,8 @@ class Tracker:
                 cells = {field_name(k): values.text(v) for k, v in record.data.items() if v is not None}
                 rows.append((record.line, cells))
             elif not rows and (record.error or "").startswith("not JSON"):  # no line had a column that is known
-                raise UsageError(
-                    f"{file}: {_missing('ticket', None)} The file begins: {masked(record.body[:5000])[:500]}"
-                )
+                begins = masked(record.body[:5000])[:500]
+                raise UsageError(f"{file}: {_missing('ticket', None)} The file begins: {begins}")
             else:
                 faults.append(Fault(record.line, record.error or "the file ends inside this row"))
         if rows:

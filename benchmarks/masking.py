@@ -1,0 +1,63 @@
+"""What masking costs ingest: python benchmarks/masking.py PATH…
+
+Loads the files into a database in memory under each setting, in one process, and checks that the runs stay the same.
+"""
+
+import sys
+import time
+from contextlib import closing, nullcontext
+from itertools import zip_longest
+from unittest.mock import patch
+
+from measuring import print_table
+from msgspec.structs import replace
+
+from fleetwatch.config import Settings
+from fleetwatch.config.privacy import Privacy
+from fleetwatch.ingest import loader, masking
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations import loading, reading
+from fleetwatch.operations.service import Service
+
+CASES = {
+    "No masking": None,
+    "Built-in patterns": Privacy(),
+    "With two patterns of one's own": Privacy(mask_patterns=(r"ACME-[0-9A-F]{24}", r"\b\d{3}-\d\d-\d{4}\b")),
+    "`store_text = false`": Privacy(store_text=False),
+}
+
+
+def load(paths: list[str], privacy: Privacy | None) -> tuple[float, list[object], int, int]:
+    unmasked = nullcontext() if privacy else patch.object(masking, "suspects", lambda texts: [False] * len(texts))
+    with (
+        closing(Service(":memory:", Settings(privacy=privacy or Privacy(), memory_limit_mb=1000))) as service,
+        unmasked,
+    ):
+        began = time.process_time()
+        report = loading.ingest(service, loading.IngestRequest(), loader.sources(paths))
+        cpu_s = time.process_time() - began
+        runs = reading.runs(service, reading.RunsRequest(Filters()))
+        masked = service.store.db.value("select count(*) from events where contains(body, '[masked]')")
+        return cpu_s, [replace(run, error_fingerprint=None) for run in runs], report.events, masked
+
+
+def main(paths: list[str]) -> None:
+    load([source.name for source in loader.sources(paths)[:5]], Privacy())  # imports
+    results = {name: load(paths, privacy) for name, privacy in CASES.items()}
+    base_s, base_runs, events, _ = results["No masking"]
+    print(f"{events:,} events, {len(base_runs):,} runs\n")
+    rows = [
+        [
+            name,
+            f"{cpu_s:.2f}",
+            f"{cpu_s / base_s:.2f}",
+            f"{masked:,}",
+            str(sum(a != b for a, b in zip_longest(runs, base_runs))),
+        ]
+        for name, (cpu_s, runs, _, masked) in results.items()
+    ]
+    print_table(["Setting", "CPU seconds", "Ratio", "Records with a mask", "Runs that differ"], rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
