@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from harness import Fleet
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each command starts
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -11,7 +11,7 @@ from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.selection import COLUMNS
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.operations.service import checked_settings
-from fleetwatch.server import api, otlp_http
+from fleetwatch.server import api, otlp_http, prometheus
 from harness import ROOT
 
 PAGES = {
@@ -67,7 +67,7 @@ def test_settings(title, kind):
 
 def test_routes():
     routes = [route for route in api.routes(lambda: None) if "DELETE" not in route.methods]  # those only say 404
-    routes += otlp_http.routes(lambda: None)
+    routes += otlp_http.routes(lambda: None) + prometheus.routes(lambda: None)
     served = {f"{method} {route.path}" for route in routes for method in route.methods - {"HEAD"}}
     assert set(listed(PAGES["http"])) == served
 
@@ -83,7 +83,7 @@ def test_example_commands_parse():
     lines = re.findall(r"fleetwatch ([^;\n]+)", "".join(examples("sh")))
     assert lines
     for line in lines:
-        app.parse_args(shlex.split(line), exit_on_error=False)
+        app.parse_args(shlex.split(line, comments=True), exit_on_error=False)
 
 
 def test_links_lead_somewhere():

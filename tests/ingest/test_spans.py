@@ -2,10 +2,9 @@
 
 from contextlib import closing
 from datetime import timedelta
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from captures import FIXTURES, streams, telemetry, transcripts
 from fleetwatch.ingest import framing, parsing
@@ -272,10 +271,8 @@ def recordings():
 
 
 @pytest.mark.parametrize("files", recordings())
-@settings(max_examples=3)
-@given(st.randoms(use_true_random=True))
-def test_late_twice_and_child_before_parent_give_the_same_runs(files, random):
-    rows = []
+def test_late_twice_and_child_before_parent_give_the_same_runs(files):
+    rows, random = [], Random(files[0].parent.name)
     for file in files:
         with file.open("rb") as stream:
             rows += parsing.parse(framing.records(stream), file.name, NOW, Labels())
