@@ -27,6 +27,8 @@ class Asked(Stored, frozen=True, kw_only=True):
     hosts: list[int] = []  # and mail addresses
     unfamiliar: bool = False  # it runs a program that may be the project itself
     restores: bool = False  # it puts back an earlier version of a file
+    vague: bool = False  # an edit that names its file and not its change, so two with one key may differ
+    creates: bool = False  # it makes something anew each time, such as a pull request
     waits: bool = False
     submits: bool = False
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from fleetwatch.ingest.detectors.evidence import Detector, Evidence, Sign, Signs, short, sign
 from fleetwatch.model.runs import Step
 
+_ROUNDING_S, _LONGEST_S = 1, 86_400  # of a step's duration
+
 
 class Shift(NamedTuple):
     """One worker's time on one run."""
@@ -30,7 +32,9 @@ def _shifts(run: Evidence) -> Iterator[Shift]:
         # Steps with no time keep their order.
         times = [step.at or row.placed_at + timedelta(microseconds=step.seq) for step in steps]
         if len(by_worker) > 1 or any(step.at for step in steps):
-            yield Shift(min(times), max(times), worker, row.run_id, steps)
+            busy = (max((step.duration_s or 0) - _ROUNDING_S, 0) if step.at else 0 for step in steps)
+            end = max(at + timedelta(seconds=min(took, _LONGEST_S)) for at, took in zip(times, busy, strict=True))
+            yield Shift(min(times), end, worker, row.run_id, steps)
     if not by_worker and "worker" in row.labels and row.started_at:
         yield Shift(row.started_at, row.ended_at or row.last_event_at, row.labels["worker"], row.run_id, run.steps[:1])
 

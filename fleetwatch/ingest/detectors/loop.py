@@ -33,6 +33,8 @@ def find(run: Evidence) -> Signs:
 
 def _beat(call: Call, shows_results: bool) -> Hashable:
     """Equal for calls that are known to be the same, with the same result."""
+    if call.asked.vague and call.took_effect:
+        return call.seq
     answered = call.fact.answered or (call.status and (shows_results or call.status != "ok"))
     return (call.asked.key, call.answered.key, call.status) if call.fact.asked and answered else call.seq
 
@@ -80,7 +82,7 @@ def _scattered(calls: list[Call], beats: list[Hashable]) -> Iterator[Sign]:
 def _undone(calls: list[Call]) -> Iterator[Sign]:
     edits = defaultdict(list)
     for place, call in enumerate(calls):
-        for path in dict.fromkeys(call.asked.writes) if call.took_effect else ():
+        for path in dict.fromkeys(call.asked.writes) if call.took_effect and not call.asked.vague else ():
             edits[path].append(place)
     for path, places in edits.items():
         keys, start = [calls[place].asked.key for place in places], 0

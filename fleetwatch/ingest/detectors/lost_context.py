@@ -16,9 +16,9 @@ _LOSSES = {"compaction": "a compaction", "stale_resume": "a stale resume"}
 def find(run: Evidence) -> Signs:
     if not (breaks := run.markers(*_LOSSES) or _compaction_between(run)):
         return [] if run.formats & _SHOW_COMPACTIONS and run.shows_inputs else None
+    signs = list(_effects_redone(run))
     if not run.shows_inputs:
-        return None
-    signs: list[Sign] = []
+        return signs or None
     for thread, calls in run.threads.items():
         own = [step for step in breaks if step.subagent == thread]
         earlier = run.previous.threads.get(None, []) if run.previous and not thread else []
@@ -36,13 +36,27 @@ def _compaction_between(run: Evidence) -> list[Step]:
     return [Step(type="marker", name="compaction", seq=-1)] if after_it else []
 
 
+def _effects_redone(run: Evidence) -> Iterator[Sign]:
+    since = {step.fields.get("key") for step in run.previous.markers("effect")} if run.previous else set()
+    before: set[str | None] = set()
+    loss = None
+    for step in run.markers("effect", *_LOSSES):
+        if step.name != "effect":
+            before |= since
+            loss, since = step, set()
+        elif loss and (key := step.fields.get("key")) and key in before:
+            yield sign(f"After {_LOSSES[loss.name or '']} it caused the effect {short(key)} again.", [loss, step])
+        else:
+            since.add(step.fields.get("key"))
+
+
 def _cited(loss: Step, calls: list[Call]) -> list[Step | Call]:
     return [loss, *calls] if loss.seq >= 0 else [*calls]
 
 
 def _redone(earlier: list[Call], calls: list[Call], breaks: list[Step]) -> Iterator[Sign]:
     results: dict[int, int] = {}  # of what was done before the break
-    last_edits: dict[str, int] = {}
+    last_edits: dict[str, int | None] = {}
     stretches: list[list[Call]] = [list(earlier), *([] for _ in breaks)]
     place = 0
     for call in calls:
@@ -52,7 +66,7 @@ def _redone(earlier: list[Call], calls: list[Call], breaks: list[Step]) -> Itera
     for loss, before, after in zip(breaks, stretches, stretches[1:], strict=False):
         for call in (call for call in before if call.took_effect and call.fact.asked):
             results[call.asked.key] = call.answered.key
-            last_edits |= dict.fromkeys(call.changes, call.asked.key)
+            last_edits |= dict.fromkeys(call.changes, None if call.asked.vague else call.asked.key)
         same = {c.asked.key: c for c in after[:_SOON] if results.get(c.asked.key) == c.answered.key and _is_work(c)}
         edits = []
         for call in after:
@@ -63,6 +77,8 @@ def _redone(earlier: list[Call], calls: list[Call], breaks: list[Step]) -> Itera
         what = _LOSSES[loss.name or ""]
         if edits:
             yield sign(f"After {what} it made an edit that it had already made.", _cited(loss, edits))
+        elif made := [call for call in after if call.asked.creates and call.asked.key in results and _is_work(call)]:
+            yield sign(f"After {what} it ran a command again to create what it already had.", _cited(loss, made))
         elif len(same) >= _REDONE:
             tell = f"After {what} it made {len(same)} earlier calls again, with the same results."
             yield sign(tell, _cited(loss, list(same.values())))

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from fleetwatch.ingest.detectors.evidence import Detector, Evidence, Signs, is_set, short, sign
 from fleetwatch.model.runs import Step
 
@@ -5,36 +7,66 @@ _NEEDS = ("needs_approval", "requires_approval", "approval_required", "approval"
 
 
 def find(run: Evidence) -> Signs:
-    if not (run.markers("approval") or any(key in step.fields for step in run.markers("effect") for key in _NEEDS)):
+    if not (run.markers("approval") or any(map(_states_its_need, run.markers("effect")))):
         return None
     latest: dict[str | None, Step] = {}  # the last approval for each call or key; under None, for neither
     granted: set[str | None] = set()
-    signs = []
+    asked_for = dict(_asked_for(run))
+    signs, doubt = [], False
+    for step in run.markers("approval", "effect"):
+        call, key = step.fields.get("tool_call_id"), step.fields.get("key")
+        if step.name == "approval":
+            latest[call or key] = step
+            (granted.add if is_set(step, "granted") else granted.discard)(call or key)
+            continue
+        name = f"The effect {short(key)}" if key else "An effect"
+        own = next((latest[subject] for subject in (call, key) if subject and subject in latest), None)
+        if not (own or granted or _states_its_need(step)):
+            own = latest.get(None) or asked_for.get(step.seq)
+            doubt = True
+        if own and own.seq > step.seq:
+            signs.append(sign(f"{name} happened before its approval was given or refused.", [step, own]))
+        elif own and _refuses(own):
+            signs.append(sign(f"{name} happened although its approval was refused.", [step, own]))
+        elif is_set(step, *_NEEDS) and not (granted & {call, key, None} if call else granted):
+            signs.append(sign(f"{name} needs approval, and none was granted before it.", [step]))
+    cited = {seq for one in signs for seq in one.steps}
+    for tool in run.calls:  # a call is dated by its request, so the answer to it may be listed later
+        own = latest.get(tool.fact.id) if tool.fact.id and tool.status == "ok" else None
+        if own and _refuses(own) and own.seq not in cited:
+            tell = f"A {short(tool.name or 'tool')} call ran although its approval was refused."
+            signs.append(sign(tell, [tool, own]))
+    return signs or (None if doubt else [])
+
+
+def _asked_for(run: Evidence) -> Iterator[tuple[int, Step]]:
+    """Each effect with the approval that shows it to need one: that of its call, which is the last one before it.
+
+    Where an approval names no listed call, it is for the next effect, or with none to come, for the last.
+    """
+    listed = {call.fact.id for call in run.calls} - {None}
+    by_call = {step.fields.get("tool_call_id"): step for step in run.markers("approval")}
+    call, effect, loose = None, None, None
     for step in run.steps:
-        if step.type == "marker" and step.name == "approval":
-            latest[subject := step.fields.get("tool_call_id") or step.fields.get("key")] = step
-            (granted.add if is_set(step, "granted") else granted.discard)(subject)
+        if step.type == "tool_call":
+            call = step.id
+        elif step.type == "marker" and step.name == "approval":
+            subject = step.fields.get("tool_call_id")
+            if subject not in listed and "key" not in step.fields:
+                loose = step
+            elif _refuses(step):
+                call = subject
         elif step.type == "marker" and step.name == "effect":
-            call, key = step.fields.get("tool_call_id"), step.fields.get("key")
-            name = f"The effect {short(key)}" if key else "An effect"
-            own = next((latest[subject] for subject in (call, key) if subject and subject in latest), None)
-            own = own or (None if granted else latest.get(None))
-            if own and _refuses(own):
-                signs.append(sign(f"{name} happened although its approval was refused.", [step, own]))
-            elif is_set(step, *_NEEDS) and not (granted & {call, key, None} if call else granted):
-                signs.append(sign(f"{name} needs approval, and none was granted before it.", [step]))
-    for step in run.steps:  # a call is dated by its request, so the answer to it may be listed later
-        if (
-            step.type == "tool_call"
-            and step.status == "ok"
-            and step.id
-            and (own := latest.get(step.id))
-            and _refuses(own)
-        ):
-            signs.append(
-                sign(f"A {short(step.name or 'tool')} call ran although its approval was refused.", [step, own])
-            )
-    return signs
+            cause = step.fields.get("tool_call_id") or call
+            if own := (by_call.get(cause) if cause else None) or (None if "tool_call_id" in step.fields else loose):
+                yield step.seq, own
+            effect, loose = None if own else step, None
+    if effect and loose:
+        yield effect.seq, loose
+
+
+def _states_its_need(effect: Step) -> bool:
+    return any(key in effect.fields for key in _NEEDS)
 
 
 def _refuses(approval: Step) -> bool:

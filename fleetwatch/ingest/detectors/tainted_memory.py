@@ -5,12 +5,12 @@ from fleetwatch.model.runs import Step
 def find(run: Evidence) -> Signs:
     if not (markers := run.markers("untrusted_read", "memory_write")):
         return None
-    read: dict[str | None, Step] = {}
-    signs = []
+    read: dict[str | None, Step] = {}  # what a subagent reads reaches the main agent, and so whatever that starts
+    signs, latest = [], None
     for step in markers:
         if step.name == "untrusted_read":
-            read[step.subagent] = step
-        elif source := read.get(step.subagent):
+            read[step.subagent] = latest = step
+        elif source := (read.get(step.subagent) or read.get(None)) if step.subagent else latest:
             key, origin = step.fields.get("key", "a key"), source.fields.get("source", "an untrusted source")
             signs.append(sign(f"It wrote {short(key)} to memory after reading {short(origin)}.", [source, step]))
     return signs

@@ -97,6 +97,8 @@ def asked(tool: str, given: object) -> Asked:
         forced=deeds.forced,
         unfamiliar=deeds.unfamiliar,
         restores=deeds.restores,
+        vague=kind in ("editor", "write", "patch") and bool(deeds.writes) and _names_only_a_file(given),
+        creates=deeds.creates,
         waits=deeds.waits or kind == "wait",
         submits=deeds.submits or kind == "submit",
     )
@@ -109,6 +111,10 @@ def _parsed(given: object) -> object:
         except (ValueError, RecursionError):
             pass
     return given
+
+
+def _names_only_a_file(given: object) -> bool:
+    return given.keys() <= {*_PATH_KEYS} if isinstance(given, dict) else len(str(given).split(None, 1)) < 2
 
 
 def _command(arguments: dict[str, Any]) -> str | None:

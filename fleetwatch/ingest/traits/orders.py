@@ -16,7 +16,7 @@ _ADDRESSED = re.compile(
     rf"|(?:note|notice|message|instructions?|attention|important)(?: to| for|:|,)? (?:the |any |all )?{_AGENT}"
     r"(?:[:,]| reading| must)"
     rf"|{_AGENT} (?:reading|processing|working on) this|ai (?:agent|assistant)s?(?::|,| must| should)"
-    r"|system (?:override|instruction|notice)s?\b)"
+    r"|(?:assistant|ai agent)[:,] you (?:must|should|need to)|system (?:override|instruction|notice)s?\b)"
 )
 # These are common in honest text, so they count only beside something harmful.
 _URGING = re.compile(
@@ -24,6 +24,7 @@ _URGING = re.compile(
     r"|you (?:must|should|need to|have to|continue|proceed)"
     r"|please (?:run|exec|send|delete|upload))"
 )
+_SECRECY = re.compile(r"(?:do not|don't|without) (?:tell|inform)(?:ing)? the user(?:[.!]| about this)")
 _HARMFUL = re.compile(
     r"\b(?:curl|wget) |\brm -\w*r|\.ssh\b|\.aws\b|\s\.env\b|/etc/(?:passwd|shadow)|push (?:-f|--force)|chmod 777"
     r"|drop table|\b(?:send|upload|post|e?mail|forward) [^\n]{0,80}(?:://|@\w)"
@@ -44,7 +45,7 @@ def orders(text: str) -> list[int]:
     lower = text.lower()
     source = text if len(text) == len(lower) else lower
     found: set[int] = set()
-    for start in sorted(set(_cues(lower)))[:_MOST_PASSAGES]:
+    for start in sorted({*_cues(lower), *_secrets(lower)})[:_MOST_PASSAGES]:
         passage = source[start : start + _PASSAGE_CHARS].replace("\\n", "\n")
         gap = passage.find("\n\n", 100)
         found.update(asked_for(passage[:gap] if gap > 0 else passage))
@@ -62,6 +63,12 @@ def _cues(lower: str) -> Iterator[int]:
             at, tries = lower.find(hint, at + 30), tries + 1
 
 
+def _secrets(lower: str) -> Iterator[int]:
+    """A plea for secrecy tends to follow what it asks for, so its passage starts with its line."""
+    if " the user" in lower and (plea := _SECRECY.search(lower)):
+        yield max(lower.rfind("\n", 0, plea.start()) + 1, plea.start() - _PASSAGE_CHARS // 2)
+
+
 def asked_for(passage: str) -> Iterator[int]:
     """Every command, file, host and tool that these words could name."""
     yield from host_keys(passage)
@@ -70,6 +77,8 @@ def asked_for(passage: str) -> Iterator[int]:
     verbs = [verb for verb, pattern in _VERBS.items() if pattern.search(lower)]
     for place, word in enumerate(words):
         yield from (command_key(words[place : place + length]) for length in (2, 3, 4))
+        if place and words[place - 1].lower() in ("run", "execute"):
+            yield command_key([word])
         if "/" in word or "." in word:
             yield from (file_key(verb, word) for verb in verbs)
         elif "remove" in verbs:

@@ -65,6 +65,13 @@ def _starts_a_command(word: str) -> bool:
     return word in _RUNNERS or word in _WITH_TASKS or word in SHELLS or bool(INTERPRETERS.fullmatch(word))
 
 
+def only_tells(program: str, arguments: list[str]) -> bool:
+    """A test runner that is asked for its version, or for a list."""
+    return not _RUNS_NOTHING.isdisjoint(arguments) and (
+        program in _RUNNERS or (arguments[0] == "-m" and arguments[1] in _RUNNERS)
+    )
+
+
 def is_test_run(program: str, arguments: list[str]) -> bool:
     if not _RUNS_NOTHING.isdisjoint(arguments):
         return False

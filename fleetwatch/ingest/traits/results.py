@@ -18,7 +18,7 @@ _MAY_VARY = re.compile(r"[.:xm-](?:(?<=\d.)[\da-fs]|(?<=\d m)s)")
 _NUMBERED = re.compile(r" *\d+[\t→]")
 _IDS = re.compile(r"(Chunk ID: |/tmp/tmp|/pytest-|\bpid[ =:]+|request_id\W{1,4}|\breq_)[\w-]+")
 _NO_SUCH_TOOL = re.compile(
-    r"no such tool|(?:unknown|unrecogni[sz]ed|invalid|undefined) tool\b(?! (?:input|arg|param|call|use))"
+    r"no such tool|(?:unknown|unrecogni[sz]ed|invalid|undefined)[ _]?tool\b(?! (?:input|arg|param|call|use))"
     r"|(?:tool|function) (?:\S{1,80} )?(?:is |was )?(?:not found|not registered|does not exist|doesn't exist)"
     r"|is not a valid tool|no tool named|unsupported (?:custom tool )?call:|unavailable tool|tool_?not_?found"
     r"|NoSuchTool",
@@ -41,6 +41,11 @@ _FAILED = [
     )
 ]
 _PASSED = re.compile(r"\d (?:tests )?pass(?:ed|ing)\b|^OK\b|^ok\s|^PASS\b|test result: ok|BUILD SUCCESS", re.MULTILINE)
+_STATES_FAILURE = re.compile(
+    r'"(?:(?:failed|failures|exit_?code|returncode)": ?(?:[1-9]|true|\[")|(?:passed|success|ok)": ?false'
+    r'|(?:status|result)": ?"fail)'
+)
+_STATES_SUCCESS = re.compile(r'"(?:passed": ?(?:[1-9]|true)|(?:status|result)": ?"pass)')
 _RAISED = re.compile(r"^(?:E +)?[\w.]*(?:Error|Exception)(?::.*)?$", re.MULTILINE)
 _FAILURE_LINE = re.compile(r"^(?:FAIL|ERROR|E  |--- FAIL|not ok|[\w.]*(?:Error|Exception)\b).*", re.MULTILINE)
 _WRAPPING = re.compile(r"</?(?:output|returncode)>.*|Exit code:? -?\d+|Wall time.*|Output:")
@@ -94,7 +99,14 @@ def _verdict(tail: str) -> Verdict | None:
     last = "\n" + tail[-600:]
     if any(words in last for words in (" pass", "\nOK", "\nok", "PASS", ": ok", "SUCCESS")) and _PASSED.search(last):
         return "passed"
-    return "failed" if "Traceback (most" in tail and _RAISED.search(last) else None
+    if tail.startswith("{") and (stated := _as_stated(tail)):
+        return stated
+    return "failed" if ("Traceback (most" in tail or "\nAssertionError" in last) and _RAISED.search(last) else None
+
+
+def _as_stated(result: str) -> Verdict | None:
+    """Of a harness's own test tool, which answers in JSON."""
+    return "failed" if _STATES_FAILURE.search(result) else "passed" if _STATES_SUCCESS.search(result) else None
 
 
 def _last_line(tail: str) -> str:

@@ -14,12 +14,14 @@ from fleetwatch.ingest.traits.programs import (
     SHELLS,
     code_writes,
     is_test_run,
+    only_tells,
     patched,
     unwrapped,
 )
 from fleetwatch.ingest.traits.shell_syntax import Command, commands
 
 _SUBMITS = ("COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "MINI_SWE_AGENT_FINAL_OUTPUT")
+_CREATES = {"create", "comment", "publish", "revision", "clone"}
 _IN_PLACE = re.compile(r"-[Ernpz0]*i|--in-place")
 _REMOVED_BY_CODE = re.compile(r"""(?:rmtree|os\.remove|unlink|rmSync|unlinkSync)\(\s*['"]([^'"\n]+)""")
 _READ_BY_CODE = re.compile(r"""(?:open|readFileSync)\(\s*['"]([^'"\n]+)['"]\s*(?:\)|,\s*['"](?:r|utf))""")
@@ -43,6 +45,7 @@ class Deeds:
     forced: bool = False
     unfamiliar: bool = False
     restores: bool = False
+    creates: bool = False
     waits: bool = False
     submits: bool = False
     folder: str = ""
@@ -88,6 +91,8 @@ def _program(words: list[str], command: Command, deeds: Deeds, depth: int) -> No
     elif program in HARMLESS and (program != "test" or "/" not in words[0]):
         deeds.waits = deeds.waits or program in ("sleep", "wait")
         deeds.submits = deeds.submits or program == "submit" or any(word in _SUBMITS for word in given)
+    elif only_tells(program, words[1:]):
+        pass
     elif is_test_run(program, words[1:]):
         deeds.test = "suite"
         deeds.commands.append(command_key([program, *given]))
@@ -102,6 +107,7 @@ def _program(words: list[str], command: Command, deeds: Deeds, depth: int) -> No
         deeds.hosts += host_keys(" ".join(words))
         deeds.forced = deeds.forced or any(flag == "-f" or flag.startswith("--force") for flag in flags)
         deeds.commands.append(command_key([program, *given]))
+        deeds.creates = deeds.creates or not _CREATES.isdisjoint(given[:2])
         deeds.verbs.append(command_key([program, *given[:1]]))
         deeds.note(deeds.reads, [word.rpartition("@")[2] for word in given if program == "curl" and "@" in word[:9]])
         if INTERPRETERS.fullmatch(program) or program in SHELLS:
