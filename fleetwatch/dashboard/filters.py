@@ -20,6 +20,7 @@ _GAPS = {
     "failed": "Failed",
     "flagged": "Has a finding",
     "unexplained": "Failed with no finding and no error",
+    "unsuccessful": "Did not succeed",
 }
 _IN_THE_BAR = ("since", "agent", "deploy", "model")
 _WIDTH = 190

@@ -26,7 +26,7 @@ class Symptom:
     wasted: str = "succeeded is not true"  # SQL: the bad runs whose cost is lost
 
 
-FAILED = Symptom("did not succeed", "succeeded is not null", "not succeeded")
+FAILED = Symptom("did not succeed", "succeeded is not null", "not succeeded", opens=("gap", "unsuccessful"))
 _UNSHIPPED = Symptom(
     "were on tickets that did not ship", "ticket_status <> 'open'", "ticket_status <> 'shipped'", wasted="true"
 )

@@ -22,6 +22,7 @@ _DIFFERS = (
 # Sets of runs that no other filter selects, by their name in a link.
 _NAMED = {
     "cost_compared": _COMPARABLE,
+    "unsuccessful": "not succeeded",
     "cost_differs": f"{_COMPARABLE} and {_DIFFERS}",
     "no_outcome": "ticket_id is not null and ticket_outcome is null and coalesce(started_at, ended_at) is not null",
 }

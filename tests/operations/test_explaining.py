@@ -132,6 +132,11 @@ def opened(fleet, link):
     return pages.runs(fleet.service, view, "oldest", 1)[1].total
 
 
+def test_a_windows_bad_runs_open_alone(fleet):
+    runs, link = re.search(r"\[the (\d+) bad runs\]\((\S+)\)", report(fleet, agent="canary").markdown).groups()
+    assert opened(fleet, link) == int(runs)
+
+
 def test_a_bad_deploy_beside_a_good_one(fleet):
     found = explain(fleet, "canary")
     assert {title: plain(fact) for title, fact in found.facts.items() if title != "Findings"} == {
