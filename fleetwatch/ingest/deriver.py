@@ -24,7 +24,7 @@ from fleetwatch.ingest.sealing import sift
 from fleetwatch.model.changes import Sighting
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.runs import RunRow
-from fleetwatch.store import faults
+from fleetwatch.store import effects, faults
 from fleetwatch.store.database import REBUILD_FROM
 from fleetwatch.store.events import Extent
 from fleetwatch.store.store import Store
@@ -170,7 +170,8 @@ class Deriver:
             runs = self._fold_or_isolate(chunk, extents, basis)
             # Only now is it known that a record names a run by the id drawn for it.
             drawn = [run for run in runs if run.run_id.startswith("run-")]
-            apart = [s for s in self._store.derived.namesakes(drawn) if len(self._store.events.units(s)) > 1]
+            together = self._store.derived.namesakes(drawn) + effects.scopes_sharing_one(self._store.db, runs)
+            apart = [s for s in together if len(self._store.events.units(s)) > 1]
             if apart:
                 self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
                 self._refold([scopes[0] for scopes in apart], basis, target, target)

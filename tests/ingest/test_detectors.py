@@ -228,6 +228,16 @@ def test_findings_across_the_runs_of_a_session():
     ]
 
 
+def test_a_retry_in_another_session_repeats_its_tickets_effect():
+    fleet = Fleet()
+    for minute, ticket in ((2, "T-1"), (1, "T-1"), (3, "T-2")):
+        case = [mark("effect", key="pr")], {"session_id": f"s{minute}", "ticket_id": ticket}
+        fleet.load(list(records(str(minute), case, START + timedelta(minutes=minute))))
+    assert [run.findings for run in fleet.runs()] == [[], ["repeated_effect"], []]
+    fleet.rebuild()
+    assert [run.findings for run in fleet.runs()] == [[], ["repeated_effect"], []]
+
+
 def test_which_runs_have_a_fingerprint():
     broken = [bash("make", "cc: /a/b.c: error 7", "error")]
     runs = {

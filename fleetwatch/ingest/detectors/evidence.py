@@ -72,6 +72,7 @@ class Evidence:
     cwd: str | None
     declared_end: datetime | None
     session: "Session" = field(init=False)
+    ticket: "Session" = field(init=False)  # those of its ticket's runs that are folded with it
     previous: "Evidence | None" = None  # the run before it in its session
     deeds: list[Deed] | None = None  # kept by `work.deeds`
 

@@ -39,8 +39,11 @@ def evidence(row: RunRow, steps: list[Step], facts: list[Fact], draft: Draft) ->
 def findings(runs: list[Evidence], detectors: list[Detector], on_fault: Callable[[Exception], None]) -> list[Finding]:
     """Also sets each run's `findings`, `cannot_tell` and `error_fingerprint`."""
     sessions = defaultdict(list)
+    tickets: dict[object, Session] = defaultdict(lambda: Session([]))
     for run in sorted(runs, key=lambda run: (run.row.placed_at, run.row.run_id)):
         sessions[run.row.session_id or (run.row.run_id,)].append(run)
+        run.ticket = tickets[run.row.tenant, run.row.ticket_id or (run.row.run_id,)]
+        run.ticket.runs.append(run)
     found: list[Finding] = []
     for members in sessions.values():
         session = Session(members)
@@ -49,6 +52,8 @@ def findings(runs: list[Evidence], detectors: list[Detector], on_fault: Callable
             found += _as_stated(run, list(_detected(run, detectors, on_fault)))
             run.row.error_fingerprint = (run.stated.error_fingerprint or _error(run) or "")[:MOST_CHARS] or None
         session.runs = []  # leaves no cycle for the collector
+    for ticket in tickets.values():
+        ticket.runs = []
     return found
 
 
