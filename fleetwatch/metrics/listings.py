@@ -32,22 +32,25 @@ def runs(
     return db.structs(Run, sql, selection.params)
 
 
-def tickets(db: Database, selection: Selection, dearest: int | None = None) -> list[Ticket]:
+def of_tickets(selection: Selection) -> str:
     """Each ticket's figures are over its selected runs. A sum with an unknown part is unknown."""
     sums = ", ".join(
         f"case when count({column}) = count(*) then round(sum({column}), 9) end as {column}"
         for column in ("turns", "cost_usd", "subagent_cost_usd")
     )
-    order = f"sum(r.cost_usd) desc nulls last, ticket_id limit {int(dearest)}" if dearest else "min(placed_at), 1"
-    sql = f"""
+    return f"""
         select ticket_id, count(*) as runs, {sums}, sum(review_minutes) as review_minutes,
+            min(placed_at) as first_at, sum(r.cost_usd) as known_cost_usd,
             case when bool_or(ticket_status = 'shipped') then 'shipped'
                 when bool_or(ticket_status = 'open') then 'open'
-                else last(ticket_status order by placed_at, run_id) end as status
+                else arg_max(ticket_status, (placed_at, run_id)) end as status
         from {selection.sql} r where ticket_id is not null group by ticket_id
-        order by {order}
     """
-    return db.structs(Ticket, sql, selection.params)
+
+
+def tickets(db: Database, selection: Selection, dearest: int | None = None) -> list[Ticket]:
+    order = f"known_cost_usd desc nulls last, ticket_id limit {int(dearest)}" if dearest else "first_at, ticket_id"
+    return db.structs(Ticket, f"{of_tickets(selection)} order by {order}", selection.params)
 
 
 def steps(db: Database, run_ids: Sequence[str]) -> list[ShownStep]:

@@ -7,6 +7,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct, inspect
 
+from fleetwatch.metrics.listings import of_tickets
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.findings import Finding
@@ -68,19 +69,11 @@ def source(store: Store, selection: Selection, narrowed: bool, table: str) -> It
         with store.db.staged("listed_alerts", columns):
             yield 'select * replace ("group"::json as "group") from listed_alerts', {}
         return
-    sums = ", ".join(
-        f"case when count({column}) = count(*) then round(sum({column}), 9) end as {column}"
-        for column in ("turns", "cost_usd", "subagent_cost_usd")
-    )
     of_runs = f"where run_id in (select run_id from {selection.sql})" if narrowed else ""
     queries = {
         "runs": f"from {selection.sql}",
         "steps": f"from step_rows {of_runs}",
-        "tickets": f"""select ticket_id, count(*) as runs, {sums}, sum(review_minutes) as review_minutes,
-                case when bool_or(ticket_status = 'shipped') then 'shipped'
-                    when bool_or(ticket_status = 'open') then 'open'
-                    else arg_max(ticket_status, (placed_at, run_id)) end as status
-            from {selection.sql} where ticket_id is not null group by ticket_id""",
+        "tickets": of_tickets(selection),
         "findings": f"select *, kind as class from finding_rows {of_runs}",
         "deploys": """select deploy, agent, "at", note from deploy_rows
             union select deploy, agent, null, null from (select distinct deploy, agent from run_rows) r

@@ -29,8 +29,7 @@ from fleetwatch.operations.tokens import SignInLink
 from fleetwatch.server import openapi
 from fleetwatch.server.door import Door
 from fleetwatch.server.openapi import Described
-from fleetwatch.server.replies import error_response
-from fleetwatch.server.replies import json_response as json_response
+from fleetwatch.server.replies import error_response, json_response
 from fleetwatch.store.files import room_needed
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations.exposing import Exposition, Sample
 from fleetwatch.operations.service import Service
-from fleetwatch.server.api import json_response
+from fleetwatch.server.replies import error_response
 
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -49,7 +49,7 @@ def routes(service: Callable[[], Service]) -> list[Route]:
                 text = await run_in_threadpool(lambda: text_of(exposition.samples(service())))
         except Exception as error:
             log.error("GET /metrics failed: %s", error, exc_info=not isinstance(error, Failure))
-            return json_response({"error": f"the server failed: {error}"}, 500)
+            return error_response(Failure(f"the server failed: {error}"))
         return Response(text, headers={"Cache-Control": "no-store"}, media_type=_MEDIA_TYPE)
 
     return [Route("/metrics", scrape, methods=["GET"])]

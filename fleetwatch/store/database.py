@@ -207,10 +207,9 @@ class Database:
 
     def execute(self, sql: str, params: Params | None = None) -> "DuckDBPyConnection":
         """Runs `sql` with those of `params` that it names as `$name`."""
-        used = {name: _naive(value) for name, value in (params or {}).items() if _names(sql, name)}
         with self.in_use():
             try:
-                return self._connection.execute(sql, used)
+                return self._connection.execute(sql, _used(sql, params))
             except self._duckdb.FatalException as error:
                 # The commit is in the log and only the checkpoint after it failed, so the caller must go on.
                 if "is durable" not in str(error) or "invalidated" in str(error):
@@ -227,6 +226,12 @@ class Database:
             while some := cursor.fetchmany(_ROWS_AT_ONCE):
                 rows += some
         return [_aware(row, times) for row in rows] if times else rows
+
+    @contextmanager
+    def batches(self, sql: str, params: Params, size: int) -> Iterator[Any]:
+        """Yields an Arrow reader."""
+        with self.in_use(), self._connection.sql(sql, params=_used(sql, params)).to_arrow_reader(size) as reader:
+            yield reader
 
     def column(self, sql: str, params: Params | None = None) -> list[Any]:
         return [row[0] for row in self.rows(sql, params)]
@@ -304,6 +309,10 @@ def _array(pa: Any, values: Sequence[object], kind: Any) -> Any:
         return pa.array(values, kind)
     starts = range(0, len(values), _ROWS_AT_ONCE)
     return pa.concat_arrays([pa.array(values[start : start + _ROWS_AT_ONCE], kind) for start in starts])
+
+
+def _used(sql: str, params: Params | None) -> dict[str, object]:
+    return {name: _naive(value) for name, value in (params or {}).items() if _names(sql, name)}
 
 
 def _names(sql: str, name: str) -> bool:

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.store.database import Database, Params, _naive, _names
+from fleetwatch.store.database import Database, Params
 
 Schema = dict[str, dict[str, str]]  # each table's columns, with their types
 
@@ -92,8 +92,7 @@ def _copy(db: Database, need: Need, types: dict[str, str], sql: str, params: Par
     limit = "" if need.limit is None else f"limit {need.limit}"
     values = {**params, **{f"equal_{name}": value for name, value in need.equal.items()}}
     sql = f"select {columns} from ({sql}) where {tests} {limit}"
-    used = {name: _naive(value) for name, value in values.items() if _names(sql, name)}
-    with db._connection.sql(sql, params=used).to_arrow_reader(_BATCH_ROWS) as rows:
+    with db.batches(sql, values, _BATCH_ROWS) as rows:
         stream = pa.ipc.new_stream(pipe, rows.schema)
         for batch in rows:
             stream.write_batch(batch)
