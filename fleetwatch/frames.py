@@ -67,7 +67,7 @@ class Connection:
     def metrics(self, by: str | Sequence[str] = (), **filters: Unpack[Which]) -> pl.DataFrame:
         """A row for each group: its keys, every metric, then each metric's `_n`, `_low` and `_high`."""
         keys = (by,) if isinstance(by, str) else tuple(dict.fromkeys(by))
-        groups = self._call(reading.metrics, reading.MetricsRequest(_filters(filters), keys))
+        groups = self._call(reading.metrics, reading.MetricsRequest(_filters(filters), keys, tuple(METRICS)))
         columns = [pl.Series(key, [figures.group[key] for figures in groups], pl.String) for key in keys]
         certainties = []
         for key, metric in METRICS.items():

@@ -8,7 +8,7 @@ from fleetwatch import display
 from fleetwatch.cli.options import EVERYTHING, GATE, HERE, LOOK, Csv, Json, Where, Which, app
 from fleetwatch.cli.output import note, one_line, print_csv, print_json, print_table, say
 from fleetwatch.cli.status_screen import in_full, linked_at, screen, server_of
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import METRICS, metric_named
 from fleetwatch.metrics.listings import Order
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
@@ -134,14 +134,16 @@ def metrics(
     """
     keys = tuple(dict.fromkeys(key.strip() for keys in by or () for key in keys.split(",") if key.strip()))
     groups = where.call(reading.metrics, reading.MetricsRequest(which.filters, keys))
+    named = sorted({key for figures in groups for key in figures.measures} - set(METRICS))
     columns = [*keys, *METRICS, "stop_reasons", *(f"{key}_{part}" for key in METRICS for part in _CERTAINTY)]
-    if _printed([figures.flat() | (_certainties(figures) if csv else {}) for figures in groups], columns, json, csv):
+    columns += [column for key in named for column in (key, *(f"{key}_{part}" for part in _CERTAINTY))]
+    listed = [dict.fromkeys(columns) | f.flat() | _certainties(f) if csv else f.flat() for f in groups]
+    if _printed(list(listed), columns, json, csv):
         return
     for figures in groups:
         if keys:
             say(f"\n{one_line(display.scope(figures.group))}")
-        measured = [(key, METRICS[key].unit, measure) for key, measure in figures.measures.items()]
-        measured += [(f"cache: {name}", "share", measure) for name, measure in figures.named_caches.items()]
+        measured = [(one_line(key, 36), metric_named(key).unit, m) for key, m in figures.measures.items()]
         rows = [
             (key, display.figure(m.value, unit), f"{m.n:,}", display.interval(m.low, m.high, unit))
             for key, unit, m in measured

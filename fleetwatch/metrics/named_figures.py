@@ -31,3 +31,14 @@ def of_each_tool(db: Database, selection: Selection, by: Mapping[str, str]) -> l
         for _, own in groupby(tools, key=lambda figures: [figures.group[key] for key in by])
         for figures in islice(sorted(own, key=lambda f: -(f.measures["tool_calls"].value or 0)), MOST_NAMES)
     ]
+
+
+def add_named(db: Database, selection: Selection, groups: list[Figures], by: Mapping[str, str]) -> None:
+    """Gives each group the named figures that its runs can tell, under the keys that rules use."""
+    by = {str(place): sql for place, sql in enumerate(by.values())}  # a label may itself be called `tool`
+    own = {tuple(figures.group.values()): figures.measures for figures in groups}
+    for figures in measure(db, selection, present(db, selection), by):
+        own[tuple(figures.group.values())] |= {key: m for key, m in figures.measures.items() if m.n}
+    for figures in of_each_tool(db, selection, by):
+        *group, tool = figures.group.values()
+        own[tuple(group)] |= {f"{key}.{tool}": m for key, m in figures.measures.items() if m.n}

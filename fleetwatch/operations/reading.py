@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.metrics import HEADLINE, METRICS, listings, metric_named, silences
+from fleetwatch.metrics import HEADLINE, METRICS, listings, metric_named, named_figures, silences
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
@@ -32,7 +32,7 @@ class RunsRequest(Struct, frozen=True):
 class MetricsRequest(Struct, frozen=True):
     filters: Filters = Filters()
     by: tuple[str, ...] = ()
-    keys: tuple[str, ...] | None = None  # the metrics wanted; None for all
+    keys: tuple[str, ...] | None = None  # the metrics wanted; None for all, with those that the traces name
 
 
 class Status(Struct):
@@ -67,7 +67,12 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
         if unknown and listings.runs(db, service.select(Filters()), limit=1):
             raise UsageError(f"no run has a label `{key}` to group by{suggestion(key, [*COLUMNS, *labels])}")
     wanted = METRICS.values() if request.keys is None else map(metric_named, request.keys)
-    return measure(db, selection, wanted, {key: selection.column(key) for key in request.by}, breakdowns=True)
+    by = {key: selection.column(key) for key in request.by}
+    with db.transaction():
+        groups = measure(db, selection, wanted, by, breakdowns=True)
+        if request.keys is None:
+            named_figures.add_named(db, selection, groups, by)
+    return groups
 
 
 @operation

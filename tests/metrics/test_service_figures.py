@@ -125,3 +125,15 @@ def test_rules_can_use_them(loaded):
 def test_a_mistyped_family_is_corrected():
     with pytest.raises(UsageError, match=r"did you mean `score\.memory`"):
         metric_named("scores.memory")
+
+
+def test_the_listing_has_each_named_figure_under_the_key_that_a_rule_uses(loaded):
+    fleet, runs = loaded
+    for group in fleet.metrics("tenant"):
+        own = [run for run in runs if run.tenant == group["tenant"]]
+        assert group["score.memory"] == pytest.approx(mean(score for run in own for score in run.scores))
+        took = [took for run in own for name, status, took in run.tools if name == ODD and status != "denied"]
+        assert group[f"tool_latency_p90.{ODD}"] == pytest.approx(oracle.percentile(took, 90)[0])
+        assert group["n"][f"tool_latency_p90.{ODD}"] == len(took)
+    coder, plain = fleet.metrics("agent")
+    assert ("score.memory" in coder, "score.memory" in plain) == (True, False)
