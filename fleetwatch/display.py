@@ -18,7 +18,7 @@ def money(usd: float | None) -> str:
         return f"-{money(-usd)}" if usd < -1e-9 else money(0)
     if 0 < usd < 0.00005:
         return "<$0.0001"
-    return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:,.2f}"
+    return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:z,.2f}"
 
 
 def money_change(usd: float | None) -> str:

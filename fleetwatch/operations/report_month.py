@@ -6,6 +6,7 @@ from fleetwatch import display
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations import cost_phrases
+from fleetwatch.operations.accounting import SPLIT
 from fleetwatch.operations.phrases import Document, Line, line, listed, quoted
 from fleetwatch.operations.statements import Stated, Statement
 
@@ -66,5 +67,6 @@ def _filters(found: Statement) -> Iterator[Line]:
 def _restated(out: Document, found: Statement) -> None:
     out.heading("Restatement")
     out.paragraph("Records or prices have changed since these figures were first given. Today they come to:")
-    out.bullets(line(f"{METRICS[key].title}: {_value(found.figures, key)}") for key in _HEADLINE)
+    keys = dict.fromkeys((*_HEADLINE, *SPLIT))
+    out.bullets(line(f"{METRICS[key].title}: {_value(found.figures, key)}") for key in keys)
     out.bullets(line("Invoiced: ", cost_phrases.explained(bill)) for bill in found.bills)

@@ -16,7 +16,7 @@ from fleetwatch.model import times
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations.accounting import KEYS, price_table
+from fleetwatch.operations.accounting import KEYS, SPLIT, price_table
 from fleetwatch.operations.service import Service, operation
 
 
@@ -49,18 +49,20 @@ class Stated(Struct):
 def statement(service: Service, request: StatementRequest) -> Stated:
     """Keeps the first answer for each month, time and filter: a record that comes late would change the next."""
     found = _worked_out(service, request)
-    if request.restate or not found.figures.measures["runs"].value:
+    if request.restate:
         return Stated(found)
     key = msgspec.json.encode((found.month, found.as_of, found.filters), order="sorted").decode()
-    first = msgspec.json.decode(
-        service.store.statements.first(key, msgspec.json.encode(found).decode()), type=Statement
-    )
+    given, empty = service.store.statements, not found.figures.measures["runs"].value
+    # An empty month is not kept, as its records may be yet to load; one whose runs have expired still has its answer.
+    if (kept := given.kept(key) if empty else given.first(key, msgspec.json.encode(found).decode())) is None:
+        return Stated(found)
+    first = msgspec.json.decode(kept, type=Statement)
     return Stated(first, None if _amounts(first) == _amounts(found) else found)
 
 
 def _amounts(found: Statement) -> list[float]:
     measures = found.figures.measures
-    amounts = [measures[key].value for key in ("cost_usd", "shipped_tickets", "pending_cost_usd")]
+    amounts = [measures[key].value for key in ("cost_usd", "shipped_tickets", *SPLIT)]
     return [
         round(amount or 0, 6) for amount in (*amounts, found.worth.review_usd, *(b.billed_usd for b in found.bills))
     ]

@@ -15,4 +15,8 @@ class Statements:
         row = {"key": key, "statement": statement}
         with self._keeping:
             self._db.execute("insert or ignore into statements values ($key, $statement)", row)
-        return str(self._db.value("select statement from statements where key = $key", row))
+        return self.kept(key) or statement
+
+    def kept(self, key: str) -> str | None:
+        found: str | None = self._db.value("select statement from statements where key = $key", {"key": key})
+        return found

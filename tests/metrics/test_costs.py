@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 import pytest
 from metrics import fleets
 
+from fleetwatch import display
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import accounting, statements
+from fleetwatch.operations import accounting, report_month, statements
 from harness import Fleet
 
 
@@ -124,6 +125,29 @@ def test_a_statement_can_be_given_again(fleet):
         with pytest.raises(UsageError, match=cause):
             statement(fleet, as_of)
     assert amounts(statement(fleet, None, filters=Filters(agent="nobody")).statement) == (0, 0, 0, 0)
+
+
+def test_a_statement_outlives_its_runs(fleet):
+    fleet.load([run("a", "A", "11-28", 3), outcome("A", "shipped", "11-29")])
+    first = statement(fleet, "2026-12-03").statement
+    fleet.service.store.db.execute("delete from run_rows")
+    again = statement(fleet, "2026-12-03")
+    assert (again.statement, again.restated.figures.measures["runs"].value) == (first, 0)
+
+
+def test_a_late_outcome_that_only_moves_spend_is_restated(fleet):
+    fleet.load([run("a", "A", "11-02", 3)])
+    assert statement(fleet, "2026-12-03").statement.figures.measures["rejected_cost_usd"].value == 3
+    fleet.load([outcome("A", "shipped", "11-03"), outcome("A", "reverted", "11-04")])
+    stated = statement(fleet, "2026-12-03")
+    assert stated.restated.figures.measures["reverted_cost_usd"].value == 3
+    assert "Reverted spend: $3.00" in report_month.written(stated).replace("\\", "")
+
+
+def test_a_factor_that_did_not_move_has_no_sign(fleet):
+    fleet.load([run("a", "A", "10-02", 1), run("b", "B", "11-02", 2), *(outcome(t, "shipped", "11-03") for t in "AB")])
+    drivers = costs(fleet, before="2026-10", after="2026-11").change.drivers
+    assert [display.money_change(driver.usd) for driver in drivers] == ["$0.00", "$0.00", "$0.00", "+$1.00"]
 
 
 def test_a_bill_shows_the_spend_that_no_trace_explains(fleet):
