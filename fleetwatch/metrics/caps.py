@@ -48,6 +48,7 @@ class Point(Struct):
 class Cap(Struct, kw_only=True):
     setting: Setting
     today: float | None
+    newest_run: float | None  # its cap, which a source may state whatever the settings say
     p90: Measure  # of successful runs; its n is their count
     proposed: float | None = None  # None: too few runs to advise on
     more_successes_needed: int = 0
@@ -72,7 +73,11 @@ def caps(
         for agent, stated, most, capped, *ranks in db.rows(sql, selection.params):
             today = getattr(set_limits.get(agent, Limits()), setting)
             cap = Cap(
-                setting=setting, today=stated if today is None else today, p90=p90.measure(ranks), capped_runs=capped
+                setting=setting,
+                today=stated if today is None else today,
+                newest_run=stated,
+                p90=p90.measure(ranks),
+                capped_runs=capped,
             )
             cap.more_successes_needed = max(FEWEST_SUCCESSES - cap.p90.n, 0)
             cap.hides_tail = capped > 0 and capped >= 0.1 * (capped + cap.p90.n)
@@ -108,7 +113,7 @@ def _rounded_up(amount: float, budget: Budget) -> float:
 def _candidates(cap: Cap, most: float, budget: Budget) -> list[float]:
     """From a third of the p90 up. Past a cap that stops runs nothing is known, so the curve ends there."""
     p90 = cap.p90.value or 0
-    end = min(most, 4 * p90, cap.today if cap.today and cap.capped_runs else most)
+    end = min(most, 4 * p90, cap.newest_run if cap.newest_run and cap.capped_runs else most)
     spread = (_rounded_up(p90 / 3 + (end - p90 / 3) * i / _POINTS, budget) for i in range(_POINTS + 1))
     marked = cap.proposed, cap.today if cap.today and cap.today <= 4 * p90 else None
     return sorted({*(c for c in spread if c <= end), *filter(None, marked)})

@@ -73,7 +73,13 @@ def _notes(caps: list[Cap]) -> list[str]:
         )
     for cap in caps:
         budget = BUDGETS[cap.setting]
-        limit = f"cap of {display.figure(cap.today, budget.unit)}" if cap.today else "cap"
+        today, newest = (display.figure(amount, budget.unit) for amount in (cap.today, cap.newest_run))
+        if cap.newest_run not in (None, cap.today):
+            notes.append(
+                f"{budget.title}: the settings say {today}, but the newest run had a cap of {newest}. "
+                "Each run is judged by its own."
+            )
+        limit = f"cap of {newest}" if cap.newest_run else "cap"
         hit = f"{budget.title}: {display.counted(cap.capped_runs, 'run')} hit the {limit}"
         if cap.hides_tail:
             notes.append(

@@ -98,3 +98,10 @@ def test_tools_given_against_tools_used(advice):
     assert claude.used
     assert "WebSearch" in claude.never_used
     assert set(claude.never_used) == set(claude.given) - set(claude.used)
+
+
+def test_a_setting_that_the_runs_do_not_go_by_is_said():
+    with closing(Fleet(limits={"own": {"max_turns": 5}})) as fleet:
+        fleet.load([run("own", 1, 9, max_turns=250)])
+        [found] = capping.caps(fleet.service, capping.CapsRequest())
+    assert "Turns: the settings say 5, but the newest run had a cap of 250." in " ".join(found.notes)
