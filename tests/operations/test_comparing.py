@@ -187,6 +187,12 @@ def test_three_runs_say_nothing(fleet, case):
     assert metrics["cost_p50"].runs_needed > 10
 
 
+def test_the_runs_needed_for_a_share_of_zero_do_not_depend_on_the_runs_so_far(fleet):
+    few, many = (judge(fleet, case)[1]["lost_rate"] for case in ("early", "untold"))
+    assert (few.n_after, many.n_after) == (10, 100)
+    assert 10 + few.runs_needed == pytest.approx(100 + many.runs_needed, rel=0.2)
+
+
 def test_unknown_is_not_unchanged(fleet):
     _, metrics = judge(fleet, "untold")
     assert metrics["cost_p50"].note.startswith("Known for 100% of runs before")

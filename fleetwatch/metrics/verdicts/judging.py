@@ -17,6 +17,7 @@ from fleetwatch.metrics.verdicts.results import Alike, Change, Verdict
 from fleetwatch.metrics.verdicts.sample import Array, Table, only
 
 _UNEVEN = 0.2  # between the sides' shares of rows that can tell
+_MADE_UP = 4  # about as many tickets as a share's interval adds
 _FEWEST_PAIRS, _MOST_TRUST = 20, 10
 
 Estimator = Callable[[Rows], Estimate | None]
@@ -143,7 +144,10 @@ def _runs_needed(one: Judged, settled: Estimate, moved: float, runs: Array) -> i
     """Until the interval clears zero or fits the margin, if the change stays as it is. For the smaller side."""
     fewer, more = sorted(runs)
     if isfinite(reach := max(settled.high - moved, moved - settled.low)):
-        each = 2 / (1 / fewer + 1 / more) * (reach / max(abs(moved), _margin(one) - abs(moved))) ** 2
+        each, too_wide = 2 / (1 / fewer + 1 / more), reach / max(abs(moved), _margin(one) - abs(moved))
+        # The interval of a share that is nothing, or all, on both sides shrinks with n, and not with its root.
+        flat = not one.relative and not moved and settled.before in (0, 1)
+        each = (each + _MADE_UP) * too_wide if flat else each * too_wide**2
         needed = 1 / (2 / each - 1 / more) if 0 < each < more else each
     else:
         needed = max(100 * fewer / min(settled.tickets), 2 * fewer)
