@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import alerting, gating
+from fleetwatch.operations import alerting, capping, gating
 from fleetwatch.operations.demo import fleet as simulation
 from fleetwatch.operations.demo.traffic import SETTINGS, Traffic, send
 from fleetwatch.operations.service import checked_settings
@@ -77,7 +77,7 @@ def test_the_month_loads_whole_and_priced(month):
     assert max(run.last_event_at for run in runs) <= month.now
     assert figures["unpriced_runs"] == 0
     assert {run.cost_source for run in runs if run.turns} == {"priced"}
-    assert {key for run in runs for key in run.labels} == {"repo"}
+    assert {key for run in runs for key in run.labels} == {"repo", "worker"}
 
 
 def test_a_rejected_record_is_not_passed_over(fleet):
@@ -95,6 +95,9 @@ def test_the_fleet_is_varied(month):
     assert figures["stop_reasons"]["running"] > 0
     for key in ("subagent_cost_share", "denial_rate", "pending_cost_usd", "unattributed_cost_usd"):
         assert figures[key] > 0, key
+    for key in ("worker_utilisation", "fallback_rate", "cache_hit_rate.similar_reports", "score.memory_accuracy"):
+        assert 0 < figures[key] < 1, key
+    assert all("WebFetch" in found.tools.never_used for found in capping.caps(month.service, capping.CapsRequest()))
     hours = Counter(run.started_at.hour for run in month.runs(until="2h"))
     assert hours[13] + hours[14] > 3 * (hours[1] + hours[2])
 

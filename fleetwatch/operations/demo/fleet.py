@@ -126,7 +126,7 @@ class Fleet:
     def _finish(self, plan: Plan) -> None:
         ticket = plan.ticket
         if plan.stop != "lost":
-            self._written.append(records.ended(plan))
+            self._written += [*records.markers(plan), records.ended(plan)]
         if plan.stop != "completed" or plan.tests == "failed":
             self._retry(ticket, after=45 * MINUTE if plan.stop == "lost" else self._rng.uniform(5, 40) * MINUTE)
         elif ticket.agent.review_s is not None:

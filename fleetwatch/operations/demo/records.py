@@ -12,6 +12,7 @@ from fleetwatch.operations.demo.story import Release
 Record = dict[str, object]
 
 _TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+_TOOLS = ["Bash", "Edit", "Glob", "Grep", "NotebookEdit", "Read", "Task", "WebFetch"]
 
 
 def _time(at: float) -> str:
@@ -46,6 +47,8 @@ def started(plan: Plan) -> Record:
         "deploy": plan.release.name,
         "model": plan.release.model,
         "repo": plan.ticket.fault.repo,
+        "worker": plan.worker,
+        "tools": _TOOLS,
         "started_at": _time(plan.start),
         "stop_reason": "running",
         "max_turns": agent.max_turns,
@@ -75,6 +78,17 @@ def ended(plan: Plan) -> Record:
         **{key: sum(call.tokens[kind] for call in plan.calls) for kind, key in enumerate(_TOKENS)},
         **({} if plan.calls else {"cost_usd": 0}),
     }
+
+
+def markers(plan: Plan) -> Iterator[Record]:
+    """Triage looks up earlier reports and is scored on what it recalls. The others now and then lose their index."""
+    rng = Random(f"markers of {plan.run_id}")
+    shared: Record = {"type": "marker", "run_id": plan.run_id, "at": _time(plan.end)}
+    if plan.ticket.agent.review_s is None:
+        yield shared | {"kind": "cache", "name": "similar_reports", "hit": rng.random() < 0.7}
+        yield shared | {"kind": "score", "name": "memory_accuracy", "value": round(rng.betavariate(9, 1.5), 2)}
+    elif rng.random() < 0.03:
+        yield shared | {"kind": "fallback", "name": "plain_text_search", "canned": False}
 
 
 def steps(plan: Plan) -> Iterator[tuple[float, Record]]:
