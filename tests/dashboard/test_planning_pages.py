@@ -22,7 +22,7 @@ def test_tickets_budgets_and_agents(page, visit, hostile):
     expect(page.locator(".dearest")).to_be_visible()
 
     visit("/budgets")
-    expect(page.locator("code.command")).to_contain_text("[limits.coder]\nmax_turns = 13\nmax_budget_usd = 0.63")
+    expect(page.locator("code.command")).to_contain_text("[limits.coder]\nmax_turns = 13  # may be too low")
     expect(page.get_by_text("Turns: 10 runs hit the cap, so it hides the tail")).to_be_visible()
     expect(page.locator(".listed").filter(has_text=hostile)).to_be_visible()
     page.set_viewport_size({"width": 390, "height": 4000})
