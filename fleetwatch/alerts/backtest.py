@@ -75,7 +75,7 @@ class Timeline:
             for key in [key for key in self.open if key[:2] == verdicts[0].key[:2] and key not in listed]:
                 self.open.pop(key).resolved_at = when(at)
         if any([self.note(verdict, at) for verdict in verdicts]):  # noqa: C419  (each is noted)
-            track.resume(at + PAUSE, by_person=True)
+            track.resume(at + PAUSE, by_person=False)  # nobody looked, so no rise is accepted as the usual
 
 
 class Backtest:

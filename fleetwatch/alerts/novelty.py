@@ -6,6 +6,8 @@ from fleetwatch.alerts.verdicts import Present, Reading, Track
 from fleetwatch.metrics.watched import DAY, HOUR
 
 _LEAST_RUNS = 50  # before that, every error is new
+_SURE_RUNS, _MOST_STRAYS, _REPEATS = 100, 2, 3  # where new errors are no surprise, one must repeat
+_MOST_WATCHED = 50
 _MOST_AT_ONCE = 3  # errors whose text never repeats must not flood the pager
 _QUIET_RUNS = 20
 _MOST_KNOWN = 5000
@@ -15,6 +17,8 @@ _MOST_KNOWN = 5000
 class _New:
     since: int
     runs_before: int
+    wanted: int  # hits
+    told: bool = False
     hits: int = 0
     last_at: int = 0
     runs_at_last: int = 0
@@ -26,7 +30,8 @@ class Novelty(Track):
     def __init__(self) -> None:
         self.runs = self.runs_before = 0
         self.at = -1
-        self.known: dict[str, None] = {}  # the longest unseen first
+        self.known: dict[str, int] = {}  # how often each came, the longest unseen first
+        self.strays = 0  # errors that have come only once
         self.new: dict[str, _New] = {}
 
     def see(self, at: int, began: int, ticket: int | None, value: str | None) -> bool | None:
@@ -45,14 +50,23 @@ class Novelty(Track):
         for text in over:
             del self.new[text]
         if value:
-            if value not in self.known and self.runs > _LEAST_RUNS and len(self.new) < _MOST_AT_ONCE:
-                self.new[value] = _New(at - 1, self.runs_before)
-            self.known[value] = self.known.pop(value, None)
-            if len(self.known) > _MOST_KNOWN:
-                del self.known[next(iter(self.known))]
-            if new := self.new.get(value):
-                new.hits, new.last_at, new.runs_at_last = new.hits + 1, at, self.runs
+            self._count(at, value)
         return bool(over) or value in self.new
+
+    def _count(self, at: int, text: str) -> None:
+        self.known[text] = times = self.known.pop(text, 0) + 1
+        if times == 1 and self.runs > _LEAST_RUNS:
+            surprising = self.runs > _SURE_RUNS and self.strays <= _MOST_STRAYS
+            if len(self.new) >= _MOST_WATCHED:
+                del self.new[next(old for old, new in self.new.items() if not new.told)]
+            self.new[text] = _New(at - 1, self.runs_before, 1 if surprising else _REPEATS)
+        self.strays += (times == 1) - (times == 2)
+        if len(self.known) > _MOST_KNOWN:
+            self.strays -= self.known.pop(next(iter(self.known))) == 1
+        if new := self.new.get(text):
+            new.hits, new.last_at, new.runs_at_last = new.hits + 1, at, self.runs
+            if new.hits >= new.wanted and sum(other.told for other in self.new.values()) < _MOST_AT_ONCE:
+                new.told = True
 
     def resume(self, at: int, *, by_person: bool) -> None:
         super().resume(at, by_person=by_person)
@@ -62,7 +76,7 @@ class Novelty(Track):
         if self.runs <= _LEAST_RUNS:
             return [Reading("too_little_data", f"learning which errors are usual: {self.runs} of {_LEAST_RUNS} runs")]
         readings = [Reading("healthy", f"{len(self.known):,} known")]
-        for text, new in self.new.items():
+        for text, new in (pair for pair in self.new.items() if pair[1].told):
             n = self.runs - new.runs_before
             message = f"{new.hits:,} of {n:,} run{'s' * (n > 1)} ended in an error not seen before: {text[:200]}"
             readings.append(Reading("breached", message, new.since, new.last_at, new.hits / n, 0, n, new.hits, 0, text))

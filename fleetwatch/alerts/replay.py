@@ -13,7 +13,7 @@ from fleetwatch.alerts.runaway import Runaway
 from fleetwatch.alerts.sequential import UNKNOWN, Sequential
 from fleetwatch.alerts.verdicts import Track
 from fleetwatch.config import Rule
-from fleetwatch.metrics import METRICS, watched
+from fleetwatch.metrics import metric_named, watched
 from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, Row, Watched, micros
 from fleetwatch.model.control import Resume, Scope
 from fleetwatch.store.database import Database
@@ -38,7 +38,7 @@ def _value(rule: Rule) -> str:
     if rule.metric is None:
         error = "case when stop_reason = 'error' then error_fingerprint end"
         return {"runaway_spend": "cost_usd", "new_error": error}.get(rule.test, "null")
-    metric = METRICS[rule.metric]
+    metric = metric_named(rule.metric)
     if per := getattr(metric, "per", None):
         return f"case when {metric.among} then 1 - ({metric.of}) / ({per}) end"
     bad = metric.of if metric.worse == "higher" else f"not ({metric.of})"

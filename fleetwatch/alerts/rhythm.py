@@ -9,6 +9,7 @@ from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, SECOND, when
 _SLOT = 15 * MINUTE
 _HOUR, _DAY, _WEEK = HOUR // _SLOT, DAY // _SLOT, 7 * DAY // _SLOT
 _LEAST_MISSED = 20  # runs
+_LEAST_OF_A_DAY = 0.35  # of its runs, for a fleet that rests
 
 
 class Rhythm(Track):
@@ -26,6 +27,10 @@ class Rhythm(Track):
             del self.runs[first]
         return None
 
+    def _daily(self, slot: int) -> int:
+        """The runs in the day before this slot or the day after, whichever had more."""
+        return max(sum(self.runs.get(at, 0) for at in range(first, first + _DAY)) for first in (slot - _DAY, slot))
+
     def judge(self, now: int, present: Present) -> list[Reading]:
         heard = max([self.at, *(heard for _, heard, _ in present.running)])
         if now - heard < HOUR:
@@ -37,13 +42,14 @@ class Rhythm(Track):
         # A fleet that rests does not start and stop on the minute, and may rest at weekends too.
         rests = any(later - slot > 3 * _HOUR for slot, later in pairwise(self.runs))
         least_slots = (3 if rests else 1) * _HOUR
+        least = {back: max(_LEAST_MISSED, rests * _LEAST_OF_A_DAY * self._daily(silent_from - back)) for back in missed}
         for slot in range(silent_from, min(now // _SLOT, silent_from + _WEEK)) if missed else ():
             if rests and period == _DAY and when(slot * _SLOT).weekday() >= 5:
                 continue
             for back, counts in missed.items():
                 if runs := self.runs.get(silent_from + (slot - silent_from) % period - back):
                     counts[:] = counts[0] + runs, counts[1] + 1
-            if all(runs >= _LEAST_MISSED and slots >= least_slots for runs, slots in missed.values()):
+            if all(runs >= least[back] and slots >= least_slots for back, (runs, slots) in missed.items()):
                 usual, at = min(runs for runs, _ in missed.values()), (slot + 1) * _SLOT
                 message = (
                     f"No data since {display.time(when(heard))}: "

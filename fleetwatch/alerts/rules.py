@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from fleetwatch import display
 from fleetwatch.alerts.sequential import CEILING, NO_CEILING, WORDS
 from fleetwatch.config import Rule, Settings, suggestion
-from fleetwatch.metrics import METRICS, metric_named
+from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.selection import COLUMNS, label_name
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.times import duration
@@ -60,6 +60,8 @@ def _validate(rule: Rule) -> None:
         metric = metric_named(rule.metric)
         if metric.unit == "share" and threshold(rule) > 1:
             raise UsageError(f"{metric.key} is a share from 0 to 1, so 15% is 0.15")
+        if threshold(rule) < 0 and not getattr(metric, "signed", False):
+            raise UsageError(f"{metric.key} is never under 0")
         if rule.test == "worsens" and metric.key not in _LEARNED:
             raise UsageError(f"the test `worsens` takes {', '.join(_LEARNED)}; give {metric.key} a threshold")
     if rule.action == "pause" and (rule.test in ("no_runs", "no_outcomes") or is_trend(rule)):
@@ -85,14 +87,14 @@ def sentence(rule: Rule) -> str:
 
 def _condition(rule: Rule) -> str:
     if rule.test == "threshold":
-        metric, window = METRICS[rule.metric or ""], display.span(duration(rule.window).total_seconds())
+        metric, window = metric_named(rule.metric or ""), display.span(duration(rule.window).total_seconds())
         limit = display.figure(threshold(rule), metric.unit)
         if is_cap(rule):
             again = "; a resume starts the count again" if rule.action == "pause" else ""
             return f"spend in the last {window}, running runs included, passes {limit}{again}"
         side = "above" if rule.above is not None else "below"
         least = f", with at least {rule.min_runs:,} runs" if rule.min_runs > 1 else ""
-        return f"{metric.title.lower()} is {side} {limit} over the last {window}{least}"
+        return f"{metric.title[0].lower()}{metric.title[1:]} is {side} {limit} over the last {window}{least}"
     if rule.metric in WORDS:
         aside = " (stops at max_turns aside)" if rule.metric == "budget_breach_rate" else ""
         ceiling = "" if rule.metric in NO_CEILING else f", or stays over {CEILING:.0%}"

@@ -1,57 +1,104 @@
 """Runaway spend: much money in runs that each cost far more than the agent's usual. More work at usual cost is none."""
 
 from collections import deque
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
 
 from fleetwatch import display
 from fleetwatch.alerts.verdicts import Present, Reading, Track
-from fleetwatch.metrics.watched import HOUR
+from fleetwatch.metrics.watched import DAY, HOUR, MINUTE
 
 _LEAST_RUNS, _MEMORY = 20, 1200
 _LEAST_USD = 10.0
-_LEAST_SHARE = 0.25  # of the hour's spend: a large fleet always has some dear runs
+_LEAST_SHARE = 1 / 3  # of the spend: a large fleet always has some dear runs
+_LEAST_HIGH, _MOST_RUNS = 14, 0.6  # this many high runs, and this share of all, is a breach too
+_WINDOW_RUNS, _LONGEST_WINDOW = 20, 4 * DAY
+_SLOT = 10 * MINUTE
+
+
+class _Run(NamedTuple):
+    began: int
+    at: int
+    cost: float
 
 
 class Runaway(Track):
-    """A run's value is its cost."""
+    """A run's value is its cost. The window is the last hour, or the last 20 runs if those are more."""
 
     def __init__(self) -> None:
         self.costs: list[float] = []  # learned, the newest last
         self.unweighed = _LEAST_RUNS
+        self.first_at: int | None = None
         self.median = 0.0
-        self.line = self.bound = float("inf")  # a run past the line is dear; dear runs past the bound are a breach
-        self.hour: deque[tuple[int, float]] = deque()
-        self.dear: deque[tuple[int, float]] = deque()
+        self.high = self.dear = self.bound = inf  # what a high run costs, a dear one, and too many dear ones
+        self.window: deque[tuple[int, float]] = deque()
         self.spent = 0.0
+        self.earlier: dict[int, tuple[int, float]] = {}  # runs and spend in each slot of the day before the window
+        self.highs: deque[_Run] = deque()
+        self.doubted: deque[tuple[int, float]] = deque()  # learned only if they leave the window with no breach
+        self.heat = 0.0  # the share of the last few runs that were high
         self.breached_at: int | None = None  # by settled runs
         self.resumed = False
 
     def see(self, at: int, began: int, ticket: int | None, value: float | None) -> bool | None:
         if value is None or began < self.forgiven:
             return None
-        hour = self.hour
-        hour.append((at, value))
+        if self.first_at is None:
+            self.first_at = began
+        self.window.append((at, value))
         self.spent += value
-        while hour[0][0] <= at - HOUR:
-            self.spent -= hour.popleft()[1]
-        if value > self.line:
-            self.dear.append((at, value))
-        elif self.breached_at is None:
+        self._slide(at)
+        was, high = self.breached_at, value > self.high and self._comparable(_Run(began, at, value))
+        self.heat = 0.9 * self.heat + 0.1 * high
+        if high:
+            self.highs.append(_Run(began, at, value))
+        if high and (value > self.dear or self.heat > 0.25):
+            self.doubted.append((at, value))
+            if self._excess(self.highs, len(self.window), self.spent):
+                self.breached_at = at
+        elif was is None:
             self._learn(value)
-        if not self.dear and self.breached_at is None:
-            return None
-        while self.dear and self.dear[0][0] <= at - HOUR:
-            _, cost = self.dear.popleft()
-            if self.breached_at is None:
-                self._learn(cost)
-        was = self.breached_at
-        if value > self.line and self._too_much(sum(cost for _, cost in self.dear), self.spent):
-            self.breached_at = at
-        elif was is not None and at - was > HOUR:
+        elif at - was > HOUR and not self._excess(self.highs, len(self.window), self.spent):
             self.breached_at = None
+            self.doubted.clear()
         return was != self.breached_at
 
-    def _too_much(self, dear: float, spent: float) -> bool:
-        return dear > self.bound and dear > _LEAST_SHARE * spent
+    def _slide(self, now: int) -> None:
+        window, earlier = self.window, self.earlier
+        while window[0][0] <= now - (HOUR if len(window) > _WINDOW_RUNS else _LONGEST_WINDOW):
+            at, cost = window.popleft()
+            self.spent -= cost
+            runs, spent = earlier.get(at // _SLOT, (0, 0.0))
+            earlier[at // _SLOT] = runs + 1, spent + cost
+            while not runs and (first := next(iter(earlier))) < (at - DAY) // _SLOT:
+                del earlier[first]
+        while self.highs and self.highs[0].at < window[0][0]:
+            self.highs.popleft()
+        while self.doubted and self.doubted[0][0] < window[0][0]:
+            _, cost = self.doubted.popleft()
+            if self.breached_at is None:
+                self._learn(cost)
+
+    def _comparable(self, run: _Run) -> bool:
+        """A new agent's short runs end first, and are no measure of one that outlasts all its history."""
+        return run.cost > self.bound or run.at - run.began <= run.began - (self.first_at or 0)
+
+    def _excess(self, highs: Sequence[_Run], runs: int, spent: float) -> tuple[float, Sequence[_Run]] | None:
+        """The runs that are a breach, and the cost that each is over."""
+        dear = [run for run in highs if run.cost > self.dear]
+        in_dear = sum(run.cost for run in dear)
+        if in_dear <= self.bound and len(highs) < _LEAST_HIGH:
+            return None
+        # Dear runs end last, so they are set against all that ended while they ran.
+        first = min(run.began for run in highs) // _SLOT
+        for slot, (more_runs, more_spent) in self.earlier.items():
+            if slot >= first:
+                runs, spent = runs + more_runs, spent + more_spent
+        if in_dear > max(self.bound, _LEAST_SHARE * spent):
+            return self.dear, dear
+        many = len(highs) >= max(_LEAST_HIGH, _MOST_RUNS * runs) and sum(run.cost for run in highs) > _LEAST_USD
+        return (self.high, highs) if many else None
 
     def _learn(self, cost: float) -> None:
         self.costs.append(cost)
@@ -59,40 +106,47 @@ class Runaway(Track):
         if self.unweighed <= 0:
             del self.costs[:-_MEMORY]
             self.unweighed = len(self.costs) // 3
-            # The newest may be the start of an incident.
-            costs = sorted(self.costs[: len(self.costs) * 5 // 6])
-            self.median, p99 = costs[len(costs) // 2], costs[len(costs) * 99 // 100]
-            self.line, self.bound = max(2 * p99, 4 * self.median), max(20 * p99, 50 * self.median, _LEAST_USD)
+            self._weigh()
+
+    def _weigh(self) -> None:
+        costs = sorted(self.costs[: len(self.costs) * 5 // 6])  # the newest may be the start of an incident
+        self.median, p90, p99 = (costs[len(costs) * p // 100] for p in (50, 90, 99))
+        self.high, self.dear = max(p90, 3.5 * self.median), max(2 * p99, 4 * self.median)
+        self.bound = max(20 * p99, 50 * self.median, _LEAST_USD)
 
     def resume(self, at: int, *, by_person: bool) -> None:
         """A second resume of a breach within a day accepts twice the cost, so that no resume lifts the guard."""
         if by_person and self.breached_at is not None:
-            if self.resumed and at - self.forgiven < 24 * HOUR:
+            if self.resumed and at - self.forgiven < DAY:
                 self.costs = [2 * cost for cost in self.costs]
-                self.line, self.bound, self.median = 2 * self.line, 2 * self.bound, 2 * self.median
+                self._weigh()
             self.resumed = True
         super().resume(at, by_person=by_person)
-        self.hour.clear()
-        self.dear.clear()
-        self.spent, self.breached_at = 0, None
+        for held in (self.window, self.earlier, self.highs, self.doubted):
+            held.clear()
+        self.spent, self.heat, self.breached_at = 0, 0, None
 
     def judge(self, now: int, present: Present) -> list[Reading]:
         if len(self.costs) < _LEAST_RUNS:
             return [Reading("too_little_data", f"learning what is usual: {len(self.costs)} priced runs so far")]
-        running = [(heard, cost) for began, heard, cost in present.running if cost and began >= self.forgiven]
-        settled = [cost for at, cost in self.hour if at > now - HOUR]
-        burning = [run for run in running if run[1] > self.line]
-        dear = [run for run in self.dear if run[0] > now - HOUR] + burning
-        in_dear, spent = sum(cost for _, cost in dear), sum(settled) + sum(cost for _, cost in running)
-        usual = f"usual {display.money(self.median)} a run"
-        if self._too_much(in_dear, spent):
-            n, still = len(settled) + len(running), f", {len(burning)} still running" if burning else ""
+        running = [_Run(began, at, cost) for began, at, cost in present.running if cost and began >= self.forgiven]
+        last_runs = self.window[-min(_WINDOW_RUNS, len(self.window))][0] - 1 if self.window else now
+        since = max(min(now - HOUR, last_runs), now - _LONGEST_WINDOW)
+        costs = [cost for at, cost in self.window if at > since] + [run.cost for run in running]
+        burning = [run for run in running if run.cost > self.high and self._comparable(run)]
+        highs, usual = [run for run in self.highs if run.at > since], f"usual {display.money(self.median)} a run"
+        # Those that `now` has moved out of the window still count among all that ended while the dear ones ran.
+        runs, spent = len(self.window) + len(running), self.spent + sum(run.cost for run in running)
+        if excess := self._excess(highs + burning, runs, spent):
+            (line, dear), n = excess, len(costs)
+            still = sum(run.cost > line for run in burning)
             message = (
-                f"{len(dear):,} of {display.counted(n, 'run')} cost over {display.money(self.line)} each{still} "
-                f"({display.money(in_dear)} within an hour; {usual})"
+                f"{len(dear):,} of {display.counted(n, 'run')} cost over {display.money(line)} each"
+                f"{f', {still} still running' if still else ''} "
+                f"({display.money(sum(run.cost for run in dear))} in all; {usual})"
             )
-            at = max(at for at, _ in dear)
-            return [Reading("breached", message, now - HOUR, at, spent, self.bound, n, usual=self.median * n)]
-        if not settled or (self.breached_at is not None and now - self.breached_at <= HOUR):
-            return [Reading("too_little_data", "too few runs in the last hour")]
+            at, limit = max(run.at for run in dear), self.bound if line == self.dear else line * len(dear)
+            return [Reading("breached", message, since, at, sum(costs), limit, n, usual=self.median * n)]
+        if not self.window or self.window[-1][0] <= now - HOUR or self.breached_at is not None:
+            return [Reading("too_little_data", "too few recent runs to call it healthy")]
         return [Reading("healthy", usual)]

@@ -28,7 +28,7 @@ NO_CEILING = ("denial_rate", "cache_hit_rate", "tests_run_share", "unknown_rate"
 _ODDS = 4.75  # the rise that it looks for, which takes 5% to 20%
 _LIMIT = 9.1
 _LEAST_RATE = 0.02  # so that a few failures never pause a fleet that had none
-_FIRST_RATE, _FIRST_RUNS = 0.3, 70  # assumed of a new agent, and fading: its odds times _ODDS straddle the ceiling
+_FIRST_RATE, _FIRST_RUNS = 0.3, 80  # assumed of a new agent, and fading: its odds times _ODDS straddle the ceiling
 _MEMORY = 4000  # runs
 _LEAST_RUNS = 20
 _RECENT = 80  # told runs, among which unknown stops are counted
@@ -51,6 +51,8 @@ class Sequential(Track):
         self.proved_at: int | None = None  # when the statistic was last at its limit
         self.resumed = False  # a person resumed a breach, and no long spell of health has followed
         self.calm = 0.0  # runs learned since then
+        self.former: tuple[float, float] | None = None  # what it had learned before a person accepted a rise
+        self.recovery = 0.0  # the evidence that the former rate is back
         self.told, self.bad, self.unknown = 0, 0.0, 0  # of all runs seen
         self.at, self.before = -1, (0, 0.0, 0)  # those three, before the runs of the latest instant
         self.since, self.start = 0, (0, 0.0, 0)  # and before the stretch
@@ -64,8 +66,8 @@ class Sequential(Track):
             self.learned, self.learned_bad = _MEMORY, self.learned_bad * _MEMORY / self.learned
         n, share = self.learned, self.learned_bad / max(self.learned, 1)
         # Set high while it is unsure: a baseline that is too low pauses, and then never learns better.
-        usual = (self.learned_bad + 2) / (n + 2) + 2 * share * sqrt(max(share * (1 - share), 0) / max(n, 1))
-        new = exp(-n / _FIRST_RUNS)
+        usual = (self.learned_bad + 1.5) / (n + 1.5) + 2 * share * sqrt(max(share * (1 - share), 0) / max(n, 1))
+        new = exp(-((n / _FIRST_RUNS) ** 2))
         if self.ceiling:
             usual = min(usual + new * (_FIRST_RATE - usual), 0.4)
         else:
@@ -81,6 +83,8 @@ class Sequential(Track):
         self.span = log(risen / usual) - self.down
         self.even = -self.down / self.span  # the rate above which the statistic climbs
         self.limit = _LIMIT + min(max(25 * (usual - 0.06), 0), 1.2)  # a higher rate has speed to spare
+        if self.ceiling:
+            self.limit -= 2.5 * new  # the assumed rate is margin enough
 
     def see(self, at: int, began: int, ticket: int | None, value: float | None) -> bool | None:
         if value is None or began < self.forgiven:
@@ -93,6 +97,8 @@ class Sequential(Track):
             return None
         self.told += 1
         self.bad += value
+        if self.former:
+            self._recover(self.former, value)
         if not (self.level or self.doubt):
             if value and self.learned >= self.stale_at:
                 self._weigh()
@@ -101,6 +107,14 @@ class Sequential(Track):
                 self.learned_bad += value
                 return None
         return self._step(at, ticket, value)
+
+    def _recover(self, former: tuple[float, float], value: float) -> None:
+        """A CUSUM the other way: an accepted rise must not hide the next incident."""
+        low, high = ((bad + 1) / (n + 2) for n, bad in (former, (self.learned, self.learned_bad)))
+        self.recovery = max(self.recovery + value * log(low / high) + (1 - value) * log((1 - low) / (1 - high)), 0)
+        if self.recovery >= _LIMIT:
+            (self.learned, self.learned_bad), self.former, self.recovery = former, None, 0
+            self._weigh()
 
     def _step(self, at: int, ticket: int | None, value: float) -> bool | None:
         if at - self.stepped_at > _LONGEST_REST or (self.proved_at is not None and at - self.proved_at > FRESH):
@@ -143,6 +157,8 @@ class Sequential(Track):
         if by_person and self.doubt:
             again = self.resumed and self.calm < 200
             if again and self.counted >= 10 and not (self.ceiling and self.counted_bad >= CEILING * self.counted):
+                if self.learned >= _LEAST_RUNS:
+                    self.former = self.former or (self.learned, self.learned_bad)
                 self.learned, self.learned_bad = self.counted, self.counted_bad
                 self._weigh()
             self.resumed, self.calm = True, 0

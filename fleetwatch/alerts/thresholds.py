@@ -37,8 +37,10 @@ def verdicts(db: Database, rule: Rule, runs: Windows, resumes: Iterable[Resume],
 
 def _reading(rule: Rule, metric: Metric, figures: Figures, at: int, window: int) -> Reading:
     found = figures.measures[metric.key]
-    # A total's n is the runs that add to it, but the others show as much that it is low.
-    n = figures.measures["runs"].n if metric.rows == "tickets" or isinstance(metric, Total) else found.n
+    n = figures.measures["runs"].n
+    # A total's n is the runs that add to it, but the others show as much that it is low. Some count calls or scores.
+    if metric.rows not in ("tickets", "workers") and not isinstance(metric, Total):
+        n = min(n, found.n)
     if "stop_reason" in metric.among and (figures.measures["unknown_rate"].value or 0) > MOST_UNKNOWN:
         return Reading("too_little_data", f"over {MOST_UNKNOWN:.0%} of recent stops are unknown", at=at)
     if found.value is None or n < rule.min_runs:
@@ -46,7 +48,7 @@ def _reading(rule: Rule, metric: Metric, figures: Figures, at: int, window: int)
     limit, value = threshold(rule), round(found.value, 9)
     if not (value > limit if rule.above is not None else value < limit):
         return Reading("healthy", display.figure(value, metric.unit), at=at)
-    hits = round(value * n) if isinstance(metric, Share) else None
+    hits = round(value * n) if isinstance(metric, Share) and metric.rows == "runs" else None
     runs = f", over {display.counted(n, 'run')}"
     if metric.key in WORDS and metric.worse == "higher":
         runs = f": {hits:,} of {display.counted(n, 'run')} {WORDS[metric.key]}"

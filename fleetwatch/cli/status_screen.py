@@ -15,7 +15,7 @@ from fleetwatch.operations.reading import Status
 
 _HEIGHT, _WIDTH = 24, 80
 _LISTED = 3  # holds, alerts or notes
-_LINE_CHARS = 230
+_LINE_CHARS = 210
 _RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "denial_rate", "cache_hit_rate")
 _MONEY = ("Spend", "Cost per shipped ticket")
 # On a full screen the lowest go first, from the bottom up.
@@ -47,26 +47,27 @@ def _blocks(found: Status) -> Iterator[_Block]:
     if found.explained:
         yield from _alert(found.explained, most_lines=2)
     holds = [
-        why
+        f"{why}; alert {hold.alert_id}" if hold.alert_id else why
         for why, hold in zip(found.gate.reasons, found.gate.holds, strict=True)
         if not shown or hold.alert_id != shown
     ]
-    alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts if a.id != shown]
+    said = {shown, *(hold.alert_id for hold in found.gate.holds)}  # a rule's hold has its alert's message
+    alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts if a.id not in said]
     stale = found.outcomes.warning  # said beside the figure that it spoils
     notes = [warning for warning in found.warnings if warning != stale]
     most = _LISTED - bool(shown)
     for kind, lines in (("Hold", holds), ("Gate", found.intake), ("Alert", alerts), ("Note", notes)):
         some = lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
-        yield _LISTING, [f"{kind}: {_abridged(one_line(line, len(line)))}" for line in some]
+        yield from ((_LISTING, _wrapped(_abridged(one_line(text, len(text))), None, f"{kind}: ")) for text in some)
     if not found.metrics.stop_reasons:
         empty = "No runs. Load some with `fleetwatch ingest PATH`, or try `fleetwatch demo`."
         yield _RUNS, ["No run matches these filters." if found.last_event_at else empty]
         return
     (_, runs), *rest = _figures(found.metrics)
-    yield _RUNS, ["", f"{'Runs':<25}{runs}"]
-    yield from ((_DETAIL if title in _MONEY else _FIGURE, [f"{title:<25}{text}"]) for title, text in rest)
+    yield _RUNS, ["", *_titled("Runs", runs)]
+    yield from ((_DETAIL if title in _MONEY else _FIGURE, _titled(title, text)) for title, text in rest)
     if stale:
-        yield _DETAIL, [f"Note: {stale} See `fleetwatch doctor`."]
+        yield _DETAIL, _wrapped(f"{stale} See `fleetwatch doctor`.", None, "Note: ")
 
 
 def _alert(found: Explanation, most_lines: int | None) -> Iterator[_Block]:
@@ -75,7 +76,7 @@ def _alert(found: Explanation, most_lines: int | None) -> Iterator[_Block]:
     for name, fact in found.facts.items():
         yield _DETAIL if name == "Findings" else _FACT, _wrapped(f"{name}: {plain(fact)}", most_lines)
     if most_lines:
-        sessions = [f"    {one_line(e.run_id, 40)} ({one_line(plain(e.summary), 60)})" for e in found.examples]
+        sessions = [_wrapped(f"{one_line(e.run_id, 40)} ({plain(e.summary)})", 1, "    ")[0] for e in found.examples]
         yield _FACT, [*_wrapped(found.advice, most_lines), *sessions]
         yield _ALWAYS, [f"  {found.address}/{found.page}"]
 
@@ -108,6 +109,10 @@ def _wrapped(text: str, most_lines: int | None, first: str = "  ", rest: str = "
         placeholder="…",
         break_on_hyphens=False,
     )
+
+
+def _titled(title: str, text: str) -> list[str]:
+    return _wrapped(text, None, f"{title:<25}", " " * 25)
 
 
 def _figures(figures: Figures) -> list[tuple[str, str]]:

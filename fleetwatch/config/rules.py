@@ -1,19 +1,22 @@
 """A `[[rules]]` table."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from fleetwatch.config.section import Amount, Count, Duration, Section, check_durations
+from msgspec import Meta
+
+from fleetwatch.config.section import Count, Duration, Section, check_durations
 
 Test = Literal["threshold", "worsens", "runaway_spend", "new_error", "no_runs", "no_outcomes"]
 TESTS: tuple[Test, ...] = get_args(Test)
+Threshold = Annotated[float, Meta(ge=-1e12, le=1e12)]  # a score may be under zero
 
 
 class Rule(Section, frozen=True, kw_only=True):
     name: str
     test: Test = "threshold"
     metric: str | None = None
-    above: Amount | None = None
-    below: Amount | None = None
+    above: Threshold | None = None
+    below: Threshold | None = None
     window: Duration = "30m"
     min_runs: Count = 1
     by: tuple[str, ...] = ("agent",)

@@ -1,5 +1,6 @@
 """The runs of an incident beside the usual ones before it, and what tells a bad run from a good one."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,6 +11,7 @@ from fleetwatch import display
 from fleetwatch.metrics.metric import Count, Metric, Percentile, Ratio, Total
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.suspects import Tally, chance
+from fleetwatch.metrics.tables import table
 from fleetwatch.store.database import Database
 
 USUAL_RUNS = 1000
@@ -89,7 +91,9 @@ def of_metric(cohort: Cohort, metric: Metric, *, rising: bool) -> Symptom | None
     if metric.rows == "tickets":
         turns = metric.unit == "number"
         return _clearest(cohort, filter(None, [_turns(cohort) if turns else _dear(cohort), _UNSHIPPED]))
-    if metric.rows != "runs" or not isinstance(metric, Count | Total | Ratio | Percentile):
+    if metric.rows != "runs":
+        return _of_calls_or_load(cohort, metric) if rising else None
+    if not isinstance(metric, Count | Total | Ratio | Percentile):
         return FAILED
     if metric.key == "runs" or isinstance(metric, Total):
         busy = Symptom("ran", metric.among, "true", "volume")
@@ -102,13 +106,37 @@ def of_metric(cohort: Cohort, metric: Metric, *, rising: bool) -> Symptom | None
     if rising and metric.of in ("cost_usd", "turns"):
         return _dear(cohort) if metric.of == "cost_usd" else _turns(cohort)
     amount = f"({metric.of})::double / nullif({metric.per}, 0)" if isinstance(metric, Ratio) else metric.of
-    if (cut := _cut(cohort, amount, metric.among, metric.unit, rising=rising)) is None:
+    unit = "share" if isinstance(metric, Ratio) and metric.signed else metric.unit  # a score is no whole number
+    if (cut := _cut(cohort, amount, metric.among, unit, rising=rising)) is None:
         return None
-    title, edge = metric.title.partition(",")[0].lower(), display.figure(cut, metric.unit)
+    title, edge = _name(metric), display.figure(cut, metric.unit)
     did = f"had {title} {f'of {edge} or more' if rising else f'under {edge}'}"
     return Symptom(
         did, f"({metric.among}) and {amount} is not null", f"{amount} {'>=' if rising else '<'} {cut}", "expense"
     )
+
+
+def _name(metric: Metric) -> str:
+    return re.sub(r", p\d+", "", metric.title[0].lower() + metric.title[1:], count=1)
+
+
+def _of_calls_or_load(cohort: Cohort, metric: Metric) -> Symptom:
+    if metric.rows == "tool_uses" and isinstance(metric, Ratio):
+        return Symptom("had such a call fail", "tool_errors is not null", metric.behind, opens=("behind", metric.key))
+    if metric.rows != "steps":
+        return Symptom("ran", "true", "true", "volume")
+
+    def each(runs: Selection) -> str:
+        calls = table("steps", f"(select *, run_id as own from {runs.sql})", ["own"])
+        return f"select own, {metric.of} as amount from {calls} group by own"
+
+    both = f"({each(cohort.during)} union all {each(cohort.before)})"
+    usual = f"select quantile_cont(amount, 0.9) from ({each(cohort.before)})"
+    [edge] = cohort.row(f"select coalesce(({usual}), (select avg(amount) from {both}), 0)")
+    cut = _rounded(edge, metric.unit, rising=True)
+    did = f"had {_name(metric)} of {display.figure(cut, metric.unit)} or more"
+    among, bad = (f"run_id in (select own from {both} where amount >= {least})" for least in (0, cut))
+    return Symptom(did, among, bad, "expense")
 
 
 def _dear(cohort: Cohort) -> Symptom | None:
@@ -130,8 +158,10 @@ def _cut(cohort: Cohort, amount: str, among: str, unit: display.Unit, *, rising:
     """A round figure just outside nine in ten of the usual runs. With none of those, the window's own mean."""
     usual = f"select quantile_cont({amount}, {0.9 if rising else 0.1}) from {cohort.before.sql} where {among}"
     [edge] = cohort.row(f"select coalesce(({usual}), (select avg({amount}) from {cohort.during.sql} where {among}))")
-    if edge is None:
-        return None
+    return None if edge is None else _rounded(edge, unit, rising=rising)
+
+
+def _rounded(edge: float, unit: display.Unit, *, rising: bool) -> float:
     step = {"number": 1, "share": 0.01}.get(unit) or 10.0 ** (floor(log10(max(edge, 0.001))) - 1)
     return round(float(floor(edge / step + 1e-9) + rising) * step, 6)
 

@@ -53,13 +53,13 @@ def toll(cohort: Cohort, symptom: Symptom, *, hourly: bool) -> Toll:
     """With `hourly`, the usual is a rate of spend. Otherwise it is the mean cost of a run."""
     wasted = f"({symptom.among}) and ({symptom.bad}) and {symptom.wasted}"
     sums = "count(case when {0} then 1 end), sum(case when {0} then cost_usd end)"
-    priced = f"settled and {_WHOLE_COST}"
+    mean = f"avg(case when settled and {_WHOLE_COST} and not fragment then cost_usd end)"
+    usual_spend, each = cohort.row(f"select sum(cost_usd), {mean} from {cohort.before.sql}")
+    # A running run has yet to cost less than usual, but it may have cost more already.
+    priced = f"(settled or cost_usd > {each or 0}) and {_WHOLE_COST}"
     kinds = ("true", _WHOLE_COST, priced, wasted, f"{wasted} and {_WHOLE_COST}")
     runs, spend, whole, _, compared, compared_usd, lost, lost_usd, lost_whole, _ = cohort.row(
         f"select {', '.join(map(sums.format, kinds))} from {cohort.during.sql}"
-    )
-    usual_spend, each = cohort.row(
-        f"select sum(cost_usd), avg(case when {priced} and not fragment then cost_usd end) from {cohort.before.sql}"
     )
     usual = above = None
     if not hourly:

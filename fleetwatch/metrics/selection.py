@@ -87,9 +87,6 @@ class Selection:
         ]
         return " and ".join(tests) or "true"
 
-    def settled_between(self, start: datetime, end: datetime) -> Self:
-        return self.where(f"settled_at > {self.bind(start)} and settled_at <= {self.bind(end)}")
-
     def begun_after(self, resumes: Iterable[Resume], keys: Collection[str]) -> Self:
         """Leaves out the runs from before a resume that covers a whole group of these keys.
 
@@ -140,7 +137,11 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         if (alert := store.alerts.named(filters.alert)) is None:
             raise NotFound(f"no alert has the id {filters.alert}; `status` lists those that fire")
         selection.where(selection.matching(alert.group))
-        selection.settled_between(alert.since, alert.resolved_at or now)
+        since, until = selection.bind(alert.since), selection.bind(alert.resolved_at or now)
+        if alert.metric == "cost_usd" and alert.value > alert.threshold:  # a rule on spend counts running runs too
+            selection.where(f"(settled_at is null or settled_at > {since}) and least(placed_at, settled_at) <= {until}")
+        else:
+            selection.where(f"settled_at > {since} and settled_at <= {until}")
         if alert.action == "pause":
             selection.begun_after((r for r in store.control.resumes() if r.at < alert.fired_at), alert.group)
     return selection

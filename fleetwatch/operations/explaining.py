@@ -1,5 +1,6 @@
 """One alert, explained: the same facts for its page, `status`, `explain` and notifications."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
@@ -75,9 +76,9 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
     incident = incidents.of_alert(service, alert)
     excess, now = incident.excess, service.clock()
     intake, gate = _intake(service, alert)
-    counted = words.count(incident, excess) if excess else []
+    message, counted = _headline(alert, incident)
     facts = {
-        "Window": [] if plain(counted) in alert.message else counted,
+        "Window": counted,
         "Error": line(quoted(alert.fingerprint, most=200))
         if alert.fingerprint and alert.fingerprint not in alert.message
         else [],
@@ -102,7 +103,7 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
     return Explanation(
         alert=alert,
         title=title(alert),
-        message=flat(alert.message, 500),
+        message=flat(message, 500),
         facts={name: fact for name, fact in facts.items() if fact},
         intake=intake,
         lost_usd=words.lost_usd(excess) if excess else None,
@@ -114,6 +115,23 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
         window=words.runs_page(incident),
         incident=incident,
     )
+
+
+def _headline(alert: Alert, incident: Incident) -> tuple[str, Line]:
+    """The message and the window's count. A rule counts up to its last pass, so the two may differ by a run or so."""
+    if not (excess := incident.excess):
+        return alert.message, []
+    counted = words.count(incident, excess)
+    if plain(counted) in alert.message:
+        return alert.message, []
+    stated = re.search(rf"[\d,]+ of [\d,]+ runs? (?:{re.escape(excess.did)}|ended in an error not seen)", alert.message)
+    if not (stated and excess.during.bad) or alert.resolved_at:
+        return alert.message, counted
+    if stated.start():  # a threshold's value, then its count
+        return alert.message[: stated.start()].rstrip(": "), counted
+    if (alert.hits, alert.n) == (excess.during.bad, excess.during.runs) or alert.fingerprint:
+        return alert.message, []
+    return plain(counted), []
 
 
 def title(alert: Alert) -> str:

@@ -149,7 +149,7 @@ def still_running(incident: Incident) -> Line:
     if not (incident.running and incident.running.n):
         return []
     runs = Phrase(display.counted(incident.running.n, "run"), page("running", query(incident.scope)))
-    return line(f"a further {display.money(incident.running.value)} so far, in ", runs)
+    return line(f"{display.money(incident.running.value)} of that spend so far, in ", runs)
 
 
 def cause(incident: Incident, excess: Excess) -> Line:

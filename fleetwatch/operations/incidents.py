@@ -65,7 +65,7 @@ class Incident(Struct, kw_only=True):
     excess: Excess | None  # None where no run is at fault: data that stopped, or a broken rule
     examples: list[Run]
     findings: list[Finding]  # of the examples
-    running: Measure | None = None  # for an alert on spend: what the scope's unfinished runs have cost so far
+    running: Measure | None = None  # for an alert on spend: what its unfinished runs have cost so far
 
 
 def of_alert(service: Service, alert: Alert) -> Incident:
@@ -84,19 +84,21 @@ def of_alert(service: Service, alert: Alert) -> Incident:
     elif metric:
         falling = rule.below is not None if rule and rule.test == "threshold" else metric.worse == "lower"
         symptom = cohorts.of_metric(cohort, metric, rising=not falling)
+        if rule and rule.test == "worsens" and metric.key == "budget_breach_rate":  # as the rule counts them
+            symptom = Symptom("breached a budget", metric.among, f"({metric.of}) and stop_reason <> 'max_turns'")
     found = _studied(cohort, symptom, alert.group, (("alert", alert.id),), alert, hourly=isinstance(metric, Total))
     if alert.metric == "cost_usd" and symptom and not alert.resolved_at:
-        _add_running(service, found)
+        _add_running(service, found, alert)
     return found
 
 
-def _add_running(service: Service, incident: Incident) -> None:
-    """An alert's window holds settled runs, but the run that burns the money may not have ended."""
-    db, running = service.store.db, service.select(Filters(stop_reason="running"))
-    [spend] = measure(db, running.where(running.matching(incident.scope)), [metric_named("cost_usd")], {})
+def _add_running(service: Service, incident: Incident, alert: Alert) -> None:
+    """The run that burns the money may not have ended."""
+    db, running = service.store.db, service.select(Filters(alert=alert.id, stop_reason="running"))
+    [spend] = measure(db, running, [metric_named("cost_usd")], {})
     incident.running = spend.measures["cost_usd"]
-    dearest = [*incident.examples, *listings.runs(db, running, "dearest", _EXAMPLES)]
-    incident.examples = sorted(dearest, key=lambda run: -(run.cost_usd or 0))[:_EXAMPLES]
+    dearest = {run.run_id: run for run in (*incident.examples, *listings.runs(db, running, "dearest", _EXAMPLES))}
+    incident.examples = sorted(dearest.values(), key=lambda run: -(run.cost_usd or 0))[:_EXAMPLES]
     incident.findings = findings.of_runs(db, [run.run_id for run in incident.examples])
 
 

@@ -9,10 +9,11 @@ import pytest
 
 from fleetwatch.alerts.evaluator import Evaluator
 from fleetwatch.alerts.runaway import Runaway
+from fleetwatch.cli.status_screen import screen
 from fleetwatch.config import Rule
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import alerting, gating
+from fleetwatch.operations import alerting, explaining, gating, reading
 from harness import NOW, Fleet
 
 MINUTE = timedelta(minutes=1)
@@ -188,7 +189,7 @@ def test_a_cap_counts_running_runs_and_starts_again_at_a_resume(fleet):
     assert tick(fleet) == []
     fleet.load([burning(4.5, tenant="a")])
     [alert] = tick(fleet)
-    assert (alert.group, alert.value) == ({"tenant": "a"}, 10.5)
+    assert (alert.group, alert.value, fleet.metrics(alert=alert.id)["cost_usd"]) == ({"tenant": "a"}, 10.5, 10.5)
     resume(fleet)
     fleet.load(runs(["completed"], NOW + MINUTE, tenant="a", cost_usd=9))
     assert tick(fleet, 1) == []
@@ -246,3 +247,48 @@ def test_a_back_test_pauses_when_check_would_and_takes_no_evidence_from_the_paus
     assert fleet.service.store.alerts.history() == []
     assert alerting.backtest(fleet.service, alerting.BacktestRequest(Filters(since="1d"), ruleset)).alerts == []
     assert alerting.backtest(fleet.service, alerting.BacktestRequest(Filters(agent="other"), ruleset)).alerts == []
+
+
+def test_rules_take_named_metrics_and_those_of_steps(fleet):
+    records, steps = runs(["completed"] * 40), []
+    for n, run in enumerate(records):
+        step, late = {"run_id": run["run_id"], "at": run["started_at"]}, n >= 35
+        steps += [step | {"type": "model_call", "id": f"m{n}{i}", "duration_s": 9 if late else 2} for i in range(3)]
+        steps.append(step | {"type": "tool_call", "id": f"t{n}", "name": "Bash", "status": "error" if late else "ok"})
+        steps.append(step | {"type": "marker", "kind": "score", "name": "Gain", "value": -4 if late else 1})
+    own = {"score.Gain": {"below": -1}, "model_latency_p90": {"above": 5}, "tool_error_rate.Bash": {"above": 0.2}}
+    rules = [{"name": key, "metric": key, "window": "10m"} | limit for key, limit in own.items()]
+    fleet.configure(default_rules=False, rules=[*rules, rules[1] | {"name": "few", "min_runs": 11}])
+    fleet.load(records + steps)
+    alerts = tick(fleet)
+    assert {alert.rule: alert.n for alert in alerts} == dict.fromkeys(own, 10)
+    assert "score “Gain” is below -1" in alerting.list_rules(fleet.service, alerting.CheckRequest())[0].sentence
+    for alert in alerts:
+        found = explaining.explained(fleet.service, alert)
+        assert found.incident.excess.during.bad == 5, alert.rule
+        assert {example.run_id for example in found.examples} < {run["run_id"] for run in records[35:]}
+
+
+def test_a_budget_alert_is_explained_by_the_runs_that_it_counted(fleet):
+    fleet.load(runs([*HEALTHY, *["max_budget", "max_budget", "max_budget", "max_turns"] * 4]))
+    [alert] = tick(fleet)
+    assert explaining.explained(fleet.service, alert).incident.excess.during.bad == alert.hits == 12
+
+
+def test_status_gives_a_count_once_and_fits_the_terminal(fleet):
+    fleet.configure(rules=[{"name": "fixed", "metric": "max_turns_share", "above": 0.3}])
+    fleet.load(incident(), incident(agent="an-agent-with-a-long-name"))
+    alerts = tick(fleet)
+    fleet.load(runs(["max_turns"], NOW + MINUTE))
+    fleet.now += MINUTE
+    for alert in (alert for alert in alerts if alert.group == {"agent": "coder"}):
+        lines = screen(reading.status(fleet.service, Filters(alert=alert.id)))
+        assert max(map(len, lines)) <= 80
+        assert "\n".join(explaining.brief(fleet.service, alert).lines).count("runs hit max_turns") == 1
+
+
+def test_a_back_test_does_not_learn_a_long_incident(fleet):
+    fleet.load(runs([*HEALTHY, *["max_turns", "completed", "completed"] * 150]))
+    last = alerting.backtest(fleet.service, alerting.BacktestRequest()).alerts[-1]
+    assert last.fired_at > NOW - 90 * MINUTE
+    assert last.usual < 0.06

@@ -14,6 +14,7 @@ from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, SECOND
 from harness import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
+import false_alarms
 import false_pauses
 
 MONDAY = 4 * DAY + 2900 * 7 * DAY
@@ -145,7 +146,7 @@ def test_money_that_burns_in_running_runs_is_seen_until_a_resume():
 
 
 def test_only_an_error_not_seen_before_is_new_and_a_flood_is_capped():
-    fleet = Shown(Novelty(), ["old", *[None] * 60])
+    fleet = Shown(Novelty(), ["old", "old", *[None] * 110])
     assert fleet.show(["old"]) is None
     assert fleet.show([None, "new"]) == 2
     for n in range(10):
@@ -167,3 +168,35 @@ def test_a_fleet_that_rests_at_night_and_at_weekends_is_missed_only_in_its_hours
     assert track.judge(now + 9 * HOUR, Present())[0].result == "too_little_data"
     assert track.judge(now + 14 * HOUR, Present())[0].result == "breached"
     assert track.judge(now + 14 * HOUR, Present(excused_until=now + 13 * HOUR))[0].result == "too_little_data"
+
+
+def test_a_new_agent_at_60_percent_pauses_within_fifty_runs():
+    assert rate().show([1, 0, 1, 0, 1] * 10)
+
+
+def test_an_accepted_rate_is_dropped_once_the_old_one_is_back():
+    fleet = rate(share(20, 1000))
+    for _ in range(2):
+        assert fleet.show([1, 0, 0] * 100)
+        fleet.resume()
+    assert fleet.show(share(3, 600) + share(20, 100)) is None
+    assert fleet.reading().usual == pytest.approx(0.05, abs=0.005)
+    assert fleet.show(share(4, 80))
+
+
+@pytest.mark.parametrize(("times", "gap"), [(40, 3 * HOUR), (7, 3 * HOUR), (7, MINUTE)])
+def test_runs_that_all_turn_dear_pause_however_few_an_hour_there_are(times, gap):
+    assert Shown(Runaway(), costs(300, spread=0.6), gap).show(costs(30, times, spread=0.3))
+
+
+def test_the_dearest_runs_of_a_batch_end_last_and_are_no_runaway():
+    for seed in range(6):
+        rows = false_alarms.agent(Random(seed), 200, "batch")[:1500]
+        assert false_alarms.firings("runaway-spend", rows) == []
+
+
+def test_where_errors_that_never_come_again_are_usual_a_new_one_must_repeat():
+    fleet = Shown(Novelty(), ["a", "b", "c", *[None] * 200])
+    assert fleet.show(["d", "e", None, "f"]) is None
+    assert fleet.show(["g", None, "g", "g"]) == 4
+    assert fleet.reading().message.startswith("3 of 4 runs")

@@ -185,8 +185,8 @@ def test_alerts_that_are_not_about_failures(fleet):
 
 def test_runaway_spend_leads_with_the_run_that_has_not_ended(fleet):
     found = explain(fleet, "burn")
-    assert ([example.run_id for example in found.examples], found.lost_usd) == (["burn119", "burn1"], 49)
-    assert plain(found.facts["Still running"]) == "a further $400.00 so far, in 1 run"
+    assert ([example.run_id for example in found.examples], found.lost_usd) == (["burn119", "burn1"], 448)
+    assert plain(found.facts["Still running"]) == "$400.00 of that spend so far, in 1 run"
 
 
 def test_the_real_rules_alert_is_explained_with_its_own_counts():
