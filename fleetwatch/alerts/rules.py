@@ -102,7 +102,7 @@ def _condition(rule: Rule) -> str:
     return {
         "cache_hit_rate": "the cache hit rate falls well below its usual",
         TICKET_COST: "a shipped ticket has come to cost half as much again as in the four weeks before",
-        "runaway_spend": "much is spent within an hour on runs that cost far more than usual, running ones included",
+        "runaway_spend": "much is spent on runs that cost far more than usual, running ones included",
         "new_error": "a run ends in an error that has not been seen before",
         "no_runs": "no data comes in hours that are usually busy, and intake is not paused",
         "no_outcomes": "tickets go on being worked, and their outcomes have stopped coming",

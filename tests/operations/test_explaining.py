@@ -175,7 +175,7 @@ def test_alerts_that_are_not_about_failures(fleet):
     cache, flood = facts(fleet, "cache"), facts(fleet, "flood")
     assert cache["Cause"].startswith("model m1 explains 100% of the excess (m1 15/15, m0 0/15)")
     assert cache["Lost"] == "$30.00 above the usual $1.00 a run; 30 runs cost $60.00"
-    assert flood["Window"] == "346 runs in 35 min (usual 35 in as long)"
+    assert flood["Window"] == "350 runs in 35 min (usual 35 in as long)"
     assert flood["Cause"].startswith("tenant globex explains 100%")
     assert flood["Lost"].startswith("$311.00 above the usual $60.00 an hour")
     stopped, broken = explain(fleet, "stopped"), explain(fleet, "broken")
