@@ -15,7 +15,7 @@ from fleetwatch.operations.reading import Status
 
 _HEIGHT, _WIDTH = 24, 80
 _LISTED = 3  # holds, alerts or notes
-_LINE_CHARS = 210
+_LINE_CHARS = 200
 _RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "denial_rate", "cache_hit_rate")
 _MONEY = ("Spend", "Cost per shipped ticket")
 # On a full screen the lowest go first, from the bottom up.

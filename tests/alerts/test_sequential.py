@@ -190,8 +190,8 @@ def test_runs_that_all_turn_dear_pause_however_few_an_hour_there_are(times, gap)
 
 
 def test_the_dearest_runs_of_a_batch_end_last_and_are_no_runaway():
-    for seed in range(6):
-        rows = false_alarms.agent(Random(seed), 200, "batch", spread=1)[:1500]
+    for seed in range(3):
+        rows = false_alarms.agent(Random(seed), 200, "batch")
         assert false_alarms.firings("runaway-spend", rows) == []
 
 

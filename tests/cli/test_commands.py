@@ -122,9 +122,9 @@ def test_status_stays_under_25_lines_on_a_bad_day(fw, load):
     lines = fw("status").out.splitlines()
     assert lines[0].startswith("PAUSED · newest data ")
     assert len(lines) < 25
-    assert max(map(len, lines)) <= 240
+    assert max(map(len, lines)) <= 80
     assert "Hold: and 6 more" in lines
-    assert re.search(r"….*\(by .* UTC\)$", lines[1])
+    assert re.search(r"….*\(by .* UTC\)$", " ".join(" ".join(lines[1:4]).split()))
     assert any("the cost of 3 runs is not fully known" in line for line in lines)
 
 

@@ -250,8 +250,8 @@ def test_the_command_fits_the_terminal_and_obeys_no_trace(tmp_path):
     for said in ("Outcomes have stopped", ".jsonl:194: ", "and 2 more", "fleetwatch runs --deploy ''", "`[prices]`"):
         assert said in words
     assert "Rules not being evaluated: no server runs Delivery no notifier is set" in words
-    *_, figure, note = command("status", cwd=tmp_path).stdout.splitlines()
-    assert (figure[:23], note[:27]) == ("Cost per shipped ticket", "Note: Outcomes have stopped")
+    *_, note = command("status", cwd=tmp_path).stdout.partition("\nCost per shipped ticket")
+    assert note.splitlines()[1].startswith("Note: Outcomes have stopped")
 
     with serving("serve", cwd=tmp_path) as server:
         found = json.loads(command("doctor", "--json", "--url", server.url, cwd=tmp_path).stdout)
