@@ -224,8 +224,8 @@ def test_status_says_the_same_on_one_screen(fleet):
     lines = screen(reading.status(fleet.service, Filters()))
     found = explain(fleet, "canary")
     assert len(lines) < 25
-    del found.facts["Findings"]  # on a screen this full, it gives way to the other alerts
-    for said in (found.message, *map(plain, found.facts.values()), *(e.run_id for e in found.examples)):
+    kept = [plain(fact) for name, fact in found.facts.items() if name != "Findings"]  # it gives way to other alerts
+    for said in (found.message, *kept, *(e.run_id for e in found.examples)):
         assert said in " ".join(" ".join(lines).split())
     assert max(len(text) for text in "\n".join(in_full(found)).splitlines()) <= 80
 
