@@ -101,7 +101,7 @@ def runs_to_fire(name: str, daily: int, spread: float, change: float, rng: Rando
         (*row[:column], row[column] * change if column == COST else max(row[column], change), *row[column + 1 :])
         for row in rows[first : first + 500]
     ]
-    fired = firings(name, rows[:first] + changed, changed[0][0])
+    fired = firings(name, rows[:first] + changed, rows[first][0])
     return sum(row[0] <= fired[0] + 1 for row in changed) if fired else inf
 
 
@@ -123,9 +123,9 @@ def main() -> None:
         "The cache hit rate falls to 40%": ("cache-hit-rate", 1.2, 0.6),
     }
     rows = []
-    for title, (name, *change) in changes.items():
+    for title, (name, spread, change) in changes.items():
         trials = (
-            [runs_to_fire(name, daily, *change, Random(f"{args.seed} {n}")) for n in range(args.trials)]
+            [runs_to_fire(name, daily, spread, change, Random(f"{args.seed} {n}")) for n in range(args.trials)]
             for daily in (20, 200)
         )
         rows.append([title, *(f"{median_high(runs):,.0f}" for runs in trials)])
