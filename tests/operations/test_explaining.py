@@ -180,9 +180,9 @@ def test_alerts_that_are_not_about_failures(fleet):
     cache, flood = facts(fleet, "cache"), facts(fleet, "flood")
     assert cache["Cause"].startswith("model m1 explains 100% of the excess (m1 15/15, m0 0/15)")
     assert cache["Lost"] == "$30.00 above the usual $1.00 a run; 30 runs cost $60.00"
-    assert flood["Window"] == "346 runs in 35 min (usual 35 in as long)"
+    assert flood["Window"] == "350 runs in 35 min (usual 35 in as long)"
     assert flood["Cause"].startswith("tenant globex explains 100%")
-    assert flood["Lost"].startswith("$311.00 above the usual $60.00 an hour")
+    assert flood["Lost"].startswith("$315.00 above the usual $60.00 an hour")
     stopped, broken = explain(fleet, "stopped"), explain(fleet, "broken")
     assert (stopped.examples[0].run_id, "doctor" in stopped.advice, stopped.lost_usd) == ("whole29", True, None)
     assert (broken.examples, broken.factors, "mended" in broken.advice) == ([], [], True)
@@ -190,8 +190,8 @@ def test_alerts_that_are_not_about_failures(fleet):
 
 def test_runaway_spend_leads_with_the_run_that_has_not_ended(fleet):
     found = explain(fleet, "burn")
-    assert ([example.run_id for example in found.examples], found.lost_usd) == (["burn119", "burn1"], 49)
-    assert plain(found.facts["Still running"]) == "a further $400.00 so far, in 1 run"
+    assert ([example.run_id for example in found.examples], found.lost_usd) == (["burn119", "burn1"], 448)
+    assert plain(found.facts["Still running"]) == "$400.00 of that spend so far, in 1 run"
 
 
 def test_the_real_rules_alert_is_explained_with_its_own_counts():
@@ -229,7 +229,8 @@ def test_status_says_the_same_on_one_screen(fleet):
     lines = screen(reading.status(fleet.service, Filters()))
     found = explain(fleet, "canary")
     assert len(lines) < 25
-    for said in (found.message, *map(plain, found.facts.values()), *(e.run_id for e in found.examples)):
+    kept = [plain(fact) for name, fact in found.facts.items() if name != "Findings"]  # it gives way to other alerts
+    for said in (found.message, *kept, *(e.run_id for e in found.examples)):
         assert said in " ".join(" ".join(lines).split())
     assert max(len(text) for text in "\n".join(in_full(found)).splitlines()) <= 80
 
