@@ -13,7 +13,10 @@ from msgspec.structs import replace
 import spans
 from captures import FIXTURES, streams, telemetry, transcripts
 from claude_lines import at, prompt, said, transcript
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.briefs import Brief
 from fleetwatch.model.errors import NotFound
+from fleetwatch.model.notifications import Message
 from fleetwatch.model.reviews import Remark
 from fleetwatch.operations.erasing import EraseRequest, erase
 from fleetwatch.store.files import Unwritable
@@ -70,6 +73,11 @@ def test_the_text_leaves_the_bytes_and_stays_out(tmp_path):
     fleet.load([{"ticket_id": "T-a", "status": "shipped", "url": f"https://example.com/{SECRET}", "note": SECRET}])
     store.reviews.add(Remark(run_id="a", at=NOW, by="me", mark="problem", note=SECRET))
     fleet.service.gate.pause({"agent": "x"}, f"errors: no {SECRET} here", "rule")
+    error = fleet.runs(ticket="T-a")[0].error_fingerprint
+    fields = {"rule": "r", "group": {}, "action": "notify", "metric": "m", "value": 1, "threshold": 0, "n": 1}
+    store.alerts.save(alert := Alert(id="a", message=error, fingerprint=error, since=NOW, fired_at=NOW, **fields))
+    brief = Brief(title="New error", lines=[f"Seen once: {error}"])
+    store.outbox.add(Message(id="m", kind="fired", alert=alert, brief=brief), ["chat"], NOW)
     store.backups.make(tmp_path / "after")
     before, metrics = figures(fleet), fleet.metrics()
     assert fleet.runs(finding="loop", ticket="T-a")

@@ -24,7 +24,12 @@ def count(fleet, rows):
 
 
 def trend(fleet):
-    return [{key: value for key, value in day.items() if "latency" not in key} for day in fleet.metrics("day")]
+    """Less the latencies, which come from steps."""
+
+    def of_runs(figures):
+        return {k: of_runs(v) if isinstance(v, dict) else v for k, v in figures.items() if "latency" not in k}
+
+    return list(map(of_runs, fleet.metrics("day")))
 
 
 def run(name, days_ago, **more):
