@@ -38,7 +38,8 @@ def load(paths: list[str], privacy: Privacy | None) -> tuple[float, list[object]
         cpu_s = time.process_time() - began
         runs = reading.runs(service, reading.RunsRequest(Filters()))
         masked = service.store.db.value("select count(*) from events where contains(body, '[masked]')")
-        return cpu_s, [replace(run, error_fingerprint=None) for run in runs], report.events, masked
+        # An id may be drawn from the prompt, and a fingerprint from a tool's output.
+        return cpu_s, [replace(run, run_id="", error_fingerprint=None) for run in runs], report.events, masked
 
 
 def main(paths: list[str]) -> None:

@@ -17,7 +17,7 @@ Change = Callable[[str, str], str]  # gets a field's name and its text
 # The names under which a change gets an object's keys, and JSON within JSON after its parts.
 KEY, NESTED = "\0key", "\0nested"
 
-_FEW_CHARS = 4000  # Python reads so many in less time than pyarrow takes to compile the sieve
+_FEW_CHARS = 2500  # Python reads so many in less time than pyarrow takes to compile the sieve
 _ID = re.compile(r"(?:^|[_.])id$|Id$")
 _HOLDS_A_VALUE = ("value", "Value", "stringValue")
 _OPENINGS = {'{"', "{\n", "{ ", "[{", '["', "[\n", "[ "}
@@ -66,7 +66,7 @@ def may_hold_a_secret(request: bytes) -> bool:
 
 
 def batches(
-    items: Iterable[T], text: Callable[[T], str], most_chars: int = 2**21, most: int = 4000
+    items: Iterable[T], text: Callable[[T], str], most_chars: int = 2**22, most: int = 4000
 ) -> Iterator[list[T]]:
     batch: list[T] = []
     chars = 0

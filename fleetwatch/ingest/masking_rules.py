@@ -75,7 +75,8 @@ _SUFFIX = r"(?:[_-]?(?:\d\d?|prod|production|dev|staging|value|string|old|new))?
 _NAME = re.compile(rf"(?:({_STRONG})|{_WEAK}){_SUFFIX}$", re.ASCII | re.IGNORECASE)
 _ASSIGNED = re.compile(
     r"(?P<name>(?i:pass|pwd|secret|key|token|auth|credential|cookie)[\w.-]{0,24}+)(?P<sign>"
-    r"""(?:\\*+["'])?(?:,|\\+n|\s){1,40}+\\*+["']?value\\*+["']?: ?(?:\{\s*+"stringValue": ?)?"""  # a name, then its value
+    r"""(?:\\*+["'])?(?:,|\\+n|\s){1,40}+\\*+["']?value\\*+["']?: ?"""
+    r"""(?:\{\s*+"stringValue": ?)?"""  # a name, then its value
     r"""|(?:\\*+["']\]?|\*\*)?[ \t]*+(?:(?:: ?\w{1,12} )?=>?(?!=)|:=|:(?!:))(?:\*\* )?[ \t]*+"""
     r"""|>(?=[^<\s]{1,200}+</)|(?P<flag> ++|\\*+["'], ?))""",
     re.ASCII,

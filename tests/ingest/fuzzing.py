@@ -119,7 +119,7 @@ def faults(corpus, seed, rounds):
             except Exception as error:
                 found.append(f"from round {first}: {error!r} {_place(error)}")
             sql = "select distinct source || ', ' || format || ': ' || error from events where starts_with(error, $a)"
-            found += fleet.service.store.db.column(sql, {"a": SET_ASIDE})
+            found.extend(fleet.service.store.db.column(sql, {"a": SET_ASIDE}))
     return found
 
 

@@ -253,7 +253,7 @@ def test_half_a_character_in_a_tool_s_arguments(fleet):
 def test_a_span_that_a_dialect_fails_on_costs_no_other(fleet, monkeypatch):
     monkeypatch.setattr("fleetwatch.ingest.otlp.dialects.common.tool", lambda *_: 1 / 0)
     [error] = fleet.load(request(agent("a", "", 0, 5), tool("t", "a", 0, 1), chat("c", "a", 2))).errors
-    assert ("division by zero" in error.cause, fleet.run().turns) == (True, 1)
+    assert ("ZeroDivisionError" in error.cause, fleet.run().turns) == (True, 1)
 
 
 def test_a_wrapped_command_s_own_json_states_nothing(fleet):
