@@ -17,8 +17,7 @@ from fleetwatch.store import database
 from harness import ROOT, Fleet
 
 STORED = ROOT / "tests" / "fixtures" / "formats"
-EARLIER = range(1, len(database.migrations()))
-RELEASED = [1]
+RELEASED = range(1, len(database.migrations()))
 
 
 def unpacked(folder, number=1):

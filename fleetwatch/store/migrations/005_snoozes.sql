@@ -1,1 +1,0 @@
-create table snoozes (id varchar primary key, expires_at timestamp not null, snooze varchar not null);
