@@ -14,6 +14,7 @@ from fleetwatch.alerts.backtest import Backtest, Timeline
 from fleetwatch.alerts.evaluator import Control, Evaluator, changes, is_news
 from fleetwatch.alerts.verdicts import Verdict
 from fleetwatch.config import Rule, Settings, suggestion
+from fleetwatch.ingest.masking_rows import masked_text
 from fleetwatch.metrics.watched import micros
 from fleetwatch.model.alerts import Alert, Result, Snooze
 from fleetwatch.model.control import AuditEntry, Scope, inside, overlap
@@ -153,6 +154,7 @@ class SnoozeRequest(GateRequest, frozen=True, kw_only=True):
 @operation
 def snooze(service: Service, request: SnoozeRequest) -> list[Snooze]:
     """Returns the snoozes that are now in force."""
+    request = replace(request, reason=masked_text(request.reason, service.settings))
     store, scope = service.store, request.scope
     wanted = None if request.duration is None else _new_snooze(service, request, request.duration)
     with service.gate.changing():

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.alerts import probes
+from fleetwatch.ingest.masking_rows import masked_text
 from fleetwatch.metrics import intake
 from fleetwatch.model.control import Ask, AuditEntry, GateAnswer, Hold, IgnoredHold, Probe, Progress, Scope, overlap
 from fleetwatch.model.errors import UsageError
@@ -122,18 +123,18 @@ def claim_at_once(service: Service, request: ClaimRequest) -> GateAnswer | None:
 
 @operation
 def pause(service: Service, request: PauseRequest) -> GateAnswer:
-    service.gate.pause(request.scope, request.reason, request.by, abort=request.abort)
+    service.gate.pause(request.scope, masked_text(request.reason, service.settings), request.by, abort=request.abort)
     return service.gate.ask({})
 
 
 @operation
 def resume(service: Service, request: ChangeRequest) -> Resumed:
-    lifted, probed = [], []
+    lifted, probed, reason = [], [], masked_text(request.reason, service.settings)
     if request.probe:
         size = PROBE_PLACES if request.probe is True else request.probe
-        probed = service.gate.probe(request.scope, size, request.reason, request.by, request.holds)
+        probed = service.gate.probe(request.scope, size, reason, request.by, request.holds)
     else:
-        lifted = service.gate.resume(request.scope, request.reason, request.by, request.holds)
+        lifted = service.gate.resume(request.scope, reason, request.by, request.holds)
     left = service.gate.ask({})
     return Resumed(left.open, left.reasons, left.holds, left.probes, lifted=lifted, probed=probed)
 

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from fleetwatch.ingest.masking_rows import masked_text
 from fleetwatch.metrics import findings, listings, review_queue
 from fleetwatch.metrics.review_queue import QueuedRun, Reason, State, Tally
 from fleetwatch.model.errors import NotFound, UsageError
@@ -85,7 +86,7 @@ def reviewed(service: Service, request: ReviewRequest) -> Reviewed:
 
 @operation
 def mark_run(service: Service, request: MarkRequest) -> Reviewed:
-    run, note = _one_run(service, request.id.strip()), (request.note or "").strip() or None
+    run, note = _one_run(service, request.id.strip()), masked_text(request.note or "", service.settings).strip() or None
     service.store.reviews.add(Remark(run.run_id, service.clock(), request.by.strip(), request.mark, note))
     return _reviewed(service, run)
 

@@ -264,7 +264,7 @@ async def _ingest(door: Door, request: Request) -> object:
     if media_type.startswith("multipart/"):
         raise UsageError("send the file as the body, not as a form: curl --data-binary @FILE")
     _within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
-    with room_needed(), tempfile.TemporaryFile() as body:
+    with room_needed(), tempfile.SpooledTemporaryFile(16 * 2**20) as body:  # unmasked, so off the disk where it fits
         async for chunk in request.stream():
             body.write(chunk)
             _within(body.tell(), UPLOAD_LIMIT)
