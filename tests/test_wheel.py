@@ -62,6 +62,10 @@ def venv(request, tmp_path_factory):
     shutil.rmtree(folder)  # most of a gigabyte
 
 
+# The git URL installs the same files, so one of the two need run them.
+from_the_wheel = pytest.mark.parametrize("venv", ["wheel"], indirect=True)
+
+
 def package_in(venv, cwd):
     return Path(run(venv / "bin/python", "-c", "import fleetwatch; print(fleetwatch.__path__[0])", cwd=cwd).strip())
 
@@ -82,6 +86,7 @@ def test_every_file_is_installed_and_none_is_read_from_the_checkout(venv, tmp_pa
     assert not any(Path(entry).resolve().is_relative_to(ROOT) for entry in search_path if entry)
 
 
+@from_the_wheel
 def test_ingest_loads_the_shipped_samples_as_the_checkout_does(venv, tmp_path):
     fleetwatch, samples = venv / "bin/fleetwatch", package_in(venv, tmp_path) / "sample_traces"
     report = json.loads(run(fleetwatch, "ingest", samples, "--json", cwd=tmp_path))
@@ -95,6 +100,7 @@ def test_ingest_loads_the_shipped_samples_as_the_checkout_does(venv, tmp_path):
     }
 
 
+@from_the_wheel
 def test_the_demo_serves(venv, tmp_path):
     fleetwatch = venv / "bin/fleetwatch"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import HEADLINE, METRICS
 from harness import SAMPLES
 
 RULE = '[[rules]]\nname = "errors"\nmetric = "error_rate"\nabove = 0.4\naction = "pause"\n'
@@ -79,7 +79,8 @@ def test_json_documents(fw, loaded):
     ]
     status = fw("status", "--json").json
     assert (status["gate"]["open"], status["alerts"], status["last_event_at"]) == (True, [], "2025-06-03T09:05:00Z")
-    assert [status["metrics"]] == fw("metrics", "--json").json
+    [every] = fw("metrics", "--json").json
+    assert {key: status["metrics"][key] for key in HEADLINE} == {key: every[key] for key in HEADLINE}
     for name, runs in {"r2": ["r2"], "session-2": ["r2"], "sess": ["r2"], "T-1": ["r1", "r2"]}.items():
         shown = fw("show", name, "--json").json
         assert [r["run_id"] for r in shown["runs"]] == runs

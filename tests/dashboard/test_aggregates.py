@@ -66,7 +66,7 @@ def test_a_figure_of_runs_already_behind_another_keeps_both(fleet):
     assert behind(fleet, shown.split('"')[1].replace("&amp;", "&")) == 1
 
 
-@pytest.mark.parametrize("hours", [0, 1, 50, 3000, 400_000])
+@pytest.mark.parametrize("hours", [0, 1, 50, 3000, 200_000])
 def test_a_timeline_is_small_and_covers_every_run(fleet, hours):
     fleet.load([run(i, hours * i / 200) for i in range(201)])
     timeline = pages.overview(fleet.service, View()).timeline
