@@ -149,7 +149,7 @@ def _alert(alert: Alert) -> Html:
     return notice(
         tag("b", f"Alert {alert.rule} for {display.scope(alert.group)}: "),
         f"{alert.message} ",
-        tag("span.dim", f"(since {display.time(alert.fired_at)})"),
+        tag("span.dim", f"(fired {display.time(alert.fired_at)})"),
         " ",
         link(NOWHERE.to(ALERT, id=alert.id), "Why it fired"),
         " · ",
