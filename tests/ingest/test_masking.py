@@ -135,7 +135,7 @@ def test_no_file_leaves_a_secret(tmp_path):
         assert fleet.runs() == runs
 
 
-def test_no_request_leaves_a_secret_and_clean_ones_are_still_spooled(tmp_path):
+def test_no_request_leaves_a_secret_and_clean_spans_are_still_spooled(tmp_path):
     def burst(trace, attributes):
         chats = (spans.chat(f"c{n}", "a", n, attributes if n == 5 else {}, trace=trace) for n in range(210))
         return spans.request(spans.agent("a", None, 0, 300, {"note": PLANTED}, trace=trace), *chats)
@@ -156,7 +156,7 @@ def test_no_request_leaves_a_secret_and_clean_ones_are_still_spooled(tmp_path):
     ]
     with closing(Fleet(tmp_path / "f.duckdb")) as fleet, closing(Receiver(fleet.service)) as receiver:
         receipts = [receiver.submit(export).result() for export in exports]
-        assert len(fleet.service.store.spool.waiting()) == 1
+        assert [request.spans for request in fleet.service.store.spool.waiting()] == [211, 210, 210]
         assert leaked(stored(fleet) + str(receipts), [*SECRETS, held["bytesValue"]]) == []
         fleet.service.catch_up()
         assert sorted((run.turns or 0, run.tool_calls or 0) for run in fleet.runs()) == [(0, 20), *[(210, 0)] * 3]

@@ -14,7 +14,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 
-from fleetwatch.ingest.masking import masked_base64
+from fleetwatch.ingest.masking import masked_base64, may_hold_a_secret
 from fleetwatch.ingest.otlp.items import (
     KEPT_METRICS,
     Attributes,
@@ -68,6 +68,22 @@ def sound_spans(body: bytes, most_repeated: int) -> int | None:
     except DecodeError:
         return None
     return total if most_repeated >= 0 else None
+
+
+def sifted(body: bytes) -> tuple[bytes, int, bytes]:
+    """Splits sound traces: a request that holds no secret, its number of spans, and a request of the rest."""
+    clean, rest, kept = TracesData.FromString(body), TracesData(), 0
+    for resource in clean.resource_spans:
+        for scope in resource.scope_spans:
+            spans = scope.spans
+            if caught := [place for place, span in enumerate(spans) if may_hold_a_secret(span.SerializeToString())]:
+                moved = rest.resource_spans.add(resource=resource.resource).scope_spans.add(scope=scope.scope)
+                moved.spans.extend(spans[place] for place in caught)
+                for place in reversed(caught):
+                    del spans[place]
+            kept += len(spans)
+    written = clean.SerializeToString()
+    return (b"", 0, body) if may_hold_a_secret(written) else (written, kept, rest.SerializeToString())
 
 
 def _is_sound(span: Span) -> bool:
