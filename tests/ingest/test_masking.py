@@ -19,7 +19,7 @@ from fleetwatch.ingest.masking_rules import MASK, masked
 from fleetwatch.ingest.otlp import rows as otlp_rows
 from fleetwatch.ingest.otlp.parser import Export
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import showing
+from fleetwatch.operations import alerting, gating, reviewing, showing
 from fleetwatch.operations.keyring import new_secret
 from fleetwatch.operations.receiving import Receiver
 from tests import spans
@@ -54,6 +54,18 @@ FORMS = [
 CASES = [(form.format(secret := noise(40)), secret) for form in FORMS]
 CASES += [(key, key[4:]) for key in ("AK" + "IA" + noise(16, string.ascii_uppercase), new_secret())]
 CASES += [(f"DB_PASSWORD={word}", word) for word in ("swordfish", "p@ss&w0rd!")] + [("password: hunter2", "hunter2")]
+CASES += [
+    (form.format(word), word)
+    for form, word in {
+        "password={} x": "supersecret",
+        "DB_PASSWORD: {}": "mypassword",
+        "secret_key = {}": "mysecretvalue",
+        "login password={}": "top_secret",
+        "PASS={}": "hunter2x",
+        "Bearer {}": "abcdefghijklmnopqrstuvwxyz",
+        "STRIPE_KEY={}": noise(32),
+    }.items()
+]
 SECRETS = [secret for _, secret in CASES]
 
 
@@ -98,10 +110,14 @@ def test_each_kind_is_masked_at_any_depth_and_once(text, secret):
         *("task-runner-for-the-whole-fleet-2", "sk-learn-compatible-estimators", "http://localhost:8080/@vite/client"),
         *("toolu_01A09q90qw90lq917835lq9", "3f786850e387550fdab836ed7e6dc881de23001b", '"FAIL_TO_PASS": "test_a1"'),
         *("the password: it is not set", "git@github.com:a/b.git", "Basic authentication", "use --token to sign in"),
+        *("password=db_password", "secret = clientSecret", "ISSUE_KEY=PROJ-1234", "PASS=0", "test_password: FAILED"),
+        *('{"test_reset_password":"PASSED"}', '{"has_secret":"no"}', '{"name":"no_secret","value":100}'),
+        '{"name":"leaked_secret","value":"0.5"}',
     ],
 )
 def test_what_is_no_secret_is_left(text):
     assert masked(text) == text
+    assert masking.masked_bodies([text]) == {}
 
 
 def test_a_value_that_a_repeated_key_hides():
@@ -163,6 +179,25 @@ def test_no_request_leaves_a_secret_and_clean_spans_are_still_spooled(tmp_path):
         fleet.configure(privacy={"store_text": False})
         receiver.submit(Export("traces", burst("bare", {"input.value": "a private prompt"}))).result()
         assert leaked(stored(fleet), ["a private prompt"]) == []
+
+
+def test_typed_reasons_and_notes_are_masked():
+    own = f"ACME-{noise(12)}"
+    typed = f"{PLANTED} {CASES[0][0]} {own}"
+    with closing(Fleet(privacy={"mask_patterns": [r"ACME-\w+"]})) as fleet:
+        fleet.load([{"run_id": "r", "stop_reason": "completed"}])
+        service, said = fleet.service, {"reason": typed, "by": "ann"}
+        assert f"{PLANTED} {MASK} {MASK}" in gating.pause(service, gating.PauseRequest(**said)).reasons[0]
+        gating.resume(service, gating.ChangeRequest(**said, probe=1))
+        gating.resume(service, gating.ChangeRequest(**said))
+        alerting.snooze(service, alerting.SnoozeRequest(**said, rule="error-rate", duration="1h"))
+        reviewing.mark_run(service, reviewing.MarkRequest(id="r", mark=None, note=typed, by="ann"))
+        assert leaked(stored(fleet), [SECRETS[0], own]) == []
+
+
+def test_a_text_is_sieved_alone_whatever_stands_beside_it():
+    texts = ["é password", "= 1", "", "password", "=x password=y", CASES[0][0], "plain"]
+    assert masking.suspects(texts) == [False, False, False, False, True, True, False]
 
 
 def test_an_id_does_not_depend_on_the_password():
