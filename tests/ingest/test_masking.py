@@ -13,6 +13,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from fleetwatch.ingest import masking, parsing
 from fleetwatch.ingest.masking_rules import MASK, masked
@@ -151,7 +152,7 @@ def test_no_file_leaves_a_secret(tmp_path):
         assert fleet.runs() == runs
 
 
-def test_no_request_leaves_a_secret_and_clean_spans_are_still_spooled(tmp_path):
+def test_no_request_leaves_a_secret_and_clean_ones_are_still_spooled(tmp_path):
     def burst(trace, attributes):
         chats = (spans.chat(f"c{n}", "a", n, attributes if n == 5 else {}, trace=trace) for n in range(210))
         return spans.request(spans.agent("a", None, 0, 300, {"note": PLANTED}, trace=trace), *chats)
@@ -164,18 +165,25 @@ def test_no_request_leaves_a_secret_and_clean_spans_are_still_spooled(tmp_path):
     held = {"bytesValue": base64.b64encode(CASES[2][0].encode()).decode()}
     lines = [json.dumps(call("forwarded", n, text + ' password="')) for n, (text, _) in enumerate(CASES[:20])]
     logs = {"resourceLogs": [{"scopeLogs": [{"logRecords": [r for line in lines for r in log(line)]}]}]}
+    in_the_resource = TracesData.FromString(burst("resource", {}))
+    in_the_resource.resource_spans[0].resource.attributes.add(key="db.password").value.string_value = SECRETS[0]
+    in_a_link, in_bytes = (TracesData.FromString(burst(trace, {})) for trace in ("link", "bytes"))
+    linked = in_a_link.resource_spans[-1].scope_spans[0].spans[0].links.add()
+    linked.attributes.add(key="db.password").value.string_value = SECRETS[0]
+    in_bytes.resource_spans[-1].scope_spans[0].spans[0].attributes.add(key="b").value.bytes_value = CASES[2][0].encode()
     exports = [
-        Export("traces", burst("clean", {})),
+        Export("traces", burst("clean", {"input.value": "token = get_token()"})),
         Export("traces", burst("keyed", {"http.request.header.x-api-key": SECRETS[1]})),
         Export("traces", gzip.compress(burst("texts", {f"a{n}": c[0] for n, c in enumerate(CASES)})), zipped=True),
+        *(Export("traces", request.SerializeToString()) for request in (in_the_resource, in_a_link, in_bytes)),
         Export("logs", json.dumps(logs).encode(), json=True),
     ]
     with closing(Fleet(tmp_path / "f.duckdb")) as fleet, closing(Receiver(fleet.service)) as receiver:
         receipts = [receiver.submit(export).result() for export in exports]
-        assert [request.spans for request in fleet.service.store.spool.waiting()] == [211, 210, 210]
+        assert [request.spans for request in fleet.service.store.spool.waiting()] == [211]
         assert leaked(stored(fleet) + str(receipts), [*SECRETS, held["bytesValue"]]) == []
         fleet.service.catch_up()
-        assert sorted((run.turns or 0, run.tool_calls or 0) for run in fleet.runs()) == [(0, 20), *[(210, 0)] * 3]
+        assert sorted((run.turns or 0, run.tool_calls or 0) for run in fleet.runs()) == [(0, 20), *[(210, 0)] * 6]
         fleet.configure(privacy={"store_text": False})
         receiver.submit(Export("traces", burst("bare", {"input.value": "a private prompt"}))).result()
         assert leaked(stored(fleet), ["a private prompt"]) == []

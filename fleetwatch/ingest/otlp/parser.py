@@ -20,10 +20,10 @@ import msgspec
 from msgspec import Struct
 
 from fleetwatch.ingest.framing import parse_json
-from fleetwatch.ingest.masking import may_hold_a_secret
 from fleetwatch.ingest.otlp import json_forms, protobuf
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Item, Signal, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
+from fleetwatch.ingest.otlp.secrets import holds_a_secret
 from fleetwatch.ingest.record import TOO_DEEP
 from fleetwatch.model.events import NO_LABELS
 from fleetwatch.store.events import EventRow
@@ -50,8 +50,8 @@ class Parsed(Struct):
     rows: list[EventRow] = []
     refusal: str | None = None  # of the whole request
     too_large: bool = False
-    unread_spans: int = 0  # sound spans with no secret, which can be spooled
-    unread: bytes = b""  # a request of those, unless it is the one that came
+    unread_spans: int = 0  # the request is sound, and can be spooled
+    unzipped: bytes = b""
 
 
 def parse(export: Export) -> Parsed:
@@ -62,10 +62,8 @@ def parse(export: Export) -> Parsed:
             return Parsed([], f"once unzipped, the body is larger than the limit of {BODY_LIMIT // 2**20} MB", True)
         if export.spool_from and export.signal == "traces" and not export.json and len(body) <= _SPOOLED_LIMIT:
             spans = protobuf.sound_spans(body, _SPOOLED_LIMIT) or 0
-            if export.spool_from <= spans <= ITEM_LIMIT:
-                if not may_hold_a_secret(body):
-                    return Parsed(unread_spans=spans, unread=body if export.zipped else b"")
-                parsed.unread, parsed.unread_spans, body = protobuf.sifted(body)
+            if export.spool_from <= spans <= ITEM_LIMIT and not holds_a_secret(body):
+                return Parsed(unread_spans=spans, unzipped=body if export.zipped else b"")
         for row in rows(_items(body, export), f"/v1/{export.signal}", 0, NO_LABELS):
             parsed.rows.append(row)
             if len(parsed.rows) > ITEM_LIMIT or (size := size + len(row.body)) > _STORED_LIMIT:

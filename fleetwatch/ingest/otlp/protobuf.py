@@ -14,7 +14,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 
-from fleetwatch.ingest.masking import masked_base64, may_hold_a_secret
+from fleetwatch.ingest.masking import masked_base64
 from fleetwatch.ingest.otlp.items import (
     KEPT_METRICS,
     Attributes,
@@ -70,22 +70,6 @@ def sound_spans(body: bytes, most_repeated: int) -> int | None:
     return total if most_repeated >= 0 else None
 
 
-def sifted(body: bytes) -> tuple[bytes, int, bytes]:
-    """Splits sound traces: a request that holds no secret, its number of spans, and a request of the rest."""
-    clean, rest, kept = TracesData.FromString(body), TracesData(), 0
-    for resource in clean.resource_spans:
-        for scope in resource.scope_spans:
-            spans = scope.spans
-            if caught := [place for place, span in enumerate(spans) if may_hold_a_secret(span.SerializeToString())]:
-                moved = rest.resource_spans.add(resource=resource.resource).scope_spans.add(scope=scope.scope)
-                moved.spans.extend(spans[place] for place in caught)
-                for place in reversed(caught):
-                    del spans[place]
-            kept += len(spans)
-    written = clean.SerializeToString()
-    return (b"", 0, body) if may_hold_a_secret(written) else (written, kept, rest.SerializeToString())
-
-
 def _is_sound(span: Span) -> bool:
     ids = span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex()
     return not Item("span", "", span.start_time_unix_nano, span.end_time_unix_nano, *ids).fault
@@ -135,7 +119,7 @@ def _value(value: AnyValue) -> Any:
     return kind and getattr(value, kind)
 
 
-def _span(span: Span) -> Iterable[Item]:
+def span_item(span: Span) -> Item:
     item = Item(
         "span",
         span.name,
@@ -151,7 +135,7 @@ def _span(span: Span) -> Iterable[Item]:
         item.failed, item.message = span.status.code == Status.STATUS_CODE_ERROR, span.status.message
     if events := span.events:
         item.events = [SpanEvent(event.name, event.time_unix_nano, _attributes(event.attributes)) for event in events]
-    return (item,)
+    return item
 
 
 def _log(record: LogRecord) -> Iterable[Item]:
@@ -169,7 +153,7 @@ def _points(metric: Metric) -> Iterator[Item]:
 
 
 _READERS: dict[Signal, tuple[Any, Any]] = {
-    "traces": (Span, _span),
+    "traces": (Span, lambda span: (span_item(span),)),
     "logs": (LogRecord, _log),
     "metrics": (Metric, _points),
 }
