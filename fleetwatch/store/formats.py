@@ -24,8 +24,9 @@ def format_of(connection: "DuckDBPyConnection", path: Path | str, newest: int) -
     if not (columns := set(connection.execute(sql).fetchall())):
         return 0
     ours = {("counters", "name"), ("counters", "value")} <= columns
-    if not (row := ours and connection.execute("select value from counters where name = 'format'").fetchone()):
+    # `fetchone` would leave the read open, which bars every later checkpoint.
+    if not (rows := ours and connection.execute("select value from counters where name = 'format'").fetchall()):
         raise Failure(f"{path} is not a fleetwatch database")
-    if row[0] > newest:
-        raise Failure(f"{path} has format {row[0]} and this release reads up to {newest}: upgrade fleetwatch")
-    return int(row[0])
+    if (number := int(rows[0][0])) > newest:
+        raise Failure(f"{path} has format {number} and this release reads up to {newest}: upgrade fleetwatch")
+    return number

@@ -37,7 +37,6 @@ def seal_of(unit: Collection[int]) -> int:
 class Seals:
     def __init__(self, db: Database) -> None:
         self._db = db
-        db._root.execute("select 1").fetchall()  # ends the read that `format_of` leaves open, which bars a checkpoint
         sql = "select max(if(until < $never, until, $earliest)) from tombstones"
         self.newest: datetime | None = db.value(sql, {"never": LATEST, "earliest": EARLIEST})  # None with no tombstone
         self._horizons = {kind: db.counter(f"{kind}_horizon") for kind in ("bodies", "runs")}

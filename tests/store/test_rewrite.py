@@ -97,3 +97,11 @@ def test_a_commit_whose_checkpoint_fails_counts_and_the_database_reopens(db):
             db.execute(ADD, {"entry": "long" * 10_000})
     db.try_writing()
     assert (db.trouble, db.column("select entry from audit_log")) == (None, ["first", "second"])
+
+
+def test_a_reopened_database_can_be_rewritten_after_an_update(db):
+    db.close()
+    with closing(Database(db.path, 200)) as again:
+        again.execute("update audit_log set entry = 'second'")
+        again.rewrite()
+        assert again.column("select entry from audit_log") == ["second"]
