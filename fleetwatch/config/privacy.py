@@ -1,13 +1,9 @@
 """The `[privacy]` table."""
 
-import re
-import warnings
-from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
 from fleetwatch.config.section import Section
-
-# All that Python's engine and RE2 might read differently.
-_UNCOMMON = re.compile(r"\\[^dwsbDWS\W]|\\[^ -~]|\(\?(?!:)|[*+?}]\+|\)\{|\d{4}\}|\{\d{4}|\{,|\[:")
 
 
 class Privacy(Section, frozen=True, kw_only=True):
@@ -20,18 +16,24 @@ class Privacy(Section, frozen=True, kw_only=True):
                 raise ValueError(f"pattern {number} of `mask_patterns` {fault}")
 
 
+@lru_cache(maxsize=1024)
+def compiled(pattern: str, *, of_bytes: bool = False) -> Any:
+    """It searches bytes, which are UTF-8 unless `of_bytes`."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False  # the log would quote the pattern
+    options.never_capture = True
+    if of_bytes:
+        options.encoding = re2.Options.Encoding.LATIN1
+    return re2.compile(pattern.encode(), options)
+
+
 def _fault(pattern: str) -> str | None:
-    with suppress(re.error, Warning, OverflowError, RecursionError), warnings.catch_warnings(action="error"):
-        if not _UNCOMMON.search(pattern.removeprefix("(?i)")) and not re.search(pattern, ""):
-            return None  # which spares every command half a second for pyarrow
-    import pyarrow as pa
-    import pyarrow.compute as pc
+    import re2
 
     try:
-        for form in (pattern, f"(?:{pattern})"):
-            if pc.match_substring_regex(pa.scalar(""), form).as_py():
-                return "matches an empty text: use + in place of *"
-    except pa.ArrowInvalid as error:
-        cause = str(error).removeprefix("Invalid regular expression: ").partition(":")[0]
+        return "matches an empty text: use + in place of *" if compiled(pattern).search(b"") else None
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace").partition(":")[0]
         return f"is not valid ({cause}): write it in RE2's syntax, which has no look-around or back-references"
-    return None

@@ -2,13 +2,13 @@
 
 import json
 import re
-from array import array as numbers
 from base64 import b64decode, b64encode
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from itertools import accumulate, compress
 from typing import Any, TypeVar
 
+from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest.masking_rules import KEY_LINE, MASK, SIEVE, is_secret, masked, masked_keys, pieces, strength
 
 T = TypeVar("T")
@@ -17,52 +17,30 @@ Change = Callable[[str, str], str]  # gets a field's name and its text
 # The names under which a change gets an object's keys, and JSON within JSON after its parts.
 KEY, NESTED = "\0key", "\0nested"
 
-_FEW_CHARS = 2500  # Python reads so many in less time than pyarrow takes to compile the sieve
 _ID = re.compile(r"(?:^|[_.])id$|Id$")
 _HOLDS_A_VALUE = ("value", "Value", "stringValue")
 _OPENINGS = {'{"', "{\n", "{ ", "[{", '["', "[\n", "[ "}
 
 
-def matching(texts: Sequence[str], pattern: str) -> list[bool]:
-    import pyarrow.compute as pc
-
-    return list(pc.match_substring_regex(array(texts), pattern).to_pylist())
-
-
-def array(texts: Sequence[str]) -> Any:
-    import pyarrow as pa
-
-    # pa.array would import pandas to look at its argument.
-    encoded = [text.encode(errors="replace") for text in texts]
-    return _from_bytes(encoded, pa.large_string())
-
-
-def _from_bytes(parts: Sequence[bytes], kind: Any) -> Any:
-    import pyarrow as pa
-
-    offsets = numbers("q", accumulate(map(len, parts), initial=0))
-    return pa.Array.from_buffers(kind, len(parts), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(parts))])
-
-
-@cache
-def _sieve() -> re.Pattern[str]:
-    return re.compile(SIEVE, re.ASCII)
+def _sieve() -> Any:
+    return compiled(SIEVE, of_bytes=True)
 
 
 def suspects(texts: Sequence[str]) -> list[bool]:
-    if sum(map(len, texts)) <= _FEW_CHARS:
-        return [bool(_sieve().search(text)) for text in texts]
-    return matching(texts, SIEVE)
+    """They are searched as one, since each search costs a call and lets go of the interpreter."""
+    encoded = [text.encode(errors="replace") for text in texts]
+    whole, starts = b"\n".join(encoded), list(accumulate((len(text) + 1 for text in encoded), initial=0))
+    caught, at = [False] * len(texts), 0
+    while at < len(whole) and (found := _sieve().search(whole, at)):
+        place = bisect_right(starts, found.start()) - 1
+        at = starts[place + 1]
+        caught[place] = found.end() < at or may_hold_a_secret(encoded[place])  # the match ran on into the next
+    return caught
 
 
-def may_hold_a_secret(request: bytes) -> bool:
-    """Of a request in protobuf."""
-    if len(request) <= _FEW_CHARS:
-        return bool(_sieve().search(request.decode("latin-1")))
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    return bool(pc.match_substring_regex(_from_bytes([request], pa.large_binary()), SIEVE)[0].as_py())
+def may_hold_a_secret(content: bytes) -> bool:
+    """Of a text, or of a request in protobuf."""
+    return bool(_sieve().search(content))
 
 
 def batches(

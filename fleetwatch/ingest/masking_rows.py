@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from fleetwatch.config import Settings
+from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest import masking
 from fleetwatch.ingest.masking import KEY, Document
 from fleetwatch.ingest.masking_prompts import without_text
@@ -59,17 +60,13 @@ def mask_stored(store: Store, settings: Settings) -> bool:
 
 def _replaced(texts: Sequence[str], patterns: Sequence[str]) -> dict[str, str]:
     """Those that a pattern matches, masked."""
-    if not (patterns and texts):
-        return {}
-    import pyarrow.compute as pc
-
-    matches = [masking.matching(texts, pattern) for pattern in patterns]
-    found = {text: text for text, *hits in zip(texts, *matches, strict=True) if any(hits)}
-    for pattern in patterns if found else ():
-        split = [text.split(MASK) for text in found.values()]  # a mask is not masked again
-        pieces = masking.array([piece for parts in split for piece in parts])
-        done = iter(pc.replace_substring_regex(pieces, pattern, MASK).to_pylist())
-        found = {text: MASK.join(next(done) for _ in parts) for text, parts in zip(found, split, strict=True)}
+    found: dict[str, str] = {}
+    for pattern in map(compiled, patterns):
+        for text in texts:
+            if pattern.search(text.encode(errors="replace")):
+                parts = found.get(text, text).split(MASK)  # a mask is not masked again
+                done = (pattern.sub(lambda _: MASK.encode(), part.encode(errors="replace")) for part in parts)
+                found[text] = MASK.join(part.decode(errors="replace") for part in done)
     return found
 
 

@@ -19,7 +19,7 @@ from fleetwatch.ingest.masking_rules import MASK, masked
 from fleetwatch.ingest.otlp import rows as otlp_rows
 from fleetwatch.ingest.otlp.parser import Export
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import showing
+from fleetwatch.operations import alerting, gating, reviewing, showing
 from fleetwatch.operations.keyring import new_secret
 from fleetwatch.operations.receiving import Receiver
 from tests import spans
@@ -163,6 +163,25 @@ def test_no_request_leaves_a_secret_and_clean_spans_are_still_spooled(tmp_path):
         fleet.configure(privacy={"store_text": False})
         receiver.submit(Export("traces", burst("bare", {"input.value": "a private prompt"}))).result()
         assert leaked(stored(fleet), ["a private prompt"]) == []
+
+
+def test_typed_reasons_and_notes_are_masked():
+    own = f"ACME-{noise(12)}"
+    typed = f"{PLANTED} {CASES[0][0]} {own}"
+    with closing(Fleet(privacy={"mask_patterns": [r"ACME-\w+"]})) as fleet:
+        fleet.load([{"run_id": "r", "stop_reason": "completed"}])
+        service, said = fleet.service, {"reason": typed, "by": "ann"}
+        assert f"{PLANTED} {MASK} {MASK}" in gating.pause(service, gating.PauseRequest(**said)).reasons[0]
+        gating.resume(service, gating.ChangeRequest(**said, probe=1))
+        gating.resume(service, gating.ChangeRequest(**said))
+        alerting.snooze(service, alerting.SnoozeRequest(**said, rule="error-rate", duration="1h"))
+        reviewing.mark_run(service, reviewing.MarkRequest(id="r", mark=None, note=typed, by="ann"))
+        assert leaked(stored(fleet), [SECRETS[0], own]) == []
+
+
+def test_a_text_is_sieved_alone_whatever_stands_beside_it():
+    texts = ["é password", "= 1", "", "password", "=x password=y", CASES[0][0], "plain"]
+    assert masking.suspects(texts) == [False, False, False, False, True, True, False]
 
 
 def test_an_id_does_not_depend_on_the_password():

@@ -121,7 +121,7 @@ class Parser:
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": search, "ARROW_DEFAULT_MEMORY_POOL": "system"},
+                env=os.environ | {"PYTHONPATH": search},
                 start_new_session=True,  # Ctrl-C is for the server, which still has requests to finish
             )
         assert self._child.stdin
@@ -165,7 +165,6 @@ def _serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals every process at once
-    sys.modules["numpy"] = None  # type: ignore[assignment]  # pyarrow would load it, with threads past the limit
     gc.freeze()
     gc.set_threshold(100_000)
     with suppress(EOFError, BrokenPipeError):
