@@ -146,7 +146,7 @@ def _rewritten(value: Any, change: Change, name: str) -> object:
         }
     if isinstance(value, list):
         return _items(value, change, name)
-    is_pin = type(value) is int and value > 99 and strength(name[-60:]) == "strong"
+    is_pin = type(value) is int and value > 100 and strength(name[-60:]) == "strong"
     return MASK if is_pin else value
 
 

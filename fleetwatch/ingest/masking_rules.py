@@ -40,7 +40,7 @@ _IN_CONTEXT = {
     ),
     r"://[\w-]{16,}@": r"://((?=[A-Za-z_-]*\d)[\w-]{20,}+)@",
     r"(?i:bearer)(?: |%20)+[\w.~+/=-]{8}": (
-        r"(?i:bearer)(?: |%20)++((?=[a-z_./-]*+[A-Z]?[a-z_./-]*+[\dA-Z])[\w.~+/=-]{12,}+)"
+        r"(?i:bearer)(?: |%20)++((?=[a-z]{20}|[a-z_./-]*+[A-Z]?[a-z_./-]*+[\dA-Z])[\w.~+/=-]{12,}+)"
     ),
     r"(?i:authorization\W+(?:bearer|basic|token|apikey) )": (
         r"(?i:authorization\W{1,8}(?:bearer|basic|token|apikey)) ++(?!(?i:token|auth|header)s?\b)([\w.~+/=-]{4,}+)"
@@ -55,6 +55,10 @@ _IN_CONTEXT = {
     r"(?:sshpass|login) (?:-|\S+ -)": rf"(?:sshpass|login) (?:[^\n|;&]{{0,200}}? )?-p ++{_QUOTED}",
     r"login \S+\s*(?:\\[nt])*password|aws_se\w+ ": rf"(?:\blogin \S{{1,99}}+\s++password|set aws_se\w++) ++{_QUOTED}",
     r"(?i:password|identified by) '": r"(?:PASSWORD|(?i:with password|identified by)) '([^'\n]++)'",
+    r"""_KEY[\\"' ]*[=:][\\"' ]*[A-Za-z0-9+/]{16}""": (
+        r"""[A-Z]_KEY[\\"' ]*+[=:][\\"' ]*+((?=[A-Za-z+]*+\d)[A-Za-z0-9+/]{24,}+=*+)"""
+    ),
+    r"PASS=": r"""(?<![A-Z_])PASS=\\*+["']?([^\s"'`\\]{6,}+)""",
     r'"auth\\*"': r'"auth\\*+": ?\\*+"([\w+/]{12,}+=*+)',  # Docker's config.json
 }
 _CONTEXTS = [(re.compile(hint, re.ASCII), re.compile(pattern, re.ASCII)) for hint, pattern in _IN_CONTEXT.items()]
@@ -91,6 +95,7 @@ _VALUE = re.compile(
 _NO_VALUE = re.compile(
     r"\$\{.*|\$\(.*|\$[A-Z_]+\d?|\$[a-z_]+|\{\{.*|\{[\w.]*\}|<.*>|%\(?\w*\)?s|%\w+%|[\s),].*|\+.*\+|\W*|\[masked\]"
     r"|(?i:none|null|nil|true|false|undefined|str|string|bytes|bool|boolean|int|any|required|optional|await|new)"
+    r"|(?i:yes|no|passed|failed|skipped)|\d\d?|100|0\.\d+"  # a test's result, or a score
 )
 _CODE = re.compile(r"[A-Za-z_]+(?:\.[A-Za-z_]\w*)+")
 _LINE_END = re.compile(r"""[ \t]*+(?:[\r\n"#]|\\+[nr"]|$)""")
@@ -224,4 +229,13 @@ def _is_code(name: str, value: str, text: str, end: int, is_tight: bool) -> bool
     if not re.fullmatch(r"[A-Za-z_]{1,31}\.?", value):
         return False
     in_a_call = text.startswith((",", ")"), end)
-    return bool(strength(value)) or in_a_call or not (is_tight or _LINE_END.match(text, end))
+    return _names_a_variable(name, value, is_tight) or in_a_call or not (is_tight or _LINE_END.match(text, end))
+
+
+def _names_a_variable(name: str, value: str, is_tight: bool) -> bool:
+    """As `db_password` and `clientSecret` do, and `supersecret` does not."""
+    if not (found := _NAME.search(value)):
+        return False
+    start = found.start()
+    is_a_word = start == 0 or "_" in value[start - 1 : start + 1] or (value[start].isupper() and value[0].islower())
+    return is_a_word and (not is_tight or name[-3:].lower() in value.lower())

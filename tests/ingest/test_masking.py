@@ -54,6 +54,18 @@ FORMS = [
 CASES = [(form.format(secret := noise(40)), secret) for form in FORMS]
 CASES += [(key, key[4:]) for key in ("AK" + "IA" + noise(16, string.ascii_uppercase), new_secret())]
 CASES += [(f"DB_PASSWORD={word}", word) for word in ("swordfish", "p@ss&w0rd!")] + [("password: hunter2", "hunter2")]
+CASES += [
+    (form.format(word), word)
+    for form, word in {
+        "password={} x": "supersecret",
+        "DB_PASSWORD: {}": "mypassword",
+        "secret_key = {}": "mysecretvalue",
+        "login password={}": "top_secret",
+        "PASS={}": "hunter2x",
+        "Bearer {}": "abcdefghijklmnopqrstuvwxyz",
+        "STRIPE_KEY={}": noise(32),
+    }.items()
+]
 SECRETS = [secret for _, secret in CASES]
 
 
@@ -98,10 +110,14 @@ def test_each_kind_is_masked_at_any_depth_and_once(text, secret):
         *("task-runner-for-the-whole-fleet-2", "sk-learn-compatible-estimators", "http://localhost:8080/@vite/client"),
         *("toolu_01A09q90qw90lq917835lq9", "3f786850e387550fdab836ed7e6dc881de23001b", '"FAIL_TO_PASS": "test_a1"'),
         *("the password: it is not set", "git@github.com:a/b.git", "Basic authentication", "use --token to sign in"),
+        *("password=db_password", "secret = clientSecret", "ISSUE_KEY=PROJ-1234", "PASS=0", "test_password: FAILED"),
+        *('{"test_reset_password":"PASSED"}', '{"has_secret":"no"}', '{"name":"no_secret","value":100}'),
+        '{"name":"leaked_secret","value":"0.5"}',
     ],
 )
 def test_what_is_no_secret_is_left(text):
     assert masked(text) == text
+    assert masking.masked_bodies([text]) == {}
 
 
 def test_a_value_that_a_repeated_key_hides():
