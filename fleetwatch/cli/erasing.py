@@ -76,8 +76,10 @@ def erase(
         print_json(done)
         return
     paragraph(_erased(done))
+    if done.runs and not names:
+        paragraph(f"`runs` and `show` still list its ids and labels. To remove those too, give --names with --{kind}.")
     if done.backups:
-        paragraph("These backups still hold the text. Delete them, or erase again after restoring one:")
+        paragraph("These backups still hold the text. Delete them, or erase again after a restore:")
     for backup in done.backups:
         say(f"  {backup.path} ({backup.at:%Y-%m-%d %H:%M} UTC{'' if backup.present else '; moved or deleted'})")
 

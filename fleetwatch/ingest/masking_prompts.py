@@ -13,12 +13,11 @@ from fleetwatch.ingest.masking_rules import unquoted
 from fleetwatch.ingest.readers.records import field_name
 from fleetwatch.model.changes import PATTERN_LABEL, Change
 from fleetwatch.model.events import AnyFact, Context, Marker, Reading, Span, ToolCall
+from fleetwatch.store.erasure import TEXT_FIELD
 from fleetwatch.store.events import EventRow, as_json
 
 # Our records keep any other field as a label, and these would be text.
-_TEXT_FIELD = re.compile(
-    r"(?:\w+_)?(?:prompt|input|output|diff|patch|content|text|messages?|response|completion|std(?:out|err)|arguments)"
-)
+_TEXT_FIELD = re.compile(TEXT_FIELD)
 _reading, _context = msgspec.json.Decoder(Reading).decode, msgspec.json.Decoder(Context).decode
 
 

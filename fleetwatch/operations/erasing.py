@@ -22,6 +22,7 @@ from fleetwatch.store.quotations import unquote
 from fleetwatch.store.store import Store
 
 _SPOOL_PATIENCE_S = 300
+_WITH_NAMES = ", and its names"
 
 
 class EraseRequest(Struct, frozen=True):
@@ -59,6 +60,8 @@ def erase(service: Service, request: EraseRequest) -> Erased:
     if not request.id.strip():
         raise UsageError(f"the {request.kind} to erase is empty")
     store, now = service.store, service.clock()
+    if not request.dry_run:
+        _finish(store)  # an earlier one, which may have taken the name that this one asks for
     _empty_spool(service)
     with service.deriver.held(catch_up=service.settings):
         plan = _plan(store, request)
@@ -73,14 +76,18 @@ def erase(service: Service, request: EraseRequest) -> Erased:
         report = _report(store, plan, request)
         _carry_out(store, plan, request, now)
     _unquote(service, quotes, names)  # a rule may have fired meanwhile
+    _finish(store)
+    return report
+
+
+def _finish(store: Store) -> None:
     try:
         store.seals.finish_erasure()
     except files.Unwritable as error:
         raise files.Unwritable(
-            f"the text is gone from every query, but NOT yet from the file's bytes: {error}. "
+            f"erased text is gone from every query, but NOT yet from the file's bytes: {error}. "
             "Make room for a second copy of the database; the erasure is finished when it is next opened"
         ) from None
-    return report
 
 
 def _empty_spool(service: Service) -> None:
@@ -104,8 +111,20 @@ def _plan(store: Store, request: EraseRequest) -> _Plan:
     scopes = {scope for unit in units for scope in unit}
     unfiled = subject.unfiled(scopes)
     if not (scopes or unfiled):
-        raise NotFound(f"no {request.kind} is named {request.id}, so nothing was erased; give its whole id")
+        missing = f"no {request.kind} is named {request.id}, so nothing was erased; give its whole id"
+        raise NotFound(missing + _renamed_earlier(store, request.kind))
     return _Plan(subject, units, scopes, unfiled, urls)
+
+
+def _renamed_earlier(store: Store, kind: Kind) -> str:
+    """For whoever tries again after a kill, and so was never told of the backups."""
+    details = [entry.detail for entry in store.audit.entries() if entry.action == "erase"]
+    if not any(f" {kind} with " in detail and detail.endswith(_WITH_NAMES) for detail in details):
+        return ""
+    state = "is not yet out of the file's bytes" if store.seals.rewrite_due else "is complete"
+    paths = ", ".join(dict.fromkeys(backup.path for backup in store.backups.listed()))
+    backups = f". A backup from before it still holds the text; those on record are {paths}" if paths else ""
+    return f". If an earlier erasure with --names took that name, it {state}{backups}"
 
 
 def _changes(store: Store, subject: Subject) -> tuple[set[int], list[str]]:
@@ -152,7 +171,7 @@ def _carry_out(store: Store, plan: _Plan, request: EraseRequest, now: datetime) 
         matching.take_in_changes(store)
     if request.names:
         subject.rename(secrets.token_hex(16))
-    detail = f"a {request.kind} with {display.counted(len(subject.runs), 'run')}" + ", and its names" * request.names
+    detail = f"a {request.kind} with {display.counted(len(subject.runs), 'run')}" + _WITH_NAMES * request.names
     store.audit.add(AuditEntry(at=now, by=request.by, action="erase", detail=detail))
     store.seals.owe_rewrite()
     words = [name.encode(errors="replace") for name in (request.id, *subject.sessions)]

@@ -137,7 +137,10 @@ def _drop_runs(service: Service, older: Older, done: Expired) -> Iterator[bool]:
         with service.deriver.held():  # asked anew each time, since a ticket may be taken up again
             tickets = older.runs()
             piece = next(_pieces(tickets, len), [])
-            older.drop_runs(run_ids := [run for ticket in piece for run in ticket])
+            run_ids = [run for ticket in piece for run in ticket]
+            if start := older.latest_start(run_ids):
+                store.seals.move_horizon("dropped", start)
+            older.drop_runs(run_ids)
         done.runs += len(run_ids)
         more = len(piece) < len(tickets)
         yield True

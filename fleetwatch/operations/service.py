@@ -87,6 +87,11 @@ class Service:
                 "Some runs are missing or out of date, by a fault in fleetwatch. Their records are kept: "
                 "`fleetwatch doctor` names them, and `fleetwatch rebuild` tries them again."
             )
+        if self.store.seals.unfinished:
+            found.append(
+                "Erased text is still in the database's bytes. Make room for a second copy of the database: "
+                "the next `fleetwatch erase`, or the next start, finishes the erasure."
+            )
         if self.gate.unstored:
             found.append("A pause is in force but could not be stored, so a restart would lose it.")
         if self.settings.prices and not self.deriver.priced_under(self.settings):

@@ -105,6 +105,12 @@ class Older:
             having bool_and({_OLD_RUN} and ({SEALED} or scope in (select unnest($sealing::bigint[]))))"""
         return self._db.column(sql, self._params | {"sealing": list(sealing)})
 
+    def latest_start(self, run_ids: Sequence[str]) -> datetime | None:
+        sql = f"""select placed_at from run_rows where run_id in ({_FORGOTTEN})
+            and placed_at between $believed and $cutoff order by 1 desc limit 1"""
+        latest: datetime | None = self._db.value(sql, self._params | {"runs": run_ids})
+        return latest
+
     def drop_runs(self, run_ids: Sequence[str]) -> None:
         """With their tickets' outcomes, or a ticket that is taken up again would start out shipped."""
         params = {"runs": run_ids}

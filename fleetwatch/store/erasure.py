@@ -12,6 +12,9 @@ from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER
 Kind = Literal["session", "ticket", "tenant"]
 
 ERASED = "[erased]"
+TEXT_FIELD = (
+    r"(?:\w+_)?(?:prompt|input|output|diff|patch|content|text|messages?|response|completion|std(?:out|err)|arguments)"
+)
 _COLUMNS = {"session": "session_id", "ticket": "ticket_id", "tenant": "tenant"}
 _RUNS = "(select unnest($runs::varchar[]))"
 _TICKETS = "(select unnest($tickets::varchar[]))"
@@ -19,6 +22,9 @@ _SCOPES = "(select unnest($scopes::bigint[]))"
 _MARKED = f"(run_id in {_RUNS} or run_id in (select alias from run_aliases where run_id in {_RUNS}))"
 # A record of any other format may repeat the conversation so far.
 _ONE_MESSAGE_EACH = ("claude-transcript", "claude-stream", "records")
+# Our records keep any other field as a label. One is text if it is named so, or has four words or more.
+_TEXT_LABEL = f"(?i)(?:{TEXT_FIELD}|note|comment|summary|description|title|error)"
+_IS_TEXT = f"regexp_full_match(label.key, '{_TEXT_LABEL}') or regexp_matches(label.value, '(\\S+\\s+){{3}}\\S')"
 _SHORTEST_ID = 8  # a shorter id may be another's word, unless it stands under its own key
 
 
@@ -124,6 +130,7 @@ class Subject:
         theirs = f"(ticket_id in {_TICKETS} or url in (select unnest($urls::varchar[])))"
         for sql in (
             f"""update run_rows set stop_detail = null, error_fingerprint = null,
+                labels = map_from_entries(list_filter(map_entries(labels), lambda label: not ({_IS_TEXT}))),
                 files_changed = list_transform(files_changed, lambda path: '{ERASED}'),
                 files_outside_scope = list_transform(files_outside_scope, lambda path: '{ERASED}')
                 where run_id in {_RUNS}""",

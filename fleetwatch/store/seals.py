@@ -39,12 +39,13 @@ class Seals:
         self._db = db
         sql = "select max(if(until < $never, until, $earliest)) from tombstones"
         self.newest: datetime | None = db.value(sql, {"never": LATEST, "earliest": EARLIEST})  # None with no tombstone
-        self._horizons = {kind: db.counter(f"{kind}_horizon") for kind in ("bodies", "runs")}
-        with suppress(Unwritable):  # `rewrite_due` goes on saying so
+        self._horizons = {kind: db.counter(f"{kind}_horizon") for kind in ("bodies", "runs", "dropped")}
+        self.unfinished = False  # the last try to finish an erasure failed
+        with suppress(Unwritable):
             self.finish_erasure()
 
     def horizon(self, kind: str) -> datetime:
-        """Bodies, or runs, from before this have expired."""
+        """Bodies, or runs, from before this have expired. `dropped` is the start of the latest run that has."""
         return EARLIEST + timedelta(seconds=self._horizons[kind])
 
     def move_horizon(self, kind: str, to: datetime) -> None:
@@ -112,6 +113,11 @@ class Seals:
 
     def finish_erasure(self) -> None:
         if owed := self._db.counter(_REWRITE_DUE):
-            self._db.rewrite()
+            try:
+                self._db.rewrite()
+            except Unwritable:
+                self.unfinished = True
+                raise
+            self.unfinished = False
             sql = "update counters set value = 0 where name = $name and value = $owed"  # unless another has come
             self._db.execute(sql, {"name": _REWRITE_DUE, "owed": owed})

@@ -123,6 +123,30 @@ def test_deleting_alone_leaves_the_text_and_the_next_open_finishes(tmp_path, mon
     assert SECRET not in in_bytes(tmp_path)
 
 
+def test_an_unfinished_erasure_is_owned_up_to_and_a_rerun_finishes_it(tmp_path, monkeypatch):
+    def no_room(catalog):
+        raise OSError(28, "No space left on device")
+
+    with contextlib.closing(Fleet(tmp_path / "f.duckdb")) as fleet:
+        fleet.load(work("a", SECRET))
+        fleet.service.store.backups.make(tmp_path / "kept")
+        with monkeypatch.context() as patch:
+            patch.setattr(fleet.service.store.db, "copy_into", no_room)
+            for _ in range(2):  # the second time, its name is gone
+                with pytest.raises(Unwritable, match="NOT yet from the file's bytes"):
+                    erased(fleet, "tenant", "of-a", names=True)
+        assert "Erased text is still in" in fleet.service.warnings()[0]
+        with pytest.raises(NotFound, match=r"erasure with --names.*is complete.*kept"):
+            erased(fleet, "tenant", "of-a", names=True)
+        assert (SECRET in in_bytes(tmp_path), fleet.service.warnings()) == (False, [])
+
+
+def test_labels_that_are_text_go_and_the_others_stay(fleet):
+    fleet.load(work("a", SECRET, prompt=SECRET, note=SECRET, why=f"fix the {SECRET} bug", team="Data Platform"))
+    erased(fleet, "session", "session-a")
+    assert (SECRET in in_tables(fleet), fleet.run().labels) == (False, {"team": "Data Platform"})
+
+
 def test_a_kill_during_the_swap_is_finished_at_the_next_open(tmp_path):
     with contextlib.closing(Fleet(tmp_path / "f.duckdb")) as fleet:
         fleet.load(work("a", SECRET))

@@ -1,3 +1,4 @@
+import re
 from datetime import timedelta
 
 import msgspec
@@ -24,10 +25,11 @@ def count(fleet, rows):
 
 
 def trend(fleet):
-    """Less the latencies, which come from steps."""
+    """Less the latencies and the figures for single tools, which come from steps."""
 
     def of_runs(figures):
-        return {k: of_runs(v) if isinstance(v, dict) else v for k, v in figures.items() if "latency" not in k}
+        kept = {k: v for k, v in figures.items() if not re.search(r"latency|^tool_\w+\.", k)}
+        return {k: of_runs(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
     return list(map(of_runs, fleet.metrics("day")))
 
@@ -154,3 +156,10 @@ def test_ended_holds_and_alerts_expire_and_those_in_force_stay(fleet):
     expired(fleet, runs="30d")
     assert [count(fleet, table) for table in ("holds", "alert_rows", "alert_changes")] == [1, 1, 1]
     assert [hold.reason for hold in gate.ask({}).holds] == ["in force"]
+
+
+def test_the_time_up_to_which_runs_are_missing_is_known(fleet):
+    fleet.load([run("old", 40), run("older", 50), run("new", 1)])
+    assert fleet.service.store.seals.horizon("dropped").year == 1970
+    expired(fleet, runs="30d")
+    assert fleet.service.store.seals.horizon("dropped") == NOW - timedelta(days=40)
