@@ -60,7 +60,8 @@ def batches(
 def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:
     """Those that held a secret, by their place. What was JSON stays JSON."""
     documents = {place: Document(bodies[place]) for place, caught in enumerate(suspects(bodies)) if caught}
-    caught = _caught({text for document in documents.values() for text in document.texts()})
+    surveys = {place: document.survey() for place, document in documents.items()}
+    caught = _caught({text for fields, _ in surveys.values() for _, text in fields})
     lines = {line: masked(line) for line in _caught({line for text in caught for line in pieces(text)})}
 
     def change(name: str, text: str) -> str:
@@ -72,7 +73,10 @@ def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:
             return masked_keys(text)
         return "".join(lines.get(line, line) for line in pieces(text))
 
-    changed = {place: document.rewritten(change) for place, document in documents.items()}
+    changed = {
+        place: documents[place].rewritten(change) if any(change(*field) != field[1] for field in fields) else body
+        for place, (fields, body) in surveys.items()
+    }
     return {place: body for place, body in changed.items() if body != bodies[place]}
 
 
@@ -109,15 +113,15 @@ class Document:
         self._repeats_a_key |= len(found) < len(pairs)  # the value that no reader sees is still in the text
         return found
 
-    def texts(self) -> list[str]:
-        found: list[str] = []
+    def survey(self) -> tuple[set[tuple[str, str]], str]:
+        """Each text with its field's name, and the body as it is if none of them changes."""
+        found = set()
 
         def note(name: str, text: str) -> str:
-            found.append(text)
+            found.add((name, text))
             return text
 
-        self.rewritten(note)
-        return found
+        return found, self.rewritten(note)
 
     def rewritten(self, change: Change) -> str:
         try:

@@ -83,7 +83,7 @@ def _masked_once(rows: Sequence[EventRow], settings: Settings, built_in: bool) -
     patterns = settings.privacy.mask_patterns
     bodies = masking.masked_bodies([row.body for row in rows]) if built_in else {}
     documents = [Document(bodies.get(place, row.body)) for place, row in enumerate(rows)] if patterns else []
-    texts = [document.texts() for document in documents]
+    texts = [{text for _, text in document.survey()[0]} for document in documents]
     around = {text for row in rows for text in (row.source, row.error or "")}
     for stored in {row.context for row in rows} | {row.reading or "" for row in rows if not row.body}:
         around.update(_texts_in(msgspec.json.decode(stored or "{}")))
