@@ -45,7 +45,7 @@ def show(id: str, /, *, full: bool = False, json: Json = False, where: Where = H
             print_table(("Step", "UTC", "What", "Context", "Cost"), _rows(own, marks[run.run_id]), numbers_from=3)
         if not all(step.text_stored for step in own):
             _wrapped(showing.NO_TEXT)
-        else:
+        if not own:
             say("\nNo steps are stored: its source lists none, or they expired or were erased.")
         for step in own if full else ():
             for name, text in (("input", step.input), ("output", step.output)):

@@ -13,7 +13,7 @@ from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import select
 from fleetwatch.metrics.worth import Worth, worth
 from fleetwatch.model import times
-from fleetwatch.model.errors import UsageError
+from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations.accounting import KEYS, SPLIT, price_table
@@ -49,11 +49,18 @@ class Stated(Struct):
 def statement(service: Service, request: StatementRequest) -> Stated:
     """Keeps the first answer for each month, time and filter: a record that comes late would change the next."""
     found = _worked_out(service, request)
+    key = msgspec.json.encode((found.month, found.as_of, found.filters), order="sorted").decode()
+    if times.EARLIEST < service.store.seals.horizon("dropped") >= times.month(found.month)[0]:
+        if request.restate or (kept := service.store.statements.kept(key)) is None:
+            raise Failure(
+                f"runs of {found.month} have expired under `retention.runs`, so its figures would be too low. "
+                "A statement that was given before can be had again with its --as-of"
+            )
+        return Stated(msgspec.json.decode(kept, type=Statement))
     if request.restate:
         return Stated(found)
-    key = msgspec.json.encode((found.month, found.as_of, found.filters), order="sorted").decode()
     given, empty = service.store.statements, not found.figures.measures["runs"].value
-    # An empty month is not kept, as its records may be yet to load; one whose runs have expired still has its answer.
+    # An empty month is not kept, as its records may be yet to load.
     if (kept := given.kept(key) if empty else given.first(key, msgspec.json.encode(found).decode())) is None:
         return Stated(found)
     first = msgspec.json.decode(kept, type=Statement)

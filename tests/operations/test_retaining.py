@@ -8,8 +8,9 @@ from captures import FIXTURES, expected, streams, transcripts
 from claude_lines import at, prompt, result, said, usage
 from fleetwatch.config import Settings
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.errors import UsageError
+from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.retaining import Expired, ExpireRequest, Sweeper, expire
+from fleetwatch.operations.statements import StatementRequest, statement
 from harness import NOW, SAMPLES
 
 GROWING = ("events", "links", "tombstones", "run_rows", "step_rows", "finding_rows", "outcome_rows", "run_aliases")
@@ -163,3 +164,15 @@ def test_the_time_up_to_which_runs_are_missing_is_known(fleet):
     assert fleet.service.store.seals.horizon("dropped").year == 1970
     expired(fleet, runs="30d")
     assert fleet.service.store.seals.horizon("dropped") == NOW - timedelta(days=40)
+
+
+def test_a_month_that_has_lost_runs_is_given_as_before_or_not_at_all(fleet):
+    fleet.load([run("old", 20), run("new", 1)])
+    first = statement(fleet.service, StatementRequest("2026-12"))
+    expired(fleet, runs="10d")
+    fleet.now += timedelta(hours=1)
+    again = statement(fleet.service, StatementRequest("2026-12", NOW.isoformat()))
+    assert (again.statement.figures.flat()["cost_usd"], again.restated, first.restated) == (2, None, None)
+    with pytest.raises(Failure, match="runs of 2026-12 have expired"):
+        statement(fleet.service, StatementRequest("2026-12"))
+    assert statement(fleet.service, StatementRequest("2027-01")).restated is None
