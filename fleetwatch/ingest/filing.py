@@ -19,6 +19,7 @@ from fleetwatch.store.events import EventRow, Link, as_json
 
 # Two spans of one call end at nearly the same time, so they share one of the stretches that these ends touch.
 _STRETCH_S, _NEAR_S = 600, 15
+_OUTPUT_BAND = 8
 
 
 def digest(*parts: object) -> str:
@@ -161,9 +162,12 @@ def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:
 
 def _twin_keys(span: Span, call: ModelCall, at: datetime, service: str) -> Iterator[int]:
     """A second instrumentation may repeat a call in another trace, and a streamed call may have no id."""
-    end = at.timestamp() + span.duration_s
+    end, may_repeat = at.timestamp() + span.duration_s, span.parent is None or span.from_provider
     for stretch in {int(end - _NEAR_S) // _STRETCH_S, int(end + _NEAR_S) // _STRETCH_S}:
         if call.id:
             yield key("response", call.id, stretch)
-        if call.usage and (not call.id or span.parent is None or span.from_provider):
-            yield key("tokens", service, call.usage.context, stretch)
+        if call.usage and (may_repeat or not call.id):
+            output = call.usage.output or 0  # two libraries may differ by one
+            for band in {output // _OUTPUT_BAND, (output + 1) // _OUTPUT_BAND}:
+                shared = key("tokens", service, call.usage.context, band, stretch)
+                yield shared if may_repeat else -shared  # or chance would join all the runs of a fleet

@@ -20,7 +20,8 @@ _context = msgspec.json.Decoder(Context).decode
 _reading = msgspec.json.Decoder(Reading).decode
 
 LimitHistory = list[tuple[int, dict[str, Limits]]]
-Link = tuple[int, int]  # a scope and a key: scopes that share a key belong together
+# A scope and a key. Scopes that share a key belong together; those that have it negated, only if another has it plain.
+Link = tuple[int, int]
 Via = Literal["files", "otlp", "client"]
 
 RECEIVED = ("/v1/traces", "/v1/logs", "/v1/metrics")  # what the receiver gives as an event's source
@@ -224,8 +225,8 @@ class EventLog:
             with self._db.staged("frontier", {"node": list(frontier)}):
                 sharing = self._db.column("""
                     select distinct list_sort(list(distinct scope)) from links
-                    where key in (select key from links where scope in (from frontier))
-                    group by key having min(scope) <> max(scope)
+                    where abs(key) in (select abs(key) from links where scope in (from frontier))
+                    group by abs(key) having min(scope) <> max(scope) and max(key) > 0
                 """)
             for first, *others in sharing:
                 neighbours[first].update(others)
