@@ -89,10 +89,10 @@ class Server:
         """`advice` gets the server's address, and returns lines to print under it."""
         logs.set_up()
         with ExitStack() as stack:
-            listener = stack.enter_context(_listen(host, port))
+            listener = stack.enter_context(_bound(host, port))
             port = listener.getsockname()[1]
             load_config_options({**_OPTIONS, "server.address": host, "server.port": port})
-            url = stack.enter_context(self._owning(host, port))
+            url = stack.enter_context(self._owning(host, port, listener))
             if grpc_port is not None:
                 address = stack.enter_context(_grpc(self.receiver(), self.door(), host, grpc_port))
                 logs.announce(f"fleetwatch takes OTLP/gRPC on {address}")
@@ -122,7 +122,7 @@ class Server:
             yield
 
     @contextmanager
-    def _owning(self, host: str, port: int) -> Iterator[str]:
+    def _owning(self, host: str, port: int, listener: socket.socket | None = None) -> Iterator[str]:
         settings = checked_settings(self._config)
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
@@ -136,6 +136,9 @@ class Server:
                 closing(Parser()) as parser,
             ):
                 self._door = door = _checked(Door(service, self._db, host), host)
+                if listener:  # only now, so that a server that is refused never takes a connection
+                    with _port_needed(host, port):
+                        listener.listen(2048)
                 self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config, parser)]
                 with (
@@ -167,12 +170,24 @@ def _grpc(receiver: Receiver, door: Door, host: str, port: int) -> AbstractConte
     return otlp_grpc.serving(receiver, door, host, port)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+@contextmanager
+def _bound(host: str, port: int) -> Iterator[socket.socket]:
+    with _port_needed(host, port):
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    with listener:
+        if os.name == "posix":  # on Windows it would let two servers share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if ":" in host:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own sockets
+        with _port_needed(host, port):
+            listener.bind((host, port))
+        yield listener
+
+
+@contextmanager
+def _port_needed(host: str, port: int) -> Iterator[None]:
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        yield
     except (OSError, OverflowError) as error:
-        raise Failure(f"cannot listen on {host}:{port}: {error}. Choose another with --port") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets of its own making
-    return listener
+        raise Failure(f"cannot listen on {host}:{port}: {error}. Choose another with --host or --port") from None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from datetime import UTC, datetime
 from importlib.util import find_spec
 
@@ -11,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import roles
 from fleetwatch.operations.service import every_operation
 from fleetwatch.server.app import Server
@@ -234,3 +236,12 @@ def test_too_many_requests_spare_the_gate_and_the_operator(ask, server):
     assert {ask(*each).status_code for each in spared * 7} == {200}
     (server.folder / "fleetwatch.toml").write_text(SETTINGS)
     eventually(lambda: all(ask("ingest", "GET /api/none").status_code == 404 for _ in range(8)))
+
+
+def test_a_server_that_lacks_tokens_refuses_before_it_listens(tmp_path, monkeypatch):
+    (settings := tmp_path / "fleetwatch.toml").write_text(SETTINGS)
+    monkeypatch.setattr("fleetwatch.server.logs.set_up", lambda: None)
+    monkeypatch.setattr("fleetwatch.server.app.load_config_options", lambda options: None)
+    monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it listened"))
+    with pytest.raises(UsageError, match="there is no token"):
+        Server(tmp_path / "fleetwatch.duckdb", settings).serve("127.0.0.1", 0)
