@@ -104,7 +104,8 @@ def require(caller: Caller, rule: Rule, what: str) -> None:
         return
     if not rule:
         raise Forbidden(f"{what} has no rule of access, so it is closed")
-    needs = f"{what} needs {' or '.join(name for role, name in _NAMES.items() if role in rule)} token"
+    *others, last = (name for role, name in _NAMES.items() if role in rule)
+    needs = f"{what} needs {', '.join(others)}{' or ' if others else ''}{last} token"
     if caller.token is None:
         raise Unauthorized(f"{needs}, and none was given")
     raise Forbidden(f"{needs}, and {caller.token} has the role {caller.role}")

@@ -38,7 +38,7 @@ Handler = Callable[[Door, Request], Awaitable[object]]
 
 JSON_LIMIT = 2**20
 UPLOAD_LIMIT = 16 * 2**30
-_ANY_METHOD = "GET POST PUT PATCH DELETE"
+_ANY_METHOD = "GET POST PUT PATCH DELETE OPTIONS"
 
 log = logging.getLogger(__name__)
 

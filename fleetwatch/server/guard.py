@@ -1,8 +1,10 @@
 """Stands before every route, Streamlit's too: refuses other sites' pages, and callers whose role is too low."""
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import msgspec
@@ -23,6 +25,7 @@ _NEVER_LIMITED = {"/healthz", "/sign-in", "/sign-out", "/api/v1/gate", "/api/v1/
 _NEVER_LIMITED |= {"/api/v1/operations/gate", "/api/v1/operations/claim"}
 _POLICY_VIOLATION = 1008
 _USER_CHARS = 200
+_LINGER_S = 10
 
 
 class Guard:
@@ -40,9 +43,9 @@ class Guard:
         try:
             scope["user"] = caller = self._admitted(request, route)
         except Failure as failure:
-            is_http = scope["type"] == "http"
-            refusal = self._refusal(request, route, failure) if is_http else WebSocketClose(_POLICY_VIOLATION)
-            return await refusal(scope, receive, send)
+            if scope["type"] == "websocket":
+                return await WebSocketClose(_POLICY_VIOLATION)(scope, receive, send)
+            return await self._refusal(request, route, failure)(scope, receive, _lingering(receive, send))
         if scope["type"] == "websocket":
             others = [pair for pair in scope["headers"] if pair[0] != CALLER_HEADER.encode()]
             scope["headers"] = [*others, (CALLER_HEADER.encode(), msgspec.json.encode(caller).hex().encode())]
@@ -61,6 +64,8 @@ class Guard:
         # Another site can make a browser send its cookie, so no change through the API rests on one.
         caller = self._caller(request, cookies=route is None or request.scope["method"] in ("GET", "HEAD"))
         _require_own_site(request, door, caller)
+        if route and (name := path.removeprefix("/api/v1/operations/")) in roles.OPERATIONS:
+            roles.require_operation(caller, name)  # first, so that a refusal names the roles that would do
         rule = roles.ROUTES.get(route.path, roles.CLOSED) if route else roles.PAGES
         roles.require(caller, rule, path if route else "the dashboard")
         if path not in _NEVER_LIMITED:
@@ -121,6 +126,22 @@ def _names_this_machine(host: str) -> bool:
         return bool(ipaddress.ip_address(host))
     except ValueError:
         return host == socket.gethostname().lower()
+
+
+def _lingering(receive: Receive, send: Send) -> Send:
+    """Replies at once, then discards the body: hanging up on a sender would show it a broken pipe, and no cause."""
+
+    async def sending(message: Message) -> None:
+        if message["type"] != "http.response.body":
+            return await send(message)
+        await send({**message, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_S):
+                while (await receive()).get("more_body"):
+                    pass
+        return await send({"type": "http.response.body"})
+
+    return sending
 
 
 def _unframed(send: Send) -> Send:

@@ -75,11 +75,16 @@ def _operation(route: Described, rule: roles.Rule, schemas: dict[Any, Json], com
     done = {"description": "Done", **content(route.reply)} | (
         {"headers": {"Link": _LINK}} if "offset" in fields else {}
     )
+    responses = {"200": done, "default": {"description": "Refused, or failed", **content(Error)}}
+    if route.path == "/healthz":
+        responses["503"] = {"description": "Some of its work fails", **content(route.reply)}
+    if route.path.startswith("/v1/"):  # once a request is let in, its errors are OTLP's
+        responses |= {str(code): {"description": "A Status", **content(route.reply)} for code in (400, 413, 415, 503)}
     return {
         "summary": route.summary,
         "parameters": parameters,
         **({} if route.body in (None, type(None)) else {"requestBody": content(route.body)}),
-        "responses": {"200": done, "default": {"description": "Refused, or failed", **content(Error)}},
+        "responses": responses,
         "security": [] if "nobody" in rule else [{"token": []}],
         "x-roles": sorted(rule - {"anonymous", "nobody"}),
     }

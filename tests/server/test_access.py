@@ -3,6 +3,8 @@
 import json
 import re
 import socket
+import urllib.error
+import urllib.request
 from datetime import UTC, datetime
 from importlib.util import find_spec
 
@@ -245,3 +247,24 @@ def test_a_server_that_lacks_tokens_refuses_before_it_listens(tmp_path, monkeypa
     monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it listened"))
     with pytest.raises(UsageError, match="there is no token"):
         Server(tmp_path / "fleetwatch.duckdb", settings).serve("127.0.0.1", 0)
+
+
+def test_a_refused_upload_hears_why(server):
+    """urllib, which the commands and the client use, reads no reply until it has sent the whole body."""
+    request = urllib.request.Request(f"{server.url}/api/v1/ingest", bytes(2**25), {"Authorization": "Bearer mistyped"})
+    with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
+        urllib.request.urlopen(request, timeout=60)
+    with refusal.value as reply:
+        assert "mistyped" in json.load(reply)["error"]
+
+
+def test_a_refusal_names_the_roles_that_would_do(ask):
+    assert ask(None, "POST /api/v1/operations/resume").json()["error"].startswith("`resume` needs an operator token,")
+    assert "needs an ingest, a viewer or an operator token," in ask(None, "GET /api/v1/gate").json()["error"]
+
+
+def test_errors_have_the_shape_that_the_document_says(ask):
+    paths = ask("viewer", "GET /openapi.json").json()["paths"]
+    health = paths["/healthz"]["get"]["responses"]
+    assert health["503"]["content"] == health["200"]["content"]
+    assert ask("viewer", "OPTIONS /api/v1/runs").json()["code"] == "not_found"
