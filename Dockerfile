@@ -17,6 +17,6 @@ VOLUME /data
 EXPOSE 4317 4318
 HEALTHCHECK --interval=30s --timeout=10s --start-period=2m \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 4318); c.request('GET', '/healthz'); raise SystemExit(c.getresponse().status != 200)"]
-# Listening beyond loopback needs FLEETWATCH_INGEST_TOKEN, FLEETWATCH_VIEWER_TOKEN and FLEETWATCH_OPERATOR_TOKEN.
+# Listening beyond loopback needs a token: set FLEETWATCH_INGEST_TOKEN, _VIEWER_TOKEN or _OPERATOR_TOKEN.
 ENTRYPOINT ["fleetwatch"]
 CMD ["serve", "--host", "0.0.0.0", "--grpc-port", "4317"]

@@ -96,18 +96,23 @@ class Connection:
 
 
 def connect(
-    db: str | os.PathLike[str] | None = None, *, url: str | None = None, config: str | os.PathLike[str] | None = None
+    db: str | os.PathLike[str] | None = None,
+    *,
+    url: str | None = None,
+    token: str | None = None,
+    config: str | os.PathLike[str] | None = None,
 ) -> Connection:
     """Reads a database file, through its server if one owns it, or the server at `url`.
 
     With neither it goes by FLEETWATCH_URL, FLEETWATCH_DB and `fleetwatch.duckdb`, as the commands do.
+    `token` is for a server named by its URL, in place of FLEETWATCH_TOKEN.
     """
     if db is not None and url is not None:
         raise UsageError("give db or url, not both")
     if db is None and url is None:
         db, url = os.environ.get("FLEETWATCH_DB") or DEFAULT_DB, os.environ.get("FLEETWATCH_URL") or None
     if url is not None:
-        return Connection(Remote(url), None)
+        return Connection(Remote(url, token=token), None)
     settings = settings_file(Path(config) if config else None)
     return Connection(database_path(os.fspath(db or "")), settings and settings.resolve())
 

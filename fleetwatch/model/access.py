@@ -1,5 +1,6 @@
 """Tokens, and who is asking."""
 
+import ipaddress
 from datetime import datetime
 from typing import Literal
 
@@ -13,6 +14,13 @@ Standing = Literal[Role, "anonymous", "nobody"]
 
 LOCAL = "local"  # the name of the operator token in the file beside the database
 CALLER_HEADER = "x-fleetwatch-caller"  # how the guard tells a page whose websocket it is
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 class Token(Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ import msgspec
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest.loader import LoadReport, Source
-from fleetwatch.model.access import Unauthorized
+from fleetwatch.model.access import Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import gating, loading, uploads
 from fleetwatch.operations.loading import IngestRequest
@@ -111,7 +111,7 @@ class Remote:
             with self._opener.open(request, timeout=timeout) as response:
                 return msgspec.json.decode(response.read(), type=reply)
         except urllib.error.HTTPError as error:
-            file = error.headers.get(FILE_HEADER)
+            file = error.headers.get(FILE_HEADER) if is_loopback(urlsplit(self.url).hostname) else None
             if file and isinstance(body, bytes) and self._take_local_token(Path(unquote(file))):
                 error.close()
                 return self._post(path, body, media_type, reply, timeout)

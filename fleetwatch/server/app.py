@@ -124,7 +124,7 @@ class Server:
     @contextmanager
     def _owning(self, host: str, port: int, listener: socket.socket | None = None) -> Iterator[str]:
         settings = checked_settings(self._config)
-        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        reachable = "127.0.0.1" if host in ("", "0.0.0.0", "localhost") else "::1" if host == "::" else host
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
         with turn(self._db) as owner:
             if owner:

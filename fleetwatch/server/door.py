@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from fleetwatch.model.access import Caller, Token, TooMany, Unauthorized
+from fleetwatch.model.access import Caller, Token, TooMany, Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations.keyring import Keyring, hashed
 from fleetwatch.operations.ownership import FILE_HEADER, address_file
@@ -16,13 +16,6 @@ from fleetwatch.server.replies import error_response
 
 _BURST_S = 5  # a caller may use this many seconds' requests at once
 _CALLERS_KEPT = 10_000
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 class Door:

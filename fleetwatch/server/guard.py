@@ -14,11 +14,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from fleetwatch.model.access import CALLER_HEADER, Caller, Forbidden, Unauthorized
+from fleetwatch.model.access import CALLER_HEADER, Caller, Forbidden, Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import roles
 from fleetwatch.server import sign_in
-from fleetwatch.server.door import Door, is_loopback
+from fleetwatch.server.door import Door
 from fleetwatch.server.replies import error_response
 
 _NEVER_LIMITED = {"/healthz", "/sign-in", "/sign-out", "/api/v1/gate", "/api/v1/gate/claim"}
@@ -64,8 +64,6 @@ class Guard:
         # Another site can make a browser send its cookie, so no change through the API rests on one.
         caller = self._caller(request, cookies=route is None or request.scope["method"] in ("GET", "HEAD"))
         _require_own_site(request, door, caller)
-        if route and (name := path.removeprefix("/api/v1/operations/")) in roles.OPERATIONS:
-            roles.require_operation(caller, name)  # first, so that a refusal names the roles that would do
         rule = roles.ROUTES.get(route.path, roles.CLOSED) if route else roles.PAGES
         roles.require(caller, rule, path if route else "the dashboard")
         if path not in _NEVER_LIMITED:
@@ -117,7 +115,12 @@ def _require_own_site(request: HTTPConnection, door: Door, caller: Caller) -> No
         own = has_token or request.scope["path"] == "/healthz" or _names_this_machine(asked.hostname or "")
     if not own:
         raise Forbidden("this Host is not the server's: set `public_url` in the settings to the address that is used")
-    if "origin" in headers and (not origin.netloc or origin.netloc not in (asked.netloc, public.netloc)):
+    if "origin" in headers:
+        foreign = not origin.netloc or origin.netloc not in (asked.netloc, public.netloc)
+    else:  # an image or a script is fetched with no Origin; a link that a person follows is welcome
+        elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        foreign = elsewhere and headers.get("sec-fetch-mode") != "navigate"
+    if foreign:
         raise Forbidden("requests from another site's pages are refused")
 
 

@@ -1,24 +1,32 @@
-"""One real server that requires tokens, asked with each role."""
+"""One real server that requires tokens, asked with each role, by Prometheus, by a notebook and by `sql`."""
 
 import json
 import re
+import shutil
 import socket
+import subprocess
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from importlib.util import find_spec
+from urllib.parse import urlsplit
 
 import httpx
+import polars as pl
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+import fleetwatch
 from fleetwatch.model.errors import UsageError
+from fleetwatch.model.runs import STOP_REASONS, Run
 from fleetwatch.operations import roles
 from fleetwatch.operations.service import every_operation
 from fleetwatch.server.app import Server
-from harness import command, eventually, jsonl, serving
+from harness import SAMPLES, command, eventually, jsonl, missing, serving
 
 TOKENS = {role: f"the-{role}-secret" for role in ("ingest", "viewer", "operator")}
 SETTINGS = 'require_tokens = true\nuser_header = "X-User"\ntrusted_proxies = ["127.0.0.1"]\n'
@@ -26,14 +34,32 @@ GRPC = ("--grpc-port", "0") if find_spec("grpc") else ()
 PAGES = ["/", "/gate", "/media/x.csv", "/static/js/x.js", "/app/static/x", "/_stcore/health", "/_stcore/metrics"]
 
 
+@contextmanager
+def scraping(server):
+    """Prometheus waits five seconds before its first scrape, so it starts with the server."""
+    job = {"job_name": "fleetwatch", "static_configs": [{"targets": [urlsplit(server.url).netloc]}]}
+    job |= {"authorization": {"credentials": TOKENS["viewer"]}, "scrape_interval": "4s"}
+    (folder := server.scraper_log.parent).joinpath("own.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    flags = ["--config.file=own.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
+    with server.scraper_log.open("w") as out, subprocess.Popen(["prometheus", *flags], cwd=folder, stderr=out) as own:
+        try:
+            yield
+        finally:
+            own.kill()
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     (folder / "fleetwatch.toml").write_text(SETTINGS)
     given = {f"FLEETWATCH_{role.upper()}_TOKEN": secret for role, secret in TOKENS.items()}
-    with serving("serve", *GRPC, cwd=folder, **given) as server:
-        server.folder = folder
-        yield server
+    with serving("serve", "--host", "localhost", *GRPC, cwd=folder, **given) as server:
+        server.folder, server.scraper_log = folder, tmp_path_factory.mktemp("prometheus") / "log"
+        sample, bearer = (SAMPLES / "records.jsonl").read_bytes(), {"Authorization": f"Bearer {TOKENS['ingest']}"}
+        loaded = httpx.post(f"{server.url}/api/v1/ingest", content=sample, headers=bearer, timeout=60, trust_env=False)
+        loaded.raise_for_status()
+        with scraping(server) if shutil.which("prometheus") else nullcontext():
+            yield server
     assert not re.search("Traceback|-secret|fw_", server.log.read_text())
 
 
@@ -127,11 +153,11 @@ def test_a_token_is_shown_once_stored_hashed_audited_and_revoked_at_once(ask, se
     assert [secret.encode() in stored, cookie["Cookie"].split("=")[1].encode() in stored] == [False, False]
     listed = json.dumps(operate(ask, "list_tokens"))
     assert ['"ci"' in listed, "FLEETWATCH_VIEWER_TOKEN" in listed, bool(re.search("[0-9a-f]{20}", listed))] == [1, 1, 0]
-    with stream(server, cookie) as socket:
+    with stream(server, cookie) as page:
         operate(ask, "revoke_token", name="ci")
-        socket.send(b"")
+        page.send(b"")
         with pytest.raises(ConnectionClosed, match="1008"):
-            socket.recv(60)
+            page.recv(60)
     assert [ask(secret, "GET /api/v1/runs").status_code, ask(None, "GET /", cookie).status_code] == [401, 401]
     entries = ask("viewer", "GET /api/v1/audit?limit=2").json()
     assert [(e["action"], e["reason"]) for e in entries] == [
@@ -144,6 +170,16 @@ def test_the_websocket_is_a_readers_from_our_own_pages(ask, server):
     for headers in ({}, {"Authorization": f"Bearer {TOKENS['ingest']}"}, foreign):
         with pytest.raises(InvalidStatus, match="403"), stream(server, headers):
             pass
+
+
+def test_another_sites_page_may_link_here_and_no_more(ask):
+    def status(site, mode, dest):
+        said = {"Sec-Fetch-Site": site, "Sec-Fetch-Mode": mode, "Sec-Fetch-Dest": dest}
+        return ask("viewer", "GET /api/v1/gate", said).status_code
+
+    embedded = [("cross-site", "no-cors", "image"), ("same-site", "no-cors", "script")]
+    assert [status(*each) for each in embedded] == [403, 403]
+    assert [status("cross-site", "navigate", "document"), status("same-origin", "cors", "empty")] == [200, 200]
 
 
 def test_signing_in_and_out(ask):
@@ -190,6 +226,67 @@ def test_a_tenants_token_hears_only_of_its_own_holds(ask):
     operate(ask, "resume", reason="over")
 
 
+def test_frames_while_a_server_owns_the_database(server, ask):
+    fleet = fleetwatch.connect(server.folder / "fleetwatch.duckdb")
+    runs, none = (
+        fleet.runs(),
+        fleetwatch.connect(url=server.url, token=TOKENS["viewer"]).runs(since=datetime(2999, 1, 1, tzinfo=UTC)),
+    )
+    assert runs["run_id"].to_list() == [run["run_id"] for run in ask("viewer", "GET /api/v1/runs").json()]
+    assert (runs.columns, runs.schema["started_at"]) == (list(Run.__struct_fields__), pl.Datetime("us", "UTC"))
+    assert (none.height, none.schema) == (0, runs.schema)
+    by_agent = fleet.metrics("agent")
+    assert by_agent["runs"].sum() == runs.height
+    assert by_agent["cost_usd"].sum() == pytest.approx(runs["cost_usd"].sum())
+    assert fleet.metrics("agent", agent="nobody").schema == by_agent.schema
+    with pytest.raises(fleetwatch.Error, match="unknown filter `agnet`"):
+        fleet.steps(agnet="coder")
+    with pytest.raises(fleetwatch.Error, match="`sql` needs a viewer or an operator token, and none"):
+        fleetwatch.connect(url=server.url, token="").runs()
+
+
+def test_sql_prints_a_safe_table(server):
+    done = command(
+        "sql", "-- a note\nselect chr(27) || '[2J' as a, null as a, 0.1::double * 3 as b;", cwd=server.folder
+    )
+    assert done.stdout.split() == ["a", "a_1", "b", "\ufffd[2J", fleetwatch.display.UNKNOWN, "0.3"], done.stderr
+
+
+def test_a_heavy_query_leaves_ingest_and_the_gate_working(ask):
+    heavy = {"query": "select sum(hash(range)) from range(1_000_000_000_000)", "timeout_s": 2}
+    with ThreadPoolExecutor(1) as pool:
+        query = pool.submit(ask, "viewer", "POST /api/v1/operations/sql", json=heavy)
+        deploy = {"type": "deploy", "deploy": "v42", "at": "2026-12-01T00:00:00Z"}
+        assert ask("ingest", "POST /api/v1/ingest", content=jsonl([deploy])).json()["events"] == 1
+        assert ask("ingest", "GET /api/v1/gate").json()["open"]
+        assert not query.done()
+        assert "time limit" in query.result().json()["error"]
+
+
+def test_the_log_is_json_after_its_start_up_lines(server):
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
+        connection.sendall(b"this is not HTTP\r\n\r\n")
+        connection.recv(1)
+    eventually(lambda: "Invalid HTTP" in server.log.read_text())
+    entries = [json.loads(line) for line in server.log.read_text().splitlines()[2 if GRPC else 1 :]]
+    assert ("uvicorn.error", "warning") in {(entry["logger"], entry["level"]) for entry in entries}
+
+
+def test_prometheus_scrapes_it_as_a_viewer(ask, server):
+    if not shutil.which("prometheus"):
+        missing("prometheus")
+    address = eventually(lambda: re.search(r'"Listening on" address=(\S+)', server.scraper_log.read_text()))[1]
+
+    def scraped():
+        query = {"query": 'fleetwatch_runs{window="all"}'}
+        reply = httpx.get(f"http://{address}/api/v1/query", params=query, timeout=60, trust_env=False)
+        return reply.is_success and reply.json()["data"]["result"]
+
+    found = {series["metric"]["stop_reason"]: int(series["value"][1]) for series in eventually(scraped, 60)}
+    [figures] = ask("viewer", "GET /api/v1/metrics").json()
+    assert found == dict.fromkeys(STOP_REASONS, 0) | figures["stop_reasons"]
+
+
 def traces(run_id, spans=1):
     request = ExportTraceServiceRequest()
     resource = request.resource_spans.add()
@@ -230,16 +327,6 @@ def test_a_tenants_token_sends_as_that_tenant_by_every_way(ask, server):
     assert tenants() == wanted
 
 
-def test_too_many_requests_spare_the_gate_and_the_operator(ask, server):
-    (server.folder / "fleetwatch.toml").write_text(SETTINGS + "requests_per_second = 1\n")
-    reply = eventually(lambda: (last := ask("ingest", "GET /api/none")).status_code == 429 and last)
-    assert (reply.headers["retry-after"], reply.json()["code"]) == ("1", "too_many_requests")
-    spared = [("ingest", "GET /api/v1/gate"), ("ingest", "POST /api/v1/gate/claim"), ("operator", "GET /api/v1/audit")]
-    assert {ask(*each).status_code for each in spared * 7} == {200}
-    (server.folder / "fleetwatch.toml").write_text(SETTINGS)
-    eventually(lambda: all(ask("ingest", "GET /api/none").status_code == 404 for _ in range(8)))
-
-
 def test_a_server_that_lacks_tokens_refuses_before_it_listens(tmp_path, monkeypatch):
     (settings := tmp_path / "fleetwatch.toml").write_text(SETTINGS)
     monkeypatch.setattr("fleetwatch.server.logs.set_up", lambda: None)
@@ -268,3 +355,12 @@ def test_errors_have_the_shape_that_the_document_says(ask):
     health = paths["/healthz"]["get"]["responses"]
     assert health["503"]["content"] == health["200"]["content"]
     assert ask("viewer", "OPTIONS /api/v1/runs").json()["code"] == "not_found"
+
+
+def test_too_many_requests_spare_the_gate_and_the_operator(ask, server):
+    """The last, as it leaves the limit low."""
+    (server.folder / "fleetwatch.toml").write_text(SETTINGS + "requests_per_second = 1\n")
+    reply = eventually(lambda: (last := ask("ingest", "GET /api/none")).status_code == 429 and last)
+    assert (reply.headers["retry-after"], reply.json()["code"]) == ("1", "too_many_requests")
+    spared = [("ingest", "GET /api/v1/gate"), ("ingest", "POST /api/v1/gate/claim"), ("operator", "GET /api/v1/audit")]
+    assert {ask(*each).status_code for each in spared * 7} == {200}
