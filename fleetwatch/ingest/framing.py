@@ -63,7 +63,7 @@ class _Unzipped(io.RawIOBase):
     """Hands over all that precedes a cut or a fault, where one large read would lose it."""
 
     def __init__(self, source: IO[bytes]) -> None:
-        self._zipped = gzip.GzipFile(fileobj=source)
+        self._zipped = gzip.GzipFile(fileobj=source, mode="rb")
 
     def readable(self) -> bool:
         return True

@@ -264,8 +264,8 @@ async def _ingest(door: Door, request: Request) -> object:
     if media_type.startswith("multipart/"):
         raise UsageError("send the file as the body, not as a form: curl --data-binary @FILE")
     _within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
-    # Unmasked, so off the disk where it fits. gzip takes a file of mode "w+b" to be for writing.
-    with room_needed(), tempfile.SpooledTemporaryFile(16 * 2**20, "r+b") as body:
+    # Unmasked, so off the disk where it fits.
+    with room_needed(), tempfile.SpooledTemporaryFile(16 * 2**20) as body:
         async for chunk in request.stream():
             body.write(chunk)
             _within(body.tell(), UPLOAD_LIMIT)
