@@ -64,6 +64,8 @@ class Guard:
         # Another site can make a browser send its cookie, so no change through the API rests on one.
         caller = self._caller(request, cookies=route is None or request.scope["method"] in ("GET", "HEAD"))
         _require_own_site(request, door, caller)
+        if route and (name := path.removeprefix("/api/v1/operations/")) in roles.OPERATIONS:
+            roles.require_operation(caller, name)  # first, so that a refusal names the roles that would do
         rule = roles.ROUTES.get(route.path, roles.CLOSED) if route else roles.PAGES
         roles.require(caller, rule, path if route else "the dashboard")
         if path not in _NEVER_LIMITED:
