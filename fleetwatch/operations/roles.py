@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fleetwatch.model.access import LOCAL, Caller, Forbidden, Role, Standing, Unauthorized
 from fleetwatch.operations.gating import GateRequest, Scoped
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.statements import StatementRequest
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -130,6 +131,8 @@ def permitted(service: Service, caller: Caller, function: Callable[[Service, Q],
         asked = replace(asked, tenant=caller.tenant, labels=labels)
     if type(asked) is GateRequest and (caller.by_cookie or caller.role not in WRITE):
         asked = replace(asked, peek=True)  # a harness's asking bears on probes
+    if isinstance(asked, StatementRequest) and caller.role not in CAUTION:
+        asked = replace(asked, keep=False)
     # In what only reads, `by` is a grouping.
     if "viewer" not in OPERATIONS[name] and isinstance(claimed := getattr(asked, "by", None), str):
         asked = replace(asked, by=_signature(caller, claimed, proxied=bool(service.settings.user_header)))

@@ -25,6 +25,7 @@ class StatementRequest(Struct, frozen=True):
     as_of: str | None = None  # now, by default
     filters: Filters = Filters()
     restate: bool = False  # work it out from what is stored today, whatever was given before
+    keep: bool = True  # false for a viewer, who changes nothing
 
 
 class Statement(Struct, kw_only=True):
@@ -59,9 +60,9 @@ def statement(service: Service, request: StatementRequest) -> Stated:
         return Stated(msgspec.json.decode(kept, type=Statement))
     if request.restate:
         return Stated(found)
-    given, empty = service.store.statements, not found.figures.measures["runs"].value
+    given, keep = service.store.statements, request.keep and found.figures.measures["runs"].value
     # An empty month is not kept, as its records may be yet to load.
-    if (kept := given.kept(key) if empty else given.first(key, msgspec.json.encode(found).decode())) is None:
+    if (kept := given.first(key, msgspec.json.encode(found).decode()) if keep else given.kept(key)) is None:
         return Stated(found)
     first = msgspec.json.decode(kept, type=Statement)
     return Stated(first, None if _amounts(first) == _amounts(found) else found)

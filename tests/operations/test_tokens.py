@@ -9,7 +9,7 @@ import pytest
 from fleetwatch.ingest.loader import Source
 from fleetwatch.model.access import Caller, Forbidden, Unauthorized
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import gating, roles, uploading
+from fleetwatch.operations import gating, roles, statements, uploading
 from fleetwatch.operations.keyring import LOCAL_TOKEN, Keyring, from_environment
 from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.tokens import NewTokenRequest, RevokeRequest, create_token, revoke_token
@@ -98,3 +98,17 @@ def test_an_ingest_tokens_ticket_pattern_takes_linear_time(fleet):
     upload(fleet, [{"run_id": "group"}], "x-7.jsonl", caller, ticket_pattern=r"y-(\d)|x-(\d)")
     upload(fleet, [{"run_id": "slow"}], "a" * 60, caller, ticket_pattern="(a+)+b", ticket="given")
     assert {run.run_id: run.ticket_id for run in fleet.runs()} == {"whole": "J-9", "group": "7", "slow": "given"}
+
+
+def test_a_viewers_statement_is_not_kept_and_shows_one_that_was(fleet):
+    def cost(role):
+        asked = statements.StatementRequest("2026-12", "2026-12-31T00:00:00Z")
+        asked = roles.permitted(fleet.service, Caller(role, "own"), statements.statement, asked)
+        return statements.statement(fleet.service, asked).statement.figures.measures["cost_usd"].value
+
+    seen = []
+    for number, role in enumerate(("viewer", "operator", "viewer")):
+        times = {"started_at": "2026-12-02T00:00:00Z", "ended_at": "2026-12-02T00:01:00Z"}
+        fleet.load([{"run_id": f"r{number}", "stop_reason": "completed", "cost_usd": 1, **times}])
+        seen.append(cost(role))
+    assert seen == [1, 2, 2]
