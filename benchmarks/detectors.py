@@ -19,6 +19,7 @@ from fleetwatch.config import Settings
 from fleetwatch.ingest import loader
 from fleetwatch.ingest.detectors import DETECTORS
 from fleetwatch.ingest.fold import unit
+from fleetwatch.ingest.fold.findings import findings
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run
 from fleetwatch.operations import loading, reading
@@ -95,7 +96,7 @@ def cost(megabytes: int) -> None:
 
 
 def growth() -> None:
-    table, detect, spent = [], unit.findings, []
+    table, detect, spent = [], findings, []
 
     def timed(*arguments):  # type: ignore[no-untyped-def]
         began = time.process_time()

@@ -7,9 +7,11 @@ import random
 import sys
 from collections import defaultdict
 from math import log
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fleetwatch.metrics.suspects import FEWEST_RUNS, Counts, Factor, Level, Tally, chance, ranked
+
+Run = dict[str, Any]
 
 USUAL, HISTORY = 0.05, 200
 SIZES = (2, 3, 5, 10, 40) * 4  # the number of values of each of 20 labels that never matter
@@ -35,13 +37,14 @@ CASES = {
 }
 
 
-def incident(case: Case, rng: random.Random) -> tuple[list[dict], list[dict]]:
+def incident(case: Case, rng: random.Random) -> tuple[list[Run], list[Run]]:
     """The runs up to the moment that a CUSUM fires, cut where its sum last left zero."""
-    runs, score, since = [], 0.0, 0
+    runs: list[Run] = []
+    score, since = 0.0, 0
     while score < 8.5 or len(runs) <= HISTORY:
         after, reached = len(runs) >= HISTORY, rng.random() < case.reach
         new = after and reached if case.cause == "deploy" else len(runs) >= HISTORY - case.deploy_age
-        run = {f"label.l{i}": str(rng.randrange(size)) for i, size in enumerate(SIZES)}
+        run: Run = {f"label.l{i}": str(rng.randrange(size)) for i, size in enumerate(SIZES)}
         run |= {"deploy": "new" if new else "old", "ticket": len(runs)}
         run["label.repo"] = "0" if case.cause == "label.repo" and reached else str(rng.randrange(1, 5))
         run["bad"] = rng.random() < (case.rate if after and reached else USUAL)
@@ -51,13 +54,13 @@ def incident(case: Case, rng: random.Random) -> tuple[list[dict], list[dict]]:
     return runs[:since], runs[since:]
 
 
-def counted(before: list[dict], during: list[dict]) -> tuple[list[Factor], Counts]:
-    def tally(runs: list[dict]) -> Tally:
+def counted(before: list[Run], during: list[Run]) -> tuple[list[Factor], Counts]:
+    def tally(runs: list[Run]) -> Tally:
         return Tally(sum(run["bad"] for run in runs), len(runs))
 
     factors = []
     for key in sorted(during[0].keys() - {"bad", "ticket"}):
-        groups = defaultdict(lambda: ([], []))
+        groups: dict[str, tuple[list[Run], list[Run]]] = defaultdict(lambda: ([], []))
         for place, runs in enumerate((during, before)):
             for run in runs:
                 groups[run[key]][place].append(run)
