@@ -9,11 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-import fleetwatch
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations.demo.records import Record
 
-_PACKAGE = Path(fleetwatch.__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 # The wheel carries the client as data, beside the script that imports it; in a checkout both are in client/.
 _SHIPPED, _IN_A_CHECKOUT = _PACKAGE / "_client/demo_sender.py", _PACKAGE.parent / "client/demo_sender.py"
 
