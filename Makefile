@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/fleetwatch demo $(ARGS)
 
+# Three workers on two cores, since page and server tests spend much of their time waiting.
 test: lint programs
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

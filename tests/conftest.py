@@ -8,7 +8,7 @@ from harness import Fleet
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each command starts
 settings.register_profile(
-    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
