@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from fleetwatch import display
 from fleetwatch.cli.gating import WHOLE_FLEET, Scope, user_name
 from fleetwatch.cli.options import EVERYTHING, GATE, HERE, Csv, Json, Where, Which, app
-from fleetwatch.cli.output import note, one_line, print_csv, print_json, print_table, say
+from fleetwatch.cli.output import note, one_line, print_json, print_table, printed_as_data, say
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import alerting
@@ -43,16 +43,6 @@ def _snoozed(snooze: Snooze) -> str:
     return (
         f"snoozed for {display.scope(snooze.scope)} until {display.time(snooze.until)} by {snooze.by}: {snooze.reason}"
     )
-
-
-def _as_data(rows: list[Alert] | list[alerting.RuleState], columns: tuple[str, ...], json: bool, csv: bool) -> bool:
-    if json and csv:
-        raise UsageError("give --json or --csv, not both")
-    if json:
-        print_json(rows)
-    elif csv:
-        print_csv(rows, columns)
-    return json or csv
 
 
 @app.command(group=GATE)
@@ -103,7 +93,7 @@ def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HE
 def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:
     """List the rules in plain sentences, with what each says now."""
     found = where.call(alerting.list_rules, alerting.CheckRequest(rules=_own_rules(where)))
-    if _as_data(found, alerting.RuleState.__struct_fields__, json, csv):
+    if printed_as_data(found, alerting.RuleState.__struct_fields__, json, csv):
         return
     if not found:
         note("No rule is on.")
@@ -136,7 +126,7 @@ def alerts(
         Only those that have not ended.
     """
     found = where.call(alerting.list_alerts, alerting.AlertsRequest(filters=which.filters, rule=rule, firing=firing))
-    if _as_data(found, Alert.__struct_fields__, json, csv):
+    if printed_as_data(found, Alert.__struct_fields__, json, csv):
         return
     if not found:
         note("Nothing matches.")

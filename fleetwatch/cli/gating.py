@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.options import EVERYTHING, GATE, HERE, Csv, Json, Where, Which, app, request_fields
-from fleetwatch.cli.output import note, one_line, print_csv, print_json, say
+from fleetwatch.cli.output import note, one_line, print_json, printed_as_data, say
 from fleetwatch.model.control import AuditEntry, GateAnswer
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import gating
@@ -154,13 +154,9 @@ def audit(
     limit
         Only the newest so many.
     """
-    if json and csv:
-        raise UsageError("give --json or --csv, not both")
     entries = where.call(gating.audit, gating.AuditRequest(which.filters, limit))
-    if json:
-        return print_json(entries)
-    if csv:
-        return print_csv(entries, AuditEntry.__struct_fields__)
+    if printed_as_data(entries, AuditEntry.__struct_fields__, json, csv):
+        return None
     for entry in entries:
         head = f"{entry.at:%Y-%m-%d %H:%M:%S} UTC {entry.action} {display.scope(entry.scope)}, by {entry.by}"
         remarks = "; ".join(filter(None, (entry.detail, entry.alert_id and f"alert {entry.alert_id}")))

@@ -6,11 +6,10 @@ from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.options import EVERYTHING, GATE, HERE, LOOK, Csv, Json, Where, Which, app
-from fleetwatch.cli.output import note, one_line, print_csv, print_json, print_table, say
+from fleetwatch.cli.output import note, one_line, print_json, print_table, printed_as_data, say
 from fleetwatch.cli.status_screen import in_full, linked_at, screen, server_of
 from fleetwatch.metrics import METRICS, metric_named
 from fleetwatch.metrics.listings import Order
-from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.runs import Run, Ticket
 from fleetwatch.operations import explaining, reading
@@ -19,15 +18,11 @@ _CERTAINTY = ("n", "low", "high")
 
 
 def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> bool:
-    if json and csv:
-        raise UsageError("give --json or --csv, not both")
-    if json:
-        print_json(rows)
-    elif csv:
-        print_csv(rows, columns)
-    elif not rows:
+    if printed_as_data(rows, columns, json, csv):
+        return True
+    if not rows:
         note("Nothing matches.")
-    return json or csv or not rows
+    return not rows
 
 
 @app.command(group=LOOK)
