@@ -1,0 +1,9 @@
+-- The record.
+
+
+-- Derived from events and settings.
+
+
+-- Control state.
+
+select 1;
