@@ -13,16 +13,11 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import httpx
-from failure_pages import _RUNS, _STEPS
+import large_fleet
 from measuring import FLEETWATCH, print_table
-
-from fleetwatch.config import Settings
-from fleetwatch.model.times import now
-from fleetwatch.operations.service import Service
 
 QUERIES = (
     "select 1",
@@ -79,9 +74,7 @@ def report(http: httpx.Client) -> None:
 
 def main(runs: int = 1_000_000) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        with closing(Service(Path(folder, "fleetwatch.duckdb"), Settings())) as service:
-            for sql in (_RUNS, _STEPS, "checkpoint"):
-                service.store.db.execute(sql, {"now": now(), "runs": runs})
+        large_fleet.make(Path(folder, "fleetwatch.duckdb"), runs)
         argv = [*FLEETWATCH, "serve", "--port", "0", "--db", "fleetwatch.duckdb"]
         with subprocess.Popen(argv, cwd=folder, stderr=subprocess.PIPE, text=True) as server:
             try:
