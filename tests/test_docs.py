@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from fleetwatch.config import AgentLimits, Price, Rule, Settings
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.selection import COLUMNS

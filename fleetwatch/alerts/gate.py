@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from fleetwatch import display
 from fleetwatch.alerts import probes
 from fleetwatch.alerts.asks import Asks
-from fleetwatch.alerts.probes_evidence import judged
 from fleetwatch.alerts.probes_ledger import Ledger
 from fleetwatch.config import Settings
 from fleetwatch.model.alerts import Alert
@@ -166,5 +165,7 @@ class Gate:
         self.asks.store()
 
     def _judge(self, probe: Probe, holds: Sequence[Hold], settings: Settings) -> None:
+        from fleetwatch.alerts.probes_evidence import judged  # the metrics, which a plain ask never needs
+
         asked = any(ask.at >= probe.at and overlap(probe.scope, ask.scope) for ask in self.asks.latest())
         self._ledger.record(probe, judged(self._store, settings, self._clock(), probe, holds, asked=asked), holds)

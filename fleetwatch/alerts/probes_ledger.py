@@ -8,8 +8,6 @@ from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.alerts import probes
-from fleetwatch.alerts.probes_evidence import for_provider_errors
-from fleetwatch.metrics import intake
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import AuditEntry, Hold, Place, Probe, Resume, Scope, inside
 from fleetwatch.store.store import Store
@@ -29,6 +27,8 @@ class Ledger:
         self._audit("pause", [hold], hold.by, hold.reason, detail, at=hold.at)
 
     def hold_for(self, alert: Alert) -> None:
+        from fleetwatch.alerts.probes_evidence import for_provider_errors  # the metrics, which a plain ask never needs
+
         by, holds = f"rule {alert.rule}", self._control.holds()
         if any((hold.by, hold.scope) == (by, alert.group) for hold in holds):
             return
@@ -88,6 +88,8 @@ class Ledger:
         self._audit("probe", holds, probe.by, reason, f"up to {display.counted(size, 'ticket')}")
 
     def give_place(self, probe: Probe, scope: Scope) -> None:
+        from fleetwatch.metrics import intake
+
         ticket = scope.get("ticket")
         place = Place(scope=scope, at=self._clock(), old_runs=intake.run_ids(self._store.db, ticket) if ticket else [])
         others = [other for other in probe.places if not ticket or other.ticket != ticket]

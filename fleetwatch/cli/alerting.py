@@ -6,8 +6,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.gating import WHOLE_FLEET, Scope, user_name
-from fleetwatch.cli.options import EVERYTHING, GATE, HERE, Csv, Json, Where, Which, app
+from fleetwatch.cli.asking import WHOLE_FLEET, Scope
+from fleetwatch.cli.gating import user_name
+from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import note, one_line, print_json, print_table, printed_as_data, say
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.errors import UsageError
@@ -45,7 +46,6 @@ def _snoozed(snooze: Snooze) -> str:
     )
 
 
-@app.command(group=GATE)
 def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> int:
     """Evaluate the rules once, and change nothing. Exits with 3 if one fires.
 
@@ -64,7 +64,6 @@ def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> 
     return RULE_FIRES if alerts else 0
 
 
-@app.command(group=GATE)
 def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Replay the rules over history, and change nothing. A simulated pause lifts after 30 minutes."""
     found = where.call(alerting.backtest, alerting.BacktestRequest(which.filters, _own_rules(where)))
@@ -89,7 +88,6 @@ def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HE
     return say("The estimate is the cost of the runs held back that did not succeed.")
 
 
-@app.command(group=GATE)
 def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:
     """List the rules in plain sentences, with what each says now."""
     found = where.call(alerting.list_rules, alerting.CheckRequest(rules=_own_rules(where)))
@@ -106,7 +104,6 @@ def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:
             _wrapped(_snoozed(snoozed), "    ")
 
 
-@app.command(group=GATE)
 def alerts(
     *,
     rule: str | None = None,
@@ -134,7 +131,6 @@ def alerts(
         _print_period(alert, f"{alert.id} ")
 
 
-@app.command(group=GATE)
 def snooze(
     rule: str,
     *,

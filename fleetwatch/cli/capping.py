@@ -1,7 +1,7 @@
 """`caps` and `agents`."""
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, HERE, PLAN, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
 from fleetwatch.cli.output import note, one_line, paragraph, print_json, print_table, say
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.caps import BUDGETS, Cap
@@ -11,7 +11,6 @@ from fleetwatch.operations import agents as service_figures
 from fleetwatch.operations import capping
 
 
-@app.command(group=PLAN)
 def caps(*, margin: float = capping.MARGIN, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Propose each agent's turn, cost and time caps from its successful runs.
 
@@ -57,7 +56,6 @@ def _row(cap: Cap) -> tuple[str, ...]:
     )
 
 
-@app.command(group=PLAN)
 def agents(*, by_tenant: bool = False, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Print each agent's service figures: latency, load, tools, fallbacks, caches and scores.
 

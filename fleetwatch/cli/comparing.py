@@ -3,7 +3,7 @@
 import textwrap
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, HERE, PLAN, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
 from fleetwatch.cli.output import one_line, print_json, print_table, say
 from fleetwatch.metrics.verdicts import wording
 from fleetwatch.metrics.verdicts.judged import TICKET_COST
@@ -14,7 +14,6 @@ REGRESSED = 3
 _SHORT = {TICKET_COST: "Cost per shipped"}
 
 
-@app.command(group=PLAN)
 def compare(before: str, after: str, /, *, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> int:
     """Judge a deploy against an earlier one. Exits with 3 if it regressed.
 

@@ -1,7 +1,7 @@
 """`costs`."""
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, HERE, PLAN, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
 from fleetwatch.cli.output import note, one_line, paragraph, print_json, print_table, say
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.worth import Worth
@@ -12,7 +12,6 @@ from fleetwatch.operations.accounting import Period
 _SETTLED = "settled_cost_per_shipped_ticket"
 
 
-@app.command(group=PLAN)
 def costs(
     *,
     before: str | None = None,

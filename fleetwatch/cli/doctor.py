@@ -9,7 +9,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, LOOK, Json, Where, app
+from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import one_line, print_json, say
 from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.sources import RejectedLine
@@ -22,7 +22,6 @@ _WIDTH = 80
 _LISTED, _LISTED_IN_JSON, _MODELS_NAMED = 10, 100, 3
 
 
-@app.command(group=LOOK)
 def doctor(
     *,
     limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch.cli.gating import user_name
-from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import note, paragraph, print_json, say
 from fleetwatch.display import counted
 from fleetwatch.model.errors import Failure, UsageError
@@ -30,7 +30,6 @@ def _confirm(what: str) -> None:
         raise Failure("nothing was changed")
 
 
-@app.command(group=START)
 def expire(*, dry_run: DryRun = False, yes: Yes = False, json: Json = False, where: Where = HERE) -> None:
     """Apply the settings' retention now, as a server does by itself."""
     if _must_ask("expire", yes, dry_run):
@@ -51,7 +50,6 @@ def _expired(done: retaining.Expired) -> str:
     return "\n  ".join(("Would remove:" if done.dry_run else "Removed:", *lines))
 
 
-@app.command(group=START)
 def erase(
     *,
     session: Annotated[str | None, Parameter(help="The session's whole id.")] = None,

@@ -13,13 +13,12 @@ from typing import Annotated, TextIO
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, HERE, POSTMORTEM, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Where, Which
 from fleetwatch.cli.output import note, print_json
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import exporting
 
 
-@app.command(group=POSTMORTEM)
 def export(
     id: str | None = None,
     /,

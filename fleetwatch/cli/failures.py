@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.gating import user_name
-from fleetwatch.cli.options import EVERYTHING, HERE, LOOK, POSTMORTEM, Csv, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import note as remark
 from fleetwatch.cli.output import one_line, print_json, print_table, printed_as_data, say
 from fleetwatch.metrics.failures import FailureGroup
@@ -33,7 +33,6 @@ def _wrapped(text: str, indent: str = "") -> None:
     say(textwrap.fill(one_line(text, 10_000), _WIDTH, initial_indent=indent, subsequent_indent=indent or "  "))
 
 
-@app.command(group=POSTMORTEM)
 def failures(
     *, limit: Limit = None, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE
 ) -> None:
@@ -87,7 +86,6 @@ def _groups(title: str, groups: Sequence[FailureGroup]) -> None:
         say(f"{name:<21}{figures}  {seen} {one_line(group.first_deploy or display.UNKNOWN, 40)}")
 
 
-@app.command(group=POSTMORTEM)
 def requeue(
     *, all: bool = False, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE
 ) -> None:
@@ -121,7 +119,6 @@ def requeue(
     remark(textwrap.fill(f"{summary} Not to requeue: {', '.join(others)}." if others else summary, _WIDTH))
 
 
-@app.command(group=LOOK)
 def running(
     *,
     order: Order = "rate",
@@ -161,7 +158,6 @@ def running(
     return None
 
 
-@app.command(group=POSTMORTEM)
 def review(
     id: str | None = None,
     /,

@@ -1,50 +1,18 @@
-"""`gate`, `pause`, `resume` and `audit`."""
+"""`pause`, `resume` and `audit`."""
 
 import getpass
-import os
 import textwrap
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, GATE, HERE, Csv, Json, Where, Which, app, request_fields
-from fleetwatch.cli.output import note, one_line, print_json, printed_as_data, say
-from fleetwatch.model.control import AuditEntry, GateAnswer
+from fleetwatch.cli.asking import WHOLE_FLEET, Scope, print_answer
+from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
+from fleetwatch.cli.output import note, one_line, printed_as_data, say
+from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import gating
-
-PAUSED = 75
-
-
-@Parameter(name="*", group="Scope")
-@dataclass(frozen=True, kw_only=True)
-class Scope:
-    agent: str | None = None
-    "This agent."
-    deploy: str | None = None
-    "This deploy."
-    tenant: str | None = None
-    "This tenant."
-    label: list[str] = field(default_factory=list)
-    "KEY=VALUE; may be repeated."
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        return request_fields(self)
-
-
-WHOLE_FLEET = Scope()
-
-
-def _print(answer: GateAnswer, json: bool) -> None:
-    if json:
-        return print_json(answer)
-    say("PAUSED" if not answer.open else "OPEN for a probe" if answer.holds else "OPEN")
-    for reason in answer.reasons:
-        say(f"Hold: {one_line(reason)}")
-    return None
 
 
 def user_name() -> str:
@@ -54,35 +22,6 @@ def user_name() -> str:
         return "operator"
 
 
-def _typed_by_hand() -> bool:
-    """An interactive shell gives each command a process group of its own, and a script does not."""
-    return os.name == "posix" and (os.isatty(0) or os.isatty(1)) and os.getpgrp() == os.getpid()
-
-
-@app.command(group=GATE)
-def gate(
-    *, claim: str | None = None, peek: bool = False, json: Json = False, scope: Scope = WHOLE_FLEET, where: Where = HERE
-) -> int:
-    """Ask whether another ticket may be taken. Exits with 0 if so, and with 75 if intake is paused.
-
-    Parameters
-    ----------
-    claim
-        The ticket that is about to be taken. During a probe, it takes one of the places.
-    peek
-        Do not count this as a harness asking. A command typed at a terminal never is.
-    """
-    if peek and claim is not None:
-        raise UsageError("give --peek or --claim, not both")
-    if claim is None:
-        answer = where.call(gating.gate, gating.GateRequest(**scope.fields, peek=peek or _typed_by_hand()))
-    else:
-        answer = where.call(gating.claim, gating.ClaimRequest(**scope.fields, ticket=claim))
-    _print(answer, json)
-    return 0 if answer.open else PAUSED
-
-
-@app.command(group=GATE)
 def pause(
     *,
     reason: str,
@@ -104,10 +43,9 @@ def pause(
         Also ask running work to stop: the client's `run.should_stop` becomes true.
     """
     request = gating.PauseRequest(**scope.fields, reason=reason, by=by or user_name(), abort=abort)
-    _print(where.call(gating.pause, request, create=True), json)
+    print_answer(where.call(gating.pause, request, create=True), json)
 
 
-@app.command(group=GATE)
 def resume(
     *,
     reason: str,
@@ -135,10 +73,9 @@ def resume(
     resumed = where.call(gating.resume, request)
     verb, holds = ("Probing", resumed.probed) if places else ("Lifted", resumed.lifted)
     note(f"{verb} {display.counted(len(holds), 'hold')}.")
-    _print(resumed, json)
+    print_answer(resumed, json)
 
 
-@app.command(group=GATE)
 def audit(
     *,
     limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,7 +12,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Json, Where, app, refuse_options_among
+from fleetwatch.cli.given import NOTHING_GIVEN, Given
+from fleetwatch.cli.options import HERE, Json, Where, refuse_options_among
 from fleetwatch.cli.output import note, one_line, print_json, say
 from fleetwatch.config import DEFAULT_FILE
 from fleetwatch.ingest.loader import LoadReport, Source, sources
@@ -25,13 +27,15 @@ _NAMED = 20  # files or lines, before "and so many more"
 @contextmanager
 def _progress(access: Local | Remote, where: Where, size: int | None) -> Iterator[Callable[[int], None]]:
     """Bars on a terminal, and nothing in a pipe. Yields what advances the bar for `size` bytes."""
+    if isinstance(access, Remote) and where.config:
+        note(f"A server owns the database, so its settings apply, not those of {where.config}.")
+    if not sys.stderr.isatty():
+        yield lambda read: None
+        return
     from rich.console import Console
     from rich.progress import Progress
 
-    if isinstance(access, Remote) and where.config:
-        note(f"A server owns the database, so its settings apply, not those of {where.config}.")
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+    with Progress(console=Console(stderr=True), transient=True) as bars:
         reading = bars.add_task("Reading", total=size or None, visible=size is not None)
         folding = bars.add_task("Folding", total=None, visible=size is None)
         if isinstance(access, Local):
@@ -60,7 +64,6 @@ def _drained(files: list[Source]) -> Iterator[list[Source]]:
         yield [file if file.size or os.path.isfile(file.name) else drain(file) for file in files]
 
 
-@app.command(group=START)
 def ingest(
     *paths: Annotated[str, Parameter(name="PATH", allow_leading_hyphen=True)],
     given: Given = NOTHING_GIVEN,
@@ -107,7 +110,6 @@ def _explain(report: LoadReport) -> None:
             note(f"and {count - _NAMED:,} more")
 
 
-@app.command(group=START)
 def rebuild(*, json: Json = False, where: Where = HERE) -> None:
     """Read and fold the stored records again, with today's readers and prices. Holds and alerts stay."""
     with where.opened() as access, _progress(access, where, None):
@@ -119,7 +121,6 @@ def rebuild(*, json: Json = False, where: Where = HERE) -> None:
     )
 
 
-@app.command(group=START)
 def init(*, json: Json = False, where: Where = HERE) -> None:
     """Write a settings file to start from. It never overwrites one."""
     path = where.config or DEFAULT_FILE

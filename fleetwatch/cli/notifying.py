@@ -3,12 +3,11 @@
 import textwrap
 
 from fleetwatch.cli.gating import user_name
-from fleetwatch.cli.options import GATE, HERE, Json, Where, app
+from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import print_json, say
 from fleetwatch.operations.delivering import Paged, PageRequest, send_test_page
 
 
-@app.command(name="test-page", group=GATE)
 def page(*notifiers: str, resolve: bool = False, json: Json = False, where: Where = HERE) -> int:
     """Send a test page through each notifier. Exits with 1 if any fails.
 

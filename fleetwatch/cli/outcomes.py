@@ -9,7 +9,7 @@ import msgspec
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, START, Json, Where, app, refuse_options_among
+from fleetwatch.cli.options import HERE, Json, Where, refuse_options_among
 from fleetwatch.cli.output import note, one_line, print_json, print_table, say
 from fleetwatch.config import Outcomes
 from fleetwatch.ingest.changes import git as repositories
@@ -27,7 +27,6 @@ _SHOWN = 50  # unmatched changes; --json has them all
 _NAMED = 20  # rejected rows
 
 
-@app.command(group=START)
 def outcomes(
     *paths: Annotated[str, Parameter(name="FILE", allow_leading_hyphen=True)],
     git: Path | None = None,

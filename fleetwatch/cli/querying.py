@@ -8,14 +8,13 @@ import msgspec
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, HERE, LOOK, Csv, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import note, one_line, print_table, printed_as_data, say
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import querying
 from fleetwatch.store.sandbox import Result
 
 
-@app.command(group=LOOK)
 def sql(
     query: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,

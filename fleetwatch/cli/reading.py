@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from fleetwatch import display
-from fleetwatch.cli.options import EVERYTHING, GATE, HERE, LOOK, Csv, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import note, one_line, print_json, print_table, printed_as_data, say
 from fleetwatch.cli.status_screen import in_full, linked_at, screen, server_of
 from fleetwatch.metrics import METRICS, metric_named
@@ -25,7 +25,6 @@ def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> b
     return not rows
 
 
-@app.command(group=LOOK)
 def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Say whether the fleet is healthy: the gate, the most pressing alert and headline figures."""
     with where.opened() as access:
@@ -38,7 +37,6 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     return say("\n".join(screen(found)))
 
 
-@app.command(group=GATE)
 def explain(alert: str, /, *, json: Json = False, where: Where = HERE) -> None:
     """Explain an alert: since when, what it cost, what its bad runs have in common, and which to read.
 
@@ -52,7 +50,6 @@ def explain(alert: str, /, *, json: Json = False, where: Where = HERE) -> None:
     return print_json(found) if json else say("\n".join(in_full(found)))
 
 
-@app.command(group=LOOK)
 def runs(
     *,
     order: Order = "oldest",
@@ -88,7 +85,6 @@ def runs(
         print_table(("Started (UTC)", "Run", "Agent", "Ticket", "Stop", "Turns", "Cost"), rows, numbers_from=5)
 
 
-@app.command(group=LOOK)
 def tickets(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """List tickets with their status and what their runs cost."""
     found = where.call(reading.tickets, which.filters)
@@ -111,7 +107,6 @@ def _certainties(figures: Figures) -> dict[str, object]:
     return {f"{key}_{part}": getattr(m, part) for key, m in figures.measures.items() for part in _CERTAINTY}
 
 
-@app.command(group=LOOK)
 def metrics(
     *,
     by: list[str] | None = None,

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, START, Json, Where, app
+from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import note, print_json, say
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import recovering
@@ -16,7 +16,6 @@ from fleetwatch.operations.access import Remote
 from fleetwatch.store.restoring import Restored
 
 
-@app.command(group=START)
 def backup(path: Path, /, *, overwrite: bool = False, json: Json = False, where: Where = HERE) -> None:
     """Copy everything to one file, as of one moment. Ingest goes on meanwhile.
 
@@ -34,7 +33,6 @@ def backup(path: Path, /, *, overwrite: bool = False, json: Json = False, where:
     return print_json(made) if json else say(f"Wrote {made.path} ({made.bytes / 2**20:,.1f} MB).")
 
 
-@app.command(group=START)
 def restore(
     path: Path,
     /,

@@ -2,7 +2,7 @@
 
 import sys
 
-from fleetwatch.cli.options import EVERYTHING, HERE, POSTMORTEM, Json, Where, Which, app
+from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
 from fleetwatch.cli.output import print_json
 from fleetwatch.cli.status_screen import server_of
 from fleetwatch.model.errors import UsageError
@@ -10,7 +10,6 @@ from fleetwatch.operations import report_month, reporting, statements
 from fleetwatch.operations.statements import Statement
 
 
-@app.command(group=POSTMORTEM)
 def report(
     id: str | None = None,
     /,

@@ -1,6 +1,5 @@
 """`serve` and `demo`."""
 
-import gc
 import os
 import signal
 import sys
@@ -9,7 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fleetwatch.cli.options import HERE, NOTHING_GIVEN, START, Given, Where, app
+from fleetwatch.cli.given import NOTHING_GIVEN, Given
+from fleetwatch.cli.options import HERE, Where
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.keyring import from_environment, new_secret
 from fleetwatch.operations.service import Service
@@ -27,7 +27,6 @@ Ctrl-C stops the demo.
 """
 
 
-@app.command(group=START)
 def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Where = HERE) -> None:
     """Serve a simulated fleet, in a temporary database of its own or a new one at --db.
 
@@ -45,7 +44,6 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
     print("Simulating a month of a fleet's work…", file=sys.stderr)
     if from_environment():  # then the simulated workers may need a token too
         os.environ["FLEETWATCH_INGEST_TOKEN"] = os.environ.get("FLEETWATCH_INGEST_TOKEN") or new_secret()
-    gc.disable()  # start-up makes many objects and little garbage: collecting took a fifth of its time
     from fleetwatch.operations.demo.sender import Sender
     from fleetwatch.operations.demo.traffic import SETTINGS, Traffic
     from fleetwatch.server.app import Server
@@ -54,8 +52,6 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
     def prepare(service: Service) -> list[Job]:
         traffic = Traffic(service, seed)
         traffic.load_month()
-        gc.freeze()
-        gc.enable()
         live = Job("simulation", 2, lambda: traffic.move_on(sender.send))
         return [live, Job("past steps", 2, traffic.fill_in_steps)]
 
@@ -90,7 +86,6 @@ def _temporary_folder() -> Iterator[Path]:
             raise
 
 
-@app.command(group=START)
 def serve(
     *,
     host: str = "127.0.0.1",

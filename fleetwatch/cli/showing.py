@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fleetwatch import display
-from fleetwatch.cli.options import HERE, LOOK, Json, Where, app
+from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import one_line, print_json, print_table, say
 from fleetwatch.metrics.cost_split import PARTS, CostSplit
 from fleetwatch.metrics.marks import Mark, nested
@@ -19,7 +19,6 @@ _MOST_LISTED = 12
 _WHAT_CHARS = 42
 
 
-@app.command(group=LOOK)
 def show(id: str, /, *, full: bool = False, json: Json = False, where: Where = HERE) -> None:
     """Show a session, a run or a ticket: what went wrong, where the money went, and each step.
 

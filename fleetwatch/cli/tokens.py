@@ -4,7 +4,7 @@ from typing import Literal
 
 from fleetwatch import display
 from fleetwatch.cli.gating import user_name
-from fleetwatch.cli.options import HERE, START, Csv, Json, Where, app
+from fleetwatch.cli.options import HERE, Csv, Json, Where
 from fleetwatch.cli.output import note, print_json, print_table, printed_as_data, say
 from fleetwatch.model.access import LOCAL, Role, Token
 from fleetwatch.model.errors import Failure, UsageError
@@ -12,7 +12,6 @@ from fleetwatch.operations import tokens
 from fleetwatch.operations.access import Remote
 
 
-@app.command(group=START)
 def token(
     action: Literal["create", "list", "revoke", "link"],
     /,

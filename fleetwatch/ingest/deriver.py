@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 
 import msgspec
 
@@ -20,7 +19,7 @@ from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded, deploys
 from fleetwatch.ingest.isolating import Unit, culprits
 from fleetwatch.ingest.rereading import reread
-from fleetwatch.ingest.sealing import sift
+from fleetwatch.ingest.watermark import FAULTED, UNJOINED, WATERMARK
 from fleetwatch.model.changes import Sighting
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.runs import RunRow
@@ -31,10 +30,7 @@ from fleetwatch.store.store import Store
 
 # Events held in memory at once, unless one unit alone has more.
 _CHUNK_EVENTS = 12_000
-_WATERMARK = "folded_batch"
 _PRICING = "pricing"
-_UNJOINED = "unjoined_changes"
-_FAULTED = "faulted"
 _BATCHES_A_MARK = 50
 
 Progress = Callable[[int, int], None]  # done, of
@@ -52,12 +48,11 @@ class Deriver:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._folding = threading.RLock()
-        store.events.sift = partial(sift, store.seals)
         self._outcomes = Outcomes()  # the settings of the fold in hand
-        self.watermark = store.db.counter(_WATERMARK)
-        self._unjoined = bool(store.db.counter(_UNJOINED))  # changes are folded, and not yet matched
+        self.watermark = store.db.counter(WATERMARK)
+        self._unjoined = bool(store.db.counter(UNJOINED))  # changes are folded, and not yet matched
         self._has_deliveries = store.changes.has_deliveries()
-        self.faulted = bool(store.db.counter(_FAULTED))  # some unit could not be folded, since the last rebuild
+        self.faulted = bool(store.db.counter(FAULTED))  # some unit could not be folded, since the last rebuild
         self.on_fault: Callable[[Exception], None] = _log_fault
         self._rebuild_from = store.db.counter(REBUILD_FROM)
         self.moved_at = 0.0  # when it last made progress, by the monotonic clock
@@ -110,7 +105,7 @@ class Deriver:
         self._mark(0)
         with db.transaction():
             faults.forget(db)
-            db.set_counter(_FAULTED, 0)
+            db.set_counter(FAULTED, 0)
         self.faulted = False
         for batch in range(self._rebuild_from, events.last_batch + 1):
             self._go_on()
@@ -138,7 +133,7 @@ class Deriver:
 
     def _mark(self, batch: int) -> None:
         if batch != self.watermark:
-            self._store.db.set_counter(_WATERMARK, batch)
+            self._store.db.set_counter(WATERMARK, batch)
             self.watermark = batch
 
     def _basis(self, settings: Settings, target: int) -> Basis:
@@ -250,7 +245,7 @@ class Deriver:
 
     def _fault(self, error: Exception) -> None:
         self.on_fault(error)
-        self._store.db.set_counter(_FAULTED, 1)
+        self._store.db.set_counter(FAULTED, 1)
         self.faulted = True
 
     def _save(self, scopes: set[int], folded: Folded) -> None:
@@ -267,7 +262,7 @@ class Deriver:
     def _save_changes(self, scopes: set[int], seen: Sequence[tuple[int, Sighting]]) -> None:
         with self._store.db.transaction():
             self._store.changes.replace(scopes, seen)
-            self._store.db.set_counter(_UNJOINED, 1)
+            self._store.db.set_counter(UNJOINED, 1)
         self._unjoined = True
 
     def _join_changes(self) -> None:
@@ -275,7 +270,7 @@ class Deriver:
         if self._unjoined:
             with self._store.db.transaction():
                 matching.take_in_changes(self._store)
-                self._store.db.set_counter(_UNJOINED, 0)
+                self._store.db.set_counter(UNJOINED, 0)
             self._unjoined, self._has_deliveries = False, self._store.changes.has_deliveries()
 
 

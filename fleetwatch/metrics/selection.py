@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Self
 
 from fleetwatch.config import Settings, suggestion
-from fleetwatch.ingest.detectors import DETECTORS
 from fleetwatch.metrics import metric_named
 from fleetwatch.model.control import Resume, Scope
 from fleetwatch.model.errors import NotFound, UsageError
@@ -103,6 +102,8 @@ def label_name(key: str) -> str:
 
 
 def _check_class(store: Store, name: str) -> None:
+    from fleetwatch.ingest.detectors import DETECTORS
+
     stated = "select true from run_rows where list_contains(findings, $name) limit 1"  # a harness may have its own
     if name not in DETECTORS and not store.db.value(stated, {"name": name}):
         hint = suggestion(name, list(DETECTORS)) or f"; the classes are {', '.join(DETECTORS)}"

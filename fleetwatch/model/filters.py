@@ -1,7 +1,7 @@
 """Which runs a listing, a metric or a page is about."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -54,3 +54,8 @@ def filters_from(params: Mapping[str, str], labels: Iterable[str]) -> Filters:
         return msgspec.convert({**params, "labels": label_pairs(labels)}, Filters)
     except msgspec.ValidationError as error:
         raise UsageError(str(error).replace("Object contains unknown field", "unknown parameter")) from None
+
+
+def with_labels(flags: dict[str, Any]) -> dict[str, Any]:
+    """A group of flags as a request takes them: each `--label` goes into `labels`."""
+    return {key: value for key, value in flags.items() if key != "label"} | {"labels": label_pairs(flags["label"])}

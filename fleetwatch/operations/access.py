@@ -1,27 +1,31 @@
 """Runs an operation wherever the database is: in this process, or in the server that owns it."""
 
-import http.client
 import os
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 from urllib.parse import unquote, urlencode, urlsplit
 
 import msgspec
 
 from fleetwatch.config import Settings
-from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.model.access import Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.operations import gating, loading, uploads
-from fleetwatch.operations.loading import IngestRequest
+from fleetwatch.operations import gating
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.service import OPERATIONS, Service
-from fleetwatch.operations.tokens import SignInLink
+
+# `gate` goes through here, so what only loading or a server needs is imported where it is used.
+if TYPE_CHECKING:
+    from http.client import HTTPResponse
+    from urllib.error import HTTPError
+    from urllib.request import Request
+
+    from fleetwatch.ingest.loader import LoadReport, Source
+    from fleetwatch.operations.loading import IngestRequest
+    from fleetwatch.operations.tokens import SignInLink
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -47,7 +51,9 @@ class Local:
         service.gate.asks.store()
         return reply
 
-    def ingest(self, request: IngestRequest, files: list[Source], advance: Callable[[int], None]) -> LoadReport:
+    def ingest(self, request: "IngestRequest", files: "list[Source]", advance: Callable[[int], None]) -> "LoadReport":
+        from fleetwatch.operations import loading
+
         if self.service.settings.memory_limit_mb is None:
             self.service.store.db.limit_memory(_LOADING_MB)  # DuckDB would fill any more with what it has written
         return loading.ingest(self.service, request, files, advance)
@@ -65,8 +71,7 @@ class Remote:
         if not valid:
             raise UsageError(f"--url takes an address such as http://127.0.0.1:4318, not {url!r}")
         self.url = url.rstrip("/")
-        proxies: dict[str, str] | None = {} if parts.hostname in ("127.0.0.1", "localhost", "::1") else None
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+        self._direct = parts.hostname in ("127.0.0.1", "localhost", "::1")  # past any proxy
         self._token = (os.environ.get("FLEETWATCH_TOKEN", "") if token is None else token).strip()
         if db:
             self._take_local_token(address_file(db))
@@ -75,11 +80,18 @@ class Remote:
         url = self.url.replace("//localhost:", "//127.0.0.1:")  # at ::1 another program may listen
         if self._token or not (token := local_token(file, url)):
             return False
-        self.url, self._token = url, token
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self.url, self._token, self._direct = url, token, True
         return True
 
-    def sign_in_link(self) -> SignInLink:
+    def _open(self, request: "Request | str", timeout: float) -> "HTTPResponse":
+        from urllib.request import ProxyHandler, build_opener
+
+        response: HTTPResponse = build_opener(ProxyHandler({} if self._direct else None)).open(request, timeout=timeout)
+        return response
+
+    def sign_in_link(self) -> "SignInLink":
+        from fleetwatch.operations.tokens import SignInLink
+
         return self._post("sign-in-link", b"", "application/json", SignInLink, _GATE_TIMEOUT_S)
 
     def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
@@ -89,7 +101,10 @@ class Remote:
         reply: R = self._post(f"operations/{name}", body, "application/json", OPERATIONS[name].reply, timeout)
         return reply
 
-    def ingest(self, request: IngestRequest, files: list[Source], advance: Callable[[int], None]) -> LoadReport:
+    def ingest(self, request: "IngestRequest", files: "list[Source]", advance: Callable[[int], None]) -> "LoadReport":
+        from fleetwatch.ingest.loader import LoadReport
+        from fleetwatch.operations import uploads
+
         params = msgspec.to_builtins(request)
         labels = [f"{key}={value}" for key, value in params.pop("labels", {}).items()]
         path = f"ingest?{urlencode({**params, 'label': labels}, doseq=True)}"
@@ -100,6 +115,10 @@ class Remote:
         return report
 
     def _post(self, path: str, body: bytes | IO[bytes], media_type: str, reply: type[R], timeout: float) -> R:
+        import http.client
+        import urllib.error
+        import urllib.request
+
         size = len(body) if isinstance(body, bytes) else os.fstat(body.fileno()).st_size
         headers = {"Content-Type": media_type, "Content-Length": str(size)}
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
@@ -108,7 +127,7 @@ class Remote:
                 raise UsageError("FLEETWATCH_TOKEN holds a character that no token has")
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         try:
-            with self._opener.open(request, timeout=timeout) as response:
+            with self._open(request, timeout) as response:
                 return msgspec.json.decode(response.read(), type=reply)
         except urllib.error.HTTPError as error:
             file = error.headers.get(FILE_HEADER) if is_loopback(urlsplit(self.url).hostname) else None
@@ -121,7 +140,7 @@ class Remote:
         except msgspec.DecodeError:
             raise Failure(f"{self.url} did not answer as a fleetwatch server does") from None
 
-    def _refusal(self, error: urllib.error.HTTPError) -> Failure:
+    def _refusal(self, error: "HTTPError") -> Failure:
         try:
             message = str(msgspec.json.decode(error.read())["error"])
         except (msgspec.DecodeError, KeyError, TypeError):
@@ -131,8 +150,11 @@ class Remote:
         return UsageError(message) if error.code == UsageError.http_status else Failure(message)
 
     def answers(self) -> bool:
+        import http.client
+        import urllib.error
+
         try:
-            self._opener.open(f"{self.url}/healthz", timeout=_GATE_TIMEOUT_S).close()
+            self._open(f"{self.url}/healthz", _GATE_TIMEOUT_S).close()
         except urllib.error.URLError as error:
             return not isinstance(error.reason, ConnectionError)
         except (OSError, http.client.HTTPException) as error:

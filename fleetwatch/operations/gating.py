@@ -7,8 +7,6 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.alerts import probes
-from fleetwatch.ingest.masking_rows import masked_text
-from fleetwatch.metrics import intake
 from fleetwatch.model.control import Ask, AuditEntry, GateAnswer, Hold, IgnoredHold, Probe, Progress, Scope, overlap
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, each_once
@@ -121,15 +119,21 @@ def claim_at_once(service: Service, request: ClaimRequest) -> GateAnswer | None:
     return service.gate.claim_at_once(request.scope)
 
 
+def _masked(reason: str, service: Service) -> str:
+    from fleetwatch.ingest.masking_rows import masked_text  # every reader with it, which `gate` must not wait for
+
+    return masked_text(reason, service.settings)
+
+
 @operation
 def pause(service: Service, request: PauseRequest) -> GateAnswer:
-    service.gate.pause(request.scope, masked_text(request.reason, service.settings), request.by, abort=request.abort)
+    service.gate.pause(request.scope, _masked(request.reason, service), request.by, abort=request.abort)
     return service.gate.ask({})
 
 
 @operation
 def resume(service: Service, request: ChangeRequest) -> Resumed:
-    lifted, probed, reason = [], [], masked_text(request.reason, service.settings)
+    lifted, probed, reason = [], [], _masked(request.reason, service)
     if request.probe:
         size = PROBE_PLACES if request.probe is True else request.probe
         probed = service.gate.probe(request.scope, size, reason, request.by, request.holds)
@@ -181,6 +185,8 @@ def held(service: Service) -> list[Held]:
 
 def activity(service: Service) -> Activity:
     """When harnesses last asked, and the runs that started in spite of a hold."""
+    from fleetwatch.metrics import intake
+
     now, asks, ignored = service.clock(), service.gate.asks.latest(), []
     groups = probes.by_scope(service.gate.state.holds)
     tried = service.store.control.probes(now - _IGNORED_FOR) if groups else []

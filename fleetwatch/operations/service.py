@@ -1,6 +1,9 @@
-"""An open database with its settings: what every operation works on."""
+"""An open database with its settings: what every operation works on.
 
-import pkgutil
+The fold, the rules and the notifiers are imported on first use, since most commands need none of them.
+"""
+
+import threading
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -8,25 +11,25 @@ from functools import cache
 from importlib import import_module
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_type_hints
 
 from msgspec import Struct
 
 from fleetwatch import display
-from fleetwatch.alerts import notify, rules
 from fleetwatch.alerts.fail_safe import FailSafeGate
-from fleetwatch.alerts.lookout import Lookout
-from fleetwatch.alerts.notify import health
 from fleetwatch.config import Settings, load_settings
-from fleetwatch.ingest import detectors
-from fleetwatch.ingest.deriver import Deriver
-from fleetwatch.ingest.unspooling import unspool
-from fleetwatch.metrics.selection import Selection, select
+from fleetwatch.ingest.watermark import FAULTED, WATERMARK, is_behind
 from fleetwatch.model import times
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations.stalls import Stalls
+from fleetwatch.store.events import EventRow
 from fleetwatch.store.store import Store
+
+if TYPE_CHECKING:
+    from fleetwatch.alerts.lookout import Lookout
+    from fleetwatch.ingest.deriver import Deriver
+    from fleetwatch.metrics.selection import Selection
 
 MEMORY_MB = 320
 NOTICEABLE_LAG_S = 2
@@ -45,27 +48,59 @@ class Service:
         self.clock = clock
         self.store = Store(db, settings.memory_limit_mb or MEMORY_MB)
         self.store.events.clock = clock
-        self.deriver = Deriver(self.store)
+        self.store.events.sift = self._sift
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
         self.stalls = Stalls(self.problems)
         self.gate = FailSafeGate(self.store, clock)
-        self.lookout = Lookout(self.store, self.gate, clock)
+        self._making = threading.Lock()  # guards the making of the next two
+        self._deriver: Deriver | None = None
+        self._lookout: Lookout | None = None
 
-    def select(self, filters: Filters) -> Selection:
+    @property
+    def deriver(self) -> "Deriver":
+        if self._deriver is None:
+            from fleetwatch.ingest.deriver import Deriver
+
+            with self._making:
+                self._deriver = self._deriver or Deriver(self.store)
+        return self._deriver
+
+    @property
+    def lookout(self) -> "Lookout":
+        if self._lookout is None:
+            from fleetwatch.alerts.lookout import Lookout
+
+            with self._making:
+                self._lookout = self._lookout or Lookout(self.store, self.gate, self.clock)
+        return self._lookout
+
+    def _sift(self, rows: list[EventRow]) -> list[EventRow]:
+        from fleetwatch.ingest.sealing import sift
+
+        return sift(self.store.seals, rows)
+
+    def select(self, filters: Filters) -> "Selection":
+        from fleetwatch.metrics.selection import select
+
         return select(self.store, self.settings, self.clock(), filters)
 
     def fold(self) -> None:
-        self.deriver.catch_up(self.settings, self.progress)
+        if self._deriver or is_behind(self.store):
+            self.deriver.catch_up(self.settings, self.progress)
 
     def catch_up(self) -> None:
         """For a command that has the database to itself: a server may have been killed in a burst."""
-        while unspool(self.store, self.settings):
-            pass
+        if self.store.spool.waiting():
+            from fleetwatch.ingest.unspooling import unspool
+
+            while unspool(self.store, self.settings):
+                pass
         self.fold()
 
     def lag(self, noticeable_s: float = 0) -> Lag:
-        spooled, folded = self.store.spool.waiting(), self.deriver.watermark
+        spooled = self.store.spool.waiting()
+        folded = self._deriver.watermark if self._deriver else self.store.db.counter(WATERMARK)
         times = [self.store.events.waiting_since(folded), spooled[0].written_ns / 1e9 if spooled else None]
         if (behind := time.time() - min(filter(None, times), default=inf)) < noticeable_s:
             return Lag()
@@ -76,13 +111,17 @@ class Service:
     def warnings(self) -> list[str]:
         """What makes the figures less than current."""
         found = list(self.problems.values())
-        found += health.warnings(self.store.outbox, self.settings)
+        if self.store.outbox.served:
+            from fleetwatch.alerts.notify import health
+
+            found += health.warnings(self.store.outbox, self.settings)
         if (lag := self.lag(NOTICEABLE_LAG_S)).records:
             found.append(
                 f"The figures and the rules are {display.span(lag.seconds)} behind: "
                 f"{display.counted(lag.records, 'record')} stored and not yet counted."
             )
-        if self.deriver.faulted or self.store.spool.unreadable():
+        faulted = self._deriver.faulted if self._deriver else self.store.db.counter(FAULTED)
+        if faulted or self.store.spool.unreadable():
             found.append(
                 "Some runs are missing or out of date, by a fault in fleetwatch. Their records are kept: "
                 "`fleetwatch doctor` names them, and `fleetwatch rebuild` tries them again."
@@ -105,9 +144,18 @@ class Service:
 def checked_settings(path: Path | None) -> Settings:
     settings = load_settings(path)
     try:
-        rules.validate(settings)
-        notify.validate(settings)
-        detectors.validate(settings.detectors)
+        if settings.rules:
+            from fleetwatch.alerts import rules
+
+            rules.validate(settings)
+        if settings.notifiers or settings.heartbeat_url is not None or any(rule.notify for rule in settings.rules):
+            from fleetwatch.alerts import notify
+
+            notify.validate(settings)
+        if settings.detectors:
+            from fleetwatch.ingest import detectors
+
+            detectors.validate(settings.detectors)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return settings
@@ -134,6 +182,8 @@ def operation(function: F) -> F:
 @cache
 def every_operation() -> dict[str, Operation]:
     """Each module of this package registers its own as it is imported."""
+    import pkgutil
+
     for module in pkgutil.iter_modules([str(Path(__file__).parent)], "fleetwatch.operations."):
         import_module(module.name)
     return OPERATIONS

@@ -139,6 +139,7 @@ class Server:
                 if listener:  # only now, so that a server that is refused never takes a connection
                     with _port_needed(host, port):
                         listener.listen(2048)
+                _ = service.deriver, service.lookout  # now, so that no request waits for their imports
                 self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config, parser)]
                 with (

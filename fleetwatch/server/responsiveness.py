@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 _SWITCH_S = 0.001
 _NEW_MODULES = 20
+_OBJECTS_A_COLLECTION = 700  # far fewer than a command lets pile up, so that each is brief
 
 
 @contextmanager
@@ -25,6 +26,8 @@ def short_pauses() -> Iterator[None]:
 
     before = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_S)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     gc.callbacks.append(freeze)
     try:
         yield

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from fleetwatch.operations.outcomes import unmatched_changes
 
 

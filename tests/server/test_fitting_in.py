@@ -14,7 +14,7 @@ from urllib.request import OpenerDirector
 import pytest
 
 import fleetwatch
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from fleetwatch.frames import Which
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations.access import Remote

@@ -1,0 +1,101 @@
+"""`gate`. A harness runs it before each ticket, so its plain forms are read here, without loading cyclopts."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fleetwatch.cli.output import one_line, print_json, say
+from fleetwatch.cli.where import HERE, Where
+from fleetwatch.model.control import GateAnswer
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.filters import with_labels
+from fleetwatch.operations import gating
+
+PAUSED = 75
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    agent: str | None = None
+    "This agent."
+    deploy: str | None = None
+    "This deploy."
+    tenant: str | None = None
+    "This tenant."
+    label: list[str] = field(default_factory=list)
+    "KEY=VALUE; may be repeated."
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return with_labels(vars(self))
+
+
+WHOLE_FLEET = Scope()
+
+
+def print_answer(answer: GateAnswer, json: bool) -> None:
+    if json:
+        return print_json(answer)
+    say("PAUSED" if not answer.open else "OPEN for a probe" if answer.holds else "OPEN")
+    for reason in answer.reasons:
+        say(f"Hold: {one_line(reason)}")
+    return None
+
+
+def _typed_by_hand() -> bool:
+    """An interactive shell gives each command a process group of its own, and a script does not."""
+    return os.name == "posix" and (os.isatty(0) or os.isatty(1)) and os.getpgrp() == os.getpid()
+
+
+def gate(
+    *, claim: str | None = None, peek: bool = False, json: bool = False, scope: Scope = WHOLE_FLEET, where: Where = HERE
+) -> int:
+    """Ask whether another ticket may be taken. Exits with 0 if so, and with 75 if intake is paused.
+
+    Parameters
+    ----------
+    claim
+        The ticket that is about to be taken. During a probe, it takes one of the places.
+    peek
+        Do not count this as a harness asking. A command typed at a terminal never is.
+    json
+        Print one JSON document.
+    """
+    if peek and claim is not None:
+        raise UsageError("give --peek or --claim, not both")
+    if claim is None:
+        answer = where.call(gating.gate, gating.GateRequest(**scope.fields, peek=peek or _typed_by_hand()))
+    else:
+        answer = where.call(gating.claim, gating.ClaimRequest(**scope.fields, ticket=claim))
+    print_answer(answer, json)
+    return 0 if answer.open else PAUSED
+
+
+def plain_gate(arguments: list[str]) -> Callable[[], int] | None:
+    """The call that these arguments mean. None leaves help, mistakes and rare spellings to cyclopts."""
+    switches, valued = ("--peek", "--json"), ("--claim", "--agent", "--deploy", "--tenant", "--db", "--url", "--config")
+    flags: dict[str, str] = {}
+    labels, words = [], iter(arguments)
+    for word in words:
+        flag, joined, value = word.partition("=")
+        if word not in switches:
+            value = value if joined else next(words, "")
+            if flag not in (*valued, "--label") or value[:1] in ("", "-"):
+                return None
+        if flag == "--label":
+            labels.append(value)
+        elif flag in flags:
+            return None
+        flags[flag] = value
+    get = flags.get
+    return partial(
+        gate,
+        claim=get("--claim"),
+        peek="--peek" in flags,
+        json="--json" in flags,
+        scope=Scope(agent=get("--agent"), deploy=get("--deploy"), tenant=get("--tenant"), label=labels),
+        where=Where(db=get("--db"), url=get("--url"), config=Path(flags["--config"]) if "--config" in flags else None),
+    )

@@ -1,0 +1,63 @@
+"""Where a command's data is: a database, or a server."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from fleetwatch.config import DEFAULT_DB, Settings, settings_file
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.access import Local, Remote, local_or_served
+from fleetwatch.operations.ownership import database_path
+from fleetwatch.operations.service import Service, checked_settings
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    db: str | None = None
+    "The database file (FLEETWATCH_DB, else fleetwatch.duckdb)."
+    url: str | None = None
+    "A server to ask, in place of a database (FLEETWATCH_URL)."
+    config: Path | None = None
+    "The settings file (fleetwatch.toml, if there is one)."
+
+    @property
+    def settings(self) -> Settings:
+        return checked_settings(settings_file(self.config))
+
+    @property
+    def path(self) -> Path:
+        if self.db == "":  # an unset shell variable must not pick another database
+            raise UsageError("--db is empty: give it a path, or leave it out")
+        return database_path(self.db or os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
+
+    @contextmanager
+    def opened(self, *, create: bool = False) -> Iterator[Local | Remote]:
+        if self.db and self.url:
+            raise UsageError("give --db or --url, not both")
+        settings = self.settings
+        # A flag says more than the environment does.
+        url = self.url if self.url is not None or self.db is not None else os.environ.get("FLEETWATCH_URL") or None
+        if url is not None:
+            yield Remote(url, Path(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB))
+            return
+        if not (create or self.path.exists()):
+            print(
+                f"There is no database at {self.path} yet. `fleetwatch ingest PATH` makes one.",
+                file=sys.stderr,
+            )
+        with local_or_served(self.path, settings, create=create) as access:
+            yield access
+
+    def call(self, function: Callable[[Service, Q], R], request: Q, *, create: bool = False) -> R:
+        with self.opened(create=create) as access:
+            return access.call(function, request)
+
+
+HERE = Where()

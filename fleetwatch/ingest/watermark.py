@@ -1,0 +1,15 @@
+"""How far the fold has come. A command reads this to learn that it need not load the fold at all."""
+
+from fleetwatch.store.database import REBUILD_FROM
+from fleetwatch.store.store import Store
+
+# Counters.
+WATERMARK = "folded_batch"
+UNJOINED = "unjoined_changes"
+FAULTED = "faulted"
+
+
+def is_behind(store: Store) -> bool:
+    return store.db.counter(WATERMARK) != store.events.last_batch or any(
+        map(store.db.counter, (REBUILD_FROM, UNJOINED))
+    )

@@ -1,0 +1,55 @@
+"""A command is quick because of what it does not import."""
+
+import re
+
+import pytest
+
+from fleetwatch.cli.asking import plain_gate
+from fleetwatch.cli.commands import app
+from harness import Fleet, command
+
+HEAVY = ("rich", "httpx", "numpy", "pyarrow", "polars", "streamlit", "apprise", "genai_prices", "google")
+OUR_HEAVY = ("ingest.deriver", "ingest.formats", "alerts.notify", "alerts.lookout", "dashboard", "server")
+UNUSED = (*HEAVY, *(f"fleetwatch.{name}" for name in OUR_HEAVY))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [
+        ("gate --agent coder --claim T-1", (*UNUSED, "cyclopts", "ssl", "fleetwatch.metrics")),
+        ("gate --url http://", (*UNUSED, "cyclopts", "duckdb")),
+        ("status", UNUSED),
+    ],
+)
+def test_a_command_imports_only_what_it_uses(tmp_path, arguments, unused):
+    fleet = Fleet(tmp_path / "fleetwatch.duckdb")
+    fleet.load([{"run_id": "r", "stop_reason": "completed"}])
+    fleet.close()
+    done = command(*arguments.split(), cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+    assert done.returncode == (2 if "--url" in arguments else 0)
+    imported = re.findall(r"(?m)^import time:.*\| +(\S+)$", done.stderr)
+    assert "fleetwatch.operations.service" in imported
+    assert [name for name in imported if any(f"{name}.".startswith(f"{root}.") for root in unused)] == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "--json --peek --agent none --deploy=v=1 --tenant null",
+        "--claim 7 --label a=b --label=c=d,e --db x.duckdb --url http://h --config c.toml",
+    ],
+)
+def test_the_gate_reads_plain_arguments_as_cyclopts_does(arguments):
+    function, bound, _ = app.parse_args(["gate", *arguments.split()], exit_on_error=False)
+    bound.apply_defaults()
+    plain = plain_gate(arguments.split())
+    assert (plain.func, plain.keywords) == (function, bound.kwargs)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--help", "coder", "--agnet a", "--agent", "--agent=", "--agent --json", "--agent a --agent b", "--json=false"],
+)
+def test_the_gate_leaves_the_rest_to_cyclopts(arguments):
+    assert plain_gate(arguments.split()) is None
