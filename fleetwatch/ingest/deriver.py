@@ -1,25 +1,27 @@
 """Keeps the derived rows up with the events, from a stored watermark."""
 
+import gc
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain, pairwise
 
 import msgspec
 
 from fleetwatch.config import Outcomes, Settings
+from fleetwatch.ingest import folding
 from fleetwatch.ingest.changes import matching
 from fleetwatch.ingest.changes.sightings import holds_changes, sightings
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, key
 from fleetwatch.ingest.fold.basis import Basis
-from fleetwatch.ingest.fold.restoring import fold_with_exports
-from fleetwatch.ingest.fold.strays import redated
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded, deploys
 from fleetwatch.ingest.isolating import Unit, culprits
 from fleetwatch.ingest.rereading import reread
 from fleetwatch.ingest.watermark import FAULTED, UNJOINED, WATERMARK
+from fleetwatch.ingest.workers import Workers
 from fleetwatch.model.changes import Sighting
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.runs import RunRow
@@ -29,7 +31,10 @@ from fleetwatch.store.events import Extent
 from fleetwatch.store.store import Store
 
 # Events held in memory at once, unless one unit alone has more.
-_CHUNK_EVENTS = 12_000
+_CHUNK_EVENTS = 8000
+_STRETCH_EVENTS = 48_000  # folded between two marks
+# From so many events on, child processes are worth their start, or, if they run already, the handing over.
+_WORTH_STARTING, _WORTH_HANDING_OUT = 15_000, 500
 _PRICING = "pricing"
 _BATCHES_A_MARK = 50
 
@@ -47,6 +52,7 @@ class _Undo(Exception):
 class Deriver:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.workers = Workers()
         self._folding = threading.RLock()
         self._outcomes = Outcomes()  # the settings of the fold in hand
         self.watermark = store.db.counter(WATERMARK)
@@ -60,7 +66,7 @@ class Deriver:
 
     def catch_up(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
         """Folds every unit that has new events."""
-        with self._folding:
+        with self._folding, _few_collections():
             if self._rebuild_from:
                 self._reread(lambda done, total: progress(done, 2 * total))
                 return self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
@@ -161,15 +167,47 @@ class Deriver:
             for unit in ({scope for scope in unit if scope in extents} for unit in units)
             if unit and not through < max(extents[scope].last_batch for scope in unit) <= target
         ]
-        for chunk in _chunks(due, extents):
-            runs = self._fold_or_isolate(chunk, extents, basis)
-            # Only now is it known that a record names a run by the id drawn for it.
-            drawn = [run for run in runs if run.run_id.startswith("run-")]
-            together = self._store.derived.namesakes(drawn) + effects.scopes_sharing_one(self._store.db, runs)
-            apart = [s for s in together if len(self._store.events.units(s)) > 1]
-            if apart:
-                self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
-                self._refold([scopes[0] for scopes in apart], basis, target, target)
+        self._join_namesakes(self._fold_all(due, extents, basis), basis, target)
+
+    def _fold_all(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> list[RunRow]:
+        events, workers = sum(folding.size(unit, extents) for unit in units), self.workers
+        chunks = list(folding.chunks(units, extents, _CHUNK_EVENTS))
+        if workers.count < 2 or events < (_WORTH_HANDING_OUT if workers.running else _WORTH_STARTING):
+            return [run for chunk in chunks for run in self._fold_or_isolate(chunk, extents, basis)]
+        runs: list[RunRow] = []
+        results = (self._hand_out(chunk, extents, basis) for chunk in chunks)
+        # The next chunk is handed out first, so the children fold it while this one is stored.
+        for chunk, (result, _) in zip(chunks, pairwise(chain(results, [lambda: None])), strict=True):
+            runs += self._keep(chunk, result(), extents, basis)
+        return runs
+
+    def _hand_out(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> Callable[[], Folded | None]:
+        self._go_on()
+        return folding.handed_out(
+            self.workers, units, extents, self._store.events.stored(*_bounds(units, extents)), basis
+        )
+
+    def _keep(
+        self, units: list[set[int]], folded: Folded | None, extents: dict[int, Extent], basis: Basis
+    ) -> list[RunRow]:
+        """Stores what the children made. Any fault is left to the fold here, which finds the record to blame."""
+        if folded is not None:
+            try:
+                self._save({scope for unit in units for scope in unit}, folded)
+                return folded.runs
+            except (Failure, MemoryError):
+                raise
+            except Exception:
+                pass
+        return self._fold_or_isolate(units, extents, basis)
+
+    def _join_namesakes(self, runs: list[RunRow], basis: Basis, target: int) -> None:
+        """Only once a run is folded is it known that a record names it by the id drawn for it."""
+        drawn = [run for run in runs if run.run_id.startswith("run-")]
+        together = self._store.derived.namesakes(drawn) + effects.scopes_sharing_one(self._store.db, runs)
+        if apart := [s for s in together if len(self._store.events.units(s)) > 1]:
+            self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
+            self._refold([scopes[0] for scopes in apart], basis, target, target)
 
     def _fold_or_isolate(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> list[RunRow]:
         """One record must not stop the figures, and the rules, for all others."""
@@ -191,9 +229,7 @@ class Deriver:
         return runs
 
     def _read(self, units: list[set[int]], extents: dict[int, Extent]) -> Unit:
-        wanted = {scope for unit in units for scope in unit}
-        first, last = min(extents[s].first_batch for s in wanted), max(extents[s].last_batch for s in wanted)
-        return self._store.events.read(wanted, first, last)
+        return self._store.events.read(*_bounds(units, extents))
 
     def _fold(
         self, units: list[set[int]], events: Unit, basis: Basis
@@ -202,16 +238,13 @@ class Deriver:
         if changes := {scope for scope, found in events.items() if holds_changes(found)}:
             seen = [(scope, s) for scope in changes for s in sightings(events.pop(scope), self._outcomes)]
             self._save_changes(changes, seen)
-        folded = Folded([], [], [], {}, [], [])
-        broken = []
-        for unit in (unit for unit in units if not unit <= changes):
-            part = fold_with_exports({scope: redated(events.pop(scope, [])) for scope in unit}, basis)
-            broken += [(min(unit), fault) for fault in part.faults]
-            folded.runs.extend(part.runs)
-            folded.findings.extend(part.findings)
-            folded.steps.extend(part.steps)
-            folded.outcomes.extend(part.outcomes)
-            folded.run_of_event.update(part.run_of_event)
+        parts = {
+            min(unit): folding.fold_unit({scope: events.pop(scope, []) for scope in unit}, basis)
+            for unit in units
+            if not unit <= changes
+        }
+        folded = folding.joined(parts.values())
+        broken = [(scope, fault) for scope, part in parts.items() for fault in part.faults]
         self._save({scope for unit in units for scope in unit}, folded)
         return folded.runs, broken
 
@@ -287,19 +320,23 @@ def _stretches(sizes: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     events = 0
     for number, (batch, size) in enumerate(sizes, 1):
         events += size
-        if events >= _CHUNK_EVENTS // 2 or number == len(sizes):
+        if events >= _STRETCH_EVENTS or number == len(sizes):
             yield batch, events
             events = 0
 
 
-def _chunks(units: list[set[int]], extents: dict[int, Extent]) -> Iterator[list[set[int]]]:
-    chunk: list[set[int]] = []
-    events = 0
-    for unit in units:
-        chunk.append(unit)
-        events += sum(extents[scope].events for scope in unit)
-        if events >= _CHUNK_EVENTS:
-            yield chunk
-            chunk, events = [], 0
-    if chunk:
-        yield chunk
+def _bounds(units: list[set[int]], extents: dict[int, Extent]) -> tuple[set[int], int, int]:
+    """Their scopes, and the first and last batch that holds any."""
+    scopes = {scope for unit in units for scope in unit}
+    return scopes, min(extents[s].first_batch for s in scopes), max(extents[s].last_batch for s in scopes)
+
+
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """The fold keeps many objects alive at once, and at the usual threshold walks them again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(max(before[0], 20_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -115,7 +115,7 @@ class RunRow(RunFigures, kw_only=True):
     score_counts: dict[str, int] = {}
 
 
-class Step(Struct, kw_only=True):
+class Step(Struct, kw_only=True, gc=False):
     run_id: str = ""
     seq: int = 0
     type: Literal["model_call", "tool_call", "marker"]

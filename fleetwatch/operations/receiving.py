@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from fleetwatch.ingest import tenancy
 from fleetwatch.ingest.masking_rows import may_spool, private
 from fleetwatch.ingest.otlp.items import BODY_LIMIT
-from fleetwatch.ingest.otlp.parser import Export, Parser
+from fleetwatch.ingest.otlp.parser import Export, parse
+from fleetwatch.ingest.workers import Child
 from fleetwatch.model.errors import Failure, TooLarge, UsageError
 from fleetwatch.operations.service import Service
 from fleetwatch.store.events import EventRow
@@ -103,7 +104,7 @@ class Receiver:
             thread.join()
 
     def _parse(self) -> None:
-        parser = Parser()
+        parser = Child()
         while waiting := self._unparsed.get():
             self._pass_on(parser, *waiting)
             del waiting
@@ -112,14 +113,14 @@ class Receiver:
             self._all_parsed = True
             self._changed.notify_all()
 
-    def _pass_on(self, parser: Parser, export: Export, reply: Future[Receipt], came: float, tenant: str | None) -> None:
+    def _pass_on(self, parser: Child, export: Export, reply: Future[Receipt], came: float, tenant: str | None) -> None:
         if time.monotonic() - came > _LONGEST_WAIT_S:
             return reply.set_exception(Overloaded("the server is behind"))
         if self._service.store.spool.has_room and not tenant and may_spool(self._service.settings):
             export = replace(export, spool_from=_BURST_SPANS if self._unparsed.empty() else 1)
         try:
             with self._service.stalls.working("parser"):
-                parsed = parser.parse(export)
+                parsed = parser.call(parse, export)
             if tenant and not parsed.refusal:  # never spooled, since the spool keeps only a body
                 parsed.rows = tenancy.bound(self._service.store, parsed.rows, tenant)
             parsed.rows = private(parsed.rows, self._service.settings)

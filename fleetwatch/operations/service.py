@@ -138,6 +138,8 @@ class Service:
         return found
 
     def close(self) -> None:
+        if self._deriver:
+            self._deriver.workers.close()
         self.store.close()
 
 

@@ -15,7 +15,6 @@ from streamlit.web.bootstrap import load_config_options
 from fleetwatch.config import DEFAULT_DB, settings_file
 from fleetwatch.dashboard import app as dashboard
 from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
-from fleetwatch.ingest.otlp.parser import Parser
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
 from fleetwatch.operations.delivering import delivering
@@ -133,7 +132,6 @@ class Server:
             with (
                 closing(Service(self._db, settings)) as service,
                 closing(Receiver(service)) as receiver,
-                closing(Parser()) as parser,
             ):
                 self._door = door = _checked(Door(service, self._db, host), host)
                 if listener:  # only now, so that a server that is refused never takes a connection
@@ -141,7 +139,7 @@ class Server:
                         listener.listen(2048)
                 _ = service.deriver, service.lookout  # now, so that no request waits for their imports
                 self._service, self._receiver = service, receiver
-                jobs = [*self._prepare(service), *background.standard_jobs(service, self._config, parser)]
+                jobs = [*self._prepare(service), *background.standard_jobs(service, self._config)]
                 with (
                     short_pauses(),
                     background.running(service, jobs),

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetwatch import display
-from fleetwatch.ingest.otlp.parser import Parser
 from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations.retaining import Sweeper
@@ -26,7 +25,7 @@ class Job(NamedTuple):
     work: Callable[[], object]  # returns True to be run again at once
 
 
-def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list[Job]:
+def standard_jobs(service: Service, config: Path | None) -> list[Job]:
     def rules() -> None:
         for alert in service.lookout.evaluate(service.settings):
             what = "is broken" if alert.broken else "pauses intake" if alert.action == "pause" else "fires"
@@ -36,8 +35,8 @@ def standard_jobs(service: Service, config: Path | None, parser: Parser) -> list
         service.settings = checked_settings(config)
 
     def spool() -> bool:
-        if not (more := unspool(service.store, service.settings, parser.parse)):
-            parser.close_if_idle()
+        if not (more := unspool(service.store, service.settings, service.deriver.workers)):
+            service.deriver.workers.close_if_idle()
         return more
 
     def writer() -> None:

@@ -94,34 +94,35 @@ class Derived:
     ) -> set[str]:
         """Swaps the rows of these scopes for new ones. Returns the tickets that this touches."""
         with self._db.staged("replaced", {"scope": list(scopes)}, like="events"):
-            tickets = self._tickets_of_replaced()
+            old = self._db.rows("select run_id, scope, anchor, ticket_id from run_rows where scope in (from replaced)")
+            had_outcomes = self._db.value("select true from outcome_rows where scope in (from replaced) limit 1")
+            tickets = {ticket for *_, ticket in old} | (self._tickets_of_outcomes() if had_outcomes else set())
             if runs and self._seals.newest:
                 runs = apart_from_sealed(self._db, runs, [*steps, *findings])
                 kept = {run.run_id for run in runs}
                 steps, findings = [s for s in steps if s.run_id in kept], [f for f in findings if f.run_id in kept]
-            self._keep_lost_ids(runs, run_of_event)
-            for table in ("run_rows", "step_rows", "finding_rows", "outcome_rows"):
+            self._keep_lost_ids([row[:3] for row in old], runs, run_of_event)
+            # Each is a scan, which new sessions and traces need not pay for.
+            for table in ["run_rows", "step_rows", "finding_rows"] * bool(old) + ["outcome_rows"] * bool(had_outcomes):
                 self._db.execute(f"delete from {table} where scope in (from replaced)")
             scope_of = {run.run_id: run.scope for run in runs}
             self._db.insert("run_rows", columns_of(runs))
             self._db.insert("step_rows", {**columns_of(steps), "scope": [scope_of[s.run_id] for s in steps]})
             self._db.insert("finding_rows", {**columns_of(findings), "scope": [scope_of[f.run_id] for f in findings]})
             self._db.insert("outcome_rows", columns_of(outcomes))
-            return tickets | self._tickets_of_replaced()
+            tickets |= {run.ticket_id for run in runs} | (self._tickets_of_outcomes() if outcomes else set())
+            return tickets - {None}
 
-    def _tickets_of_replaced(self) -> set[str]:
-        sql = f"""select ticket_id from run_rows where scope in (from replaced)
-            union select ticket_id from {RESOLVED_OUTCOMES} where scope in (from replaced)"""
-        return set(self._db.column(sql)) - {None}
+    def _tickets_of_outcomes(self) -> set[str | None]:
+        return set(self._db.column(f"select ticket_id from {RESOLVED_OUTCOMES} where scope in (from replaced)"))
 
-    def _keep_lost_ids(self, runs: Sequence[RunRow], run_of_event: Mapping[str, str]) -> None:
-        known = self._db.rows("""
-            select run_id, scope, anchor from run_rows where scope in (from replaced)
-            union select alias, scope, anchor from run_aliases where scope in (from replaced)
-        """)
+    def _keep_lost_ids(
+        self, replaced: list[tuple[str, int, str]], runs: Sequence[RunRow], run_of_event: Mapping[str, str]
+    ) -> None:
+        aliases = self._db.rows("select alias, scope, anchor from run_aliases where scope in (from replaced)")
         present = {run.run_id for run in runs}
-        lost = {old: (scope, anchor) for old, scope, anchor in known if old not in present}
-        if known:
+        lost = {old: (scope, anchor) for old, scope, anchor in aliases + replaced if old not in present}
+        if aliases:
             self._db.execute("delete from run_aliases where scope in (from replaced)")
         self._db.insert(
             "run_aliases",
@@ -147,6 +148,8 @@ class Derived:
 
     def namesakes(self, runs: Sequence[RunRow]) -> list[list[int]]:
         """The scopes of each of these runs' ids that more than one scope has a run of."""
+        if not runs:
+            return []
         with self._db.staged("wanted", {"run_id": [run.run_id for run in runs]}, like="run_rows"):
             sql = "select list(scope) from run_rows where run_id in (from wanted) group by run_id having count(*) > 1"
             return self._db.column(sql)

@@ -53,6 +53,18 @@ class EventRow(NamedTuple):
     links: Sequence[Link] = ()
 
 
+class StoredEvent(msgspec.Struct, array_like=True, gc=False):
+    """An event whose context and reading are still JSON."""
+
+    id: str
+    batch: int
+    format: str
+    position: int
+    seen_at: datetime
+    context: str
+    reading: str
+
+
 class Extent(NamedTuple):
     first_batch: int
     last_batch: int
@@ -76,6 +88,13 @@ _times = msgspec.json.Decoder(_Times).decode
 
 def as_json(value: object) -> str:
     return _encode(value).decode()
+
+
+def decoded(stored: Sequence[StoredEvent]) -> list[Event]:
+    contexts = {text: _context(text) for text in {e.context for e in stored}}
+    return [
+        Event(e.id, e.batch, e.format, e.position, e.seen_at, contexts[e.context], _reading(e.reading)) for e in stored
+    ]
 
 
 class EventLog:
@@ -114,7 +133,7 @@ class EventLog:
                     return 0
                 self._db.insert("events", {**_columns(new), "batch": [batch] * len(new)})
                 self.link(link for row in new for link in row.links)
-                self._count(batch)
+                self._db.set_counter("batch", batch)
                 self._note_limits(batch, limits)
             self._recent.append((batch, time.time()))
             self.last_batch = batch
@@ -125,22 +144,17 @@ class EventLog:
         kept = self.sift(offered) if unique else []
         return [row for row in kept if unique.pop(row.event_id, None)]
 
-    def _count(self, batch: int) -> None:
-        if batch == 1:
-            self._db.set_counter("batch", batch)
-        else:  # half the cost of an upsert, on every commit of the receiver
-            self._db.execute("update counters set value = $batch where name = 'batch'", {"batch": batch})
-
     def _tally(self, offered: Sequence[EventRow], new: Sequence[EventRow]) -> None:
         """One statement for each source, in the batch's own commit, so the receiver waits for no second sync."""
         now = self.clock()
         kept: dict[tuple[str, Via], list[EventRow]] = defaultdict(list)
         for row in new:
             if row.error is None:
-                kept[_source(row)].append(row)
-        for (format, via), total in Counter(_source(row) for row in offered if row.error is None).items():
+                kept[row.format, _via(row.source, row.context)].append(row)
+        totals = Counter((row.format, _via(row.source, row.context)) for row in offered if row.error is None)
+        for (format, via), total in totals.items():
             rows = kept[format, via]
-            newest = max((at for at in _own_times(rows, via) if at <= now + CLOCK_SKEW), default=None)
+            newest = max(filter((now + CLOCK_SKEW).__ge__, _own_times(rows, via)), default=None)
             self._db.execute(
                 "insert into source_tallies values ($format, $via, $repeats, $newest, $received, $lag)",
                 {
@@ -241,17 +255,19 @@ class EventLog:
             return {scope: Extent(*extent) for scope, *extent in self._db.rows(sql)}
 
     def read(self, scopes: Collection[int], first_batch: int, last_batch: int) -> dict[int, list[Event]]:
+        stored = self.stored(scopes, first_batch, last_batch)
+        return defaultdict(list, {scope: decoded(stored.pop(scope)) for scope in list(stored)})
+
+    def stored(self, scopes: Collection[int], first_batch: int, last_batch: int) -> dict[int, list[StoredEvent]]:
         with self._db.staged("wanted", {"scope": list(scopes)}, like="events"):
             rows = self._db.rows(
                 """select scope, event_id::varchar, batch, format, position, seen_at, context, reading from events
                 where batch between $first and $last and scope in (from wanted) and reading is not null""",
                 {"first": first_batch, "last": last_batch},
             )
-        events: dict[int, list[Event]] = defaultdict(list)
-        contexts = {text: _context(text) for text in {row[6] for row in rows}}
-        for scope, event_id, batch, format, position, seen_at, context, reading in rows:
-            event = Event(event_id, batch, format, position, seen_at, contexts[context], _reading(reading))
-            events[scope].append(event)
+        events: dict[int, list[StoredEvent]] = defaultdict(list)
+        for row in rows:
+            events[row[0]].append(StoredEvent(*row[1:]))
         return events
 
     def batch(self, number: int) -> list[EventRow]:
@@ -287,9 +303,9 @@ class EventLog:
         return int(self._db.value(f"select count(*) from events where {REJECTED}"))
 
 
-def _source(row: EventRow) -> tuple[str, Via]:
+def _via(source: str, context: str) -> Via:
     """As `VIA` tells it."""
-    return row.format, "files" if row.source not in RECEIVED else "client" if _LIVE in row.context else "otlp"
+    return "files" if source not in RECEIVED else "client" if _LIVE in context else "otlp"
 
 
 def _own_times(rows: Sequence[EventRow], via: Via) -> Iterable[datetime]:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from fleetwatch.ingest import deriver, unspooling
+from fleetwatch.ingest import folding
 from fleetwatch.ingest.otlp import parser, spans
 from fleetwatch.operations import stalls
 from fleetwatch.operations.doctor import DoctorRequest, doctor
@@ -40,7 +40,7 @@ def test_a_poison_record_is_set_aside_named_and_retried(fleet, monkeypatch, what
         if what == "a reader":
             patch.setattr("fleetwatch.ingest.filing.described", broken(lambda fact, *texts: fact))
         else:
-            patch.setattr(deriver, "fold_with_exports", broken(deriver.fold_with_exports))
+            patch.setattr(folding, "fold_with_exports", broken(folding.fold_with_exports))
         for again in (lambda: fleet.load(RECORDS), lambda: fleet.load(RECORDS), fleet.rebuild):
             again()
             assert turns(fleet) == {"r1": 2, "r2": 4}
@@ -50,13 +50,13 @@ def test_a_poison_record_is_set_aside_named_and_retried(fleet, monkeypatch, what
 
 
 def test_a_broken_detector_costs_no_figure_and_is_named(fleet, monkeypatch):
-    def fold(unit, basis, real=deriver.fold_with_exports):
+    def fold(unit, basis, real=folding.fold_with_exports):
         folded = real(unit, basis)
         return folded._replace(faults=[KeyError("secret")] * (folded.runs[0].run_id == "r2"))
 
     fleet.service.deriver.on_fault = lambda error: None
     with monkeypatch.context() as patch:
-        patch.setattr(deriver, "fold_with_exports", fold)
+        patch.setattr(folding, "fold_with_exports", fold)
         fleet.load(RECORDS)
     assert turns(fleet) == {"r1": 3, "r2": 4}
     assert faults(fleet) == [("file0", 5, "a detector broke on its session (KeyError)")]
@@ -71,10 +71,8 @@ def test_a_span_or_a_request_that_breaks_a_reader_does_not_block_the_spool(tmp_p
         store.spool.add([(request(agent("a", "", 0, 9), chat("c", "a", 1), chat("poison", "a", 3)), 3)])
         with monkeypatch.context() as patch:
             patch.setattr(spans, "span_of", broken(spans.span_of))
-            unspooling.unspool(
-                store, fleet.service.settings, lambda e: 1 / 0 if b"fatal" in e.body else parser.parse(e)
-            )
-        fleet.service.catch_up()
+            patch.setattr(parser, "parse", lambda e, real=parser.parse: 1 / 0 if b"fatal" in e.body else real(e))
+            fleet.service.catch_up()
         assert fleet.run().turns == 1
         assert [file.rpartition(".")[2] for file, _, _ in faults(fleet)] == ["unreadable", "/v1/traces"]
         fleet.rebuild()
@@ -98,7 +96,7 @@ def test_a_span_from_a_wrong_clock_does_not_move_or_stretch_its_run(fleet):
 def test_a_job_that_hangs_is_a_problem_until_it_moves(fleet, monkeypatch):
     monkeypatch.setattr(stalls, "STALL_S", 0.2)
     service, freed = fleet.service, threading.Event()
-    [watchdog] = (job for job in background.standard_jobs(service, None, None) if job.name == "watchdog")
+    [watchdog] = (job for job in background.standard_jobs(service, None) if job.name == "watchdog")
     jobs = [watchdog._replace(every_s=0.05), *(background.Job(name, 1, freed.wait) for name in ("fold", "rules"))]
     with background.running(service, jobs), service.stalls.working("receiver"):
         eventually(lambda: len(service.problems) == 3)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from datetime import datetime
 
 from fleetwatch.config import Settings
@@ -16,7 +16,8 @@ NO_LIMITS = Limits()
 
 
 class Basis:
-    def __init__(self, settings: Settings, history: LimitHistory, deploys: Iterable[DeployRow]) -> None:
+    def __init__(self, settings: Settings, history: LimitHistory, deploys: Collection[DeployRow]) -> None:
+        self._made_from = settings, history, list(deploys)
         self.prices = Prices(settings.prices)
         self.prefer_priced = settings.prefer_priced_cost
         self.detectors = switched_on(settings.detectors)
@@ -25,6 +26,9 @@ class Basis:
         self._deploys: dict[str | None, list[tuple[datetime, str]]] = defaultdict(list)
         for row in sorted(deploys, key=lambda row: (row.at, row.deploy)):
             self._deploys[row.agent].append((row.at, row.deploy))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Basis, self._made_from  # `Prices` keeps addresses, which mean nothing in another process
 
     def limits_then(self, agent: str | None, batch: int) -> Limits:
         """The settings' limits when a batch arrived, so that changing one does not rewrite the past."""

@@ -1,22 +1,8 @@
-"""Turns requests into rows, in a child process: parsing would hold the server's interpreter, and the gate with it.
+"""Turns requests into rows. A server does it in child processes."""
 
-The child also has a memory limit, since a small body can decode into a great many objects.
-"""
-
-import gc
-import os
-import signal
-import struct
-import subprocess
-import sys
-import time
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import IO
 
-import msgspec
 from msgspec import Struct
 
 from fleetwatch.ingest.framing import parse_json
@@ -31,9 +17,6 @@ from fleetwatch.store.events import EventRow
 ITEM_LIMIT = 50_000  # in one request
 _STORED_LIMIT = 2 * BODY_LIMIT  # each row repeats its resource
 _SPOOLED_LIMIT = 8 * 2**20  # small enough that no other limit can refuse it once it is acknowledged
-_MEMORY_LIMIT = 640 * 2**20
-_IDLE_S = 60
-_LENGTH = struct.Struct("<Q")
 
 
 class Export(Struct, frozen=True):
@@ -101,75 +84,3 @@ def _items(body: bytes, export: Export) -> Iterable[Item | Unreadable]:
     if not isinstance(document, dict):
         raise Undecodable("the body is not a JSON object")
     return json_forms.items(document, export.signal)
-
-
-class Parser:
-    """The child's handle, for one thread. The child starts when first needed, and ends when its input does."""
-
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
-        self._used_at = 0.0
-
-    def parse(self, export: Export) -> Parsed:
-        self._used_at = time.monotonic()
-        if self._child is None or self._child.poll() is not None:
-            self.close()
-            search = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[3])])
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": search},
-                start_new_session=True,  # Ctrl-C is for the server, which still has requests to finish
-            )
-        assert self._child.stdin
-        assert self._child.stdout
-        try:
-            _send(self._child.stdin, export)
-            return msgspec.msgpack.decode(_received(self._child.stdout), type=Parsed)
-        except (OSError, EOFError):
-            self.close()
-            raise ChildProcessError("the parser stopped") from None
-
-    def close_if_idle(self) -> None:
-        if time.monotonic() - self._used_at > _IDLE_S:
-            self.close()
-
-    def close(self) -> None:
-        if self._child:
-            with suppress(OSError), self._child:
-                self._child.kill()
-            self._child = None
-
-
-def _send(pipe: IO[bytes], message: Struct) -> None:
-    encoded = msgspec.msgpack.encode(message)
-    pipe.write(_LENGTH.pack(len(encoded)))
-    pipe.write(encoded)
-    pipe.flush()
-
-
-def _received(pipe: IO[bytes]) -> bytes:
-    if len(head := pipe.read(_LENGTH.size)) == _LENGTH.size:
-        [length] = _LENGTH.unpack(head)
-        if len(message := pipe.read(length)) == length:
-            return message
-    raise EOFError
-
-
-def _serve() -> None:
-    with suppress(ImportError, ValueError, OSError):  # not every system has one
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals every process at once
-    gc.freeze()
-    gc.set_threshold(100_000)
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            _send(sys.stdout.buffer, parse(msgspec.msgpack.decode(_received(sys.stdin.buffer), type=Export)))
-
-
-if __name__ == "__main__":
-    _serve()
-    os._exit(0)  # the server is gone, so there is nobody to flush to

@@ -1,0 +1,87 @@
+"""Folds many units at once, here or in child processes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+
+import msgspec
+
+from fleetwatch.ingest.changes.sightings import holds_changes
+from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.restoring import fold_with_exports
+from fleetwatch.ingest.fold.strays import redated
+from fleetwatch.ingest.fold.unit import Folded
+from fleetwatch.ingest.workers import Workers
+from fleetwatch.model.events import Event
+from fleetwatch.store.events import Extent, StoredEvent, decoded
+
+_PIECE_EVENTS = 1000  # handed to a child at once
+
+_unpack = msgspec.msgpack.Decoder(dict[int, list[StoredEvent]]).decode
+
+
+def fold_unit(events: Mapping[int, list[Event]], basis: Basis) -> Folded:
+    return fold_with_exports({scope: redated(own) for scope, own in events.items()}, basis)
+
+
+def joined(parts: Iterable[Folded]) -> Folded:
+    whole = Folded([], [], [], {}, [], [])
+    for part in parts:
+        whole.runs.extend(part.runs)
+        whole.steps.extend(part.steps)
+        whole.outcomes.extend(part.outcomes)
+        whole.run_of_event.update(part.run_of_event)
+        whole.findings.extend(part.findings)
+    return whole
+
+
+def size(unit: Iterable[int], extents: Mapping[int, Extent]) -> int:
+    return sum(extents[scope].events for scope in unit)
+
+
+def chunks(units: Iterable[set[int]], extents: Mapping[int, Extent], events: int) -> Iterator[list[set[int]]]:
+    """Each ends with the unit that takes it past so many events."""
+    chunk: list[set[int]] = []
+    held = 0
+    for unit in units:
+        chunk.append(unit)
+        if (held := held + size(unit, extents)) >= events:
+            yield chunk
+            chunk, held = [], 0
+    if chunk:
+        yield chunk
+
+
+def handed_out(
+    workers: Workers,
+    units: Sequence[set[int]],
+    extents: Mapping[int, Extent],
+    stored: Mapping[int, list[StoredEvent]],
+    basis: Basis,
+) -> Callable[[], Folded | None]:
+    """Returns what waits for their rows. That gives None if they must be folded here, as when one has a fault."""
+    pieces: list[Future[Folded | None]] = []
+    for piece in chunks(units, extents, _PIECE_EVENTS):
+        packed = [msgspec.msgpack.encode({scope: stored.get(scope, []) for scope in unit}) for unit in piece]
+        pieces.append(workers.submit(_fold_packed, packed, basis))
+
+    def result() -> Folded | None:
+        try:
+            parts = [piece.result() for piece in pieces]
+        except (OSError, msgspec.DecodeError):
+            return None
+        return None if None in parts else joined(filter(None, parts))
+
+    return result
+
+
+def _fold_packed(units: list[bytes], basis: Basis) -> Folded | None:
+    parts = []
+    try:
+        for unit in units:
+            events = {scope: decoded(stored) for scope, stored in _unpack(unit).items()}
+            if any(map(holds_changes, events.values())) or (part := fold_unit(events, basis)).faults:
+                return None
+            parts.append(part)
+    except Exception:  # the parent meets it again, and finds the record to blame
+        return None
+    return joined(parts)
