@@ -3,22 +3,24 @@
 import io
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from hashlib import blake2b
 from itertools import pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.ingest import framing
 from fleetwatch.ingest.loader import Source, file_source
-from fleetwatch.ingest.parsing import Bookmark
-from fleetwatch.ingest.record import LINE_LIMIT, Record
+from fleetwatch.ingest.receipts import Tail
+from fleetwatch.ingest.record import COPIES_KEPT, LINE_LIMIT, Bookmark, Record
 
 _SAMPLE = 2**18  # bytes at each end of what has been read, which show that it is still the same
+_CHUNK = 2**20
 _MOST_AT_ONCE = 16 * 2**20
 # Nothing marks a table's last row as whole, so one with no line end waits until its writer is quiet.
 _QUIET_S = 30
@@ -50,7 +52,7 @@ def read_on(path: Path, place: Place) -> tuple[Source | None, Place]:
     """The next part to load, and the place after it, whose bookmark the load fills in."""
     with path.open("rb") as file:
         stat = os.fstat(file.fileno())
-        source, done = file_source(path), Place(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        source, done = file_source(path, stat), Place(stat.st_ino, stat.st_size, stat.st_mtime_ns)
         mark = place.mark
         if mark and not mark.resumable:
             return source, replace(done, mark=mark)
@@ -101,3 +103,49 @@ def _sample(file: IO[bytes], offset: int) -> str:
     head = file.read(min(offset, _SAMPLE))
     file.seek(start := max(offset - _SAMPLE, len(head)))
     return blake2b(head + file.read(offset - start), digest_size=16).hexdigest()
+
+
+class Counted(io.RawIOBase):
+    """JSON Lines from a place on, with a checksum of all that precedes the end of the last whole line.
+
+    A watcher looks too often to afford that, and goes by a sample.
+    """
+
+    def __init__(self, file: IO[bytes], start: Tail) -> None:
+        self._file, self._read, self._checksum = file, start.offset, start.checksum
+        self.offset, self.lines, self.checksum, self.mark = start.offset, start.lines, start.checksum, start.mark
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._file.read(len(buffer))
+        buffer[: len(part)] = view = memoryview(part)
+        if end := part.rfind(b"\n") + 1:
+            self._checksum = self.checksum = zlib.crc32(view[:end], self._checksum)
+            self.offset, self.lines = self._read + end, self.lines + part.count(b"\n")
+        self._read, self._checksum = self._read + len(part), zlib.crc32(view[end:], self._checksum)
+        return len(part)
+
+    def records(self) -> Iterator[Record]:
+        return framing.json_lines(io.BufferedReader(self, _CHUNK), after_line=self.lines)
+
+    def tail(self, *, last_is_unread: bool) -> Tail | None:
+        """None unless reading on from here gives just what reading the whole would."""
+        mark, is_between_lines = self.mark, self._read == self.offset or last_is_unread
+        is_exact = is_between_lines and mark.format and mark.resumable and len(mark.copies) < COPIES_KEPT
+        return Tail(self.offset, self.lines, self.checksum, mark) if is_exact else None
+
+
+def counted(file: IO[bytes], tail: Tail | None) -> Counted | None:
+    """From `tail` if the file has only grown, else from its start. None unless it is JSON Lines."""
+    if tail:
+        checksum, left = 0, tail.offset
+        while part := file.read(min(left, _CHUNK)):
+            checksum, left = zlib.crc32(part, checksum), left - len(part)
+        if not left and checksum == tail.checksum:
+            return Counted(file, tail)
+        file.seek(0)
+    first = file.readline(_CHUNK)
+    file.seek(0)
+    return Counted(file, Tail()) if first.startswith(b'{"') and first.rstrip().endswith(b"}") else None

@@ -1,31 +1,37 @@
-"""Loads files into the event table, a bounded batch at a time."""
+"""Loads files into the event table, a bounded batch at a time. With nothing to read, it imports no reader."""
 
 import os
+import stat
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
 from fleetwatch.config import Settings
-from fleetwatch.ingest import framing
-from fleetwatch.ingest.masking import batches
-from fleetwatch.ingest.masking_rows import private
-from fleetwatch.ingest.parsing import Bookmark, UnknownFormat, parse
-from fleetwatch.ingest.record import Record
-from fleetwatch.ingest.spelling import Spelling, settled
+from fleetwatch.ingest.receipts import ERRORS_LISTED, FILES_AT_ONCE, Receipt, Receipts, Rejection
+from fleetwatch.ingest.record import Bookmark, Record
+from fleetwatch.ingest.spelling import Spelling
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.events import Labels
-from fleetwatch.store.events import EventRow
-from fleetwatch.store.store import Store
 
-_BATCH_CHARS = 16 * 2**20
-_BATCH_EVENTS = 20_000
-_ERRORS_LISTED = 100
+if TYPE_CHECKING:
+    from fleetwatch.store.events import EventRow
+    from fleetwatch.store.store import Store
+
+Bind = Callable[[list["EventRow"]], list["EventRow"]]
+
 _AS_WRITTEN = Spelling()
+_PASSED_OVER = {".git", ".venv", "node_modules"}
+_DESCRIPTORS = ("/dev/fd/", "/dev/std", "/proc/")  # these name another file in each process
+# A file's times move in ticks, so a second write within one leaves them as they are.
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
 class Source(NamedTuple):
@@ -33,14 +39,9 @@ class Source(NamedTuple):
     open: Callable[[], AbstractContextManager[IO[bytes]]]
     size: int = 0
     written_at: datetime | None = None
-    records: Callable[[IO[bytes]], Iterator[Record]] = framing.records
+    records: Callable[[IO[bytes]], Iterator[Record]] | None = None  # where its content is not to tell its layout
     mark: Bookmark | None = None  # where a part of a file goes on from
-
-
-class Rejection(Struct):
-    file: str
-    line: int | None
-    cause: str
+    stamp: str | None = None  # of a file on a disk: it changes when the file does, and is empty where it might not
 
 
 class LoadReport(Struct):
@@ -55,13 +56,22 @@ class LoadReport(Struct):
 
     def reject(self, file: str, line: int | None, cause: str) -> None:
         self.rejected += 1
-        if len(self.errors) < _ERRORS_LISTED:
+        if len(self.errors) < ERRORS_LISTED:
             self.errors.append(Rejection(file, line, cause))
 
     def add(self, other: "LoadReport") -> None:
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        del self.errors[_ERRORS_LISTED:]
+        del self.errors[ERRORS_LISTED:]
+
+    def count(self, file: str, receipt: Receipt) -> None:
+        """Its events count as repeats, until the new ones are taken off."""
+        self.files += receipt.outcome == "read"
+        self.repeats += sum(receipt.good.values())
+        self.rejected += receipt.rejected
+        self.errors += receipt.errors[: ERRORS_LISTED - len(self.errors)]
+        self.skipped += [file] * (receipt.outcome == "unknown")
+        self.unfinished += [file] * receipt.unfinished
 
 
 def sources(paths: Iterable[str]) -> list[Source]:
@@ -72,8 +82,10 @@ def sources(paths: Iterable[str]) -> list[Source]:
             found.append(Source("<stdin>", lambda: open(sys.stdin.fileno(), "rb", closefd=False)))  # noqa: SIM115
         elif not os.path.exists(path):
             raise Failure(f"{path}: no such file or folder")
+        elif os.path.isdir(path):
+            found.extend(file_source(*file) for file in walk(Path(path), _unreadable))
         else:
-            found.extend(map(file_source, walk(Path(path), _unreadable) if os.path.isdir(path) else [Path(path)]))
+            found.append(file_source(Path(path), os.stat(path)))
     return found
 
 
@@ -81,70 +93,89 @@ def _unreadable(error: OSError) -> None:
     raise Failure(f"{error.filename}: {error.strerror}")
 
 
-def walk(folder: Path, unreadable: Callable[[OSError], None]) -> Iterator[Path]:
+def walk(folder: Path, unreadable: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
     for parent, folders, names in os.walk(folder, onerror=unreadable):
-        folders[:] = sorted(name for name in set(folders) - {".git", ".venv", "node_modules"} if ".duckdb" not in name)
+        folders[:] = sorted(name for name in set(folders) - _PASSED_OVER if ".duckdb" not in name)
+        prefix = str(Path(parent, "_"))[:-1]
         # Closing a file drops every POSIX lock on it, so the database must never be opened here.
-        paths = (Path(parent, name) for name in sorted(names) if ".duckdb" not in name)
-        yield from filter(Path.is_file, paths)
+        for path in (prefix + name for name in sorted(names) if ".duckdb" not in name):
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                if isinstance(error, PermissionError):  # otherwise it is gone, or a link to nothing
+                    unreadable(error)
+                continue
+            if stat.S_ISREG(status.st_mode):
+                yield path, status
 
 
-def name_of(path: Path) -> str:
+def name_of(path: Path | str) -> str:
     return str(path).encode(errors="replace").decode()
 
 
-def file_source(path: Path) -> Source:
-    stat = path.stat()
-    return Source(name_of(path), lambda: path.open("rb"), stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC))
+def file_source(path: Path | str, status: os.stat_result) -> Source:
+    name, written_at = name_of(path), datetime.fromtimestamp(status.st_mtime, UTC)
+    return Source(name, partial(_opened, path), status.st_size, written_at, stamp=_stamp(name, status))
+
+
+def _opened(path: Path | str) -> IO[bytes]:
+    return open(path, "rb")
+
+
+def _stamp(name: str, status: os.stat_result) -> str | None:
+    if not stat.S_ISREG(status.st_mode) or name.startswith(_DESCRIPTORS):
+        return None
+    written, changed, now = status.st_mtime_ns, status.st_ctime_ns, time.time_ns()
+    if min(abs(now - written), abs(now - changed)) < (_TICK_NS if changed % 10**7 else _COARSE_TICK_NS):
+        return ""
+    return f"{status.st_ino:x} {status.st_size:x} {written:x} {changed:x}"
 
 
 def load(
-    store: Store,
+    store: "Store",
     settings: Settings,
     files: Iterable[Source],
     labels: Callable[[str], Labels],
     now: datetime,
     advance: Callable[[int], None] = lambda size: None,
     spelling: Spelling = _AS_WRITTEN,
-    bind: Callable[[list[EventRow]], list[EventRow]] = list,
+    bind: Bind | None = None,
+    receipts: Receipts | None = None,
 ) -> LoadReport:
     """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read.
 
-    `bind` may change rows while they still have their text.
+    `bind` may change rows while they still have their text. With `receipts`, what was loaded before is not read again.
     """
     report = LoadReport()
-    rows = (row for file in files for row in _rows(file, labels(file.name), spelling, now, report, advance))
-    good = 0
-    for read in batches(rows, lambda row: row.body, _BATCH_CHARS, _BATCH_EVENTS):
-        batch = private(bind(read), settings)
-        for row in batch:
-            if row.error:
-                report.reject(row.source, row.position, row.error)
-            good += row.error is None
-        report.events += store.events.append(batch, settings.caps)
-        del read, batch  # before the next is read
-    report.repeats = good - report.events
+    changed = _changed(files, receipts, report, advance) if receipts else ((file, None) for file in files)
+    if first := next(changed, None):
+        from fleetwatch.ingest.reading import Job, Terms, read
+
+        jobs = (Job(file, labels(file.name), earlier) for file, earlier in chain([first], changed))
+        for batch in read(jobs, Terms(settings, spelling, now, bool(receipts and receipts.may_quote)), bind):
+            report.events += store.events.append(batch.rows, settings.caps)
+            for name, receipt in batch.receipts:
+                report.count(name, receipt)
+            if receipts:
+                receipts.keep(batch.receipts, batch.unread)
+            advance(batch.size)
+            del batch  # before the next is read
+    if receipts:
+        receipts.save()
+    report.repeats -= report.events
     return report
 
 
-def _rows(
-    file: Source, labels: Labels, spelling: Spelling, now: datetime, report: LoadReport, advance: Callable[[int], None]
-) -> Iterator[EventRow]:
-    done = 0
-    try:
-        with file.open() as stream:
-            records = settled(file.records(stream), spelling)
-            for row in parse(records, file.name, min(file.written_at or now, now), labels, file.mark):
-                if isinstance(row, Record):
-                    report.unfinished.append(file.name)
-                    continue
-                if row.position % 256 == 0 and not stream.closed and stream.seekable():
-                    advance(stream.tell() - done)
-                    done = stream.tell()
-                yield row
-        report.files += 1
-    except UnknownFormat:
-        report.skipped.append(file.name)
-    except OSError as error:
-        report.reject(file.name, None, error.strerror or str(error))
-    advance(max(file.size - done, 0))
+def _changed(
+    files: Iterable[Source], receipts: Receipts, report: LoadReport, advance: Callable[[int], None]
+) -> Iterator[tuple[Source, Receipt | None]]:
+    """Each with its last receipt. The others go in the report."""
+    remaining = iter(files)
+    while some := list(islice(remaining, FILES_AT_ONCE)):
+        for file, receipt in zip(some, receipts.find([file.name for file in some]), strict=True):
+            if receipt and receipt.holds_for(file.stamp):
+                report.count(file.name, receipt)
+                receipts.keep([], receipt.good)
+                advance(file.size)
+            else:
+                yield file, receipt

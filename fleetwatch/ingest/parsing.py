@@ -8,7 +8,6 @@ from datetime import datetime
 from itertools import chain
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record, with_traits
@@ -22,7 +21,7 @@ from fleetwatch.ingest.otlp.rows import rows
 from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.foreign import is_foreign
 from fleetwatch.ingest.readers.logs.places import placed
-from fleetwatch.ingest.record import LINE_LIMIT, Record
+from fleetwatch.ingest.record import COPIES_KEPT, LINE_LIMIT, Bookmark, Record
 from fleetwatch.model.events import (
     NO_LABELS,
     Context,
@@ -39,7 +38,6 @@ from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
 _RECORDS_TO_TELL = 200
-_COPIES_KEPT = 100
 _OPENS_A_LOG = re.compile(
     r'\{\s*"(info|environment|trajectory|schema_version|sessionId|trace|messages|total_instances)"'
 )
@@ -66,17 +64,6 @@ class Copies:
     def close(self) -> None:
         if self._db:
             self._db.close()
-
-
-class Bookmark(Struct):
-    """All that the lines so far say of those to come, so that a growing file can be read on from there."""
-
-    format: str | None = None
-    thread: str | None = None
-    session: str | None = None
-    trail: Trail | None = None
-    copies: dict[str, int] = {}  # of the last records that have a time and no id: equal ones lie close together
-    resumable: bool = True  # False once a later line's event depends on more than this
 
 
 def parse(
@@ -148,7 +135,7 @@ def _remember(mark: Bookmark, content: str, copy: int, reading: Reading) -> None
     ):
         mark.resumable = False
     mark.copies[content] = copy
-    if len(mark.copies) > _COPIES_KEPT:
+    if len(mark.copies) > COPIES_KEPT:
         del mark.copies[next(iter(mark.copies))]
 
 

@@ -1,9 +1,16 @@
-"""One piece of a file."""
+"""One piece of a file, and the place after it."""
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from fleetwatch.model.events import Trail
+
 LINE_LIMIT = 128 * 2**20  # characters in one record
 NESTING_LIMIT = 200
+MOST_LABELS = 200
+LABEL_CHARS = 1000
+COPIES_KEPT = 100
 TOO_DEEP = f"the JSON is nested too deeply: the limit is {NESTING_LIMIT} levels"
 
 
@@ -13,3 +20,15 @@ class Record(NamedTuple):
     data: object = None
     error: str | None = None
     unfinished: bool = False  # the file ends inside it, so its writer may not be done
+
+
+class Bookmark(Struct):
+    """All that the lines so far say of those to come, so that a growing file can be read on from there."""
+
+    format: str | None = None
+    thread: str | None = None
+    session: str | None = None
+    trail: Trail | None = None
+    copies: dict[str, int] = {}  # of the last records that have a time and no id: equal ones lie close together
+    decimal_marks: list[str] = []  # that its numbers have shown
+    resumable: bool = True  # False once a later line's event depends on more than this

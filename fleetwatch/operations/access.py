@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 from urllib.parse import unquote, urlencode, urlsplit
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from urllib.request import Request
 
     from fleetwatch.ingest.loader import LoadReport, Source
-    from fleetwatch.operations.loading import IngestRequest
+    from fleetwatch.operations.loading import IngestRequest, Unchanged
     from fleetwatch.operations.tokens import SignInLink
 
 Q = TypeVar("Q")
@@ -109,10 +110,16 @@ class Remote:
         labels = [f"{key}={value}" for key, value in params.pop("labels", {}).items()]
         path = f"ingest?{urlencode({**params, 'label': labels}, doseq=True)}"
         report = LoadReport()
-        for archive, size in uploads.bundles(files, report):
+        ask = partial(self._unchanged, request)
+        for archive, size in uploads.bundles(uploads.changed(files, ask, report, advance), report):
             report.add(self._post(path, archive, uploads.MEDIA_TYPE, LoadReport, _TIMEOUT_S))
             advance(size)
         return report
+
+    def _unchanged(self, request: "IngestRequest", stamps: list[tuple[str, str]]) -> "Unchanged":
+        from fleetwatch.operations import loading
+
+        return self.call(loading.unchanged_files, loading.Offer(request, stamps))
 
     def _post(self, path: str, body: bytes | IO[bytes], media_type: str, reply: type[R], timeout: float) -> R:
         import http.client

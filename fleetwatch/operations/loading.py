@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from fleetwatch.ingest import loader
-from fleetwatch.ingest.loader import LoadReport, Source
-from fleetwatch.ingest.masking_rows import mask_stored
-from fleetwatch.ingest.readers.records import LABEL_CHARS, MOST_LABELS
+from fleetwatch.ingest.loader import Bind, LoadReport, Source
+from fleetwatch.ingest.receipts import Receipts
+from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
 from fleetwatch.operations.service import Service, operation
 from fleetwatch.store import masked_events
-from fleetwatch.store.events import EventRow
+from fleetwatch.store.followed import Loaded
 
 
 class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -55,6 +55,16 @@ class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
         )
 
 
+class Offer(Struct, frozen=True):
+    request: IngestRequest
+    files: list[tuple[str, str]]  # each one's name and stamp
+
+
+class Unchanged(Struct, frozen=True):
+    names: set[str]
+    report: LoadReport  # what loading them again would say
+
+
 class Rebuilt(Struct):
     runs: int
     rejected: int
@@ -65,12 +75,13 @@ def ingest(
     request: IngestRequest,
     files: Iterable[Source],
     advance: Callable[[int], None] = lambda size: None,
-    bind: Callable[[list[EventRow]], list[EventRow]] = list,
+    bind: Bind | None = None,
 ) -> LoadReport:
     """Returns when the files' runs can be queried."""
-    before = service.store.events.last_batch
+    store, settings, before = service.store, service.settings, service.store.events.last_batch
+    receipts = None if bind else Receipts(store, settings, request)  # what `bind` does depends on what is stored
     report = loader.load(
-        service.store, service.settings, files, request.labels_for, service.clock(), advance, request.spelling, bind
+        store, settings, files, request.labels_for, service.clock(), advance, request.spelling, bind, receipts
     )
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
@@ -78,7 +89,23 @@ def ingest(
 
 
 @operation
+def unchanged_files(service: Service, request: Offer) -> Unchanged:
+    """Those that need not be uploaded. They count as loaded again."""
+    receipts, found = Receipts(service.store, service.settings, request.request), Unchanged(set(), LoadReport())
+    for (name, stamp), receipt in zip(request.files, receipts.find([name for name, _ in request.files]), strict=True):
+        if receipt and receipt.holds_for(stamp):
+            found.names.add(name)
+            found.report.count(name, receipt)
+            receipts.keep([], receipt.good)
+    receipts.save()
+    return found
+
+
+@operation
 def rebuild(service: Service, request: None) -> Rebuilt:
+    from fleetwatch.ingest.masking_rows import mask_stored
+
+    Loaded(service.store.db).forget()
     service.store.spool.retry_unreadable()
     service.deriver.rebuild(service.settings, service.progress)
     if mask_stored(service.store, service.settings):

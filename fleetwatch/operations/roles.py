@@ -53,6 +53,7 @@ ROUTES: dict[str, Rule] = {
 OPERATIONS: dict[str, Rule] = {
     "gate": ANY_ROLE,
     "claim": WRITE,
+    "unchanged_files": WRITE,
     "outcome_cursor": CAUTION,
     "pause": CAUTION,
     "mark_run": CAUTION,

@@ -4,17 +4,39 @@ import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import IO
 
 from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.model import times
-from fleetwatch.model.errors import UsageError
+from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations.loading import Unchanged
 
 MEDIA_TYPE = "application/x-tar"
+_STAMP = "FLEETWATCH.stamp"
+_FILES_OFFERED = 1000
 _BUNDLE_BYTES = 64 * 2**20
+
+
+def changed(
+    files: list[Source],
+    ask: Callable[[list[tuple[str, str]]], Unchanged],
+    report: LoadReport,
+    advance: Callable[[int], None],
+) -> Iterator[Source]:
+    """Those that the server needs, once it is asked by their names and stamps. The others go in `report`."""
+    for start in range(0, len(files), _FILES_OFFERED):
+        some = [(name_of(file), file) for file in files[start : start + _FILES_OFFERED]]
+        known = Unchanged(set(), LoadReport())
+        if stamps := [(name, file.stamp) for name, file in some if file.stamp]:
+            with suppress(Failure):  # an older server, or a tenant's token; the upload meets any other trouble too
+                known = ask(stamps)
+        report.add(known.report)
+        advance(sum(file.size for name, file in some if name in known.names))
+        yield from (file for name, file in some if name not in known.names)
 
 
 def bundles(files: Iterable[Source], report: LoadReport) -> Iterator[tuple[IO[bytes], int]]:
@@ -38,12 +60,17 @@ def bundles(files: Iterable[Source], report: LoadReport) -> Iterator[tuple[IO[by
             return
 
 
+def name_of(file: Source) -> str:
+    """Readers take a task from a file's folder, and tell a rewritten file by its path."""
+    return os.path.abspath(file.name) if file.stamp or os.path.isfile(file.name) else file.name
+
+
 def _add(tar: tarfile.TarFile, file: Source) -> None:
     # A header needs the size first, and a pipe or a growing log has none.
     with file.open() as stream, tempfile.SpooledTemporaryFile(2**22) as copy:
         shutil.copyfileobj(stream, copy)
-        # Readers take a task from a file's folder, and tell a rewritten file by its path.
-        member = tarfile.TarInfo(os.path.abspath(file.name) if os.path.isfile(file.name) else file.name)
+        member = tarfile.TarInfo(name_of(file))
+        member.pax_headers = {} if file.stamp is None else {_STAMP: file.stamp}
         member.size, member.mtime = copy.tell(), (file.written_at or times.now()).timestamp()
         copy.seek(0)
         tar.addfile(member, copy)
@@ -61,6 +88,8 @@ def unbundled(archive: IO[bytes]) -> Iterator[Source]:
                 if member.isfile() and (stream := tar.extractfile(member)):
                     written = datetime.fromtimestamp(member.mtime, UTC) if 0 < member.mtime < 1e11 else None
                     name = member.name.encode(errors="replace").decode()
-                    yield Source(name, partial(_entered, stream), member.size, written)
+                    yield Source(
+                        name, partial(_entered, stream), member.size, written, stamp=member.pax_headers.get(_STAMP)
+                    )
     except tarfile.TarError as error:
         raise UsageError(f"the upload is not a whole tar archive: {error}") from None

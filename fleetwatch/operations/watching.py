@@ -1,9 +1,11 @@
 """Keeps loading files as they grow, rotate, change and appear. It polls, so network and container mounts work too."""
 
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -54,23 +56,19 @@ class Watcher:
         self._trouble.clear()
         moved = {place.inode: place for place in self._places.values()}
         present = set()
-        for path in self._files():
-            try:
-                stat = path.stat()
-            except OSError:
-                continue
+        for path, stat in self._files():
             present.add(name := loader.name_of(path))
             place = self._places.get(name)
             if (not place or place.inode != stat.st_ino) and stat.st_ino in moved:
                 # Rotated. Were the inode only reused, its sample would not match.
                 place = self._places[name] = msgspec.structs.replace(moved[stat.st_ino], size=-1)
             if not (place and place.is_current(stat)):
-                self._changed.append(path)
+                self._changed.append(Path(path))
         self._stored.forget(gone := self._places.keys() - present)
         for name in gone:
             del self._places[name]
 
-    def _files(self) -> Iterator[Path]:
+    def _files(self) -> Iterator[tuple[str, os.stat_result]]:
         for path in self._paths:
             if path.is_dir():
                 yield from loader.walk(path, lambda error: self._note(error.filename, error))
@@ -79,8 +77,9 @@ class Watcher:
             known = {place.inode for name, place in self._places.items() if Path(name).parent == path.parent}
             for near in sorted(path.parent.iterdir()) if path.parent.is_dir() else ():
                 rotated = near.name.startswith((f"{path.name}.", f"{path.name}-"))
-                if near.is_file() and (near == path or rotated or near.stat().st_ino in known):
-                    yield near
+                with suppress(OSError):
+                    if near.is_file() and (near == path or rotated or near.stat().st_ino in known):
+                        yield str(near), near.stat()
 
     def _load(self) -> None:
         sources: list[loader.Source] = []

@@ -1,6 +1,6 @@
-"""How far each watched file has been read."""
+"""How far each watched file has been read, and what loading each other file came to."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from fleetwatch.store.database import Database
 
@@ -21,3 +21,30 @@ class Followed:
         if paths:
             with self._db.staged("gone", {"path": list(paths)}):
                 self._db.execute("delete from followed_files where path in (from gone)")
+
+
+class Loaded:
+    """Receipts, by a hash of their file's path. Losing one only has its file read again."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def among(self, keys: Collection[str]) -> dict[str, str]:
+        # As one text: a staged table would import Arrow, which takes longer than all else when nothing is new.
+        sql = "select key, receipt from loaded_files where key in (select unnest(string_split($keys, ' ')))"
+        return dict(self._db.rows(sql, {"keys": " ".join(keys)}))
+
+    def save(self, rows: Sequence[tuple[str, str, bool]]) -> None:
+        if rows:
+            with self._db.staged("new", dict(zip(("key", "receipt", "quotes"), zip(*rows, strict=True), strict=True))):
+                self._db.execute("delete from loaded_files where key in (select key from new)")
+                self._db.execute("insert into loaded_files select key, receipt, quotes from new")
+
+    def tally(self, repeats: Mapping[str, int]) -> None:
+        """Events that were not even read, by their format, are repeats like any other."""
+        for format, count in repeats.items():
+            sql = "insert into source_tallies (format, via, repeats) values ($format, 'files', $count)"
+            self._db.execute(sql, {"format": format, "count": count})
+
+    def forget(self, *, quoting_only: bool = False) -> None:
+        self._db.execute("delete from loaded_files" + quoting_only * " where quotes")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fleetwatch.model.times import EARLIEST, LATEST
 from fleetwatch.store.database import Database
 from fleetwatch.store.files import Unwritable
+from fleetwatch.store.followed import Loaded
 
 SEALED = "scope < -1"
 NO_UNIT = -2  # the seal of what belongs to no run
@@ -56,6 +57,7 @@ class Seals:
     def add(self, tombstones: Collection[Tombstone]) -> None:
         if tombstones:
             self._db.insert("tombstones", dict(zip(Tombstone._fields, zip(*tombstones, strict=True), strict=True)))
+            Loaded(self._db).forget(quoting_only=True)
             self.newest = max([self.newest or EARLIEST, *(s.until for s in tombstones if s.until < LATEST)])
 
     def among(self, keys: Collection[int]) -> list[Tombstone]:

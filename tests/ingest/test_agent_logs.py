@@ -25,7 +25,8 @@ from ingest.agent_logs import (
 )
 
 from fleetwatch.ingest import framing
-from fleetwatch.ingest.parsing import Bookmark, UnknownFormat, parse
+from fleetwatch.ingest.parsing import UnknownFormat, parse
+from fleetwatch.ingest.record import Bookmark
 from fleetwatch.model.events import Labels
 from harness import NOW, Fleet, jsonl
 

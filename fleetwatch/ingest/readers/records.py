@@ -11,6 +11,7 @@ import msgspec
 from fleetwatch.ingest.readers import exported, values
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
+from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.model.events import (
     AnyFact,
     Declared,
@@ -28,9 +29,6 @@ from fleetwatch.model.runs import BREACHES, HarnessExit, OutcomeStatus, Review, 
 from fleetwatch.model.times import month
 
 T = TypeVar("T")
-
-MOST_LABELS = 200
-LABEL_CHARS = 1000
 
 
 def _choices(kind: object, **synonyms: str) -> Callable[[object], Any]:

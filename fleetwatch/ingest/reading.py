@@ -1,0 +1,106 @@
+"""From files to batches of rows that are ready to store, with a receipt for each file."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import IO, NamedTuple
+
+from msgspec import Struct, field
+
+from fleetwatch.config import Settings
+from fleetwatch.ingest import framing
+from fleetwatch.ingest.following import Counted, counted
+from fleetwatch.ingest.loader import Bind, Source
+from fleetwatch.ingest.masking_rows import private
+from fleetwatch.ingest.parsing import UnknownFormat, parse
+from fleetwatch.ingest.receipts import ERRORS_LISTED, Receipt, Rejection
+from fleetwatch.ingest.record import Bookmark, Record
+from fleetwatch.ingest.settling import settled
+from fleetwatch.ingest.spelling import Spelling
+from fleetwatch.model.events import Labels
+from fleetwatch.store.events import EventRow
+
+_BATCH_CHARS = 16 * 2**20
+_BATCH_EVENTS = 20_000
+_FOLLOWED_FROM = 2**16  # bytes; a smaller file is as soon read whole
+
+
+class Terms(NamedTuple):
+    settings: Settings
+    spelling: Spelling
+    now: datetime
+    follow: bool  # whether to note where a file can be read on from
+
+
+class Job(NamedTuple):
+    file: Source
+    labels: Labels
+    earlier: Receipt | None
+
+
+class Batch(Struct):
+    rows: list[EventRow] = []
+    receipts: list[tuple[str, Receipt]] = []  # of the files that end in it, by their names
+    unread: Counter[str] = field(default_factory=Counter)  # events that were loaded before, by their format
+    size: int = 0  # bytes of the files
+
+
+def read(jobs: Iterable[Job], terms: Terms, bind: Bind | None = None) -> Iterator[Batch]:
+    batch, chars = Batch(), 0
+    owners: list[Receipt] = []
+    for job in jobs:
+        receipt, left = Receipt(job.file.stamp), job.file.size
+        for row in _rows(job, terms, receipt, batch.unread):
+            batch.rows.append(row)
+            owners.append(receipt)
+            if (chars := chars + len(row.body)) >= _BATCH_CHARS or len(owners) >= _BATCH_EVENTS:
+                batch.size += (part := min(left, max(chars - batch.size, 0)))
+                yield _finished(batch, owners, terms, bind)
+                batch, chars, owners, left = Batch(), 0, [], left - part
+        batch.receipts.append((job.file.name, receipt))
+        batch.size += left
+    yield _finished(batch, owners, terms, bind)
+
+
+def _finished(batch: Batch, owners: list[Receipt], terms: Terms, bind: Bind | None) -> Batch:
+    batch.rows = private(bind(batch.rows) if bind else batch.rows, terms.settings)
+    for row, receipt in zip(batch.rows, owners, strict=True):
+        if row.error:
+            _reject(receipt, row.source, row.position, row.error)
+        else:
+            receipt.good[row.format] = receipt.good.get(row.format, 0) + 1
+    return batch
+
+
+def _reject(receipt: Receipt, file: str, line: int | None, cause: str) -> None:
+    receipt.rejected += 1
+    if len(receipt.errors) < ERRORS_LISTED:
+        receipt.errors.append(Rejection(file, line, cause))
+
+
+def _rows(job: Job, terms: Terms, receipt: Receipt, unread: Counter[str]) -> Iterator[EventRow]:
+    file, labels, earlier = job
+    try:
+        with file.open() as stream:
+            is_followed = terms.follow and file.stamp is not None and file.size >= _FOLLOWED_FROM
+            lines = counted(stream, earlier.tail if earlier else None) if is_followed else None
+            if lines and lines.offset and earlier:
+                receipt.good, receipt.rejected, receipt.errors = earlier.good, earlier.rejected, earlier.errors
+                unread.update(earlier.good)
+            mark = lines.mark if lines else file.mark or Bookmark()
+            records = settled(_records(file, stream, lines), terms.spelling, mark)
+            for row in parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark):
+                if isinstance(row, Record):
+                    receipt.unfinished += 1
+                else:
+                    yield row
+            receipt.tail = lines.tail(last_is_unread=bool(receipt.unfinished)) if lines else None
+    except UnknownFormat:
+        receipt.outcome = "unknown"
+    except OSError as error:
+        receipt.outcome = "failed"
+        _reject(receipt, file.name, None, error.strerror or str(error))
+
+
+def _records(file: Source, stream: IO[bytes], lines: Counted | None) -> Iterator[Record]:
+    return lines.records() if lines else (file.records or framing.records)(stream)

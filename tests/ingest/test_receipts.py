@@ -1,0 +1,140 @@
+"""Loading a file again reads only what is new, and reports what reading it all would."""
+
+import os
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from fleetwatch.ingest import loader, reading
+from fleetwatch.model.access import Caller
+from fleetwatch.operations import erasing, loading, uploading, uploads
+from harness import Fleet, jsonl
+
+
+def run(name, **more):
+    return {"run_id": name, "started_at": "2026-12-01T09:00:00Z", "stop_reason": "completed", **more}
+
+
+def said(text, **more):
+    return {"type": "user", "uuid": text, "timestamp": "2026-12-01T09:00:00Z", "message": {"content": text}, **more}
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    return Fleet()
+
+
+@pytest.fixture(autouse=True)
+def lines_read(monkeypatch):
+    """Emptied by each look."""
+    monkeypatch.setattr(loader, "_TICK_NS", 0)
+    monkeypatch.setattr(loader, "_COARSE_TICK_NS", 0)
+    monkeypatch.setattr(reading, "_FOLLOWED_FROM", 0)
+    lines, parse = [], reading.parse
+    monkeypatch.setattr(
+        reading, "parse", lambda records, *rest: parse((lines.append(r.line) or r for r in records), *rest)
+    )
+    return lambda: [lines.pop(0) for _ in list(lines)]
+
+
+def grow(path, content):
+    with path.open("ab") as file:
+        file.write(content)
+
+
+def read_whole(fleet, path):
+    return loading.ingest(
+        fleet.service, loading.IngestRequest(), [s._replace(stamp=None) for s in loader.sources([str(path)])]
+    )
+
+
+def test_unchanged_files_are_not_read_and_are_reported_as_if_they_were(fleet, tmp_path, lines_read):
+    (tmp_path / "good.jsonl").write_bytes(jsonl([run("a1"), run("a2")]))
+    (tmp_path / "bad.jsonl").write_bytes(jsonl([run("a3"), '{"run_id": oops']) + b'{"run_id": "a4", "sta')
+    (tmp_path / "notes.txt").write_text("nothing of ours\n")
+    tallied = lambda: fleet.service.store.db.value("select sum(repeats) from source_tallies")  # noqa: E731
+    fleet.load(tmp_path)
+    before, _ = tallied(), lines_read()
+    again = fleet.load(tmp_path)
+    assert (lines_read(), tallied() - before) == ([], 3)
+    assert (again.files, again.repeats, again.rejected, len(again.skipped), len(again.unfinished)) == (2, 3, 1, 1, 1)
+    assert again == read_whole(fleet, tmp_path)
+
+
+def test_a_grown_file_is_read_from_its_last_whole_line(fleet, tmp_path, lines_read):
+    file, last = tmp_path / "session.jsonl", jsonl([said("b3", sessionId="b")])
+    file.write_bytes(jsonl([said("b1", sessionId="b"), "", "{broken"]) + last[:30])
+    assert fleet.load(file).unfinished
+    grow(file, last[30:] + jsonl([{"type": "summary", "leafUuid": "b3"}]))
+    lines_read()
+    report = fleet.load(file)
+    assert (lines_read(), report.events, report.repeats, report.rejected, report.unfinished) == ([4, 5], 2, 1, 1, [])
+    assert fleet.load(file) == read_whole(fleet, file)
+
+
+def test_equal_records_far_apart_both_count(fleet, tmp_path):
+    calls = [
+        {"type": "model_call", "run_id": "c", "at": "2026-12-01T09:00:00Z", "output_tokens": n} for n in range(150)
+    ]
+    (file := tmp_path / "calls.jsonl").write_bytes(jsonl(calls))
+    fleet.load(file)
+    grow(file, jsonl(calls[:1]))
+    assert fleet.load(file).events == 1
+
+
+def test_a_file_is_read_again_if_anything_about_it_differs(fleet, tmp_path):
+    (file := tmp_path / "runs.jsonl").write_bytes(jsonl([run("d1"), run("d2")]))
+    fleet.load(file)
+    was = file.stat()
+    (other := tmp_path / "other").write_bytes(jsonl([run("d1"), run("d3")]))
+    os.utime(other, ns=(was.st_atime_ns, was.st_mtime_ns))
+    other.replace(file)
+    assert fleet.load(file).events == 1
+    file.write_bytes(jsonl([run("d4"), run("d3"), run("d5")]))
+    assert fleet.load(file).events == 2
+    assert fleet.load(file, deploy="v2").events == 3
+
+
+def test_a_file_written_within_a_tick_of_its_load_is_not_trusted(fleet, tmp_path, monkeypatch, lines_read):
+    monkeypatch.setattr(loader, "_TICK_NS", 10**12)
+    monkeypatch.setattr(loader, "_COARSE_TICK_NS", 10**12)
+    (file := tmp_path / "runs.csv").write_text("run_id,started_at\ne1,2026-12-01T09:00:00Z\n")
+    fleet.load(file)
+    fleet.load(file)
+    assert lines_read() == [2, 2]
+
+
+def test_receipts_keep_nothing_of_an_erased_session(tmp_path):
+    fleet = Fleet()
+    (file := tmp_path / "s.jsonl").write_bytes(jsonl([said("hello", sessionId="private-session")]))
+    kept = lambda: str(fleet.service.store.db.rows("from loaded_files"))  # noqa: E731
+    fleet.load(file)
+    assert "private-session" in kept()
+    erasing.erase(fleet.service, erasing.EraseRequest("session", "private-session", names=True))
+    assert "private-session" not in kept()
+    assert (fleet.load(file).events, fleet.load(file).repeats) == (0, 1)
+    assert "private-session" not in kept()
+
+
+def test_a_server_says_which_files_it_need_not_be_sent(fleet, tmp_path):
+    (tmp_path / "one.jsonl").write_bytes(jsonl([run("f1")]))
+    (tmp_path / "two.jsonl").write_bytes(jsonl([run("f2")]))
+    request = loading.IngestRequest(agent="coder")
+    for archive, _ in uploads.bundles(loader.sources([str(tmp_path)]), loader.LoadReport()):
+        uploading.upload(fleet.service, Caller("ingest"), request, uploads.unbundled(archive))
+    grow(tmp_path / "two.jsonl", jsonl([run("f3")]))
+    offer = loading.Offer(request, [(uploads.name_of(s), s.stamp) for s in loader.sources([str(tmp_path)])])
+    known = loading.unchanged_files(fleet.service, offer)
+    assert (known.names, known.report.repeats) == ({str(tmp_path / "one.jsonl")}, 1)
+    assert not loading.unchanged_files(
+        fleet.service, msgspec.structs.replace(offer, request=loading.IngestRequest())
+    ).names
+
+
+def test_the_loader_imports_no_reader_until_it_has_a_file_to_read():
+    code = "import sys, fleetwatch.ingest.loader; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "fleetwatch.ingest.receipts" in modules
+    assert not {"fleetwatch.ingest.readers", "pyarrow", "re2"} & set(modules)
