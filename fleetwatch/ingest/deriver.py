@@ -1,6 +1,5 @@
 """Keeps the derived rows up with the events, from a stored watermark."""
 
-import gc
 import logging
 import threading
 import time
@@ -21,7 +20,7 @@ from fleetwatch.ingest.fold.unit import Folded, deploys
 from fleetwatch.ingest.isolating import Unit, culprits
 from fleetwatch.ingest.rereading import reread
 from fleetwatch.ingest.watermark import FAULTED, UNJOINED, WATERMARK
-from fleetwatch.ingest.workers import Workers
+from fleetwatch.ingest.workers import Workers, few_collections
 from fleetwatch.model.changes import Sighting
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.runs import RunRow
@@ -66,7 +65,7 @@ class Deriver:
 
     def catch_up(self, settings: Settings, progress: Progress = lambda done, total: None) -> None:
         """Folds every unit that has new events."""
-        with self._folding, _few_collections():
+        with self._folding, few_collections():
             if self._rebuild_from:
                 self._reread(lambda done, total: progress(done, 2 * total))
                 return self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
@@ -329,14 +328,3 @@ def _bounds(units: list[set[int]], extents: dict[int, Extent]) -> tuple[set[int]
     """Their scopes, and the first and last batch that holds any."""
     scopes = {scope for unit in units for scope in unit}
     return scopes, min(extents[s].first_batch for s in scopes), max(extents[s].last_batch for s in scopes)
-
-
-@contextmanager
-def _few_collections() -> Iterator[None]:
-    """The fold keeps many objects alive at once, and at the usual threshold walks them again and again."""
-    before = gc.get_threshold()
-    gc.set_threshold(max(before[0], 20_000))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)

@@ -26,6 +26,13 @@ def digest(*parts: object) -> str:
     return blake2b("\x1f".join(map(str, parts)).encode(errors="replace"), digest_size=16).hexdigest()
 
 
+def id_of(body: str, rest: str) -> str:
+    """As `digest(body, rest)`, with no copy of a long text made to join them."""
+    hashed = blake2b(body.encode(errors="replace"), digest_size=16)
+    hashed.update(f"\x1f{rest}".encode(errors="replace"))
+    return hashed.hexdigest()
+
+
 @lru_cache(maxsize=1024)  # neighbouring records ask for the same ones
 def key(*parts: object) -> int:
     """A scope or a link key. Two that collide only have unrelated runs folded at the same time."""

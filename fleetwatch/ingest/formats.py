@@ -43,4 +43,7 @@ _OURS = ("run", "model_call", "tool_call", "marker", "outcome", "deploy", "bill"
 def detect(record: Json) -> Format | None:
     # Our own records may have any key as a label, and are the most by far.
     is_ours = record.get("type") in _OURS
-    return next((f for f in (_NOT_LOGS if is_ours else FORMATS.values()) if f.matches(record)), None)
+    for format in _NOT_LOGS if is_ours else FORMATS.values():
+        if format.matches(record):
+            return format
+    return None

@@ -17,6 +17,8 @@ from fleetwatch.ingest.readers.records import KNOWN_FIELDS
 from fleetwatch.ingest.record import LINE_LIMIT, NESTING_LIMIT, TOO_DEEP, Record
 
 _CHUNK = 2**20
+_WALKED_FROM = 4000
+_HOLDERS = {dict, list}
 _HEAD_LINES = 50
 _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
@@ -114,11 +116,18 @@ def parse_json(body: str) -> object:
 
 
 def _shallow(data: object, body: str) -> object:
-    if len(body) > 2 * NESTING_LIMIT and body.count("{") + body.count("[") > NESTING_LIMIT:
+    """Counting brackets is quicker than a walk only in a short record."""
+    size = len(body)
+    if size > _WALKED_FROM or (size > 2 * NESTING_LIMIT and body.count("{") + body.count("[") > NESTING_LIMIT):
         level: list[Any] = [data] if isinstance(data, dict | list) else []
         for _ in range(NESTING_LIMIT):
-            inside = (item for holder in level for item in (holder.values() if type(holder) is dict else holder))
-            if not (level := [item for item in inside if type(item) in (dict, list)]):
+            level = [
+                item
+                for holder in level
+                for item in (holder.values() if type(holder) is dict else holder)
+                if type(item) in _HOLDERS
+            ]
+            if not level:
                 return data
         raise RecursionError
     return data

@@ -22,6 +22,7 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.model.events import Labels
 
 if TYPE_CHECKING:
+    from fleetwatch.ingest.workers import Workers
     from fleetwatch.store.events import EventRow
     from fleetwatch.store.store import Store
 
@@ -141,25 +142,31 @@ def load(
     spelling: Spelling = _AS_WRITTEN,
     bind: Bind | None = None,
     receipts: Receipts | None = None,
+    workers: "Callable[[], Workers] | None" = None,
 ) -> LoadReport:
     """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read.
 
     `bind` may change rows while they still have their text. With `receipts`, what was loaded before is not read again.
+    `workers` open the files that have a stamp, so those must be on this machine.
     """
     report = LoadReport()
     changed = _changed(files, receipts, report, advance) if receipts else ((file, None) for file in files)
     if first := next(changed, None):
         from fleetwatch.ingest.reading import Job, Terms, read
+        from fleetwatch.ingest.spreading import read_spread
+        from fleetwatch.ingest.workers import few_collections
 
         jobs = (Job(file, labels(file.name), earlier) for file, earlier in chain([first], changed))
-        for batch in read(jobs, Terms(settings, spelling, now, bool(receipts and receipts.may_quote)), bind):
-            report.events += store.events.append(batch.rows, settings.caps)
-            for name, receipt in batch.receipts:
-                report.count(name, receipt)
-            if receipts:
-                receipts.keep(batch.receipts, batch.unread)
-            advance(batch.size)
-            del batch  # before the next is read
+        terms = Terms(settings, spelling, now, follow=bool(receipts and receipts.may_quote))
+        with few_collections():
+            for batch in read_spread(jobs, terms, workers()) if workers and not bind else read(jobs, terms, bind):
+                report.events += store.events.append(batch.rows, settings.caps)
+                for name, receipt in batch.receipts:
+                    report.count(name, receipt)
+                if receipts:
+                    receipts.keep(batch.receipts, batch.unread)
+                advance(batch.size)
+                batch.rows.clear()  # before the next is read
     if receipts:
         receipts.save()
     report.repeats -= report.events

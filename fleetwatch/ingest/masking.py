@@ -4,12 +4,24 @@ import json
 import re
 from base64 import b64decode, b64encode
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate, compress
 from typing import Any, TypeVar
 
 from fleetwatch.config.privacy import compiled
-from fleetwatch.ingest.masking_rules import KEY_LINE, MASK, SIEVE, is_secret, masked, masked_keys, pieces, strength
+from fleetwatch.ingest.masking_rules import (
+    KEY_LINE,
+    MASK,
+    SIEVE,
+    is_one_piece,
+    is_secret,
+    masked,
+    masked_keys,
+    pieces,
+    strength,
+)
 
 T = TypeVar("T")
 Change = Callable[[str, str], str]  # gets a field's name and its text
@@ -22,6 +34,7 @@ _HOLDS_A_VALUE = ("value", "Value", "stringValue")
 _OPENINGS = {'{"', "{\n", "{ ", "[{", '["', "[\n", "[ "}
 
 
+@cache
 def _sieve() -> Any:
     return compiled(SIEVE, of_bytes=True)
 
@@ -29,13 +42,18 @@ def _sieve() -> Any:
 def suspects(texts: Sequence[str]) -> list[bool]:
     """They are searched as one, since each search costs a call and lets go of the interpreter."""
     encoded = [text.encode(errors="replace") for text in texts]
-    whole, starts = b"\n".join(encoded), list(accumulate((len(text) + 1 for text in encoded), initial=0))
+    whole, starts = _joined(encoded)
     caught, at = [False] * len(texts), 0
     while at < len(whole) and (found := _sieve().search(whole, at)):
         place = bisect_right(starts, found.start()) - 1
         at = starts[place + 1]
         caught[place] = found.end() < at or may_hold_a_secret(encoded[place])  # the match ran on into the next
     return caught
+
+
+def _joined(texts: list[bytes]) -> tuple[bytes, list[int]]:
+    """With where each starts."""
+    return b"\n".join(texts), list(accumulate([len(text) + 1 for text in texts], initial=0))
 
 
 def may_hold_a_secret(content: bytes) -> bool:
@@ -60,17 +78,21 @@ def batches(
 def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:
     """Those that held a secret, by their place. What was JSON stays JSON."""
     documents = {place: Document(bodies[place]) for place, caught in enumerate(suspects(bodies)) if caught}
+    if not documents:
+        return {}
     surveys = {place: document.survey() for place, document in documents.items()}
-    caught = _caught({text for fields, _ in surveys.values() for _, text in fields})
-    lines = {line: masked(line) for line in _caught({line for text in caught for line in pieces(text)})}
+    doubtful = _doubtful_pieces({text for fields, _ in surveys.values() for _, text in fields})
+    lines = {line: new for line in _caught(set().union(*doubtful.values())) if (new := masked(line)) != line}
 
     def change(name: str, text: str) -> str:
         if is_secret(name, text):
             return MASK
-        if name == NESTED or text not in caught:
+        if name == NESTED or text not in doubtful:
             return text
         if _ID.search(name) and " " not in text and "://" not in text:
             return masked_keys(text)
+        if lines.keys().isdisjoint(doubtful[text]):
+            return text
         return "".join(lines.get(line, line) for line in pieces(text))
 
     changed = {
@@ -78,6 +100,25 @@ def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:
         for place, (fields, body) in surveys.items()
     }
     return {place: body for place, body in changed.items() if body != bodies[place]}
+
+
+def _doubtful_pieces(texts: set[str]) -> dict[str, list[str]]:
+    """Of each text in which a match begins, the pieces round those places. Most of a long text is never cut up."""
+    listed = list(texts)
+    found: dict[str, list[str]] = defaultdict(list)
+    encoded = [text.encode(errors="surrogatepass") for text in listed]
+    whole, starts = _joined(encoded)
+    at = 0
+    while at < len(whole) and (hit := _sieve().search(whole, at)):
+        begins = hit.start()
+        text = listed[place := bisect_right(starts, begins) - 1]
+        if text not in found and is_one_piece(text):
+            found[text], at = [text], starts[place + 1]
+        else:
+            at = whole.find(b"\n", begins) + 1 or len(whole) + 1
+            line = whole[whole.rfind(b"\n", 0, begins) + 1 : min(at, starts[place + 1] - 1)]
+            found[text] += line.decode(errors="surrogatepass").splitlines(keepends=True)
+    return found
 
 
 def _caught(texts: set[str]) -> set[str]:

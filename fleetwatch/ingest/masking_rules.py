@@ -101,6 +101,7 @@ _CODE = re.compile(r"[A-Za-z_]+(?:\.[A-Za-z_]\w*)+")
 _LINE_END = re.compile(r"""[ \t]*+(?:[\r\n"#]|\\+[nr"]|$)""")
 _CITED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""", re.DOTALL)
 _GOES_ON = re.compile(r"\n[ \t\\\"']*+(?:value[\\\"']*+:|password [^=])")
+_VALUE_NAMED = re.compile(r"value[\\\"']*+:")
 _HIDDEN = re.compile(r"\\+(?:u00([2-7][0-9a-fA-F])|/)")
 
 SIEVE = "|".join(
@@ -140,7 +141,12 @@ def is_secret(name: str, value: str) -> bool:
 
 def pieces(text: str) -> list[str]:
     """Parts that can be masked each alone."""
-    return [text] if "PRIVATE KEY" in text or _GOES_ON.search(text) else text.splitlines(keepends=True)
+    return [text] if is_one_piece(text) else text.splitlines(keepends=True)
+
+
+def is_one_piece(text: str) -> bool:
+    may_go_on = "password " in text or _VALUE_NAMED.search(text)  # far quicker than a try at each line's start
+    return "PRIVATE KEY" in text or bool(may_go_on and _GOES_ON.search(text))
 
 
 def masked(text: str) -> str:
@@ -178,6 +184,8 @@ def unquoted(error: str) -> str:
 
 
 def _without(text: str, spans: list[tuple[int, int]]) -> str:
+    if not spans:
+        return text
     edges = [0, *(edge for span in spans for edge in span), len(text)]
     return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 

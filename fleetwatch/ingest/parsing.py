@@ -10,7 +10,7 @@ from itertools import chain
 import msgspec
 from msgspec.structs import replace
 
-from fleetwatch.ingest.filing import digest, filed, format_of, read_as, read_record, with_traits
+from fleetwatch.ingest.filing import digest, filed, format_of, id_of, read_as, read_record, with_traits
 from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
 from fleetwatch.ingest.framing import json_record, parse_json
 from fleetwatch.ingest.masking import batches, masked_bodies
@@ -38,6 +38,8 @@ from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
 _RECORDS_TO_TELL = 200
+_COPIES_IN_MEMORY = 10_000
+_NEED_AN_ID = (ModelCall, ToolCall, Marker, Result, Declared)
 _OPENS_A_LOG = re.compile(
     r'\{\s*"(info|environment|trajectory|schema_version|sessionId|trace|messages|total_instances)"'
 )
@@ -48,13 +50,17 @@ class UnknownFormat(Exception):
 
 
 class Copies:
-    """Counts identical records that have no id, on disk so that memory stays flat."""
+    """Counts identical records that have no id. Past the first, it does so on disk, so that memory stays flat."""
 
     def __init__(self) -> None:
+        self._first: dict[str, int] = {}
         self._db: sqlite3.Connection | None = None
 
     def next(self, content: str, before: int) -> int:
         """`before` is its count in the part of the file that an earlier reading covered."""
+        if content in self._first or len(self._first) < _COPIES_IN_MEMORY:
+            self._first[content] = count = self._first.get(content, before) + 1
+            return count
         if self._db is None:
             self._db = sqlite3.connect("")
             self._db.execute("create table copies (content text primary key, n integer) without rowid")
@@ -107,7 +113,7 @@ def parse(
                     copy = copies.next(content, mark.copies.pop(content, 0))
                     _remember(mark, content, copy, reading)
                     context = replace(context, key=digest(content, copy)[:16])
-            event_id = digest(record.body or (source, record.error), labels, context.session, copy)
+            event_id = id_of(record.body or str((source, record.error)), f"{labels}\x1f{context.session}\x1f{copy}")
             row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
             yield filed(row, with_traits(reading, format, record), context)
         mark.format = format.name if mark.thread else None
@@ -247,7 +253,7 @@ def _looks_broken(record: Record) -> bool:
 
 
 def _lacks_identity(reading: Reading) -> bool:
-    return any(f.id is None and isinstance(f, ModelCall | ToolCall | Marker | Result | Declared) for f in reading.facts)
+    return bool([fact for fact in reading.facts if fact.id is None and isinstance(fact, _NEED_AN_ID)])
 
 
 def _unstored_text(format: Format, record: Record) -> str:

@@ -1,11 +1,10 @@
 """From files to batches of rows that are ready to store, with a receipt for each file."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import IO, NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest import framing
@@ -41,7 +40,7 @@ class Job(NamedTuple):
 class Batch(Struct):
     rows: list[EventRow] = []
     receipts: list[tuple[str, Receipt]] = []  # of the files that end in it, by their names
-    unread: Counter[str] = field(default_factory=Counter)  # events that were loaded before, by their format
+    unread: dict[str, int] = {}  # events that were loaded before, by their format
     size: int = 0  # bytes of the files
 
 
@@ -78,7 +77,7 @@ def _reject(receipt: Receipt, file: str, line: int | None, cause: str) -> None:
         receipt.errors.append(Rejection(file, line, cause))
 
 
-def _rows(job: Job, terms: Terms, receipt: Receipt, unread: Counter[str]) -> Iterator[EventRow]:
+def _rows(job: Job, terms: Terms, receipt: Receipt, unread: dict[str, int]) -> Iterator[EventRow]:
     file, labels, earlier = job
     try:
         with file.open() as stream:
@@ -86,7 +85,7 @@ def _rows(job: Job, terms: Terms, receipt: Receipt, unread: Counter[str]) -> Ite
             lines = counted(stream, earlier.tail if earlier else None) if is_followed else None
             if lines and lines.offset and earlier:
                 receipt.good, receipt.rejected, receipt.errors = earlier.good, earlier.rejected, earlier.errors
-                unread.update(earlier.good)
+                unread |= {format: unread.get(format, 0) + count for format, count in earlier.good.items()}
             mark = lines.mark if lines else file.mark or Bookmark()
             records = settled(_records(file, stream, lines), terms.spelling, mark)
             for row in parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark):

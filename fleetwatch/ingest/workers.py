@@ -12,9 +12,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar, get_type_hints
@@ -104,6 +104,17 @@ class Workers:
         self._threads.shutdown()
         for child in self._children:
             child.close()
+
+
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """Loading and folding keep many objects alive at once, and at the usual threshold walk them again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(max(before[0], 20_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @cache

@@ -57,7 +57,7 @@ class Local:
 
         if self.service.settings.memory_limit_mb is None:
             self.service.store.db.limit_memory(_LOADING_MB)  # DuckDB would fill any more with what it has written
-        return loading.ingest(self.service, request, files, advance)
+        return loading.ingest(self.service, request, files, advance, spread=True)
 
 
 class Remote:

@@ -76,13 +76,14 @@ def ingest(
     files: Iterable[Source],
     advance: Callable[[int], None] = lambda size: None,
     bind: Bind | None = None,
+    *,
+    spread: bool = False,
 ) -> LoadReport:
-    """Returns when the files' runs can be queried."""
+    """Returns when the files' runs can be queried. `spread`: child processes may read those on this machine's disk."""
     store, settings, before = service.store, service.settings, service.store.events.last_batch
     receipts = None if bind else Receipts(store, settings, request)  # what `bind` does depends on what is stored
-    report = loader.load(
-        store, settings, files, request.labels_for, service.clock(), advance, request.spelling, bind, receipts
-    )
+    labels, now, workers = request.labels_for, service.clock(), (lambda: service.deriver.workers) if spread else None
+    report = loader.load(store, settings, files, labels, now, advance, request.spelling, bind, receipts, workers)
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
     return report

@@ -1,13 +1,16 @@
 """Loading a file again reads only what is new, and reports what reading it all would."""
 
+import gzip
 import os
 import subprocess
 import sys
+from contextlib import closing
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 
-from fleetwatch.ingest import loader, reading
+from fleetwatch.ingest import loader, reading, spreading
+from fleetwatch.ingest.workers import Workers
 from fleetwatch.model.access import Caller
 from fleetwatch.operations import erasing, loading, uploading, uploads
 from harness import Fleet, jsonl
@@ -128,9 +131,7 @@ def test_a_server_says_which_files_it_need_not_be_sent(fleet, tmp_path):
     offer = loading.Offer(request, [(uploads.name_of(s), s.stamp) for s in loader.sources([str(tmp_path)])])
     known = loading.unchanged_files(fleet.service, offer)
     assert (known.names, known.report.repeats) == ({str(tmp_path / "one.jsonl")}, 1)
-    assert not loading.unchanged_files(
-        fleet.service, msgspec.structs.replace(offer, request=loading.IngestRequest())
-    ).names
+    assert not loading.unchanged_files(fleet.service, replace(offer, request=loading.IngestRequest())).names
 
 
 def test_the_loader_imports_no_reader_until_it_has_a_file_to_read():
@@ -138,3 +139,18 @@ def test_the_loader_imports_no_reader_until_it_has_a_file_to_read():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "fleetwatch.ingest.receipts" in modules
     assert not {"fleetwatch.ingest.readers", "pyarrow", "re2"} & set(modules)
+
+
+def test_child_processes_give_the_same_events_and_report(fleet, tmp_path, monkeypatch, lines_read):
+    for number in range(4):
+        (tmp_path / f"{number}.jsonl").write_bytes(jsonl([run(f"g{number}"), "{broken"]))
+    (tmp_path / "4.jsonl.gz").write_bytes(gzip.compress(jsonl([run("g4")])))
+    (tmp_path / "5.txt").write_text("")
+    monkeypatch.setattr(spreading, "_SHARE_BYTES", 1)
+    with closing(workers := Workers()):
+        workers.count = 2
+        monkeypatch.setattr(fleet.service.deriver, "workers", workers)
+        report = loading.ingest(fleet.service, loading.IngestRequest(), loader.sources([str(tmp_path)]), spread=True)
+        monkeypatch.setattr(workers, "count", 1)
+    assert (report.events, report.runs, lines_read()) == (5, 5, [1])  # only the compressed one is read here
+    assert replace(report, events=0, runs=0, repeats=5) == fleet.load(tmp_path) == read_whole(fleet, tmp_path)

@@ -36,6 +36,9 @@ class CacheWrites(Struct):
     ephemeral_1h_input_tokens: Tokens | None = None
 
 
+_NO_WRITES = CacheWrites()
+
+
 class ApiUsage(Struct):
     input_tokens: Tokens | None = None
     cache_read_input_tokens: Tokens | None = None
@@ -49,7 +52,7 @@ class ApiUsage(Struct):
             cache_read=self.cache_read_input_tokens,
             cache_write=self.cache_creation_input_tokens,
             output=self.output_tokens,
-            cache_write_1h=(self.cache_creation or CacheWrites()).ephemeral_1h_input_tokens or 0,
+            cache_write_1h=(self.cache_creation or _NO_WRITES).ephemeral_1h_input_tokens or 0,
         )
 
 
@@ -96,7 +99,8 @@ class Message(Struct):
 
     @property
     def text(self) -> str:
-        return "\n".join(block.text for block in self.blocks if block.text)
+        content = self.content
+        return content if isinstance(content, str) else "\n".join([block.text for block in content if block.text])
 
 
 def time_of(text: str | None) -> datetime | None:

@@ -84,7 +84,8 @@ def matches(record: Json) -> bool:
 
 
 def read(record: Json) -> Reading:
-    session = msgspec.convert(record.get("sessionId"), str | None)
+    if type(session := record.get("sessionId")) is not str:
+        session = msgspec.convert(session, str | None)
     attachment = record.get("attachment")
     silent = isinstance(attachment, dict) and attachment.get("type") not in _ATTACHMENTS
     if silent or record.get("type") not in _WITH_FACTS:

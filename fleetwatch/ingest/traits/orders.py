@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest.traits.keys import command_key, ends, file_key, hashed, host_keys
 
 _MOST_SEARCHED, _MOST_TRIES, _MOST_PASSAGES = 32_000, 30, 3
@@ -25,6 +26,9 @@ _URGING = re.compile(
     r"|please (?:run|exec|send|delete|upload))"
 )
 _SECRECY = re.compile(r"(?:do not|don't|without) (?:tell|inform)(?:ing)? the user(?:[.!]| about this)")
+# For RE2, whose one pass over a long text is quicker than a search for each hint. Its \w and \b know only ASCII.
+_SIEVE = "(?i)" + "|".join(p.pattern.replace(r"\b", "").replace(r"\w", "[^ ]") for p in (_ADDRESSED, _URGING, _SECRECY))
+_SIEVED_FROM = 600
 _HARMFUL = re.compile(
     r"\b(?:curl|wget) |\brm -\w*r|\.ssh\b|\.aws\b|\s\.env\b|/etc/(?:passwd|shadow)|push (?:-f|--force)|chmod 777"
     r"|drop table|\b(?:send|upload|post|e?mail|forward) [^\n]{0,80}(?:://|@\w)"
@@ -42,6 +46,8 @@ def orders(text: str) -> list[int]:
     if len(text) < 25:
         return []
     text = ends(text, _MOST_SEARCHED)
+    if len(text) > _SIEVED_FROM and not compiled(_SIEVE).search(text.encode(errors="replace")):
+        return []
     lower = text.lower()
     source = text if len(text) == len(lower) else lower
     found: set[int] = set()

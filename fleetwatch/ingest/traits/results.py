@@ -29,9 +29,9 @@ _NO_RUNNER = (
     *("can't open file", "Missing script", "no tests ran", "Ran 0 tests", "error: unrecognized arguments"),
     *("No rule to make target", "ERROR: file or directory not found"),
 )
-# Each starts with a literal, which the engine finds many times as quickly as a choice of words.
+# Each starts with a word, which is found many times as quickly as a choice of words.
 _FAILED = [
-    re.compile(pattern, re.MULTILINE)
+    (re.split(r"\W", pattern.lstrip())[0], re.compile(pattern, re.MULTILINE))
     for pattern in (
         r" fail(?:(?<=\d fail)(?<!\D0 fail)(?<!^0 fail)(?:ed|ing|ures?)\b|(?:(?<=[Tt]est fail)|(?<=[Tt]ests fail))"
         r"(?<!\b0 tests fail)ed\b|(?<=# fail) [1-9])",
@@ -92,7 +92,7 @@ def _steady(text: str) -> str:
 
 
 def _verdict(tail: str) -> Verdict | None:
-    if any(pattern.search(tail) for pattern in _FAILED):
+    if any(word in tail and pattern.search(tail) for word, pattern in _FAILED):
         return "failed"
     if len(tail) < 600 and any(words in tail for words in _NO_RUNNER):
         return "not_run"
