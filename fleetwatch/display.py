@@ -1,8 +1,9 @@
 """How money, shares, counts and times are written, the same in the terminal, in pages and in alerts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from math import isfinite
 from typing import Literal
 
 Unit = Literal["count", "number", "share", "usd", "seconds"]
@@ -11,22 +12,30 @@ UNKNOWN = "n/a"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def money(usd: float | None) -> str:
-    if usd is None:
+def money(usd: float | None, places: int | None = None) -> str:
+    """With `places`, it matches the amounts beside it: see `money_places`."""
+    if usd is None or not isfinite(usd):
         return UNKNOWN
     if usd < 0:
-        return f"-{money(-usd)}" if usd < -1e-9 else money(0)
-    if 0 < usd < 0.00005:
-        return "<$0.0001"
-    return f"${usd:.4f}" if 0 < usd < 0.1 else f"${usd:z,.2f}"
+        return f"-{money(-usd, places)}" if usd < -1e-9 else money(0, places)
+    places = places or money_places([usd])
+    return f"<${10**-places:.{places}f}" if 0 < usd < 10**-places / 2 else f"${usd:z,.{places}f}"
 
 
-def money_change(usd: float | None) -> str:
-    return money(usd and round(usd, 4)) if usd is None or round(usd, 4) <= 0 else f"+{money(usd)}"
+def money_places(amounts: Iterable[float | None]) -> int:
+    """The decimals for amounts that stand together: cents, unless most are under ten of them."""
+    sizes = sorted(abs(usd) for usd in amounts if usd)
+    return 4 if sizes and sizes[len(sizes) // 2] < 0.1 else 2
+
+
+def money_change(usd: float | None, places: int | None = None) -> str:
+    if usd is None or not isfinite(usd):
+        return UNKNOWN
+    return money(round(usd, 4), places) if round(usd, 4) <= 0 else f"+{money(usd, places)}"
 
 
 def share(part: float | None) -> str:
-    if part is None:
+    if part is None or not isfinite(part):
         return UNKNOWN
     if 0.9995 <= part < 1:
         return ">99.9%"
@@ -34,7 +43,7 @@ def share(part: float | None) -> str:
 
 
 def number(amount: float | None) -> str:
-    if amount is None:
+    if amount is None or not isfinite(amount):
         return UNKNOWN
     if 0 < amount < 0.005:
         return "<0.01"
@@ -42,7 +51,7 @@ def number(amount: float | None) -> str:
 
 
 def span(seconds: float | None) -> str:
-    if seconds is None:
+    if seconds is None or not isfinite(seconds):
         return UNKNOWN
     for limit, size, unit in ((120, 1, "s"), (7200, 60, "min"), (172_800, 3600, "h")):
         if seconds < limit:
@@ -59,8 +68,11 @@ def time(at: datetime | None) -> str:
     return UNKNOWN if at is None else f"{at:%Y-%m-%d %H:%M} UTC"
 
 
-def figure(value: float | None, unit: Unit) -> str:
-    return {"count": number, "number": number, "share": share, "usd": money, "seconds": span}[unit](value)
+def figure(value: float | None, unit: Unit, places: int | None = None) -> str:
+    """`places` is for money."""
+    if unit == "usd":
+        return money(value, places)
+    return {"count": number, "number": number, "share": share, "seconds": span}[unit](value)
 
 
 def counted(count: int, noun: str) -> str:
@@ -76,10 +88,18 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
-def interval(low: float | None, high: float | None, unit: Unit) -> str:
+def one_line(text: str, most: int = 1000) -> str:
+    """Printable, and of `most` characters at most."""
+    flat = printable(" ".join(text.split()))
+    return flat if len(flat) <= most else flat[: most - 1] + "…"
+
+
+def interval(low: float | None, high: float | None, unit: Unit, places: int | None = None) -> str:
+    places = places or money_places([low or high])
+    least, most = figure(low, unit, places), figure(high, unit, places)
     if low is None:
-        return "" if high is None else f"at most {figure(high, unit)}"
-    return f"at least {figure(low, unit)}" if high is None else f"{figure(low, unit)} to {figure(high, unit)}"
+        return "" if high is None else f"at most {most}"
+    return f"at least {least}" if high is None else f"{least} to {most}"
 
 
 def run_cost(usd: float | None, source: str) -> str:

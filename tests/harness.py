@@ -91,7 +91,7 @@ class Fleet:
 
 def environment(**extra):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("FLEETWATCH_", "OTEL_"))}
-    return inherited | extra
+    return inherited | {"FLEETWATCH_DEBUG": "1"} | extra  # so that a crash shows as a traceback
 
 
 def command(*args, cwd, stdin=None, **env):

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from fleetwatch.cli.commands import app
+from fleetwatch.cli.commands import app, flags_of
 from fleetwatch.config import AgentLimits, Price, Rule, Settings
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.selection import COLUMNS
@@ -37,12 +37,7 @@ def test_commands_and_their_flags():
     rows = {row.split()[0]: row for row in listed(table)}
     assert set(rows) == {name for name in app if not name.startswith("-")}
     for name, row in rows.items():
-        flags = {
-            flag
-            for argument in app[name].assemble_argument_collection(default_parameter=app.default_parameter)
-            for flag in argument.names
-        }
-        assert {f for f in flags if f.startswith("--")} <= set(re.findall(r"--[a-z-]+", row + rest)), name
+        assert set(flags_of(name)) <= set(re.findall(r"--[a-z-]+", row + rest)), name
 
 
 def test_keys_to_group_by():

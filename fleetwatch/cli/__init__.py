@@ -1,6 +1,7 @@
 """The `fleetwatch` command. Each subcommand parses, calls an operation and prints."""
 
 import atexit
+import errno
 import gc
 import io
 import os
@@ -11,6 +12,60 @@ from fleetwatch.model.errors import Failure, UsageError
 
 # Imports make many objects and little garbage. At Python's own threshold, collecting takes a fifth of a start.
 _OBJECTS_A_COLLECTION = 100_000
+_SERVERS = ("serve", "demo")
+
+
+class _NoPandas:
+    """PyArrow 26 imports pandas where it can, which takes 0.4 s and 50 MB. Only the dashboard has a use for it."""
+
+    def find_spec(self, name: str, *where: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("commands do without pandas", name=name)
+
+
+def main() -> None:
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)  # or the last collections walk every module
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads spin as they start, and get no work
+    if not any(word in _SERVERS for word in sys.argv[1:2]):
+        sys.meta_path.insert(0, _NoPandas())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
+    elif sys.stdout is None:  # closed by a script that wants only the exit status
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except Exception as error:
+        if os.environ.get("FLEETWATCH_DEBUG"):
+            raise
+        cause = display.one_line(f"{type(error).__name__}: {error}", 300)
+        sys.exit(f"fleetwatch: it failed unexpectedly ({cause}). Set FLEETWATCH_DEBUG=1 to see where")
+
+
+def run(arguments: list[str]) -> int:
+    """Returns the exit status."""
+    try:
+        _require_text(arguments)
+        status = _call(arguments)
+        sys.stdout.flush()
+    except Failure as failure:
+        print(f"fleetwatch: {display.printable(str(failure))}", file=sys.stderr)
+        return failure.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except RuntimeError as error:
+        if "Query interrupted" not in str(error):  # what DuckDB 2.0 makes of Ctrl-C
+            raise
+        return 130
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        if error.errno == errno.EPIPE:
+            return 141
+        print("fleetwatch: the disk is full", file=sys.stderr)
+        return 1
+    return status or 0
 
 
 def _require_text(arguments: list[str]) -> None:
@@ -20,40 +75,12 @@ def _require_text(arguments: list[str]) -> None:
             raise UsageError(f"the argument {argument!a} is not UTF-8 text")
 
 
-def _run(arguments: list[str]) -> int | None:
+def _call(arguments: list[str]) -> int | None:
     if arguments[:1] == ["gate"]:
         from fleetwatch.cli.asking import plain_gate
 
         if ask := plain_gate(arguments[1:]):
             return ask()
-    from cyclopts import CycloptsError
+    from fleetwatch.cli.commands import call
 
-    from fleetwatch.cli.commands import app
-
-    try:
-        status: int | None = app(arguments, exit_on_error=False, result_action="return_value")
-    except CycloptsError:
-        return UsageError.exit_status
-    return status
-
-
-def main() -> None:
-    gc.set_threshold(_OBJECTS_A_COLLECTION)
-    atexit.register(gc.freeze)  # or the last collections walk every module
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
-    try:
-        _require_text(sys.argv[1:])
-        status = _run(sys.argv[1:])
-        sys.stdout.flush()
-    except Failure as failure:
-        print(f"fleetwatch: {display.printable(str(failure))}", file=sys.stderr)
-        status = failure.exit_status
-    except RuntimeError as error:
-        if "Query interrupted" not in str(error):  # what DuckDB 2.0 makes of Ctrl-C
-            raise
-        status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        status = 141
-    sys.exit(status or 0)
+    return call(arguments)

@@ -1,6 +1,5 @@
 """`check`, `backtest`, `rules`, `alerts` and `snooze`."""
 
-import textwrap
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -8,8 +7,17 @@ from cyclopts import Parameter
 from fleetwatch import display
 from fleetwatch.cli.asking import WHOLE_FLEET, Scope
 from fleetwatch.cli.gating import user_name
+from fleetwatch.cli.layout import Dollars
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
-from fleetwatch.cli.output import note, one_line, print_json, print_table, printed_as_data, say
+from fleetwatch.cli.output import (
+    indented,
+    note,
+    paragraph,
+    print_json,
+    print_table,
+    printed_as_data,
+    say,
+)
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import alerting
@@ -25,13 +33,9 @@ def _own_rules(where: Where) -> alerting.RuleSet | None:
     return alerting.RuleSet(settings.rules, settings.default_rules) if speaks else None
 
 
-def _wrapped(text: str, indent: str = "  ") -> None:
-    say(textwrap.fill(one_line(text), 80, initial_indent=indent, subsequent_indent=indent or "  "))
-
-
 def _print_alert(alert: Alert, when: str = "") -> None:
-    _wrapped(f"{when}{alert.rule} ({alert.action}) for {display.scope(alert.group)}", "")
-    _wrapped(alert.message)
+    paragraph(f"{when}{alert.rule} ({alert.action}) for {display.scope(alert.group)}")
+    indented(alert.message)
 
 
 def _print_period(alert: Alert, name: str = "") -> None:
@@ -80,7 +84,7 @@ def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HE
             f"{t.firings:,}",
             f"{t.minutes_paused:,.0f}",
             f"{t.runs_held_back:,}",
-            display.money(t.estimated_spend_saved_usd),
+            Dollars(t.estimated_spend_saved_usd),
         )
         for name, t in (*found.rules.items(), ("All", found))
     ]
@@ -96,12 +100,12 @@ def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:
     if not found:
         note("No rule is on.")
     for rule in found:
-        _wrapped(f"{rule.name}{' (default)' * rule.default}: {rule.result.replace('_', ' ')}", "")
-        _wrapped(rule.sentence)
+        paragraph(f"{rule.name}{' (default)' * rule.default}: {rule.result.replace('_', ' ')}")
+        indented(rule.sentence)
         for group in [group for group in rule.groups if group.result == rule.result != "healthy"][:_LISTED_GROUPS]:
-            _wrapped(f"{display.scope(group.group)}: {group.message}", "    ")
+            indented(f"{display.scope(group.group)}: {group.message}", "    ")
         for snoozed in rule.snoozes:
-            _wrapped(_snoozed(snoozed), "    ")
+            indented(_snoozed(snoozed), "    ")
 
 
 def alerts(
@@ -164,7 +168,7 @@ def snooze(
     if json:
         return print_json(found)
     for snoozed in found:
-        _wrapped(f"{snoozed.rule} is {_snoozed(snoozed)}", "")
+        paragraph(f"{snoozed.rule} is {_snoozed(snoozed)}")
     if not end:
         note("Until then it neither pages nor pauses there. A hold stays until `resume`.")
     return None if found else say("No rule is snoozed.")

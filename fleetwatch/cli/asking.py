@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fleetwatch.cli.output import one_line, print_json, say
+from fleetwatch.cli.output import paragraph, print_json, say
 from fleetwatch.cli.where import HERE, Where
 from fleetwatch.model.control import GateAnswer
 from fleetwatch.model.errors import UsageError
@@ -41,7 +41,7 @@ def print_answer(answer: GateAnswer, json: bool) -> None:
         return print_json(answer)
     say("PAUSED" if not answer.open else "OPEN for a probe" if answer.holds else "OPEN")
     for reason in answer.reasons:
-        say(f"Hold: {one_line(reason)}")
+        paragraph(f"Hold: {reason}")
     return None
 
 

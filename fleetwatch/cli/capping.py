@@ -1,8 +1,9 @@
 """`caps` and `agents`."""
 
 from fleetwatch import display
+from fleetwatch.cli.layout import Cell, Dollars
 from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
-from fleetwatch.cli.output import note, one_line, paragraph, print_json, print_table, say
+from fleetwatch.cli.output import note, paragraph, print_json, print_measures, print_table, say
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.caps import BUDGETS, Cap
 from fleetwatch.metrics.service import OF_EACH_TOOL
@@ -25,7 +26,7 @@ def caps(*, margin: float = capping.MARGIN, json: Json = False, which: Which = E
     if not found:
         return note("No settled run matches.")
     for advice in found:
-        say(f"Agent {one_line(advice.agent or '(none)', 70)}")
+        paragraph(f"Agent {advice.agent or '(none)'}")
         header = ("Cap", "Today", "Hit it", "p90", "Successes", "Proposed", "Would cut", "Would save")
         print_table(header, map(_row, advice.caps), numbers_from=1)
         for line in advice.notes:
@@ -42,7 +43,7 @@ def caps(*, margin: float = capping.MARGIN, json: Json = False, which: Which = E
     )
 
 
-def _row(cap: Cap) -> tuple[str, ...]:
+def _row(cap: Cap) -> tuple[Cell, ...]:
     budget, point = BUDGETS[cap.setting], cap.at_proposed
     return (
         budget.title,
@@ -52,7 +53,7 @@ def _row(cap: Cap) -> tuple[str, ...]:
         f"{cap.p90.n:,}",
         display.figure(cap.proposed, budget.unit),
         f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})" if point else display.UNKNOWN,
-        display.money(point.saved_usd if point else None),
+        Dollars(point.saved_usd if point else None),
     )
 
 
@@ -72,14 +73,9 @@ def agents(*, by_tenant: bool = False, json: Json = False, which: Which = EVERYT
     if not found.agents:
         note("Nothing matches.")
     for figures in found.agents:
-        say(one_line(display.scope(figures.group), 80))
-        rows = []
-        for key, m in figures.measures.items():
-            unit = metric_named(key).unit
-            rows.append(
-                (one_line(key, 36), display.figure(m.value, unit), f"{m.n:,}", display.interval(m.low, m.high, unit))
-            )
-        print_table(("Metric", "Value", "n", "95% interval"), rows, numbers_from=1)
+        paragraph(display.scope(figures.group))
+        named = [(metric_named(key), measure) for key, measure in figures.measures.items()]
+        print_measures("Figure", [(metric.title, metric.unit, measure) for metric, measure in named])
         if tools := [tool for tool in found.tools if figures.group.items() <= tool.group.items()]:
             say()
             print_table(("Tool", "Calls", "Errors", "p50", "p90"), map(_tool_row, tools), numbers_from=1)
@@ -89,4 +85,4 @@ def agents(*, by_tenant: bool = False, json: Json = False, which: Which = EVERYT
 
 def _tool_row(tool: Figures) -> list[str]:
     values = (display.figure(tool.measures[metric.key].value, metric.unit) for metric in OF_EACH_TOOL)
-    return [one_line(tool.group["tool"] or "", 40), *values]
+    return [tool.group["tool"] or "", *values]

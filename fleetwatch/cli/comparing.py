@@ -1,10 +1,8 @@
 """`compare`."""
 
-import textwrap
-
 from fleetwatch import display
 from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
-from fleetwatch.cli.output import one_line, print_json, print_table, say
+from fleetwatch.cli.output import paragraph, print_json, print_table, say
 from fleetwatch.metrics.verdicts import wording
 from fleetwatch.metrics.verdicts.judged import TICKET_COST
 from fleetwatch.metrics.verdicts.results import Change, Comparison
@@ -34,8 +32,8 @@ def compare(before: str, after: str, /, *, json: Json = False, which: Which = EV
 
 def _print(found: Comparison) -> None:
     before, after = (f"{side.deploy} ({display.counted(side.runs, 'run')})" for side in (found.before, found.after))
-    _wrapped(f"{found.verdict.replace('_', ' ').upper()}: {after} against {before}")
-    _wrapped(found.summary)
+    paragraph(f"{found.verdict.replace('_', ' ').upper()}: {after} against {before}", rest="")
+    paragraph(found.summary, rest="")
     own = [change for change in found.metrics if not change.judged_as]
     known = [change for change in own if change.before is not None or change.after is not None]
     if known:
@@ -43,23 +41,24 @@ def _print(found: Comparison) -> None:
         print_table(("Metric", "Before", "After", "n", "Change within", "Verdict"), map(_row, known), 1)
     say()
     remarks = [f"{change.title}: {' '.join(said)}" for change in known if (said := wording.remarks(change))]
-    if unknown := [change.metric for change in own if change not in known]:
-        remarks.append(f"Not known for either deploy: {', '.join(unknown)}.")
+    if unknown := [change.title for change in own if change not in known]:
+        remarks.append(f"Not known for either deploy: {'; '.join(unknown)}.")
     for line in (*found.notes, *remarks, *_spend(found)):
-        _wrapped(line, "- ")
+        paragraph(line, "- ")
     if rolled := found.roll_out:
         say()
-        _wrapped(f"{'Rolled out' if rolled.recorded else 'First run'} at {display.time(rolled.at)}.")
+        paragraph(f"{'Rolled out' if rolled.recorded else 'First run'} at {display.time(rolled.at)}.", rest="")
         for line in (*wording.cache(rolled.cache), wording.in_flight(rolled.in_flight)):
-            _wrapped(line, "- ")
+            paragraph(line, "- ")
     if known:
         say()
         key = " `~N runs`: cannot tell until about N more." if found.runs_needed else ""
-        _wrapped(f"{wording.METHOD} Shares change by points.{key}")
+        paragraph(f"{wording.METHOD} Shares change by points.{key}", rest="")
 
 
 def _row(change: Change) -> list[str]:
-    figures = (display.figure(value, change.unit) for value in (change.before, change.after))
+    places = display.money_places([change.before, change.after])
+    figures = (display.figure(value, change.unit, places) for value in (change.before, change.after))
     verdict = f"~{_brief(change.runs_needed)} runs" if change.runs_needed else change.verdict.replace("_", " ")
     n = f"{_brief(change.n_before)}/{_brief(change.n_after)}"
     return [_SHORT.get(change.metric, change.title), *figures, n, wording.interval(change), verdict]
@@ -77,11 +76,3 @@ def _spend(found: Comparison) -> list[str]:
         for side, cost in ((found.before, whole.before), (found.after, whole.after))
         if cost is not None and (side.pending_cost_usd or side.unattributed_cost_usd)
     ]
-
-
-def _wrapped(text: str, mark: str = "") -> None:
-    say(
-        textwrap.fill(
-            one_line(text), 80, initial_indent=mark, subsequent_indent=" " * len(mark), break_on_hyphens=False
-        )
-    )

@@ -1,11 +1,11 @@
 """`costs`."""
 
 from fleetwatch import display
+from fleetwatch.cli.layout import Cell, Dollars, figure
 from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
-from fleetwatch.cli.output import note, one_line, paragraph, print_json, print_table, say
+from fleetwatch.cli.output import note, paragraph, print_json, print_measures, print_table, say
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.worth import Worth
-from fleetwatch.model.figures import Figures
 from fleetwatch.operations import accounting, cost_phrases
 from fleetwatch.operations.accounting import Period
 
@@ -44,11 +44,9 @@ def costs(
     if not found.figures.measures["runs"].value:
         return note("Nothing matches.")
     listed = (key for key in accounting.KEYS if key not in ("runs", "unpriced_runs", *accounting.SPLIT))
-    print_table(("Figure", "Value", "n", "95% interval"), (_figure(found.figures, key) for key in listed), 1)
+    print_measures("Figure", [(METRICS[key].title, METRICS[key].unit, found.figures.measures[key]) for key in listed])
     say()
-    parts = (
-        (title, display.money(usd), display.share(part)) for _, title, usd, part in cost_phrases.split(found.figures)
-    )
+    parts = ((title, Dollars(usd), display.share(part)) for _, title, usd, part in cost_phrases.split(found.figures))
     print_table(("Spend", "Dollars", "Share"), parts, 1)
     say()
     print_table(
@@ -58,7 +56,7 @@ def costs(
         say()
         paragraph(f"From {found.sides[0]} to {found.sides[1]}. {cost_phrases.moved(found.change)}")
         rows = [
-            (d.title, display.figure(d.before, d.unit), display.figure(d.after, d.unit), display.money_change(d.usd))
+            (d.title, display.figure(d.before, d.unit), display.figure(d.after, d.unit), Dollars(d.usd, signed=True))
             for d in found.change.drivers
         ]
         if rows:
@@ -74,20 +72,12 @@ def costs(
     return None
 
 
-def _figure(figures: Figures, key: str) -> tuple[str, ...]:
-    metric, m = METRICS[key], figures.measures[key]
-    return metric.title, display.figure(m.value, metric.unit), f"{m.n:,}", display.interval(m.low, m.high, metric.unit)
-
-
-def _period(period: Period) -> tuple[str, ...]:
+def _period(period: Period) -> tuple[Cell, ...]:
     keys = ("shipped_tickets", "open_tickets", "cost_usd", _SETTLED, "turns_per_shipped_ticket")
-    return f"{period.start:%Y-%m-%d}", *(_figure(period.figures, key)[1] for key in keys), "immature" * period.immature
+    figures = (figure(period.figures.measures[key].value, METRICS[key].unit) for key in keys)
+    return f"{period.start:%Y-%m-%d}", *figures, "immature" * period.immature
 
 
-def _worth(group: Worth) -> tuple[str, ...]:
+def _worth(group: Worth) -> tuple[Cell, ...]:
     amounts = (group.value_usd, group.spend_usd, group.review_usd, group.net_usd)
-    return (
-        one_line(next(iter(group.group.values())) or "(none)", 24),
-        f"{group.shipped:,}",
-        *map(display.money, amounts),
-    )
+    return next(iter(group.group.values())) or "(none)", f"{group.shipped:,}", *map(Dollars, amounts)

@@ -1,16 +1,17 @@
 """`doctor`."""
 
 import shlex
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
 from fleetwatch import display
+from fleetwatch.cli.layout import Cell, Dollars, cut
 from fleetwatch.cli.options import HERE, Json, Where
-from fleetwatch.cli.output import one_line, print_json, say
+from fleetwatch.cli.output import paragraph, print_json, print_table, say
+from fleetwatch.display import one_line
 from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.sources import RejectedLine
 from fleetwatch.model.filters import Filters
@@ -18,7 +19,6 @@ from fleetwatch.operations import doctor as operation
 from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis, DoctorRequest
 from fleetwatch.store.faults import Fault
 
-_WIDTH = 80
 _LISTED, _LISTED_IN_JSON, _MODELS_NAMED = 10, 100, 3
 
 
@@ -59,10 +59,10 @@ def _summary(found: Diagnosis) -> None:
     for warning in found.warnings:
         _wrapped(warning, "! ")
     for problem in found.problems:
-        _wrapped(f"Agent {_cut(problem.agent, 60)} {problem.what}" if problem.agent else problem.what, "! ")
+        _wrapped(f"Agent {cut(problem.agent, 60)} {problem.what}" if problem.agent else problem.what, "! ")
         _wrapped(problem.fix, "  ")
     for gap in found.gaps:
-        names = ", ".join(_cut(name, 60) for name in gap.names[:_MODELS_NAMED]) + ", …" * (
+        names = ", ".join(cut(name, 60) for name in gap.names[:_MODELS_NAMED]) + ", …" * (
             len(gap.names) > _MODELS_NAMED
         )
         _wrapped(f"{display.counted(gap.runs, 'run')} {gap.what}.", "! ")
@@ -131,8 +131,8 @@ def _costs(found: Diagnosis, most: int) -> None:
         (
             check.model or "(no model)",
             f"{check.runs:,}",
-            display.money(check.reported_cost_usd),
-            display.money(check.priced_cost_usd),
+            Dollars(check.reported_cost_usd),
+            Dollars(check.priced_cost_usd),
             check.signed_gap,
             f"{check.differing_runs:,}",
         )
@@ -151,7 +151,7 @@ def _lists(found: Diagnosis) -> None:
     if found.unmatched:
         say("\nPull requests and other changes that match no ticket")
         for change in found.unmatched_changes:
-            _wrapped(f"{_cut(change.url, 300)} ({change.state}) {_cut(change.title, 76)}", "- ")
+            _wrapped(f"{cut(change.url, 300)} ({change.state}) {cut(change.title, 76)}", "- ")
             _wrapped(change.why, "  ")
         _more(found.unmatched - len(found.unmatched_changes))
 
@@ -172,46 +172,12 @@ def _more(count: int) -> None:
         say(f"and {count:,} more, which a higher --limit lists")
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> None:
-    """The first column, a name from a trace, gives way to the figures."""
-    if not rows:
-        return
-    lines = [header, *rows[:most]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)][1:]
-    names = [_cut(line[0], max(_WIDTH - sum(widths) - 2 * len(widths), 8)) for line in lines]
-    room = max(map(_cells, names))
-    say()
-    for name, line in zip(names, lines, strict=True):
-        figures = (cell.rjust(width) for cell, width in zip(line[1:], widths, strict=True))
-        say("  ".join((name + " " * (room - _cells(name)), *figures)).rstrip())
-    _more(len(rows) - most)
-
-
-def _cells(text: str) -> int:
-    """How many columns of a terminal it takes."""
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
-
-
-def _pieces(text: str, room: int) -> Iterator[str]:
-    while text:
-        fits = text[:room]
-        while _cells(fits) > room:
-            fits = fits[:-1]
-        if fits != text and text[len(fits)] != " " and " " in fits:
-            fits = fits.rpartition(" ")[0]
-        yield fits
-        text = text[len(fits) :].lstrip(" ")
-
-
-def _cut(text: str, room: int) -> str:
-    flat = one_line(text)
-    if _cells(flat) <= room:
-        return flat
-    while _cells(flat) >= room:
-        flat = flat[: min(room, len(flat) - 1)]
-    return f"{flat}…"
+def _table(header: Sequence[str], rows: Sequence[Sequence[Cell]], most: int) -> None:
+    if rows:
+        say()
+        print_table(header, [(cut(str(name), 60), *figures) for name, *figures in rows[:most]], numbers_from=1)
+        _more(len(rows) - most)
 
 
 def _wrapped(text: str, lead: str = "") -> None:
-    for number, piece in enumerate(_pieces(one_line(text), _WIDTH - len(lead))):
-        say((" " * len(lead) if number else lead) + piece)
+    paragraph(text, lead, " " * len(lead))

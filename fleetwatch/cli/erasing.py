@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from fleetwatch import display
 from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import note, paragraph, print_json, say
@@ -79,7 +80,7 @@ def erase(
     if done.backups:
         paragraph("These backups still hold the text. Delete them, or erase again after a restore:")
     for backup in done.backups:
-        say(f"  {backup.path} ({backup.at:%Y-%m-%d %H:%M} UTC{'' if backup.present else '; moved or deleted'})")
+        say(f"  {backup.path} ({display.time(backup.at)}{'' if backup.present else '; moved or deleted'})")
 
 
 def _erased(done: erasing.Erased) -> str:

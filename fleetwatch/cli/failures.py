@@ -1,6 +1,5 @@
 """`failures`, `requeue`, `running` and `review`."""
 
-import textwrap
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -8,9 +7,11 @@ from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.gating import user_name
+from fleetwatch.cli.layout import Cell, Dollars, table, wrapped
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
+from fleetwatch.cli.output import indented, paragraph, print_json, print_table, printed_as_data, say
 from fleetwatch.cli.output import note as remark
-from fleetwatch.cli.output import one_line, print_json, print_table, printed_as_data, say
+from fleetwatch.display import one_line
 from fleetwatch.metrics.failures import FailureGroup
 from fleetwatch.metrics.requeue import FATES
 from fleetwatch.metrics.review_queue import QueuedRun, Reason, State
@@ -25,12 +26,7 @@ from fleetwatch.operations.reviewing import Reviewed
 
 Limit = Annotated[int | None, Parameter(help="List at most this many.", validator=validators.Number(gte=1, lte=10**9))]
 
-_WIDTH = 80
 _ERRORS_SHOWN = 20
-
-
-def _wrapped(text: str, indent: str = "") -> None:
-    say(textwrap.fill(one_line(text, 10_000), _WIDTH, initial_indent=indent, subsequent_indent=indent or "  "))
 
 
 def failures(
@@ -68,22 +64,27 @@ def failures(
     say()
     for title, names in lines.items():
         if names:
-            _wrapped(f"{title}: {', '.join(names)}.")
+            paragraph(f"{title}: {', '.join(names)}.")
     return None
 
 
 def _groups(title: str, groups: Sequence[FailureGroup]) -> None:
     if not groups:
         return
-    say(f"\n{title:<21}{'Runs':>7}{'Tickets':>8}{'Cost':>12}  {'Last seen':<12}First seen, deploy")
-    for group in groups:
-        name = group.name + (" (new)" if group.new else "")
-        if len(name) > 21 or not name.isascii() or name != one_line(name):  # whole, since --fingerprint takes it
-            _wrapped(name)
-            name = ""
-        figures = f"{group.runs:>7,}{group.tickets:>8,}{at_least(group.cost_usd, group.unpriced_runs):>12}"
-        seen = f"{group.last_seen_at:%Y-%m-%d}  {group.first_seen_at:%Y-%m-%d}"
-        say(f"{name:<21}{figures}  {seen} {one_line(group.first_deploy or display.UNKNOWN, 40)}")
+    rows = (
+        (
+            group.name + (" (new)" if group.new else ""),
+            f"{group.runs:,}",
+            f"{group.tickets:,}",
+            Dollars(group.cost_usd, at_least=bool(group.unpriced_runs)),
+            f"{group.last_seen_at:%Y-%m-%d}",
+            f"{group.first_seen_at:%Y-%m-%d}",
+            group.first_deploy or display.UNKNOWN,
+        )
+        for group in groups
+    )
+    header = (title, "Runs", "Tickets", "Cost", "Last (UTC)", "First", "On deploy")
+    print("", *table(header, rows, numbers=range(1, 4)), sep="\n")
 
 
 def requeue(
@@ -106,7 +107,7 @@ def requeue(
                 f"{t.last_run_at:%Y-%m-%d %H:%M}",
                 t.stop_reason,
                 f"{t.runs:,}",
-                display.money(t.cost_usd),
+                Dollars(t.cost_usd),
             )
             for t in found.tickets
         )
@@ -116,7 +117,7 @@ def requeue(
     ]
     others += [f"{display.counted(found.runs_without_ticket, 'run')} with no ticket"] * bool(found.runs_without_ticket)
     summary = f"{display.counted(found.counts.get('requeue', 0), 'ticket')} to requeue."
-    remark(textwrap.fill(f"{summary} Not to requeue: {', '.join(others)}." if others else summary, _WIDTH))
+    remark("\n".join(wrapped(f"{summary} Not to requeue: {', '.join(others)}." if others else summary)))
 
 
 def running(
@@ -143,19 +144,24 @@ def running(
         return remark("No run is in flight.")
     rate, spent = at_least(burn.usd_per_minute, burn.unrated), at_least(burn.cost_usd, burn.unpriced)
     say(f"{burn.runs:,} running: {rate} a minute, {spent} so far.\n")
-    say(f"{'A minute':>9}{'So far':>10}{'Age':>9}{'Silent':>9}  Run")
-    for run in found.runs:
+    header, *rows = table(("Run", "A minute", "So far", "Age", "Silent"), map(_burning, found.runs), range(1, 5))
+    print(header)
+    for run, row in zip(found.runs, rows, strict=True):
+        print(row)
         partial = run.cost_source == "partial"
-        money = f"{at_least(run.usd_per_minute, partial):>9}{at_least(run.cost_usd, partial):>10}"
-        say(f"{money}{display.span(run.elapsed_s):>9}{display.span(run.silent_s):>9}  {one_line(run.run_id)}")
         used = ", ".join(
             f"{name} {'≥' * (partial and name == 'cost')}{display.share(share)}" for name, share in run.budgets.items()
         )
         if about := " · ".join(filter(None, (run.agent, run.ticket_id, used, ", ".join(run.findings)))):
-            _wrapped(about, "    ")
+            indented(about, "    ")
         if repeat := run.repeating:
-            _wrapped(f"{repeat.tool or 'A tool'} `{one_line(repeat.input or '', 60)}` {repeat.verdict}", "    ")
+            indented(f"{repeat.tool or 'A tool'} `{one_line(repeat.input or '', 60)}` {repeat.verdict}", "    ")
     return None
+
+
+def _burning(run: RunningRun) -> tuple[Cell, ...]:
+    money = (Dollars(usd, at_least=run.cost_source == "partial") for usd in (run.usd_per_minute, run.cost_usd))
+    return run.run_id, *money, display.span(run.elapsed_s), display.span(run.silent_s)
 
 
 def review(
@@ -205,17 +211,19 @@ def review(
     if not printed_as_data(queue.runs, QueuedRun.__struct_fields__, json, csv):
         week = f", of the runs since {display.time(queue.since)}" if queue.since else ""
         say(f"{queue.whole.unread:,} to read and {queue.whole.read:,} read{week}.")
-        width = max((len(one_line(run.run_id)) for run in queue.runs), default=0)
-        for run in queue.runs:
-            why = ", ".join([*(name for name in run.reasons if name != "flagged"), *run.findings])
-            say(f"{one_line(run.run_id):<{width}}  {run.mark:<11}  {one_line(why, max(_WIDTH - width - 15, 20))}")
+        if queue.runs:
+            print_table(("Run", "Mark", "Why"), map(_queued, queue.runs), numbers_from=3)
     return None
+
+
+def _queued(run: QueuedRun) -> tuple[str, ...]:
+    return run.run_id, run.mark, ", ".join([*(name for name in run.reasons if name != "flagged"), *run.findings])
 
 
 def _reviewed(found: Reviewed, json: bool) -> None:
     if json:
         return print_json({"run_id": found.run.run_id, "mark": found.mark, "remarks": found.remarks})
-    say(f"{one_line(found.run.run_id)}: {found.mark}")
+    paragraph(f"{found.run.run_id}: {found.mark}")
     for entry in found.remarks:
-        _wrapped(f"{display.time(entry.at)}, {entry.by}: {' · '.join(filter(None, (entry.mark, entry.note)))}", "  ")
+        indented(f"{display.time(entry.at)}, {entry.by}: {' · '.join(filter(None, (entry.mark, entry.note)))}", "  ")
     return None

@@ -1,7 +1,6 @@
 """`pause`, `resume` and `audit`."""
 
 import getpass
-import textwrap
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -9,7 +8,7 @@ from cyclopts import Parameter, validators
 from fleetwatch import display
 from fleetwatch.cli.asking import WHOLE_FLEET, Scope, print_answer
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
-from fleetwatch.cli.output import note, one_line, printed_as_data, say
+from fleetwatch.cli.output import indented, note, paragraph, printed_as_data
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import gating
@@ -97,7 +96,6 @@ def audit(
     for entry in entries:
         head = f"{entry.at:%Y-%m-%d %H:%M:%S} UTC {entry.action} {display.scope(entry.scope)}, by {entry.by}"
         remarks = "; ".join(filter(None, (entry.detail, entry.alert_id and f"alert {entry.alert_id}")))
-        say(textwrap.fill(one_line(head), 80, subsequent_indent="  "))
-        body = one_line(entry.reason) + (f" ({one_line(remarks)})" if remarks else "")
-        say(textwrap.fill(body, 80, initial_indent="    ", subsequent_indent="    "))
+        paragraph(head)
+        indented(entry.reason + (f" ({remarks})" if remarks else ""), "    ")
     return None if entries else note("The audit log has no such entry.")

@@ -14,8 +14,9 @@ from cyclopts import Parameter
 from fleetwatch import display
 from fleetwatch.cli.given import NOTHING_GIVEN, Given
 from fleetwatch.cli.options import HERE, Json, Where, refuse_options_among
-from fleetwatch.cli.output import note, one_line, print_json, say
+from fleetwatch.cli.output import note, print_json, say
 from fleetwatch.config import DEFAULT_FILE
+from fleetwatch.display import one_line
 from fleetwatch.ingest.loader import LoadReport, Source, sources
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import loading

@@ -1,10 +1,8 @@
 """The test page."""
 
-import textwrap
-
 from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Json, Where
-from fleetwatch.cli.output import print_json, say
+from fleetwatch.cli.output import paragraph, print_json
 from fleetwatch.operations.delivering import Paged, PageRequest, send_test_page
 
 
@@ -23,7 +21,7 @@ def page(*notifiers: str, resolve: bool = False, json: Json = False, where: Wher
         print_json(replies)
     else:
         for paged in replies:
-            say(textwrap.fill(f"{paged.channel} ({paged.kind}): {_how(paged, resolve)}", 80, subsequent_indent="  "))
+            paragraph(f"{paged.channel} ({paged.kind}): {_how(paged, resolve)}")
     return int(any(paged.error for paged in replies))
 
 

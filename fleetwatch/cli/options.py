@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from fleetwatch.cli.asking import Scope
 from fleetwatch.cli.where import HERE, Where
+from fleetwatch.config import suggestion
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, with_labels
 
@@ -24,7 +25,10 @@ Csv = Annotated[bool, Parameter(help="Print CSV.")]
 def refuse_options_among(paths: Iterable[str], command: str) -> None:
     """Paths may begin with a hyphen for the sake of `-`, so a mistyped option arrives as one."""
     if option := next((path for path in paths if path.startswith("-") and path != "-"), None):
-        raise UsageError(f"unknown option {option}: see `fleetwatch {command} --help`")
+        from fleetwatch.cli.commands import flags_of
+
+        hint = suggestion(option.partition("=")[0], flags_of(command)) or f": see `fleetwatch {command} --help`"
+        raise UsageError(f"unknown option {option}{hint}")
 
 
 @Parameter(name="*", group="Filters")

@@ -10,8 +10,9 @@ from cyclopts import Parameter
 
 from fleetwatch import display
 from fleetwatch.cli.options import HERE, Json, Where, refuse_options_among
-from fleetwatch.cli.output import note, one_line, print_json, print_table, say
+from fleetwatch.cli.output import indented, note, paragraph, print_json, say
 from fleetwatch.config import Outcomes
+from fleetwatch.display import one_line
 from fleetwatch.ingest.changes import git as repositories
 from fleetwatch.ingest.changes.github import PUBLIC_API, GitHub
 from fleetwatch.ingest.changes.tracker import Tracker
@@ -150,6 +151,7 @@ def _list(left: list[UnmatchedChange], json: bool) -> None:
         return print_json(left)
     if not left:
         return say("No stored change is unmatched.")
-    rows = [(change.url, change.state, one_line(change.title, 40), change.why) for change in left[:_SHOWN]]
-    print_table(("Change", "State", "Title", "Why it counts for no ticket"), rows, numbers_from=4)
+    for change in left[:_SHOWN]:
+        paragraph(f"{change.url} ({change.state}) {one_line(change.title, 76)}", "- ")
+        indented(change.why)
     return say(f"and {len(left) - _SHOWN:,} older; --json lists them all") if len(left) > _SHOWN else None

@@ -1,13 +1,14 @@
 """Prints JSON, CSV and tables. Text from traces stays text in each."""
 
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from fleetwatch import display
+from fleetwatch.cli.layout import Cell, table, wrapped
 from fleetwatch.model.errors import UsageError
+from fleetwatch.model.figures import Measure
 from fleetwatch.operations.csv_text import inert_json, write_csv
 
 
@@ -23,13 +24,13 @@ def note(text: str) -> None:
     print(display.printable(text), file=sys.stderr)
 
 
-def paragraph(text: str) -> None:
-    say(textwrap.fill(one_line(text, 2000), 80, subsequent_indent="  ", break_on_hyphens=False))
+def paragraph(text: str, first: str = "", rest: str = "  ") -> None:
+    for line in wrapped(text, first, rest):
+        print(line)
 
 
-def one_line(text: str, most: int = 1000) -> str:
-    flat = " ".join(text.split())
-    return flat if len(flat) <= most else flat[: most - 1] + "…"
+def indented(text: str, indent: str = "  ") -> None:
+    paragraph(text, indent, indent)
 
 
 def print_csv(rows: Iterable[object], columns: Sequence[str]) -> None:
@@ -47,13 +48,19 @@ def printed_as_data(rows: Sequence[object], columns: Sequence[str], json: bool, 
     return json or csv
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Cell]], numbers_from: int) -> None:
     """Columns from `numbers_from` on are set to the right."""
-    lines = [[display.printable(one_line(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (
-            cell.rjust(width) if place >= numbers_from else cell.ljust(width)
-            for place, (cell, width) in enumerate(zip(line, widths, strict=True))
-        )
-        print("  ".join(cells).rstrip())
+    print(*table(header, rows, range(numbers_from, len(header))), sep="\n")
+
+
+def print_measures(title: str, measures: Sequence[tuple[str, display.Unit, Measure | int]]) -> None:
+    """Each by its name, with its n and interval. A bare count is a part of the measure above it."""
+    dollars = (m.value for _, unit, m in measures if unit == "usd" and isinstance(m, Measure) and m.value)
+    places = display.money_places([min(dollars, default=None)])  # unlike a listing's, each figure here matters alone
+    rows = (
+        (name, display.figure(m.value, unit, places), f"{m.n:,}", display.interval(m.low, m.high, unit, places))
+        if isinstance(m, Measure)
+        else (f"· {name}", f"{m:,}", "", "")
+        for name, unit, m in measures
+    )
+    print_table((title, "Value", "n", "95% interval"), rows, numbers_from=1)

@@ -1,6 +1,5 @@
 """`sql`."""
 
-import shutil
 import sys
 from typing import Annotated
 
@@ -8,8 +7,10 @@ import msgspec
 from cyclopts import Parameter
 
 from fleetwatch import display
+from fleetwatch.cli import layout
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
-from fleetwatch.cli.output import note, one_line, print_table, printed_as_data, say
+from fleetwatch.cli.output import note, print_table, printed_as_data, say
+from fleetwatch.display import one_line
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import querying
 from fleetwatch.store.sandbox import Result
@@ -53,15 +54,18 @@ def _print(found: Result) -> None:
         note("No rows.")
         return
     cells = [[_cell(value) for value in row] for row in found.rows]
-    widths = [max(map(len, column)) for column in zip(found.columns, *cells, strict=True)]
-    if len(widths) == 1 or sum(widths) + 2 * (len(widths) - 1) <= shutil.get_terminal_size().columns:
+    widths = [max(map(layout.cells, column)) for column in zip(found.columns, *cells, strict=True)]
+    if len(widths) == 1 or sum(widths) + 2 * (len(widths) - 1) <= layout.table_width():
         texts = {place for row in found.rows for place, value in enumerate(row) if isinstance(value, str | list | dict)}
         print_table(found.columns, cells, numbers_from=max(texts, default=-1) + 1)
         return
     names = [one_line(name, 40) for name in found.columns]
     for number, row in enumerate(cells):  # too wide for a table, so a line for each value
-        lines = (f"{name:{max(map(len, names))}}  {cell}".rstrip() for name, cell in zip(names, row, strict=True))
-        say("\n" * bool(number) + "\n".join(lines))
+        if number:
+            say()
+        for name, cell in zip(names, row, strict=True):
+            lead = f"{name:{max(map(len, names))}}  "
+            say("\n".join(layout.wrapped(cell, lead, " " * len(lead))) or name)
 
 
 def _cell(value: object) -> str:

@@ -1,16 +1,26 @@
 """`status`, `runs`, `tickets` and `metrics`."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
 from fleetwatch import display
+from fleetwatch.cli.layout import Cell, Dollars
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
-from fleetwatch.cli.output import note, one_line, print_json, print_table, printed_as_data, say
+from fleetwatch.cli.output import (
+    note,
+    paragraph,
+    print_json,
+    print_measures,
+    print_table,
+    printed_as_data,
+    say,
+)
 from fleetwatch.cli.status_screen import in_full, linked_at, screen, server_of
 from fleetwatch.metrics import METRICS, metric_named
 from fleetwatch.metrics.listings import Order
-from fleetwatch.model.figures import Figures
+from fleetwatch.model.figures import Figures, Measure
 from fleetwatch.model.runs import Run, Ticket
 from fleetwatch.operations import explaining, reading
 
@@ -70,19 +80,20 @@ def runs(
     """
     found = where.call(reading.runs, reading.RunsRequest(which.filters, order, limit))
     if not _printed(list(found), list(Run.__struct_fields__), json, csv):
-        rows = (
+        names = {"Agent": [run.agent for run in found], "Ticket": [run.ticket_id for run in found]}
+        names = {title: column for title, column in names.items() if any(column)}  # room for the id
+        rows: Iterable[tuple[Cell, ...]] = (
             (
-                f"{run.started_at:%Y-%m-%d %H:%M}" if run.started_at else display.UNKNOWN,
                 run.run_id,
-                run.agent or "",
-                run.ticket_id or "",
+                f"{run.started_at:%Y-%m-%d %H:%M}" if run.started_at else display.UNKNOWN,
+                *(column[place] or "" for column in names.values()),
                 run.stop_reason,
                 display.number(run.turns),
-                display.run_cost(run.cost_usd, run.cost_source),
+                Dollars(run.cost_usd, at_least=run.cost_source == "partial"),
             )
-            for run in found
+            for place, run in enumerate(found)
         )
-        print_table(("Started (UTC)", "Run", "Agent", "Ticket", "Stop", "Turns", "Cost"), rows, numbers_from=5)
+        print_table(("Run", "Started (UTC)", *names, "Stop", "Turns", "Cost"), rows, numbers_from=3 + len(names))
 
 
 def tickets(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
@@ -93,9 +104,9 @@ def tickets(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, 
             (
                 t.ticket_id,
                 t.status,
-                str(t.runs),
+                f"{t.runs:,}",
                 display.number(t.turns),
-                display.money(t.cost_usd),
+                Dollars(t.cost_usd),
                 display.number(t.review_minutes),
             )
             for t in found
@@ -132,11 +143,9 @@ def metrics(
         return
     for figures in groups:
         if keys:
-            say(f"\n{one_line(display.scope(figures.group))}")
-        measured = [(one_line(key, 36), metric_named(key).unit, m) for key, m in figures.measures.items()]
-        rows = [
-            (key, display.figure(m.value, unit), f"{m.n:,}", display.interval(m.low, m.high, unit))
-            for key, unit, m in measured
-        ]
-        rows[1:1] = [(f"· {reason}", f"{count:,}", "", "") for reason, count in figures.stop_reasons.items()]
-        print_table(("Metric", "Value", "n", "95% interval"), rows, numbers_from=1)
+            say()
+            paragraph(display.scope(figures.group))
+        rows: list[tuple[str, display.Unit, Measure | int]]
+        rows = [(key, metric_named(key).unit, measure) for key, measure in figures.measures.items()]
+        rows[1:1] = [(reason, "count", count) for reason, count in figures.stop_reasons.items()]
+        print_measures("Metric", rows)

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fleetwatch import display
+from fleetwatch.cli.layout import Cell, Dollars, cut
 from fleetwatch.cli.options import HERE, Json, Where
-from fleetwatch.cli.output import one_line, print_json, print_table, say
+from fleetwatch.cli.output import paragraph, print_json, print_table, say
+from fleetwatch.display import one_line
 from fleetwatch.metrics.cost_split import PARTS, CostSplit
 from fleetwatch.metrics.marks import Mark, nested
 from fleetwatch.model.findings import Finding
@@ -14,7 +16,6 @@ from fleetwatch.model.runs import Run, ShownStep
 from fleetwatch.operations import showing
 from fleetwatch.operations.showing import BUDGET_UNITS, Shown, by_run
 
-_WIDTH = 80
 _MOST_LISTED = 12
 _WHAT_CHARS = 42
 
@@ -58,11 +59,8 @@ def show(id: str, /, *, full: bool = False, json: Json = False, where: Where = H
 
 
 def _wrapped(*lines: str, indent: str = "") -> None:
-    for line in filter(None, lines):
-        rest = indent + "  "
-        say(
-            textwrap.fill(one_line(line), _WIDTH, initial_indent=indent, subsequent_indent=rest, break_on_hyphens=False)
-        )
+    for line in lines:
+        paragraph(line, indent, indent + "  ")
 
 
 def _some(names: list[str]) -> str:
@@ -111,9 +109,14 @@ def _findings(run: Run, findings: list[Finding], clean: list[str]) -> None:
 
 def _split(split: CostSplit, run: Run) -> None:
     say(f"Cost {display.run_cost(run.cost_usd, run.cost_source)} ({run.cost_source})")
+    places = display.money_places(split.parts.values())
     for key, usd in split.parts.items() if split.total_usd else ():
         if usd or key not in ("side_calls", "unexplained"):
-            figures = "cannot tell" if usd is None else f"{display.money(usd):>11}{display.share(split.shares[key]):>8}"
+            figures = (
+                "cannot tell"
+                if usd is None
+                else f"{display.money(usd, places):>11}{display.share(split.shares[key]):>8}"
+            )
             say(f"  {PARTS[key][0]:14}{figures}")
     _wrapped(*split.notes, indent="  ")
     if split.dearest_results:
@@ -121,37 +124,37 @@ def _split(split: CostSplit, run: Run) -> None:
         rows = (
             (
                 str(r.seq),
-                one_line(f"{r.tool} {r.input or ''}", _WHAT_CHARS),
+                cut(f"{r.tool} {r.input or ''}", _WHAT_CHARS),
                 f"{r.tokens:,}",
                 f"{r.turns:,}",
-                display.money(r.cost_usd),
+                Dollars(r.cost_usd),
             )
             for r in split.dearest_results
         )
         print_table(("Step", "Dearest results to carry", "Tokens", "Turns", "Cost"), rows, numbers_from=2)
 
 
-def _attempt(run: Run) -> tuple[str, ...]:
-    cost = display.run_cost(run.cost_usd, run.cost_source)
-    return one_line(run.run_id, 26), display.time(run.started_at), run.stop_reason, display.number(run.turns), cost
+def _attempt(run: Run) -> tuple[Cell, ...]:
+    cost = Dollars(run.cost_usd, at_least=run.cost_source == "partial")
+    return run.run_id, display.time(run.started_at), run.stop_reason, display.number(run.turns), cost
 
 
-def _rows(steps: list[ShownStep], marks: list[Mark]) -> Iterator[tuple[str, ...]]:
+def _rows(steps: list[ShownStep], marks: list[Mark]) -> Iterator[tuple[Cell, ...]]:
     marked = defaultdict(list)
     for mark in marks:
         marked[mark.seq].append(mark)
     subagent = None
     for step in nested(steps):
         if step.subagent not in (None, subagent):
-            yield "", "", one_line(f"· subagent {step.subagent}", _WHAT_CHARS), "", ""
+            yield "", "", cut(f"· subagent {step.subagent}", _WHAT_CHARS), "", ""
         subagent = step.subagent
         depth = 2 * bool(step.subagent) + (step.type == "tool_call")
         yield (
             str(step.seq),
             f"{step.at:%H:%M:%S}" if step.at else "",
-            one_line("· " * depth + " ".join(filter(None, _words(step))), _WHAT_CHARS),
+            cut("· " * depth + " ".join(filter(None, _words(step))), _WHAT_CHARS),
             "" if step.context_tokens is None else f"{step.context_tokens:,}",
-            "" if step.cost_usd is None else display.money(step.cost_usd),
+            "" if step.cost_usd is None else Dollars(step.cost_usd),
         )
         for mark in marked[step.seq]:
             said = f"^ {mark.kind.replace('_', ' ').upper()} {mark.note or ''}"

@@ -1,10 +1,10 @@
 """The lines of `status` and `explain`."""
 
-import textwrap
 from collections.abc import Iterator
 
 from fleetwatch import display
-from fleetwatch.cli.output import one_line
+from fleetwatch.cli.layout import wrapped
+from fleetwatch.display import one_line
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations.access import Local, Remote
@@ -13,7 +13,7 @@ from fleetwatch.operations.incident_words import explained_share
 from fleetwatch.operations.phrases import DEFAULT_URL, plain
 from fleetwatch.operations.reading import Status
 
-_HEIGHT, _WIDTH = 24, 80
+_HEIGHT = 24
 _LISTED = 3  # holds, alerts or notes
 _LINE_CHARS = 200
 _RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "denial_rate", "cache_hit_rate")
@@ -100,15 +100,7 @@ def in_full(found: Explanation) -> Iterator[str]:
 
 
 def _wrapped(text: str, most_lines: int | None, first: str = "  ", rest: str = "    ") -> list[str]:
-    return textwrap.wrap(
-        one_line(text),
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        max_lines=most_lines,
-        placeholder="…",
-        break_on_hyphens=False,
-    )
+    return wrapped(one_line(text), first, rest, most_lines)
 
 
 def _titled(title: str, text: str) -> list[str]:

@@ -5,7 +5,13 @@ from typing import Literal
 from fleetwatch import display
 from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Csv, Json, Where
-from fleetwatch.cli.output import note, print_json, print_table, printed_as_data, say
+from fleetwatch.cli.output import (
+    note,
+    print_json,
+    print_table,
+    printed_as_data,
+    say,
+)
 from fleetwatch.model.access import LOCAL, Role, Token
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import tokens

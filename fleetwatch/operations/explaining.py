@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch import display
+from fleetwatch.config import suggestion
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.control import inside, overlap
@@ -15,7 +16,7 @@ from fleetwatch.operations import gating, incidents
 from fleetwatch.operations import incident_words as words
 from fleetwatch.operations.incident_words import FactorRow
 from fleetwatch.operations.incidents import Incident
-from fleetwatch.operations.phrases import Line, Phrase, address, flat, line, listed, page, plain, quoted
+from fleetwatch.operations.phrases import Line, Phrase, address, line, listed, page, plain, quoted
 from fleetwatch.operations.service import Service, operation
 
 Intake = Literal["paused", "partly_paused", "open"]
@@ -68,7 +69,8 @@ def named(service: Service, name: str) -> Alert:
         some = ", ".join(f"{alert.id} ({display.scope(alert.group)})" for alert in found[:5])
         raise NotFound(f"{name} names several alerts: {some}")
     if not found:
-        raise NotFound(f"no alert has the id {name}; `status` lists those that fire")
+        hint = suggestion(name, [alert.rule for alert in history]) or "; `status` lists those that fire"
+        raise NotFound(f"no alert has the id {name}{hint}")
     return found[0]
 
 
@@ -103,7 +105,7 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
     return Explanation(
         alert=alert,
         title=title(alert),
-        message=flat(message, 500),
+        message=display.one_line(message, 500),
         facts={name: fact for name, fact in facts.items() if fact},
         intake=intake,
         lost_usd=words.lost_usd(excess) if excess else None,
@@ -135,7 +137,7 @@ def _headline(alert: Alert, incident: Incident) -> tuple[str, Line]:
 
 
 def title(alert: Alert) -> str:
-    return f"{flat(alert.rule, 80)} for {flat(display.scope(alert.group), 120)}"
+    return f"{display.one_line(alert.rule, 80)} for {display.one_line(display.scope(alert.group), 120)}"
 
 
 def _since(incident: Incident, alert: Alert, now: datetime) -> Line:
@@ -175,7 +177,7 @@ def _harness(service: Service, alert: Alert) -> Line:
     own = (
         text for text, found in zip(warnings, activity.ignored, strict=False) if overlap(found.hold.scope, alert.group)
     )
-    return listed(map(flat, [*own, asked][-3:]), " ")
+    return listed((display.one_line(text, 300) for text in [*own, asked][-3:]), " ")
 
 
 def _advice(incident: Incident, alert: Alert) -> str:
@@ -195,11 +197,11 @@ def brief(service: Service, alert: Alert) -> Brief:
     try:
         found = explained(service, alert)
     except Failure:  # a bare page is better than none
-        return Brief(title=title(alert), lines=[flat(alert.message, 500)])
+        return Brief(title=title(alert), lines=[display.one_line(alert.message, 500)])
     lines = [found.message, *(f"{name}: {plain(fact)}" for name, fact in found.facts.items())]
     examples = [] if alert.resolved_at else found.examples
     if not service.settings.public_url:
-        lines += [f"Example: {flat(example.run_id, 80)} ({plain(example.summary)})" for example in examples]
+        lines += [f"Example: {display.one_line(example.run_id, 80)} ({plain(example.summary)})" for example in examples]
     if not alert.resolved_at:
         lines.append(found.advice)
     lines.append(

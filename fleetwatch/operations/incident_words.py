@@ -9,7 +9,7 @@ from fleetwatch.model.control import Scope
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run
 from fleetwatch.operations.incidents import Excess, Incident, query
-from fleetwatch.operations.phrases import Line, Phrase, flat, line, listed, page, quoted
+from fleetwatch.operations.phrases import Line, Phrase, line, listed, page, quoted
 
 FACTOR_HEAD = ("Factor", "Explains", "Bad runs / runs", "Before", "Verdict")
 _LEVELS_SHOWN = 3
@@ -285,7 +285,11 @@ def finding(found: Finding) -> Line:
     steps = listed(step(found.run_id, seq) for seq in found.steps[:_STEPS_CITED])
     more = f" and {len(found.steps) - _STEPS_CITED:,} more" if len(found.steps) > _STEPS_CITED else None
     cited = line(" See ", steps, more, ".") if steps else None
-    return line(f"{found.kind}: {flat(found.tell)}", cited, found.fix and f" Usual fix: {flat(found.fix)}")
+    return line(
+        f"{found.kind}: {display.one_line(found.tell, 300)}",
+        cited,
+        found.fix and f" Usual fix: {display.one_line(found.fix, 300)}",
+    )
 
 
 def classes(incident: Incident, excess: Excess) -> Line:

@@ -38,13 +38,8 @@ def listed(items: Iterable[str | Phrase | Line], between: str = ", ") -> Line:
     return line(*[part for item in items for part in (between, item)][1:])
 
 
-def flat(text: str, most: int = 300) -> str:
-    words = display.printable(" ".join(text.split()))
-    return words if len(words) <= most else words[: most - 1] + "…"
-
-
 def quoted(text: str, to: str | None = None, most: int = 80) -> Phrase:
-    return Phrase(flat(text, most), to, quoted=True)
+    return Phrase(display.one_line(text, most), to, quoted=True)
 
 
 def page(path: str, query: Query = (), **more: str | int) -> str:

@@ -7,7 +7,7 @@ from fleetwatch import display
 from fleetwatch.metrics.cohorts import USUAL_RUNS
 from fleetwatch.operations import incident_words as words
 from fleetwatch.operations.incidents import Excess, Incident
-from fleetwatch.operations.phrases import Document, Line, Phrase, flat, line, listed, page, quoted
+from fleetwatch.operations.phrases import Document, Line, Phrase, line, listed, page, quoted
 from fleetwatch.operations.timelines import Timeline
 
 _NARROWED = (
@@ -22,7 +22,9 @@ def written(incident: Incident, timeline: Timeline, base: str, now: datetime) ->
     if alert:
         out.heading("Postmortem: ", quoted(alert.rule), " for ", words.scope(incident.scope), level=1)
         state = "resolved" if alert.resolved_at else "still firing"
-        out.paragraph(Phrase("The alert", page("alert", id=alert.id)), f" ({state}) says: {flat(alert.message, 500)}")
+        out.paragraph(
+            Phrase("The alert", page("alert", id=alert.id)), f" ({state}) says: {display.one_line(alert.message, 500)}"
+        )
     else:
         out.heading("Postmortem: ", words.scope(incident.scope), f", {period}", level=1)
     out.heading("Summary")

@@ -7,7 +7,7 @@ from fleetwatch import display
 from fleetwatch.metrics.cost_split import PARTS, CostSplit
 from fleetwatch.model.runs import Run, ShownStep
 from fleetwatch.operations import incident_words as words
-from fleetwatch.operations.phrases import Document, Line, Phrase, flat, line, listed, page, quoted
+from fleetwatch.operations.phrases import Document, Line, Phrase, line, listed, page, quoted
 from fleetwatch.operations.showing import BUDGET_UNITS, Shown, by_run
 
 STEP_CHARS = 200
@@ -133,7 +133,7 @@ def _money(out: Document, run: Run, split: CostSplit) -> None:
     )
     out.table(("Part", "Cost", "Share"), parts)
     for note in split.notes:
-        out.paragraph(f"Note: {flat(note)}")
+        out.paragraph(f"Note: {display.one_line(note, 300)}")
     dearest = (
         (
             line(words.step(run.run_id, result.seq), " ", quoted(f"{result.tool or ''} {result.input or ''}")),

@@ -5,12 +5,13 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from fleetwatch import display
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import AuditEntry, Scope, overlap
 from fleetwatch.model.times import LATEST
 from fleetwatch.operations import incident_words as words
 from fleetwatch.operations.incidents import Incident
-from fleetwatch.operations.phrases import Line, Phrase, flat, line, page, quoted
+from fleetwatch.operations.phrases import Line, Phrase, line, page, quoted
 from fleetwatch.operations.service import Service
 
 _LIFTS = ("resume", "probe_passed")
@@ -131,7 +132,7 @@ def _entries(service: Service, incident: Incident, scope: Scope, alerts: list[Al
 def _moment(entry: AuditEntry) -> Moment:
     action = Phrase(_ACTIONS[entry.action], "gate")
     why = line(": ", quoted(entry.reason, most=300)) if entry.reason else None
-    detail = f" ({flat(entry.detail)})" if entry.detail else None
+    detail = f" ({display.one_line(entry.detail, 300)})" if entry.detail else None
     return Moment(
         entry.at, entry.action, line(action, " for ", words.scope(entry.scope), " by ", quoted(entry.by), why, detail)
     )

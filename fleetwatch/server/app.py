@@ -2,18 +2,21 @@
 
 import os
 import socket
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import streamlit as st
 import uvicorn
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 from streamlit.web.bootstrap import load_config_options
 
 from fleetwatch.config import DEFAULT_DB, settings_file
-from fleetwatch.dashboard import app as dashboard
 from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
@@ -40,6 +43,20 @@ _OPTIONS = {
 }
 
 
+class _PagesOnDemand:
+    """The pages, with Altair and Polars, take a second and 60 MB. They load while the first browser fetches scripts."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._asked = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._asked and scope["type"] == "http" and "text/html" in Headers(scope=scope).get("accept", ""):
+            self._asked = True
+            threading.Thread(target=import_module, args=["fleetwatch.dashboard.app"], name="pages").start()
+        await self._app(scope, receive, send)
+
+
 class Server:
     """`prepare` runs once the database is open, and returns any background jobs of its own."""
 
@@ -56,6 +73,7 @@ class Server:
         self._service: Service | None = None
         self._receiver: Receiver | None = None
         self._stack = ExitStack()
+        self._started = False
 
     def service(self) -> Service:
         if self._service is None:
@@ -73,6 +91,8 @@ class Server:
         return self._receiver
 
     def page(self) -> None:
+        from fleetwatch.dashboard import app as dashboard
+
         dashboard.render(self.service())
 
     def parts(self) -> dict[str, Any]:
@@ -80,7 +100,7 @@ class Server:
         routes = [*otlp_http.routes(self.receiver), *prometheus.routes(self.service), *api.routes(self.door)]
         routes += sign_in.routes(self.door)
         guard = Middleware(Guard, self.door, routes, sees_peers=self._service is not None)  # not under `streamlit run`
-        return {"routes": routes, "lifespan": self._lifespan, "middleware": [guard]}
+        return {"routes": routes, "lifespan": self._lifespan, "middleware": [guard, Middleware(_PagesOnDemand)]}
 
     def serve(
         self, host: str, port: int, advice: Callable[[str], str] = lambda url: "", grpc_port: int | None = None
@@ -96,7 +116,7 @@ class Server:
                 address = stack.enter_context(_grpc(self.receiver(), self.door(), host, grpc_port))
                 logs.announce(f"fleetwatch takes OTLP/gRPC on {address}")
             logs.announce(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}")
-            self._stack = stack
+            self._stack, self._started = stack, True
             app = st.App(self.page, **self.parts())
             config = uvicorn.Config(
                 app,
@@ -118,6 +138,7 @@ class Server:
                     st.config.set_option(name, value)
                 host, port = st.get_option("server.address") or "0.0.0.0", st.get_option("server.port")
                 stack.enter_context(self._owning(host, port))
+                self._started = True
             yield
 
     @contextmanager
@@ -130,6 +151,7 @@ class Server:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
                 raise Failure(f"another fleetwatch {state} {self._db} at {owner}")
             with (
+                self._leaving_nothing_if_refused(),
                 closing(Service(self._db, settings)) as service,
                 closing(Receiver(service)) as receiver,
             ):
@@ -147,6 +169,16 @@ class Server:
                     advertised(self._db, url, door.keyring.local_secret),
                 ):
                     yield url
+
+    @contextmanager
+    def _leaving_nothing_if_refused(self) -> Iterator[None]:
+        """An empty database would pass for a real one, where a missing one is warned of."""
+        is_new = not self._db.exists()
+        try:
+            yield
+        finally:
+            if is_new and not self._started:
+                self._db.unlink(missing_ok=True)
 
 
 def _checked(door: Door, host: str) -> Door:

@@ -1,11 +1,10 @@
 import json
 import os
-import sys
 from typing import NamedTuple
 
 import pytest
 
-from fleetwatch.cli import main
+from fleetwatch.cli import run
 
 
 class Done(NamedTuple):
@@ -20,16 +19,13 @@ class Done(NamedTuple):
 
 @pytest.fixture
 def fw(tmp_path, monkeypatch, capfd):
-    """Runs the command in an empty folder, in this process, which spares a second of imports each time."""
+    """Runs the command in an empty folder, in this process."""
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("FLEETWATCH_")]:
         monkeypatch.delenv(name)
 
     def fw(*args):
-        monkeypatch.setattr(sys, "argv", ["fleetwatch", *map(str, args)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return Done(stop.value.code, *capfd.readouterr())
+        return Done(run([*map(str, args)]), *capfd.readouterr())
 
     return fw
 

@@ -8,6 +8,9 @@ from fleetwatch import display
     [
         (None, "usd", "n/a"),
         (0, "usd", "$0.00"),
+        (float("nan"), "usd", "n/a"),
+        (float("nan"), "share", "n/a"),
+        (float("inf"), "seconds", "n/a"),
         (0.00002, "usd", "<$0.0001"),
         (0.0164, "usd", "$0.0164"),
         (1234.5, "usd", "$1,234.50"),

@@ -334,6 +334,7 @@ def test_a_server_that_lacks_tokens_refuses_before_it_listens(tmp_path, monkeypa
     monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it listened"))
     with pytest.raises(UsageError, match="there is no token"):
         Server(tmp_path / "fleetwatch.duckdb", settings).serve("127.0.0.1", 0)
+    assert not (tmp_path / "fleetwatch.duckdb").exists()
 
 
 def test_a_refused_upload_hears_why(server):
