@@ -1,0 +1,136 @@
+"""Talks to ClickHouse through clickhouse-connect, in Arrow. A server and chdb share this one path."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import pyarrow as pa
+from clickhouse_connect import get_client
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import Error
+from urllib3.exceptions import HTTPError
+
+from fleetwatch.model.errors import Failure
+from fleetwatch.store.files import Unwritable
+from fleetwatch.store.place import ClickHouse
+
+OLDEST_VERSION = (26, 11)
+_CONNECT_S, _REPLY_S = 3, 300
+_SETTINGS: dict[str, Any] = {
+    # Standard SQL, where ClickHouse's own default differs.
+    "aggregate_functions_null_for_empty": 1,
+    "cast_keep_nullable": 1,
+    "join_use_nulls": 1,
+    "prefer_column_name_to_alias": 1,
+    "joined_subquery_requires_alias": 0,
+    "use_variant_as_common_type": 0,
+    "allow_lossy_numeric_supertype": 1,
+    "enable_extended_results_for_datetime_functions": 1,
+    "session_timezone": "UTC",
+    # An insert that has returned is stored, and can be read.
+    "async_insert": 0,
+    "mutations_sync": 2,
+    "allow_nondeterministic_mutations": 1,
+    "output_format_arrow_compression_method": "none",
+    # Queries carry their small tables with them, and so text that `erase` could not reach in a log.
+    "max_query_size": 2**30,
+    "log_queries": 0,
+}
+_BAD_QUERY = re.compile(r"SYNTAX_ERROR|ILLEGAL_|UNKNOWN_(?!TABLE|DATABASE)|NO_COMMON_TYPE|NOT_AN_AGG|CANNOT_(PARSE|CONVERT)")
+
+logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)  # it logs what it then raises
+
+
+class Unreachable(Unwritable):
+    """ClickHouse is down, full or refusing. What was asked is not stored, and may be asked again."""
+
+
+class Connections:
+    """Safe to share between threads. It connects on first use, so the gate can start without ClickHouse."""
+
+    def __init__(self, address: ClickHouse) -> None:
+        self.address = address
+        self._idle: list[Client] = []
+
+    def _connect(self) -> Client:
+        at = self.address
+        if at.folder:
+            try:
+                return get_client(interface="chdb", path=str(at.folder), settings=_SETTINGS)
+            except ImportError:
+                raise Failure("chdb:// needs an extra: pip install 'fleetwatch[chdb]'") from None
+        client = get_client(
+            interface="https" if at.secure else "http",
+            host=at.host,
+            port=at.port,
+            username=at.user,
+            password=at.password,
+            ca_cert=at.ca_cert,
+            connect_timeout=_CONNECT_S,
+            send_receive_timeout=_REPLY_S,
+            autogenerate_session_id=False,
+        )
+        if not client.min_version(oldest := ".".join(map(str, OLDEST_VERSION))):
+            raise Failure(f"{at} runs ClickHouse {client.server_version}, and fleetwatch needs {oldest} or later")
+        for name, value in (_SETTINGS | ({"insert_quorum": "auto"} if at.cluster else {})).items():
+            client.set_client_setting(name, value)
+        return client
+
+    @contextmanager
+    def _client(self) -> Iterator[Client]:
+        client = None
+        try:
+            try:
+                client = self._idle.pop()
+            except IndexError:
+                client = self._connect()
+            yield client
+        except (Error, HTTPError, OSError, pa.ArrowInvalid) as error:
+            if _BAD_QUERY.search(getattr(error, "name", None) or ""):
+                raise
+            raise Unreachable(f"ClickHouse at {self.address} cannot be used: {self._cause(error)}") from None
+        finally:
+            if client:
+                self._idle.append(client)
+
+    def _cause(self, error: BaseException) -> str:
+        """The server's own words are left out, since they may quote a trace."""
+        if name := getattr(error, "name", None):
+            return f"it answered {name}"
+        while deeper := error.__cause__ or error.__context__:
+            error = deeper
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
+        return cause.replace(self.address.password, "…") if self.address.password else cause
+
+    def query(self, sql: str) -> pa.Table:
+        with self._client() as client:
+            return pa.ipc.open_stream(client.raw_query(sql, fmt="ArrowStream", use_database=False)).read_all()
+
+    @contextmanager
+    def stream(self, sql: str) -> Iterator[pa.RecordBatchReader]:
+        with self._client() as client, closing(client.raw_stream(sql, fmt="ArrowStream", use_database=False)) as reply:
+            yield pa.ipc.open_stream(reply)
+
+    def command(self, sql: str) -> None:
+        with self._client() as client:
+            client.command(sql, use_database=False)
+
+    def insert(self, table: str, rows: pa.Table, token: str) -> None:
+        """The client sends it again if a connection breaks; ClickHouse knows the repeat by `token`."""
+        with self._client() as client:
+            names = ", ".join(f"`{name}`" for name in rows.column_names)
+            settings = {"insert_deduplication_token": token}
+            client.raw_insert(f"{table} ({names})", None, as_stream(rows), settings, "ArrowStream")
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+def as_stream(rows: pa.Table) -> bytes:
+    out = pa.BufferOutputStream()
+    with pa.ipc.new_stream(out, rows.schema) as stream:
+        stream.write_table(rows)
+    return bytes(out.getvalue())

@@ -1,0 +1,260 @@
+"""The store's protocol on ClickHouse. A statement goes to DuckDB, if it names only control state, or is translated.
+
+The DuckDB file keeps the other tables too, empty: binding a query to them gives the names and types of its result.
+"""
+
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from fleetwatch.model.errors import Failure
+from fleetwatch.store import files
+from fleetwatch.store.clickhouse import dialect, tables, values
+from fleetwatch.store.clickhouse.connections import Connections, Unreachable
+from fleetwatch.store.clickhouse.dialect import HOLE, Statement
+from fleetwatch.store.clickhouse.purging import Purger
+from fleetwatch.store.clickhouse.tables import COMMITS, DEAD, LAYOUTS
+from fleetwatch.store.clickhouse.versions import ROWS_A_WRITE, Transaction, Version, Versions, last_commit
+from fleetwatch.store.database import CONTROL_COUNTERS, REBUILD_FROM, WRITER, Database, Params, used
+from fleetwatch.store.place import ClickHouse, Place
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_UPDATED_AT_ONCE = 20_000
+_FORMAT = "stored_format"
+
+
+class ClickHouseDatabase(Database):
+    def __init__(self, place: Place, memory_limit_mb: int) -> None:
+        assert place.clickhouse
+        self.address: ClickHouse = place.clickhouse
+        self.connections = Connections(self.address)
+        self._joining = threading.Lock()
+        self._joined: tuple[Versions, Purger] | None = None
+        self._is_open = False
+        super().__init__(place.path, memory_limit_mb)
+        catalog = """select table_name, column_name, data_type, is_nullable, column_default from duckdb_columns()
+            where database_name = current_database() order by column_index"""
+        self.columns = tables.columns_from(self.rows(catalog))
+        if self.value("select count(*) from events"):
+            super().close()
+            raise Failure(f"{place.path} holds a history of its own, so it cannot be the control file of {place}")
+        self._is_open = True
+
+    def _check_engine(self) -> None:
+        pass
+
+    def _versions(self) -> Versions:
+        with self._joining:
+            if not self._joined:
+                versions = self._join()
+                self._joined = versions, Purger(self.connections, versions)
+            return self._joined[0]
+
+    def _join(self) -> Versions:
+        """Makes or extends the tables, and sees that this control file is the one that writes to them."""
+        at, present = self.address, defaultdict(set)
+        listed = self.connections.query(f"select table, name from system.columns where database = '{at.database}'")
+        for column in listed.to_pylist():
+            present[column["table"]].add(column["name"])
+        if strange := [name for name in (*LAYOUTS, DEAD, COMMITS) if name in present and "_row" not in present[name]]:
+            raise Failure(f"{at} has a table `{strange[0]}` that is not fleetwatch's: give it a database of its own")
+        for table in present.keys() & {*LAYOUTS, DEAD, COMMITS} if at.cluster else ():
+            self.connections.command(f"system sync replica `{at.database}`.{table} lightweight")
+        stored = (COMMITS in present and last_commit(self.connections)) or Version()
+        writer, newest = self.counter(WRITER), self.counter("format")
+        if (format := stored.counters.get(_FORMAT, newest)) > newest:
+            raise Failure(f"{at} has format {format} and this release reads up to {newest}: upgrade fleetwatch")
+        if stored.writer != writer and not at.takeover:
+            if stored.writer:
+                raise Failure(
+                    f"{at} has one writer, whose control file is {stored.writer_at}. Ask its server with --url, or "
+                    "name that file with ?control=PATH. If it is lost, add ?takeover=true once"
+                )
+            if self.counter("joined"):
+                raise Failure(
+                    f"{at} is empty, but {self.path} is the control file of a history. Check the address, or add "
+                    "?takeover=true once to begin a new one"
+                )
+        for definition in tables.definitions(at, self.columns, present):
+            self.connections.command(definition)
+        if not writer or (stored.writer != writer and self.counter("joined")):
+            self._set_durably(WRITER, writer := secrets.randbits(62) + 1)
+        versions = Versions(self.connections, stored, writer, str(self.path))
+        if stored.writer != writer or format < newest:
+            first = versions.begin()
+            first.counters = {_FORMAT: newest} | ({REBUILD_FROM: 1} if format < newest else {})
+            versions.commit(first)
+        if not self.counter("joined"):
+            self._set_durably("joined", 1)
+        return versions
+
+    def _set_durably(self, name: str, value: int) -> None:
+        """Whatever becomes of the transaction that this thread is in."""
+        with self._root.cursor() as connection:
+            connection.execute("insert or replace into counters values (?, ?)", [name, value])
+
+    def close(self) -> None:
+        with suppress(Failure):
+            if self._joined:
+                self._joined[0].close()
+        self._joined = None
+        self.connections.close()
+        super().close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Control state commits first. So an erasure that is cut off between the two can still find its subject."""
+        local = self._local
+        if getattr(local, "in_transaction", False):
+            yield
+            return
+        local.versioned = None
+        with self.in_use():
+            try:
+                with super().transaction():
+                    yield
+                if local.versioned:
+                    self._versions().commit(local.versioned)
+            finally:
+                if begun := local.versioned:
+                    self._versions().abort(begun)
+                local.versioned = None
+            if begun and begun.writes and self._joined:
+                with suppress(Unreachable):  # the commit stands
+                    self._joined[1].tidy()
+
+    @contextmanager
+    def _versioned(self) -> Iterator[Transaction]:
+        """It begins on first use, so that a change to control state alone never waits for ClickHouse."""
+        with self.transaction():
+            self._local.versioned = self._local.versioned or self._versions().begin()
+            yield self._local.versioned
+
+    def try_writing(self) -> None:
+        self._versions().publish()
+        super().try_writing()
+
+    def rewrite(self) -> None:
+        self._versions()
+        assert self._joined
+        with self._sharing.alone():
+            self._joined[1].clear_out()
+            super().rewrite()
+
+    def counters(self, prefix: str) -> dict[str, int]:
+        with self._versioned() as mine:
+            found = mine.version.counters | mine.counters
+        return {name: value for name, value in found.items() if name.startswith(prefix) and value}
+
+    def counter(self, name: str) -> int:
+        return super().counter(name) if name in CONTROL_COUNTERS else self.counters(name).get(name, 0)
+
+    def set_counter(self, name: str, value: int) -> None:
+        """The rest tell of the rows, and so commit with them."""
+        if name in CONTROL_COUNTERS or not self._is_open:
+            return super().set_counter(name, value)
+        with self._versioned() as mine:
+            mine.counters[name] = value
+
+    def execute(self, sql: str, params: Params | None = None) -> "DuckDBPyConnection":
+        if not self._is_open or dialect.is_local(sql):
+            return super().execute(sql, params)
+        statement, params = dialect.statement(sql), params or {}
+        with self._versioned() as mine:
+            if statement.kind == "select":
+                rows = self.connections.query(self._translated(mine, sql, params))
+                typed = self._typed(sql, params, rows.column_names)
+            else:
+                count = self._change(mine, statement, params)
+        if statement.kind != "select":
+            return super().execute(f"select {count}")
+        self._connection.register("fetched", values.readable(rows))
+        return super().execute(f"select {typed} from fetched")
+
+    @contextmanager
+    def batches(self, sql: str, params: Params, size: int) -> Iterator[Any]:
+        if dialect.is_local(sql):
+            with super().batches(sql, params, size) as reader:
+                yield reader
+            return
+        with self._versioned() as mine, self.connections.stream(self._translated(mine, sql, params)) as stream:
+            typed = self._typed(sql, params, stream.schema.names)
+
+            def converted(rows: pa.Table) -> pa.Table:
+                return self._connection.from_arrow(values.readable(rows)).project(typed).to_arrow_table(size)
+
+            parts = (part for batch in stream for part in converted(pa.Table.from_batches([batch])).to_batches())
+            yield pa.RecordBatchReader.from_batches(converted(stream.schema.empty_table()).schema, parts)
+
+    def _typed(self, sql: str, params: Params, given: Sequence[str]) -> str:
+        """Columns that make ClickHouse's result just what DuckDB's would have been."""
+        shape = self._connection.sql(sql, params=used(sql, params))
+        by_name = sorted(shape.columns) == sorted(given) and len(set(given)) == len(given)  # `replace` moves columns
+        columns = []
+        for place, (name, kind) in enumerate(zip(shape.columns, map(str, shape.types), strict=True)):
+            column = f"c{given.index(name) if by_name else place}::{kind}"
+            column = f"nullif({column}, [null]::{kind})" if kind == "VARCHAR[]" else column
+            columns.append(f'''{column} as "{name.replace('"', '""')}"''')
+        return ", ".join(columns)
+
+    def _translated(self, mine: Transaction, sql: str, params: Params, changed: str = "") -> str:
+        """The table `changed` shows its `_row`."""
+        parts = dialect.translated(sql).split(HOLE)
+        filled = {
+            name: values.literal(params[name[1:]]) if name[0] == "$" else self._table(mine, name, name == changed)
+            for name in set(parts[1::2])
+        }
+        return "".join(filled[part] if place % 2 else part for place, part in enumerate(parts))
+
+    def _table(self, mine: Transaction, name: str, with_row: bool) -> str:
+        if name not in LAYOUTS:  # control state, or staged
+            return values.inline(self._connection.sql(f"from {name}").to_arrow_table())
+        database, seen = f"`{self.address.database}`", mine.version.sees(mine.writes)
+        alive = f" and _row not in (select dead from {database}.{DEAD} where owner = '{name}' and {seen})"
+        columns = ", ".join(f"`{column}`" for column in (*self.columns[name], *["_row"] * with_row))
+        has_dead = mine.version.dead.get(name) or mine.dead.get(name)
+        return f"(select {columns} from {database}.{name} where {seen}{alive if has_dead else ''})"
+
+    def _change(self, mine: Transaction, statement: Statement, params: Params) -> int:
+        table = statement.table
+
+        def ask(sql: str) -> pa.Table:
+            return self.connections.query(self._translated(mine, sql, params, table))
+
+        if statement.kind == "insert":
+            if dialect.is_local(statement.rows):
+                rows = self._connection.sql(statement.rows, params=used(statement.rows, params)).to_arrow_table()
+            else:
+                rows = ask(statement.rows)
+            self._write(mine, table, rows if statement.by_name else rows.rename_columns(list(self.columns[table])))
+            return len(rows)
+        alias = statement.rows.split()[3].rstrip(",")
+        dead = np.unique(ask(f"select {alias}._row {statement.rows}").column(0).to_numpy())
+        if not len(dead):
+            return 0
+        self._versions().delete(mine, table, set(dead.tolist()))
+        before = Transaction(mine.version)  # each part is read as things stood before the first
+        before.writes, before.dead = list(mine.writes), mine.dead
+        new = ", ".join(statement.changes.get(name, f'{alias}."{name}"') for name in self.columns[table])
+        for start in range(0, len(dead) * (statement.kind == "update"), _UPDATED_AT_ONCE):
+            some = {**params, "some": dead[start : start + _UPDATED_AT_ONCE].tolist()}
+            sql = f"select {new} {statement.rows} and {alias}._row in (select unnest($some::bigint[]))"
+            rows = self.connections.query(f"{self._translated(before, sql, some, table)} limit 1 by {alias}._row")
+            self._write(mine, table, rows.rename_columns(list(self.columns[table])))
+        self._write(mine, DEAD, pa.table({"owner": pa.repeat(table, len(dead)), "dead": dead}))
+        return len(dead)
+
+    def _write(self, mine: Transaction, table: str, rows: pa.Table) -> None:
+        for start in range(0, len(rows), ROWS_A_WRITE):
+            part, write = values.storable(rows.slice(start, ROWS_A_WRITE)), self._versions().next_write(mine)
+            part = part.append_column("_row", pa.array(np.arange(len(part)) + write * ROWS_A_WRITE))
+            with files.room_needed():
+                self.connections.insert(f"`{self.address.database}`.{table}", part, f"{mine.version.writer}-{write}")

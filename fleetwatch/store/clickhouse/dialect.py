@@ -1,0 +1,255 @@
+"""Turns the project's SQL, which is DuckDB's, into ClickHouse's, so that no query is written twice."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from sqlglot import Dialect, exp
+from sqlglot.tokens import TokenType
+
+from fleetwatch.store.clickhouse.tables import LAYOUTS, NULLABLE_LISTS, type_of
+
+HOLE = "\0"  # round the name of a `$parameter`, or of a table
+_DUCKDB = Dialect.get_or_raise("duckdb")
+_OURS = "fleetwatch_"
+_MENTIONS = re.compile(rf"\b(?:{'|'.join(LAYOUTS)})\b")
+
+# `{when}` is an aggregate's filter and `{over}` its window. Counts are signed, or they would mix with no other number.
+_FUNCTIONS = {
+    "arg_max": "argMaxIf({0}, {1}, {when}){over}",
+    "arg_min": "argMinIf({0}, {1}, {when}){over}",
+    "arg_min_null": "tupleElement(argMinIf(tuple({0}), {1}, {when}){over}, 1)",
+    "avg": "avgIf(toNullable({0}), {when}){over}",
+    "bool_and": "minIf(toNullable({0}), {when}){over}",
+    "bool_or": "maxIf(toNullable({0}), {when}){over}",
+    "count": "toInt64(countIf(isNotNull({0}) and {when}){over})",
+    "count distinct": "toInt64(uniqExactIf({0}, {when}){over})",
+    "list": "groupArrayIf({0}, {when}){over}",
+    "list distinct": "groupUniqArrayIf({0}, {when}){over}",
+    "max": "maxIf(toNullable({0}), {when}){over}",
+    "min": "minIf(toNullable({0}), {when}){over}",
+    "sum": "sumIf(toNullable({0}), {when}){over}",
+    # ClickHouse's `quantile` samples, and its `quantileExact` rounds the rank the other way.
+    "quantile_cont": "quantileExactInclusiveIf({1})(toFloat64({0}), {when}){over}",
+    "quantile_disc": "arrayElementOrNull(arraySort(groupArray({0})), greatest(toInt64(ceil(count({0}) * {1})), 1))",
+    "lag": "lag(toNullable({0})){over}",
+    "lead": "lead(toNullable({0})){over}",
+    "row_number": "toInt64(row_number(){over})",
+    "contains": "(position({0}, {1}) > 0)",
+    "concat_ws": "arrayStringConcat([{rest}], {0})",
+    "decode": "{0}",
+    "length": "toInt64(lengthUTF8({0}))",
+    "lower": "lowerUTF8({0})",
+    "md5": "lower(hex(MD5({0})))",
+    "hash": "cityHash64(toString(tuple({all})))",
+    "regexp_extract": "regexpExtract({all})",
+    "regexp_extract_all": "extractAll(assumeNotNull({0}), {1})",
+    "regexp_full_match": "match({0}, concat('^(?:', {1}, ')$'))",
+    "regexp_matches": "match({0}, {1})",
+    "regexp_replace": "replaceRegexpOne({all})",
+    "starts_with": "startsWith({all})",
+    "string_split": "splitByString({1}, {0})",
+    "date_trunc": "toDateTime64(dateTrunc({all}), 6, 'UTC')",
+    "epoch": "(toUnixTimestamp64Micro({0}) / 1000000)",
+    "epoch_us": "toUnixTimestamp64Micro({0})",
+    "strftime": "formatDateTime({all})",
+    "if": "if({all})",
+    "len": "toInt64(length({0}))",
+    "list_concat": "arrayConcat({all})",
+    "list_contains": "if(isNull({1}), NULL, has({0}, {1}))",
+    "list_distinct": "arrayDistinct({0})",
+    "list_filter": "arrayFilter({1}, {0})",
+    "list_sort": "arraySort({0})",
+    "list_transform": "arrayMap({1}, {0})",
+    "map_entries": "arrayMap(pair -> cast(pair, 'Tuple(key String, value String)'), arrayZip(mapKeys({0}), mapValues({0})))",
+    "map_from_entries": "cast({0}, 'Map(String, String)')",
+    "map_keys": "mapKeys({0})",
+    "map_values": "mapValues({0})",
+    "range": "range(toInt64(ifNull({0}, 0)), toInt64(ifNull({1}, 0)))",
+    "round": "round({all})",
+    "unnest": "arrayJoin({0})",
+}
+_OF_NULLABLE_LIST = {
+    "len": "if(has({0}, NULL), NULL, toInt64(length({0})))",
+    "list_transform": "if(has({0}, NULL), {0}, arrayMap({1}, {0}))",
+    "arg_max": "if(countIf(not has({0}, NULL)) = 0, [NULL], argMaxIf({0}, {1}, not has({0}, NULL)))",
+}
+
+
+class Statement(NamedTuple):
+    kind: Literal["select", "insert", "update", "delete"]
+    table: str  # the one that it changes
+    rows: str  # DuckDB's SQL for the rows that it gives, adds or takes away
+    changes: dict[str, str] = {}  # of an update
+    by_name: bool = False  # of an insert
+
+
+def is_local(sql: str) -> bool:
+    return not _MENTIONS.search(sql)
+
+
+def _parse(sql: str) -> exp.Expr:
+    """Functions keep their names, where sqlglot would give each a class and a meaning of its own."""
+    tokens = _DUCKDB.tokenize(sql)
+    for token, after in zip(tokens, tokens[1:], strict=False):
+        is_call = after.token_type == TokenType.L_PAREN and token.token_type != TokenType.STRING
+        if is_call and token.text.lower() in _FUNCTIONS:
+            token.text, token.token_type = _OURS + token.text.lower(), TokenType.VAR
+    [tree] = _DUCKDB.parser().parse(tokens, sql)
+    assert tree
+    return tree
+
+
+def _as_written(tree: exp.Expr) -> str:
+    return tree.sql(_DUCKDB, normalize_functions=False).replace(_OURS, "")
+
+
+@lru_cache(maxsize=256)
+def statement(sql: str) -> Statement:
+    """A change is taken apart into a query for its rows, since ClickHouse is only ever given inserts."""
+    if not sql.lstrip().startswith(("insert", "update", "delete")):
+        return Statement("select", "", sql)
+    tree = _parse(sql)
+    table = tree.this
+    assert table.name in LAYOUTS, f"a change to control state cannot read the tables in ClickHouse: {sql}"
+    if isinstance(tree, exp.Insert):
+        rows = tree.args.get("source") or tree.expression or tree.args["from_"]
+        return Statement("insert", table.name, _as_written(rows), by_name=bool(tree.args.get("by_name")))
+    joined = f", {_as_written(others.this)}" if (others := tree.args.get("from_")) else ""
+    where = _as_written(tree.args["where"].this) if tree.args.get("where") else "true"
+    rows = f"from {table.name} as {table.alias_or_name}{joined} where ({where})"
+    if isinstance(tree, exp.Delete):
+        return Statement("delete", table.name, rows)
+    return Statement("update", table.name, rows, {pair.this.name: _as_written(pair.expression) for pair in tree.expressions})
+
+
+@lru_cache(maxsize=256)
+def translated(sql: str) -> str:
+    """With a HOLE round each parameter and table."""
+    tree = _parse(sql)
+    common = {table.alias for table in tree.find_all(exp.CTE)}
+    for select in list(tree.find_all(exp.Select)):
+        _spell_out_replace(select)
+    for node in reversed(list(tree.walk())):  # children first
+        if isinstance(node, exp.Table) and node.name not in common:
+            node.set("alias", node.args.get("alias") or exp.TableAlias(this=node.this))
+            node.set("this", exp.Var(this=f"{HOLE}{node.name}{HOLE}"))
+        elif isinstance(node, exp.Select):
+            _zip_unnests(node)
+        elif (rule := _RULES.get(type(node))) and (text := rule(node)) is not None:
+            node.replace(exp.Var(this=text))
+    return _sql(tree)
+
+
+def _sql(node: exp.Expr) -> str:
+    return node.name if type(node) is exp.Var else node.sql("clickhouse", copy=False, normalize_functions=False)
+
+
+def _spell_out_replace(select: exp.Select) -> None:
+    """ClickHouse's own `replace` also changes what the name means in the rest of the query."""
+    for column in list(select.expressions):
+        star = column.this if isinstance(column, exp.Column) else column
+        if isinstance(star, exp.Star) and (replaced := star.args.pop("replace", None)):
+            star.set("except_", [*(star.args.get("except_") or ()), *(exp.column(new.alias) for new in replaced)])
+            for new in replaced:
+                select.append("expressions", new)
+
+
+def _zip_unnests(select: exp.Select) -> None:
+    """Several in one select go side by side in DuckDB, and multiply in ClickHouse."""
+    found = [node for column in select.expressions if type(node := column.unalias()) is exp.Var]
+    if len(found := [node for node in found if node.name.startswith("arrayJoin(")]) > 1:
+        lists = ", ".join(node.name.removeprefix("arrayJoin") for node in found)
+        for place, node in enumerate(found, 1):
+            node.set("this", f"tupleElement(arrayJoin(arrayZip({lists})), {place})")
+
+
+def _call(node: exp.Expr) -> str | None:
+    """A function, with the filter and the window round it. The outermost of the three writes them all."""
+    if isinstance(node.parent, exp.Filter | exp.Window) and node.arg_key == "this":
+        return None
+    over, when = "", "1"
+    if isinstance(node, exp.Window):
+        if node.arg_key == "windows":
+            return None
+        function = node.this
+        node.set("this", exp.Var(this="_"))
+        node, over = function, _sql(node.copy()).removeprefix("_")
+    if isinstance(node, exp.Filter):
+        node, when = node.this, f"ifNull({_sql(node.expression.this)}, false)"
+    if not (isinstance(node, exp.Anonymous) and node.name.startswith(_OURS)):
+        assert not over, f"no ClickHouse form is known for the window function {_sql(node)}"
+        assert when == "1", f"no ClickHouse form is known for a filter on {_sql(node)}"
+        return None
+    name, given = node.name.removeprefix(_OURS), node.expressions
+    if given and isinstance(given[0], exp.Distinct):
+        name, given = f"{name} distinct", given[0].expressions
+    if name == "epoch" and isinstance(span := given[0], exp.Sub):
+        return f"((toUnixTimestamp64Micro({_sql(span.this)}) - toUnixTimestamp64Micro({_sql(span.expression)})) / 1000000)"
+    forms = _OF_NULLABLE_LIST if given and given[0].name in NULLABLE_LISTS else _FUNCTIONS
+    texts = ["1" if isinstance(argument, exp.Star) else _sql(argument) for argument in given]
+    return forms[name].format(*texts, all=", ".join(texts), rest=", ".join(texts[1:]), when=when, over=over)
+
+
+def _cast(node: exp.Expr) -> str:
+    kind = node.args["to"].sql(_DUCKDB).replace("TEXT", "VARCHAR")
+    kind = type_of(re.sub(r"^INT\b", "INTEGER", kind.replace("INT128", "HUGEINT")))
+    value = _sql(node.this)
+    if isinstance(node, exp.TryCast):
+        return f"accurateCastOrNull(trimBoth({value}), '{kind}')"
+    if kind.startswith("Array"):
+        return f"cast({value} as Array(Nullable{kind.removeprefix('Array')}))"
+    return f"cast({value} as Nullable({kind}))"
+
+
+def _item(node: exp.Expr) -> str:
+    [index] = node.expressions
+    if isinstance(index, exp.Slice):
+        cut = "arraySlice" if index.this else "substring"  # lists are cut as [1:n], and text as [:n]
+        return f"{cut}({_sql(node.this)}, 1, {_sql(index.expression)})"
+    return f"arrayElementOrNull({_sql(node.this)}, {_sql(index)})"
+
+
+def _json(node: exp.Expr) -> str:
+    steps = (part.this for part in node.expression.expressions[1:])
+    path = ", ".join(str(step + 1) if isinstance(step, int) else f"'{step}'" for step in steps)
+    if isinstance(node, exp.JSONExtract):
+        return f"JSONExtractRaw({_sql(node.this)}, {path})"
+    return f"JSONExtract({_sql(node.this)}, {path}, 'Nullable(String)')"
+
+
+def _is(node: exp.Expr) -> str | None:
+    return f"has({_sql(node.this)}, NULL)" if node.this.name in NULLABLE_LISTS else None
+
+
+def _number(node: exp.Expr) -> str | None:
+    """A large one would be unsigned."""
+    return f"toInt64({node.name})" if node.is_int and 2**31 <= int(node.name) < 2**63 else None
+
+
+def _list(node: exp.Expr) -> str | None:
+    if node.expressions and isinstance(each := node.expressions[0], exp.Comprehension):
+        return f"arrayMap({_sql(each.expression)} -> {_sql(each.this)}, {_sql(each.args['iterator'])})"
+    return None
+
+
+def _binary(form: str) -> Callable[[exp.Expr], str]:
+    return lambda node: form.format(_sql(node.this), _sql(node.expression))
+
+
+_RULES: dict[type[exp.Expr], Callable[[exp.Expr], str | None]] = {
+    **dict.fromkeys((exp.Anonymous, exp.Filter, exp.Window), _call),
+    **dict.fromkeys((exp.Cast, exp.TryCast), _cast),
+    **dict.fromkeys((exp.JSONExtract, exp.JSONExtractScalar), _json),
+    exp.Array: _list,
+    exp.BitwiseRightShift: _binary("toInt64(bitShiftRight({}, {}))"),
+    exp.Bracket: _item,
+    exp.IntDiv: _binary("intDiv({}, {})"),
+    exp.Is: _is,
+    exp.Literal: _number,
+    exp.NullSafeEQ: _binary("isNotDistinctFrom({}, {})"),
+    exp.NullSafeNEQ: _binary("isDistinctFrom({}, {})"),
+    exp.Placeholder: lambda node: f"{HOLE}${node.name}{HOLE}",
+    exp.ToMap: lambda node: "map()",
+}

@@ -1,0 +1,110 @@
+"""The ClickHouse tables. Their columns are read from DuckDB's own, so a migration is written once."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from fleetwatch.store.place import ClickHouse
+
+
+class Layout(NamedTuple):
+    order: str = "_row"
+    looked_up_by: tuple[str, ...] = ()  # bloom filters
+    ranges: tuple[str, ...] = ()  # min and max
+
+
+# Whatever is not listed here is control state, and stays in DuckDB.
+LAYOUTS = {
+    "events": Layout("batch, _row", ("scope", "event_id"), ("seen_at",)),
+    "links": Layout("_row", ("scope", "abs(key)")),
+    "run_rows": Layout("placed_at", ("scope", "run_id", "ticket_id", "session_id"), ("settled_at", "last_event_at")),
+    "step_rows": Layout("_row", ("scope", "run_id"), ("at",)),
+    "finding_rows": Layout("_row", ("scope", "run_id")),
+    "outcome_rows": Layout("_row", ("scope", "ticket_id", "run_id")),
+    "tombstones": Layout("key"),
+    **dict.fromkeys(("run_aliases", "deploy_rows", "change_rows", "delivery_rows"), Layout()),
+    **dict.fromkeys(("limit_history", "source_tallies", "mended", "sweeps"), Layout()),
+}
+DEAD, COMMITS = "dead_rows", "commits"
+# ClickHouse has no null list, so one is stored as `[NULL]`.
+NULLABLE_LISTS = ("files_changed", "files_outside_scope", "tools_given")
+
+Columns = Mapping[str, str]  # each one's type and default
+
+_SCALARS = {
+    "VARCHAR": "String",
+    "BOOLEAN": "Bool",
+    "TINYINT": "Int8",
+    "SMALLINT": "Int16",
+    "INTEGER": "Int32",
+    "BIGINT": "Int64",
+    "UBIGINT": "UInt64",
+    "HUGEINT": "Int128",
+    "DOUBLE": "Float64",
+    "UUID": "UUID",
+    "BLOB": "String",
+    "TIMESTAMP": "DateTime64(6, 'UTC')",
+}
+_OWN = {
+    DEAD: ({"_row": "Int64", "owner": "LowCardinality(String)", "dead": "Int64"}, Layout("owner, dead")),
+    COMMITS: ({"_row": "Int64", "state": "String"}, Layout("_row")),
+}
+_SETTINGS = "fsync_after_insert = 1, fsync_part_directory = 1, old_parts_lifetime = 1"
+
+
+def type_of(kind: str, nullable: bool = False) -> str:
+    """ClickHouse's name for a type of DuckDB's."""
+    if kind.endswith("[]"):
+        return f"Array({type_of(kind[:-2], nullable)})"
+    if parts := re.fullmatch(r"MAP\((\w+), (\w+)\)", kind):
+        return f"Map({type_of(parts[1])}, {type_of(parts[2])})"
+    return f"Nullable({_SCALARS[kind]})" if nullable else _SCALARS[kind]
+
+
+def columns_from(catalog: Iterable[tuple[str, str, str, bool, str | None]]) -> dict[str, Columns]:
+    """Each row is a table, a column, its type, whether it may be null, and its default."""
+    tables: dict[str, dict[str, str]] = {name: {} for name in LAYOUTS}
+    for table, name, kind, nullable, default in catalog:
+        if table in tables:
+            kind = type_of(kind, name in NULLABLE_LISTS if kind.endswith("[]") else nullable)
+            if name in NULLABLE_LISTS:
+                kind += " default [NULL]"
+            elif default and kind.startswith("Nullable"):
+                kind += f" default {default}"
+            tables[table][name] = kind
+    return dict(tables)
+
+
+def definitions(at: ClickHouse, tables: Mapping[str, Columns], present: Mapping[str, set[str]]) -> Iterator[str]:
+    """The statements that make what `present`, the columns of each table, lacks."""
+    everywhere = f" on cluster `{at.cluster}`" if at.cluster else ""
+    if not present:
+        yield f"create database if not exists `{at.database}`{everywhere}"
+    wanted = {name: ({"_row": "Int64", **columns}, LAYOUTS[name]) for name, columns in tables.items()}
+    for name, (columns, layout) in (wanted | _OWN).items():  # `commits` last: it marks the whole as made
+        table = f"`{at.database}`.{name}{everywhere}"
+        if name in present:
+            for column in (column for column in columns if column not in present[name]):
+                yield f"alter table {table} add column if not exists {_column(column, columns[column])}"
+            continue
+        indexes = [
+            *((key, "bloom_filter(0.001)") for key in layout.looked_up_by),
+            *((key, "minmax") for key in (*layout.ranges, "_row") if key != layout.order),
+        ]
+        lines = [_column(*column) for column in columns.items()]
+        lines += [f"index by_{re.sub(r'[^a-z]', '', key)} `{key}` type {kind}" for key, kind in indexes]
+        listed = ",\n    ".join(lines).replace("`abs(key)`", "abs(key)")
+        if at.cluster:
+            engine = f"ReplicatedMergeTree('/clickhouse/tables/{{shard}}/{at.database}/{name}', '{{replica}}')"
+        else:
+            engine = "MergeTree"
+        settings = _SETTINGS + ("" if at.cluster else ", non_replicated_deduplication_window = 100")
+        yield (
+            f"create table if not exists {table} (\n    {listed}\n)\n"
+            f"engine = {engine}\norder by ({layout.order})\nsettings {settings}"
+        )
+
+
+def _column(name: str, kind: str) -> str:
+    steady = name in ("_row", "batch", "dead", "seen_at", "placed_at")
+    return f"`{name}` {kind} codec({'Delta, ' * steady}ZSTD({3 if name in ('body', 'reading') else 1}))"

@@ -1,0 +1,193 @@
+"""Transactions, for an engine that has none. They rest on there being one writer.
+
+Every insert is a numbered write, and each row's `_row` begins with that number. Nothing is changed in place: a row is
+deleted by writing its `_row` to `dead_rows`. A commit is one more row, which says which writes count, and a reader
+keeps to the commit that was the latest when it began.
+"""
+
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetwatch.model.errors import Failure
+from fleetwatch.store.clickhouse.connections import Connections, Unreachable
+from fleetwatch.store.clickhouse.tables import COMMITS
+
+ROWS_A_WRITE = 2**20
+_RESERVED = 2**20  # writes
+
+
+class Gap(Struct, frozen=True, array_like=True, order=True):
+    """Writes that do not count."""
+
+    first: int
+    last: int
+    failed_at: float = 0  # 0 while their transaction is open
+
+
+class Version(Struct, frozen=True):
+    """What a commit says."""
+
+    number: int = 0
+    writer: int = 0  # the control file that may write
+    writer_at: str = ""
+    newest: int = 0  # write
+    reserved: int = 0  # the writer may have begun any write up to this one
+    gaps: tuple[Gap, ...] = ()
+    dead: dict[str, int] = {}  # at most so many rows of each table are deleted, and still stored
+    counters: dict[str, int] = {}
+
+    def sees(self, own: Iterable[int] = ()) -> str:
+        """SQL for whether a row was written as of this commit, or by these writes."""
+        counted = f"_row < {(self.newest + 1) * ROWS_A_WRITE} and not ({among(self.gaps)})"
+        return f"({counted} or {among(_gaps(own))})"
+
+
+class Transaction:
+    def __init__(self, version: Version) -> None:
+        self.version = version
+        self.writes: list[int] = []
+        self.counters: dict[str, int] = {}
+        self.dead: dict[str, set[int]] = {}
+        self.rivals: list[Transaction] = []  # those that changed rows and committed since it began
+
+
+def among(gaps: Iterable[Gap]) -> str:
+    tests = (f"_row between {gap.first * ROWS_A_WRITE} and {(gap.last + 1) * ROWS_A_WRITE - 1}" for gap in gaps)
+    return " or ".join(tests) or "false"
+
+
+def _gaps(writes: Iterable[int], failed_at: float = 0) -> list[Gap]:
+    return _joined(Gap(write, write, failed_at) for write in writes)
+
+
+def _joined(gaps: Iterable[Gap]) -> list[Gap]:
+    found: list[Gap] = []
+    for gap in sorted(gaps):
+        if found and found[-1].last + 1 == gap.first:
+            gap = Gap(found[-1].first, gap.last, max(found.pop().failed_at, gap.failed_at))
+        found.append(gap)
+    return found
+
+
+def last_commit(connections: Connections) -> Version | None:
+    sql = f"select state from `{connections.address.database}`.{COMMITS} order by _row desc limit 1"
+    states = connections.query(sql)["state"].to_pylist()
+    return msgspec.json.decode(states[0], type=Version) if states else None
+
+
+class Versions:
+    def __init__(self, connections: Connections, stored: Version, writer: int, control: str) -> None:
+        self._connections = connections
+        self._writer, self._writer_at = writer, f"{control} on {socket.gethostname()}"
+        self._committing = threading.RLock()
+        self._lock = threading.Lock()  # guards all below
+        self.current = stored
+        self._numbered = stored.number
+        self._written = stored.reserved
+        self._reserved = 0
+        self._open: list[Transaction] = []
+        # What an earlier process left open has failed, with whatever it wrote after its last commit.
+        left = [*stored.gaps, *([Gap(stored.newest + 1, stored.reserved)] if stored.reserved > stored.newest else [])]
+        self._failed = _joined(replace(gap, failed_at=gap.failed_at or time.time()) for gap in left)
+
+    def begin(self) -> Transaction:
+        with self._lock:
+            self._open.append(transaction := Transaction(self.current))
+        return transaction
+
+    def oldest_in_use(self) -> Version:
+        with self._lock:
+            return self._open[0].version if self._open else self.current
+
+    def next_write(self, transaction: Transaction) -> int:
+        while True:
+            with self._lock:
+                if self._written < self._reserved:
+                    self._written += 1
+                    transaction.writes.append(self._written)
+                    return self._written
+            self.publish()
+
+    def delete(self, transaction: Transaction, table: str, rows: set[int]) -> None:
+        """Two that changed one row would leave it twice."""
+        with self._lock:
+            for other in (*self._open, *transaction.rivals):
+                if other is not transaction and not rows.isdisjoint(other.dead.get(table, ())):
+                    raise Unreachable(f"two changes to {table} met, and this one was undone: try it again")
+            transaction.dead.setdefault(table, set()).update(rows)
+
+    def commit(self, transaction: Transaction) -> None:
+        if transaction.writes or transaction.counters:
+            self.publish(transaction)
+        else:
+            self.abort(transaction)
+
+    def abort(self, transaction: Transaction) -> None:
+        with self._lock:
+            if transaction in self._open:
+                self._open.remove(transaction)
+                self._failed = _joined([*self._failed, *_gaps(transaction.writes, time.time())])
+
+    def publish(
+        self,
+        transaction: Transaction | None = None,
+        *,
+        purged: Version | None = None,
+        cleared: Iterable[Gap] = (),
+        closing: bool = False,
+    ) -> None:
+        """If its reply is lost, the commit may have been stored. The next one, with a higher number, settles that."""
+        with self._committing:
+            self._check_writer()
+            with self._lock:
+                old = self.current
+                self._numbered += 1
+                self._failed = [gap for gap in self._failed if gap not in cleared]
+                others = (write for other in self._open if other is not transaction for write in other.writes)
+                dead, counters = Counter(old.dead), dict(old.counters)
+                dead.subtract(purged.dead if purged else {})
+                if transaction:
+                    dead.update({table: len(rows) for table, rows in transaction.dead.items()})
+                    counters |= transaction.counters
+                new = Version(
+                    number=self._numbered,
+                    writer=self._writer,
+                    writer_at=self._writer_at,
+                    newest=self._written,
+                    reserved=self._written + (0 if closing else _RESERVED),
+                    gaps=(*self._failed, *_gaps(others)),
+                    dead=dict(+dead),
+                    counters={name: value for name, value in counters.items() if value},
+                )
+            row = pa.table({"_row": [new.number], "state": [msgspec.json.encode(new).decode()]})
+            table = f"`{self._connections.address.database}`.{COMMITS}"
+            self._connections.insert(table, row, f"{self._writer}-{new.number}")
+            with self._lock:
+                self.current, self._reserved = new, new.reserved
+                if transaction:
+                    self._open.remove(transaction)
+                    transaction.rivals = []
+                    for other in self._open if transaction.dead else ():
+                        other.rivals.append(transaction)
+
+    def _check_writer(self) -> None:
+        """Another writer would give runs twice, and a server that has lost a commit would give too few."""
+        stored = last_commit(self._connections) or Version()
+        if not self.current.number <= stored.number <= self._numbered or stored.writer not in (
+            self._writer,
+            self.current.writer,
+        ):
+            why = f"is now written by {stored.writer_at}" if stored.number > self.current.number else "has gone back"
+            raise Failure(f"{self._connections.address} {why}, so this process must be started again")
+
+    def close(self) -> None:
+        if self._reserved and not self._open:
+            self.publish(closing=True)

@@ -1,0 +1,114 @@
+"""What `--db` names: a DuckDB file, or a ClickHouse database with the file that holds its control state."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from msgspec import Struct
+
+from fleetwatch.model.errors import UsageError
+
+DEFAULT_DATABASE = "fleetwatch"
+_OPTIONS = {"chdb": ("database", "takeover"), "clickhouse": ("secure", "ca_cert", "cluster", "control", "takeover")}
+_NAME = re.compile(r"[A-Za-z_][\w-]{0,99}", re.ASCII)
+_SWITCH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_TLS_PORTS = (443, 8443)
+
+
+class ClickHouse(Struct, frozen=True, kw_only=True):
+    """A server, or with `folder` the engine in this process."""
+
+    database: str
+    folder: Path | None = None
+    host: str = ""
+    port: int = 0
+    secure: bool = False
+    ca_cert: str | None = None
+    user: str = "default"
+    password: str = ""
+    cluster: str | None = None
+    takeover: bool = False
+
+    def __repr__(self) -> str:
+        """Never with the password."""
+        return f"chdb://{self.folder}" if self.folder else f"clickhouse://{self.host}:{self.port}/{self.database}"
+
+
+class Place(Struct, frozen=True):
+    path: Path  # the DuckDB file. The lock and the server's address lie beside it
+    clickhouse: ClickHouse | None = None
+
+    def __str__(self) -> str:
+        return str(self.clickhouse or self.path)
+
+    def exists(self) -> bool:
+        """Only a server can tell whether it holds a history."""
+        return self.path.exists() or bool(self.clickhouse and self.clickhouse.host)
+
+
+def place_of(written: str) -> Place:
+    scheme, is_url, rest = written.partition("://")
+    if not is_url:
+        return Place(_file(written))
+    if (scheme := scheme.lower()) == "clickhouses":
+        return place_of(f"clickhouse://{rest}{'&' if '?' in rest else '?'}secure=true")
+    if scheme not in _OPTIONS:
+        raise UsageError(f"--db takes a path, clickhouse://… or chdb://PATH, not {scheme}://. For a server, use --url")
+    location, _, query = rest.partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if options.keys() - set(_OPTIONS[scheme]):  # not named, since it may be a part of the password
+        raise UsageError(f"--db has an option that {scheme}:// lacks: it takes {', '.join(_OPTIONS[scheme])}")
+    return _embedded(location, options) if scheme == "chdb" else _server(location, options)
+
+
+def _file(written: str) -> Path:
+    if (path := Path(written).expanduser().resolve()).is_dir():
+        raise UsageError(f"--db takes the path of a file, and {path} is a folder")
+    return path
+
+
+def _embedded(location: str, options: dict[str, str]) -> Place:
+    if not location or (folder := Path(location).expanduser().resolve()).is_file():
+        raise UsageError("chdb:// takes the path of a folder, such as chdb://history")
+    database = _name("database", options.get("database", DEFAULT_DATABASE))
+    address = ClickHouse(database=database, folder=folder, takeover=_switch("takeover", options))
+    return Place(folder / f"{database}.control.duckdb", address)
+
+
+def _server(location: str, options: dict[str, str]) -> Place:
+    try:
+        url = urlsplit(f"//{location}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = port = None
+    if not host or url.fragment or "@" in url.path:
+        raise UsageError(
+            "--db must read clickhouse://USER:PASSWORD@HOST:PORT/DATABASE, with any / ? # @ in the password "
+            "percent-encoded. CLICKHOUSE_PASSWORD may give the password instead"
+        )
+    secure = _switch("secure", options, port in _TLS_PORTS)
+    address = ClickHouse(
+        database=_name("database", url.path.strip("/") or DEFAULT_DATABASE),
+        host=host,
+        port=port or (8443 if secure else 8123),
+        secure=secure,
+        ca_cert=options.get("ca_cert"),
+        user=unquote(url.username or "default"),
+        password=unquote(url.password or "") or os.environ.get("CLICKHOUSE_PASSWORD", ""),
+        cluster=_name("cluster", options["cluster"]) if "cluster" in options else None,
+        takeover=_switch("takeover", options),
+    )
+    return Place(_file(options.get("control") or f"{address.database}.control.duckdb"), address)
+
+
+def _name(kind: str, name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"the {kind} in --db must be a name of letters, digits, _ and -")
+    return name
+
+
+def _switch(name: str, options: dict[str, str], default: bool = False) -> bool:
+    if (value := _SWITCH.get(options.get(name, str(default)).lower())) is None:
+        raise UsageError(f"{name} in --db is true or false")
+    return value
