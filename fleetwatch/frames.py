@@ -15,8 +15,8 @@ from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import querying, reading
 from fleetwatch.operations.access import Remote, local_or_served
-from fleetwatch.operations.ownership import database_path
 from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.store.place import Place, place_of
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -45,7 +45,7 @@ class Which(TypedDict, total=False):
 class Connection:
     """Made by `connect`. It holds nothing open between calls, so it never keeps a server or a command waiting."""
 
-    def __init__(self, place: Path | Remote, config: Path | None) -> None:
+    def __init__(self, place: Place | Remote, config: Path | None) -> None:
         self._place, self._config = place, config
 
     def runs(self, **filters: Unpack[Which]) -> pl.DataFrame:
@@ -114,7 +114,7 @@ def connect(
     if url is not None:
         return Connection(Remote(url, token=token), None)
     settings = settings_file(Path(config) if config else None)
-    return Connection(database_path(os.fspath(db or "")), settings and settings.resolve())
+    return Connection(place_of(os.fspath(db or "")), settings and settings.resolve())
 
 
 def _filters(which: Which) -> Filters:

@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 from hypothesis import HealthCheck, settings
 
+import engines
 from harness import Fleet
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each command starts
@@ -17,3 +18,11 @@ settings.load_profile("quick")
 def fleet():
     with closing(Fleet()) as fleet:
         yield fleet
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=("duckdb", "clickhouse"), default="duckdb")
+
+
+def pytest_configure(config):
+    engines.chosen = config.getoption("engine")

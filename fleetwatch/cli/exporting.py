@@ -39,7 +39,7 @@ def export(
     json
         Print one JSON document: the counts with --out, else the records as an array, which `ingest` also reads.
     """
-    if out != "-" and Path(out).resolve() == where.path.resolve():
+    if out != "-" and Path(out).resolve() == where.place.path:
         raise UsageError(f"--out {out} is the database itself")
     counts: Counter[str] = Counter()
     as_array, before = json and out == "-", "["

@@ -50,7 +50,7 @@ def restore(
     """
     if where.url is not None or (where.db is None and os.environ.get("FLEETWATCH_URL")):
         raise UsageError("restore does not work through a server: stop it, and give --db on its machine")
-    db = where.path
+    db = where.place
 
     def confirm(found: Restored) -> None:
         if yes or not db.exists():

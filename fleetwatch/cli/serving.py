@@ -13,6 +13,7 @@ from fleetwatch.cli.options import HERE, Where
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.keyring import from_environment, new_secret
 from fleetwatch.operations.service import Service
+from fleetwatch.store.place import Place
 
 _ADVICE = """
 The fleet is simulated. Its latest deploy runs into the turn limit, so a rule has paused the coder agent.
@@ -39,7 +40,7 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
     seed
         Another number gives another fleet, with the same incidents.
     """
-    if where.url or (where.db is not None and where.path.exists()):
+    if where.url or (where.db is not None and where.place.path.exists()):
         raise UsageError("the demo needs a database of its own: give --db a new path, or neither --db nor --url")
     print("Simulating a month of a fleet's work…", file=sys.stderr)
     if from_environment():  # then the simulated workers may need a token too
@@ -60,7 +61,7 @@ def demo(*, host: str = "127.0.0.1", port: int = 4318, seed: int = 1, where: Whe
         return _ADVICE.format(url=url)
 
     with _temporary_folder() as folder, closing(Sender()) as sender:
-        db = where.path if where.db else folder / "demo.duckdb"
+        db = where.place if where.db else Place(folder / "demo.duckdb")
         Server(db, where.config or SETTINGS, prepare).serve(host, port, listening)
 
 
@@ -120,4 +121,4 @@ def serve(
     def prepare(service: Service) -> list[Job]:
         return [Job("watch", 0.5, Watcher(service, watch, request).step)] if watch else []
 
-    Server(where.path, where.config, prepare).serve(host, port, grpc_port=grpc_port)
+    Server(where.place, where.config, prepare).serve(host, port, grpc_port=grpc_port)

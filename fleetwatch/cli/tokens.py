@@ -86,7 +86,7 @@ def _list(where: Where, json: bool, csv: bool) -> None:
 def _link(where: Where, json: bool) -> None:
     with where.opened() as access:
         if not isinstance(access, Remote):
-            raise Failure(f"no server is running on {where.path}: start `fleetwatch serve`, or name one with --url")
+            raise Failure(f"no server is running on {where.place}: start `fleetwatch serve`, or name one with --url")
         link = access.sign_in_link()
     note("Open this within 10 minutes. It signs one browser in as an operator.")
     return print_json(link) if json else say(link.url)

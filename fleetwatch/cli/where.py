@@ -11,8 +11,8 @@ from typing import TypeVar
 from fleetwatch.config import DEFAULT_DB, Settings, settings_file
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.access import Local, Remote, local_or_served
-from fleetwatch.operations.ownership import database_path
 from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.store.place import Place, place_of
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -21,7 +21,7 @@ R = TypeVar("R")
 @dataclass(frozen=True, kw_only=True)
 class Where:
     db: str | None = None
-    "The database file (FLEETWATCH_DB, else fleetwatch.duckdb)."
+    "A file, clickhouse://… or chdb://PATH (FLEETWATCH_DB, else fleetwatch.duckdb)."
     url: str | None = None
     "A server to ask, in place of a database (FLEETWATCH_URL)."
     config: Path | None = None
@@ -32,10 +32,10 @@ class Where:
         return checked_settings(settings_file(self.config))
 
     @property
-    def path(self) -> Path:
+    def place(self) -> Place:
         if self.db == "":  # an unset shell variable must not pick another database
             raise UsageError("--db is empty: give it a path, or leave it out")
-        return database_path(self.db or os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
+        return place_of(self.db or os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
 
     @contextmanager
     def opened(self, *, create: bool = False) -> Iterator[Local | Remote]:
@@ -45,19 +45,25 @@ class Where:
         # A flag says more than the environment does.
         url = self.url if self.url is not None or self.db is not None else os.environ.get("FLEETWATCH_URL") or None
         if url is not None:
-            yield Remote(url, Path(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB))
+            yield Remote(url, _usual_file())
             return
-        if not (create or self.path.exists()):
+        if not (create or self.place.exists()):
             print(
-                f"There is no database at {self.path} yet. `fleetwatch ingest PATH` makes one.",
+                f"There is no database at {self.place} yet. `fleetwatch ingest PATH` makes one.",
                 file=sys.stderr,
             )
-        with local_or_served(self.path, settings, create=create) as access:
+        with local_or_served(self.place, settings, create=create) as access:
             yield access
 
     def call(self, function: Callable[[Service, Q], R], request: Q, *, create: bool = False) -> R:
         with self.opened(create=create) as access:
             return access.call(function, request)
+
+
+def _usual_file() -> Path:
+    """Where a local server would have left its token."""
+    written = os.environ.get("FLEETWATCH_DB") or DEFAULT_DB
+    return place_of(written).path if "://" in written else Path(written)
 
 
 HERE = Where()

@@ -29,9 +29,9 @@ def rows(db: Database, run_ids: Sequence[str]) -> list[RunRow]:
 def outcomes(db: Database, selection: Selection, offset: int, most: int) -> list[OutcomeRow]:
     """A deploy that was only given at ingest binds where the ticket has a run of it, so that is settled here."""
     sql = f"""select distinct 0 as scope, ticket_id, run_id, url, "at", status, review_minutes, deploy_stated,
-            case when deploy_stated or exists (
-                from run_rows r where r.ticket_id = o.ticket_id and r.deploy = o.deploy
-            ) then deploy end as deploy
+            case when deploy_stated or (ticket_id, deploy) in (
+                select ticket_id, deploy from run_rows where ticket_id is not null and deploy is not null
+            ) and ticket_id is not null then deploy end as deploy
         from {RESOLVED_OUTCOMES} o
         where ticket_id in (select ticket_id from {selection.sql}) or run_id in (select run_id from {selection.sql})
         order by all limit {most} offset {int(offset)}"""

@@ -77,8 +77,7 @@ def source(store: Store, selection: Selection, narrowed: bool, table: str) -> It
         "findings": f"select *, kind as class from finding_rows {of_runs}",
         "deploys": """select deploy, agent, "at", note from deploy_rows
             union select deploy, agent, null, null from (select distinct deploy, agent from run_rows) r
-            where deploy is not null and not exists (
-                from deploy_rows d where d.deploy = r.deploy and (d.agent is null or d.agent = r.agent)
-            )""",
+            where deploy is not null and deploy not in (select deploy from deploy_rows where agent is null)
+                and (deploy, coalesce(agent, '')) not in (select deploy, coalesce(agent, '') from deploy_rows)""",
     }
     yield queries[table], selection.params

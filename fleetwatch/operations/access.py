@@ -17,6 +17,7 @@ from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import gating
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.service import OPERATIONS, Service
+from fleetwatch.store.place import Place
 
 # `gate` goes through here, so what only loading or a server needs is imported where it is used.
 if TYPE_CHECKING:
@@ -170,19 +171,19 @@ class Remote:
 
 
 @contextmanager
-def local_or_served(db: Path, settings: Settings, *, create: bool) -> Iterator[Local | Remote]:
+def local_or_served(db: Place, settings: Settings, *, create: bool) -> Iterator[Local | Remote]:
     """Without `create`, a database that does not exist is an empty one, and leaves no file."""
     if not (create or db.exists()):
         with closing(Service(":memory:", settings)) as service:
             yield Local(service)
         return
     for _ in range(300):
-        with turn(db) as url:
+        with turn(db.path) as url:
             if url is None:
                 with closing(Service(db, settings)) as service:
                     yield Local(service)
                 return
-            if (remote := Remote(url, db)).answers():
+            if (remote := Remote(url, db.path)).answers():
                 yield remote
                 return
         time.sleep(0.1)  # the server is starting or stopping

@@ -9,23 +9,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.errors import Failure
 
 FILE_HEADER = "Fleetwatch-Server-File"
 _SUFFIX = ".server"
 _POLL_S = 0.05
 _SAY_SO_AFTER_S = 2
-
-
-def database_path(written: str) -> Path:
-    if "://" in written:
-        raise UsageError(
-            f"--db takes the path of a DuckDB file, not {written.partition('://')[0]}://. For a server, use --url"
-        )
-    path = Path(written).expanduser().resolve()
-    if path.is_dir():
-        raise UsageError(f"--db takes the path of a file, and {path} is a folder")
-    return path
 
 
 def address_file(db: Path) -> Path:

@@ -24,6 +24,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations.stalls import Stalls
 from fleetwatch.store.events import EventRow
+from fleetwatch.store.place import Place
 from fleetwatch.store.store import Store
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Lag(Struct, frozen=True):
 
 
 class Service:
-    def __init__(self, db: Path | str, settings: Settings, clock: Callable[[], datetime] = times.now) -> None:
+    def __init__(self, db: Place | Path | str, settings: Settings, clock: Callable[[], datetime] = times.now) -> None:
         self.settings = settings
         self.clock = clock
         self.store = Store(db, settings.memory_limit_mb or MEMORY_MB)

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
 from fleetwatch.operations.delivering import delivering
 from fleetwatch.operations.keyring import VARIABLES
-from fleetwatch.operations.ownership import advertised, database_path, turn
+from fleetwatch.operations.ownership import advertised, turn
 from fleetwatch.operations.receiving import Overloaded, Receiver
 from fleetwatch.operations.service import Service, checked_settings
 from fleetwatch.server import api, background, logs, otlp_http, prometheus, sign_in
@@ -30,6 +30,8 @@ from fleetwatch.server.background import Job
 from fleetwatch.server.door import Door
 from fleetwatch.server.guard import Guard
 from fleetwatch.server.responsiveness import short_pauses
+from fleetwatch.store.files import Unwritable
+from fleetwatch.store.place import Place, place_of
 
 _OPTIONS = {
     "browser.gatherUsageStats": False,
@@ -62,11 +64,11 @@ class Server:
 
     def __init__(
         self,
-        db: Path | None = None,
+        db: Place | None = None,
         config: Path | None = None,
         prepare: Callable[[Service], list[Job]] = lambda _: [],
     ) -> None:
-        self._db = db or database_path(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
+        self._db = db or place_of(os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
         self._config = settings_file(config)
         self._prepare = prepare
         self._door: Door | None = None
@@ -115,7 +117,7 @@ class Server:
             if grpc_port is not None:
                 address = stack.enter_context(_grpc(self.receiver(), self.door(), host, grpc_port))
                 logs.announce(f"fleetwatch takes OTLP/gRPC on {address}")
-            logs.announce(f"fleetwatch is serving {self._db.name} at {url}\n{advice(url)}")
+            logs.announce(f"fleetwatch is serving {self._db.clickhouse or self._db.path.name} at {url}\n{advice(url)}")
             self._stack, self._started = stack, True
             app = st.App(self.page, **self.parts())
             config = uvicorn.Config(
@@ -146,7 +148,7 @@ class Server:
         settings = checked_settings(self._config)
         reachable = "127.0.0.1" if host in ("", "0.0.0.0", "localhost") else "::1" if host == "::" else host
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
-        with turn(self._db) as owner:
+        with turn(self._db.path) as owner:
             if owner:
                 state = "already serves" if owner != url and Remote(owner).answers() else "is starting or stopping on"
                 raise Failure(f"another fleetwatch {state} {self._db} at {owner}")
@@ -155,18 +157,19 @@ class Server:
                 closing(Service(self._db, settings)) as service,
                 closing(Receiver(service)) as receiver,
             ):
-                self._door = door = _checked(Door(service, self._db, host), host)
+                self._door = door = _checked(Door(service, self._db.path, host), host)
                 if listener:  # only now, so that a server that is refused never takes a connection
                     with _port_needed(host, port):
                         listener.listen(2048)
-                _ = service.deriver, service.lookout  # now, so that no request waits for their imports
+                with suppress(Unwritable):  # ClickHouse is down; the gate must answer meanwhile
+                    _ = service.lookout, service.deriver  # now, so that no request waits for their imports
                 self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config)]
                 with (
                     short_pauses(),
                     background.running(service, jobs),
                     delivering(service),
-                    advertised(self._db, url, door.keyring.local_secret),
+                    advertised(self._db.path, url, door.keyring.local_secret),
                 ):
                     yield url
 

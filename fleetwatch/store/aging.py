@@ -18,6 +18,10 @@ def _old(time: str, batch: str) -> str:
     return f"(coalesce({time} between $believed and $cutoff, false) or {batch} <= $came)"
 
 
+def _of_no_run(column: str) -> str:
+    return f"not coalesce({column} in (select {column} from run_rows), false)"
+
+
 _OLD_RUN = _old("last_event_at", "last_batch")
 _OLD_EVENT = _old("seen_at", "batch")
 # A file that was copied is newer than what it tells of.
@@ -36,7 +40,7 @@ def note_sweep(db: Database, batch: int, now: datetime, longest: timedelta) -> N
     params = {"batch": batch, "now": now, "lately": now - _SWEEPS_APART, "cutoff": now - longest}
     db.execute(
         """insert into sweeps select $batch, $now
-        where not exists (from sweeps where batch >= $batch or "at" between $lately and $now)""",
+        where (select count(*) from sweeps where batch >= $batch or "at" between $lately and $now) = 0""",
         params,
     )
     db.execute('delete from sweeps where batch < (select max(batch) from sweeps where "at" <= $cutoff)', params)
@@ -118,7 +122,8 @@ class Older:
         theirs = f"ticket_id in ({tickets}) or run_id in ({_FORGOTTEN})"
         aliases = f"select alias from run_aliases where run_id in ({_FORGOTTEN})"
         self._db.execute(f"delete from outcome_rows where scope < 0 and ({theirs})", params)
-        self._db.execute(f"delete from review_marks where run_id in ({_FORGOTTEN} union {aliases})", params)
+        known_as = [*run_ids, *self._db.column(aliases, params)]
+        self._db.execute(f"delete from review_marks where run_id in ({_FORGOTTEN})", {"runs": known_as})
         for table in ("finding_rows", "step_rows", "run_aliases", "run_rows"):
             self._db.execute(f"delete from {table} where run_id in ({_FORGOTTEN})", params)
 
@@ -127,7 +132,7 @@ class Older:
         sql = f"""select scope from {RESOLVED_OUTCOMES} o
                 join (select scope, bool_and({_OLD_EVENT}) as old from events group by 1) using (scope)
             group by 1 having bool_and((old or coalesce("at" between $believed and $cutoff, false)) and run_id is null
-                and not exists (from run_rows r where r.ticket_id = o.ticket_id or r.scope = o.scope))
+                and {_of_no_run("ticket_id")} and {_of_no_run("scope")})
             union select scope from change_rows group by 1 having max((sighting->'change'->>'at')::timestamp) <
                 (select least($cutoff, min(placed_at)) from run_rows
                     where ticket_id is not null and placed_at >= $believed)"""
@@ -138,8 +143,7 @@ class Older:
         unused = "not in (select scope from run_rows)"
         self._db.execute(f"delete from run_aliases where {SEALED} and scope {unused}")
         self._db.execute(
-            f"""delete from outcome_rows o where {SEALED}
-            and not exists (from run_rows r where r.ticket_id = o.ticket_id or r.run_id = o.run_id)"""
+            f"delete from outcome_rows where {SEALED} and {_of_no_run('ticket_id')} and {_of_no_run('run_id')}"
         )
         spent = f"from tombstones where not erased and until <= $cutoff and seal {unused}"
         latest: datetime | None = self._db.value(f"select max(until) {spent}", self._params)

@@ -30,6 +30,8 @@ _DISK_TROUBLE = ("Could not write", "Could not fsync", "Cannot open file", "No s
 _copies = count()
 
 REBUILD_FROM = "rebuild_from"  # a counter: the next batch whose records are to be read again; 0 for none
+WRITER = "writer"  # a counter: this file's id, if it is the control file of a history in ClickHouse
+CONTROL_COUNTERS = ("format", "outbox_cursor", "tried_writing", WRITER, "joined")
 
 
 class Database:
@@ -39,7 +41,7 @@ class Database:
         import duckdb  # a command that a server answers does not pay for it
 
         self._duckdb = duckdb
-        self.path = None if path == ":memory:" else Path(path).absolute()
+        self.path = None if str(path) == ":memory:" else Path(path).absolute()
         self.backups = Backups(self)
         self.trouble: str | None = None  # why a write failed, until `try_writing` succeeds
         self._memory_mb = memory_limit_mb
@@ -68,9 +70,14 @@ class Database:
                 remove_unfinished(path)
             if version < len(scripts):
                 self._migrate(version, scripts)
+            self._check_engine()
         except BaseException:
             self._root.close()
             raise
+
+    def _check_engine(self) -> None:
+        if self.counter(WRITER):
+            raise Failure(f"{self.path} holds only control state: give --db the clickhouse:// or chdb:// of its runs")
 
     def _connect(self, *, read_only: bool = False) -> "DuckDBPyConnection":
         options: dict[str, Any] = {
@@ -209,7 +216,7 @@ class Database:
         """Runs `sql` with those of `params` that it names as `$name`."""
         with self.in_use():
             try:
-                return self._connection.execute(sql, _used(sql, params))
+                return self._connection.execute(sql, used(sql, params))
             except self._duckdb.FatalException as error:
                 # The commit is in the log and only the checkpoint after it failed, so the caller must go on.
                 if "is durable" not in str(error) or "invalidated" in str(error):
@@ -230,7 +237,7 @@ class Database:
     @contextmanager
     def batches(self, sql: str, params: Params, size: int) -> Iterator[Any]:
         """Yields an Arrow reader."""
-        with self.in_use(), self._connection.sql(sql, params=_used(sql, params)).to_arrow_reader(size) as reader:
+        with self.in_use(), self._connection.sql(sql, params=used(sql, params)).to_arrow_reader(size) as reader:
             yield reader
 
     def column(self, sql: str, params: Params | None = None) -> list[Any]:
@@ -293,6 +300,11 @@ class Database:
     def counter(self, name: str) -> int:
         return int(self.value("select value from counters where name = $name", {"name": name}) or 0)
 
+    def counters(self, prefix: str) -> dict[str, int]:
+        """Those that are not 0."""
+        sql = "select name, value from counters where starts_with(name, $prefix) and value <> 0"
+        return dict(self.rows(sql, {"prefix": prefix}))
+
     def set_counter(self, name: str, value: int) -> None:
         row = {"name": name, "value": value}
         if not self.value("update counters set value = $value where name = $name", row):  # a fifth of an upsert's cost
@@ -315,7 +327,7 @@ def _array(pa: Any, values: Sequence[object], kind: Any) -> Any:
     return pa.concat_arrays([pa.array(values[start : start + _ROWS_AT_ONCE], kind) for start in starts])
 
 
-def _used(sql: str, params: Params | None) -> dict[str, object]:
+def used(sql: str, params: Params | None) -> dict[str, object]:
     return {name: _naive(value) for name, value in (params or {}).items() if _names(sql, name)}
 
 

@@ -19,7 +19,7 @@ _COLUMNS = {"session": "session_id", "ticket": "ticket_id", "tenant": "tenant"}
 _RUNS = "(select unnest($runs::varchar[]))"
 _TICKETS = "(select unnest($tickets::varchar[]))"
 _SCOPES = "(select unnest($scopes::bigint[]))"
-_MARKED = f"(run_id in {_RUNS} or run_id in (select alias from run_aliases where run_id in {_RUNS}))"
+_KNOWN_AS = "run_id in (select unnest($known_as::varchar[]))"
 # A record of any other format may repeat the conversation so far.
 _ONE_MESSAGE_EACH = ("claude-transcript", "claude-stream", "records")
 # Our records keep any other field as a label. One is text if it is named so, or has four words or more.
@@ -123,9 +123,14 @@ class Subject:
         )
         self._db.execute(f"delete from step_rows where run_id in {_RUNS}", params)
 
+    def _present_ids(self) -> dict[str, str]:
+        """Each id that its runs have been known by, with the one that they have now."""
+        sql = f"select alias, min(run_id) from run_aliases where run_id in {_RUNS} group by alias"
+        return {run: run for run in self.runs} | dict(self._db.rows(sql, self._params))
+
     def strip(self, urls: Sequence[str]) -> None:
         """After sealing. `urls` are those of the changes that were erased, whose outcomes stay as they stand."""
-        params = self._params | {"urls": urls}
+        params = self._params | {"urls": urls, "known_as": list(self._present_ids())}
         several = "select ticket_id from outcome_rows group by 1 having count(distinct url) > 1"
         theirs = f"(ticket_id in {_TICKETS} or url in (select unnest($urls::varchar[])))"
         for sql in (
@@ -135,8 +140,8 @@ class Subject:
                 files_outside_scope = list_transform(files_outside_scope, lambda path: '{ERASED}')
                 where run_id in {_RUNS}""",
             f"update finding_rows set tell = '{ERASED}', steps = [] where run_id in {_RUNS}",
-            f"delete from review_marks where mark is null and {_MARKED}",
-            f"update review_marks set note = null where {_MARKED}",
+            f"delete from review_marks where mark is null and {_KNOWN_AS}",
+            f"update review_marks set note = null where {_KNOWN_AS}",
             f"update outcome_rows set scope = {NO_UNIT} where scope = {MATCHED} and {theirs}",
             # A revert finds its ship by the address, which matters only where a ticket has several.
             f"""update outcome_rows set url = case when ticket_id in ({several}) then 'erased:' || md5(url)[:12] end
@@ -149,9 +154,11 @@ class Subject:
         """Gives its runs, sessions, tickets and tenant names that mean nothing, and drops its labels."""
         params = self._params | {"salt": salt}
         new = "'erased-' || md5($salt || {})[:12]".format
-        present = "coalesce((select min(a.run_id) from run_aliases a where alias = t.run_id), t.run_id)"
-        for table in ("review_marks", "finding_rows", "outcome_rows"):
-            self._db.execute(f"update {table} t set run_id = {new(present)} where {_MARKED}", params)
+        ids = self._present_ids()
+        with self._db.staged("ids", {"alias": list(ids), "run_id": list(ids.values())}, like="run_aliases"):
+            for table in ("review_marks", "finding_rows", "outcome_rows"):
+                sql = f"update {table} t set run_id = {new('ids.run_id')} from ids where t.run_id = ids.alias"
+                self._db.execute(sql, params)
         self._db.execute(f"delete from run_aliases where run_id in {_RUNS}", params)
         tenant = f", tenant = {new('tenant')}" if self.kind == "tenant" else ""
         self._db.execute(

@@ -15,16 +15,14 @@ from fleetwatch.store.events import REJECTED, VIA
 SET_ASIDE = "set aside: "
 _COUNTER = "fault "
 _FAULTS = f"""(
+    with noted as (select unnest($scopes::bigint[]) as scope, unnest($causes::varchar[]) as cause)
     select source, position, context, error as cause from events
     where starts_with(error, '{SET_ASIDE}') and (scope <> 0 or {REJECTED}) -- loading it again does not mend the fold
     union all select source, position, context, cause from (
         select scope, source, position, context from events
-        where scope in (select value from counters where starts_with(name, '{_COUNTER}'))
+        where scope in (select scope from noted)
         qualify row_number() over (partition by scope order by batch, position) = 1
-    ) join (
-        select value as scope, regexp_replace(name, '^{_COUNTER}[0-9]+ ', '') as cause
-        from counters where starts_with(name, '{_COUNTER}')
-    ) using (scope)
+    ) join noted using (scope)
 )"""
 
 
@@ -51,12 +49,14 @@ def note(db: Database, scope: int, cause: str) -> None:
 
 
 def forget(db: Database) -> None:
-    db.execute(f"delete from counters where starts_with(name, '{_COUNTER}')")
+    for name in db.counters(_COUNTER):
+        db.set_counter(name, 0)
 
 
 def listed(db: Database, limit: int) -> tuple[int, list[Fault]]:
     """How many there are, and the first of them."""
     sql = f"""select count(*) over (), source, case when {VIA} = 'files' then position end, cause from {_FAULTS}
         order by source, position, cause limit {int(limit) or 1}"""
-    rows = db.rows(sql)
+    noted = db.counters(_COUNTER)
+    rows = db.rows(sql, {"scopes": list(noted.values()), "causes": [name.split(" ", 2)[2] for name in noted]})
     return rows[0][0] if rows else 0, [Fault(*row[1:]) for row in rows[:limit]]

@@ -6,6 +6,7 @@ A sealed row has a scope below -1. No fold reads or replaces it, so it is part o
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import NamedTuple
 
 from fleetwatch.model.times import EARLIEST, LATEST
@@ -38,12 +39,20 @@ def seal_of(unit: Collection[int]) -> int:
 class Seals:
     def __init__(self, db: Database) -> None:
         self._db = db
-        sql = "select max(if(until < $never, until, $earliest)) from tombstones"
-        self.newest: datetime | None = db.value(sql, {"never": LATEST, "earliest": EARLIEST})  # None with no tombstone
-        self._horizons = {kind: db.counter(f"{kind}_horizon") for kind in ("bodies", "runs", "dropped")}
         self.unfinished = False  # the last try to finish an erasure failed
         with suppress(Unwritable):
             self.finish_erasure()
+
+    @cached_property
+    def newest(self) -> datetime | None:
+        """None with no tombstone."""
+        sql = "select max(if(until < $never, until, $earliest)) from tombstones"
+        newest: datetime | None = self._db.value(sql, {"never": LATEST, "earliest": EARLIEST})
+        return newest
+
+    @cached_property
+    def _horizons(self) -> dict[str, int]:
+        return {kind: self._db.counter(f"{kind}_horizon") for kind in ("bodies", "runs", "dropped")}
 
     def horizon(self, kind: str) -> datetime:
         """Bodies, or runs, from before this have expired. `dropped` is the start of the latest run that has."""
@@ -121,5 +130,6 @@ class Seals:
                 self.unfinished = True
                 raise
             self.unfinished = False
-            sql = "update counters set value = 0 where name = $name and value = $owed"  # unless another has come
-            self._db.execute(sql, {"name": _REWRITE_DUE, "owed": owed})
+            with self._db.transaction():
+                if self._db.counter(_REWRITE_DUE) == owed:  # else another has come
+                    self._db.set_counter(_REWRITE_DUE, 0)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fleetwatch.model.errors import Failure
+from fleetwatch.store import files
 from fleetwatch.store.alerts import Alerts
 from fleetwatch.store.audit import Audit
 from fleetwatch.store.changes import Changes
@@ -10,6 +12,7 @@ from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
 from fleetwatch.store.events import EventLog
 from fleetwatch.store.outbox import Outbox
+from fleetwatch.store.place import Place
 from fleetwatch.store.reviews import Reviews
 from fleetwatch.store.seals import Seals
 from fleetwatch.store.spool import Spool
@@ -18,8 +21,16 @@ from fleetwatch.store.tokens import Tokens
 
 
 class Store:
-    def __init__(self, path: Path | str, memory_limit_mb: int) -> None:
-        self.db = Database(path, memory_limit_mb)
+    def __init__(self, place: Place | Path | str, memory_limit_mb: int) -> None:
+        self.place = place if isinstance(place, Place) else Place(Path(place))
+        self.db = _opened(self.place, memory_limit_mb)
+        try:
+            self._join_parts()
+        except BaseException:
+            self.db.close()
+            raise
+
+    def _join_parts(self) -> None:
         self.backups = self.db.backups
         self.events = EventLog(self.db)
         self.seals = Seals(self.db)
@@ -32,9 +43,20 @@ class Store:
         self.reviews = Reviews(self.db)
         self.tokens = Tokens(self.db)
         self.statements = Statements(self.db)
-        self.spool = Spool(None if path == ":memory:" else Path(f"{path}.spool"))
+        self.spool = Spool(self.db.path and files.beside(self.db.path, "spool"))
         self.spool.unpack(self.db)
 
     def close(self) -> None:
         self.spool.close()
         self.db.close()
+
+
+def _opened(place: Place, memory_limit_mb: int) -> Database:
+    if not place.clickhouse:
+        return Database(place.path, memory_limit_mb)
+    try:
+        from fleetwatch.store.clickhouse.database import ClickHouseDatabase
+    except ModuleNotFoundError:
+        extra = "chdb" if place.clickhouse.folder else "clickhouse"
+        raise Failure(f"{extra}:// needs an extra: pip install 'fleetwatch[{extra}]'") from None
+    return ClickHouseDatabase(place, memory_limit_mb)

@@ -26,6 +26,7 @@ from fleetwatch.model.runs import STOP_REASONS, Run
 from fleetwatch.operations import roles
 from fleetwatch.operations.service import every_operation
 from fleetwatch.server.app import Server
+from fleetwatch.store.place import Place
 from harness import SAMPLES, command, eventually, jsonl, missing, serving
 
 TOKENS = {role: f"the-{role}-secret" for role in ("ingest", "viewer", "operator")}
@@ -333,7 +334,7 @@ def test_a_server_that_lacks_tokens_refuses_before_it_listens(tmp_path, monkeypa
     monkeypatch.setattr("fleetwatch.server.app.load_config_options", lambda options: None)
     monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it listened"))
     with pytest.raises(UsageError, match="there is no token"):
-        Server(tmp_path / "fleetwatch.duckdb", settings).serve("127.0.0.1", 0)
+        Server(Place(tmp_path / "fleetwatch.duckdb"), settings).serve("127.0.0.1", 0)
     assert not (tmp_path / "fleetwatch.duckdb").exists()
 
 

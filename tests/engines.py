@@ -1,0 +1,55 @@
+"""Which engine a `Fleet` with no file is on. `pytest --engine clickhouse` runs the tests on the second.
+
+That is chdb, or the server in FLEETWATCH_TEST_CLICKHOUSE, on which each test makes a database and drops it.
+"""
+
+import atexit
+import os
+import secrets
+import shutil
+import tempfile
+from functools import cache
+
+from fleetwatch.store.place import place_of
+
+chosen = "duckdb"
+_made = []
+
+
+@cache
+def _folder():
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="fleetwatch-chdb-"), ignore_errors=True)
+    return folder
+
+
+@cache
+def _keeper(address):
+    """chdb stops when its last connection closes, and takes a while to start again."""
+    from fleetwatch.store.clickhouse.connections import Connections
+
+    (connections := Connections(address)).query("select 1")
+    atexit.register(connections.close)
+    return connections
+
+
+def clickhouse_url():
+    """That of a new database."""
+    name = f"fleetwatch_test_{secrets.token_hex(6)}"
+    if server := os.environ.get("FLEETWATCH_TEST_CLICKHOUSE"):
+        base, _, options = server.partition("?")
+        url, keeper = f"{base.rstrip('/')}/{name}?control={_folder()}/{name}.duckdb&{options}", server
+    else:
+        url, keeper = f"chdb://{_folder()}?database={name}", f"chdb://{_folder()}"
+    _made.append((_keeper(place_of(keeper).clickhouse), name))
+    return url
+
+
+def place(db):
+    return place_of(clickhouse_url()) if db == ":memory:" and chosen == "clickhouse" else db
+
+
+def drop_databases():
+    while _made:
+        connections, name = _made.pop()
+        everywhere = f"on cluster `{connections.address.cluster}`" if connections.address.cluster else ""
+        connections.command(f"drop database if exists {name} {everywhere} sync")
