@@ -17,6 +17,7 @@ from urllib.parse import unquote
 import msgspec
 import pytest
 
+import engines
 from fleetwatch.config import Settings
 from fleetwatch.ingest import loader
 from fleetwatch.model.filters import Filters
@@ -46,7 +47,7 @@ class Fleet:
 
     def __init__(self, db=":memory:", now=NOW, **settings):
         self.now = now
-        self.service = Service(db, msgspec.convert(settings, Settings), lambda: self.now)
+        self.service = Service(engines.place(db), msgspec.convert(settings, Settings), lambda: self.now)
         self.service.store.db.execute("set threads = 1")  # on so few rows, more only cost time
         self.service.deriver.on_fault = lambda error: pytest.fail(f"the fold failed: {error!r}")
 

@@ -12,6 +12,7 @@ from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.ownership import turn
 from fleetwatch.operations.service import MEMORY_MB, Service, operation
 from fleetwatch.store import files, restoring
+from fleetwatch.store.place import Place
 from fleetwatch.store.restoring import Restored
 
 
@@ -51,8 +52,9 @@ def backup(service: Service, request: BackupRequest) -> BackedUp:
     return BackedUp(made.path, made.at, target.stat().st_size)
 
 
-def restore(source: Path, db: Path, settings: Settings, confirm: Callable[[Restored], None]) -> Restored:
+def restore(source: Path, place: Place, settings: Settings, confirm: Callable[[Restored], None]) -> Restored:
     """No operation, since it must not run in a server."""
+    db = place.path
     if not source.is_file():
         raise Failure(f"{source}: no such file")
     if files.is_part_of(db, source):

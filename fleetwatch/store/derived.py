@@ -72,7 +72,8 @@ class Standing(Struct, frozen=True):
 
 # Outcomes with the run that they name under its present id, and that run's ticket if they name none.
 RESOLVED_OUTCOMES = """(
-    select o.* replace (coalesce(o.ticket_id, r.ticket_id) as ticket_id, r.run_id as run_id)
+    select o.scope, coalesce(o.ticket_id, r.ticket_id) as ticket_id, r.run_id, o.deploy, o.url, o."at", o.status,
+        o.review_minutes, o.deploy_stated
     from outcome_rows o
     left join run_aliases a on a.alias = o.run_id
     left join run_rows r on r.run_id = coalesce(a.run_id, o.run_id)

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -35,6 +36,7 @@ TALLIES = """(
         max(received_at) as received_at, arg_max(lag_s, (received_at, rowid)) filter (lag_s is not null) as lag_s
     from source_tallies group by format, via
 )"""
+_TALLIED = ("format", "via", "repeats", "last_event_at", "received_at", "lag_s")
 _TALLIES_UNSUMMED = 2000
 CLOCK_SKEW = timedelta(minutes=5)
 
@@ -104,8 +106,14 @@ class EventLog:
         self._tallies = count(1)
         self.sift: Callable[[list[EventRow]], list[EventRow]] = list  # takes out what must not come back
         self.appending = threading.RLock()  # batches commit in the order of their numbers
-        self.last_batch = db.counter("batch")
-        self._recent: deque[tuple[int, float]] = deque([(self.last_batch, time.time())], maxlen=10_000)
+        self._opened_at = time.time()
+        self._recent: deque[tuple[int, float]] = deque(maxlen=10_000)
+
+    @cached_property
+    def last_batch(self) -> int:
+        """Read on first use, so that the gate can start while ClickHouse is down."""
+        self._recent.append((batch := self._db.counter("batch"), self._opened_at))
+        return batch
 
     def append(self, rows: Iterable[EventRow], limits: dict[str, Limits], *, dated: bool = False) -> int:
         """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new.
@@ -170,8 +178,10 @@ class EventLog:
             self.sum_tallies()
 
     def sum_tallies(self) -> None:
-        self._db.execute(f"create temp table summed as from {TALLIES}")
-        self._db.execute("delete from source_tallies; insert into source_tallies from summed; drop table summed")
+        with self._db.transaction():
+            sums = self._db.rows(f"from {TALLIES}")
+            self._db.execute("delete from source_tallies")
+            self._db.insert("source_tallies", dict(zip(_TALLIED, zip(*sums, strict=True), strict=False)))
 
     def _mend(self, offered: Sequence[EventRow]) -> None:
         """Notes which rejected lines now read properly. Repeats count too: a file may be put back as it was."""
@@ -204,7 +214,7 @@ class EventLog:
 
     def waiting_since(self, after: int) -> float | None:
         """When the first batch after this one came, or else when the database was opened."""
-        return next((at for batch, at in list(self._recent) if batch > after), None)
+        return next((at for batch, at in list(self._recent) if batch > after), None) if self.last_batch else None
 
     def link(self, links: Iterable[Link]) -> None:
         pairs = set(links)

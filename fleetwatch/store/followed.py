@@ -14,8 +14,9 @@ class Followed:
 
     def save(self, places: Mapping[str, str]) -> None:
         if places:
-            with self._db.staged("new", {"path": list(places), "place": list(places.values())}):
-                self._db.execute("insert or replace into followed_files from new")
+            with self._db.transaction():
+                self.forget(places)
+                self._db.insert("followed_files", {"path": list(places), "place": list(places.values())})
 
     def forget(self, paths: Collection[str]) -> None:
         if paths:

@@ -3,6 +3,7 @@
 The DuckDB file keeps the other tables too, empty: binding a query to them gives the names and types of its result.
 """
 
+import re
 import secrets
 import threading
 from collections import defaultdict
@@ -17,7 +18,7 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.store import files
 from fleetwatch.store.clickhouse import dialect, tables, values
 from fleetwatch.store.clickhouse.connections import Connections, Unreachable
-from fleetwatch.store.clickhouse.dialect import HOLE, Statement
+from fleetwatch.store.clickhouse.dialect import HOLE, WITH_ROWID, Change
 from fleetwatch.store.clickhouse.purging import Purger
 from fleetwatch.store.clickhouse.tables import COMMITS, DEAD, LAYOUTS
 from fleetwatch.store.clickhouse.versions import ROWS_A_WRITE, Transaction, Version, Versions, last_commit
@@ -25,9 +26,10 @@ from fleetwatch.store.database import CONTROL_COUNTERS, REBUILD_FROM, WRITER, Da
 from fleetwatch.store.place import ClickHouse, Place
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+    from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 _UPDATED_AT_ONCE = 20_000
+_WIDE = ("run_rows", "step_rows", "events")
 _FORMAT = "stored_format"
 
 
@@ -165,96 +167,120 @@ class ClickHouseDatabase(Database):
             mine.counters[name] = value
 
     def execute(self, sql: str, params: Params | None = None) -> "DuckDBPyConnection":
-        if not self._is_open or dialect.is_local(sql):
+        if not self._is_open or self._is_local(sql):
             return super().execute(sql, params)
-        statement, params = dialect.statement(sql), params or {}
+        if dialect.is_change(sql):
+            self.rows(sql, params)
+            return self._connection
         with self._versioned() as mine:
-            if statement.kind == "select":
-                rows = self.connections.query(self._translated(mine, sql, params))
-                typed = self._typed(sql, params, rows.column_names)
-            else:
-                count = self._change(mine, statement, params)
-        if statement.kind != "select":
-            return super().execute(f"select {count}")
+            shape = self._bound(sql, params or {})
+            rows = self.connections.query(self._translated(mine, sql, params or {}, shape.columns))
         self._connection.register("fetched", values.readable(rows))
-        return super().execute(f"select {typed} from fetched")
+        return super().execute(f"select {_typed(shape, rows.column_names)} from fetched")
+
+    def rows(self, sql: str, params: Params | None = None) -> list[tuple[Any, ...]]:
+        if not (self._is_open and dialect.is_change(sql) and dialect.tables_in(sql)):
+            return super().rows(sql, params)
+        with self._versioned() as mine:
+            return [(self._change(mine, dialect.change(sql), params or {}),)]
 
     @contextmanager
     def batches(self, sql: str, params: Params, size: int) -> Iterator[Any]:
-        if dialect.is_local(sql):
+        if self._is_local(sql):
             with super().batches(sql, params, size) as reader:
                 yield reader
             return
-        with self._versioned() as mine, self.connections.stream(self._translated(mine, sql, params)) as stream:
-            typed = self._typed(sql, params, stream.schema.names)
+        with self._versioned() as mine:
+            shape = self._bound(sql, params)
+            with self.connections.stream(self._translated(mine, sql, params, shape.columns)) as stream:
+                typed = _typed(shape, stream.schema.names)
 
-            def converted(rows: pa.Table) -> pa.Table:
-                return self._connection.from_arrow(values.readable(rows)).project(typed).to_arrow_table(size)
+                def converted(rows: pa.Table) -> pa.Table:
+                    return self._connection.from_arrow(values.readable(rows)).project(typed).to_arrow_table(size)
 
-            parts = (part for batch in stream for part in converted(pa.Table.from_batches([batch])).to_batches())
-            yield pa.RecordBatchReader.from_batches(converted(stream.schema.empty_table()).schema, parts)
+                parts = (part for batch in stream for part in converted(pa.Table.from_batches([batch])).to_batches())
+                yield pa.RecordBatchReader.from_batches(converted(stream.schema.empty_table()).schema, parts)
 
-    def _typed(self, sql: str, params: Params, given: Sequence[str]) -> str:
-        """Columns that make ClickHouse's result just what DuckDB's would have been."""
-        shape = self._connection.sql(sql, params=used(sql, params))
-        by_name = sorted(shape.columns) == sorted(given) and len(set(given)) == len(given)  # `replace` moves columns
-        columns = []
-        for place, (name, kind) in enumerate(zip(shape.columns, map(str, shape.types), strict=True)):
-            column = f"c{given.index(name) if by_name else place}::{kind}"
-            column = f"nullif({column}, [null]::{kind})" if kind == "VARCHAR[]" else column
-            columns.append(f'''{column} as "{name.replace('"', '""')}"''')
-        return ", ".join(columns)
+    def _is_local(self, sql: str) -> bool:
+        """Also a query of tables that have never had a row, as most of the small ones have not."""
+        if not (named := dialect.tables_in(sql)):
+            return True
+        with self._versioned() as mine:
+            return not dialect.is_change(sql) and named.isdisjoint({*mine.version.filled, *mine.filled})
 
-    def _translated(self, mine: Transaction, sql: str, params: Params, changed: str = "") -> str:
-        """The table `changed` shows its `_row`."""
-        parts = dialect.translated(sql).split(HOLE)
+    def _bound(self, sql: str, params: Params) -> "DuckDBPyRelation":
+        return self._connection.sql(sql, params=used(sql, params))
+
+    def _translated(self, mine: Transaction, sql: str, params: Params, gives: Sequence[str]) -> str:
+        """`gives` are the columns of its result, which a star may bring without naming them."""
+        parts, words = dialect.translated(sql).split(HOLE), {*re.findall(r"\w+", sql), *gives}
         filled = {
-            name: values.literal(params[name[1:]]) if name[0] == "$" else self._table(mine, name, name == changed)
+            name: values.literal(params[name[1:]]) if name[0] == "$" else self._table(mine, name, words)
             for name in set(parts[1::2])
         }
         return "".join(filled[part] if place % 2 else part for place, part in enumerate(parts))
 
-    def _table(self, mine: Transaction, name: str, with_row: bool) -> str:
-        if name not in LAYOUTS:  # control state, or staged
+    def _table(self, mine: Transaction, marked: str, words: set[str]) -> str:
+        """Its rows as this transaction sees them."""
+        if (name := marked.removesuffix(WITH_ROWID)) not in LAYOUTS:  # control state, or staged
             return values.inline(self._connection.sql(f"from {name}").to_arrow_table())
         database, seen = f"`{self.address.database}`", mine.version.sees(mine.writes)
-        alive = f" and _row not in (select dead from {database}.{DEAD} where owner = '{name}' and {seen})"
-        columns = ", ".join(f"`{column}`" for column in (*self.columns[name], *["_row"] * with_row))
-        has_dead = mine.version.dead.get(name) or mine.dead.get(name)
-        return f"(select {columns} from {database}.{name} where {seen}{alive if has_dead else ''})"
+        if mine.version.dead.get(name) or mine.dead.get(name):
+            seen += f" and _row not in (select dead from {database}.{DEAD} where owner = '{name}' and {seen})"
+        # ClickHouse takes a millisecond to plan each column that passes through a star.
+        wanted = [column for column in self.columns[name] if name not in _WIDE or column in words or column == "scope"]
+        columns = ", ".join(f"`{column}`" for column in wanted) + ", _row as rowid" * (name != marked)
+        return f"(select {columns} from {database}.{name} where {seen})"
 
-    def _change(self, mine: Transaction, statement: Statement, params: Params) -> int:
-        table = statement.table
-
-        def ask(sql: str) -> pa.Table:
-            return self.connections.query(self._translated(mine, sql, params, table))
-
-        if statement.kind == "insert":
-            if dialect.is_local(statement.rows):
-                rows = self._connection.sql(statement.rows, params=used(statement.rows, params)).to_arrow_table()
-            else:
-                rows = ask(statement.rows)
-            self._write(mine, table, rows if statement.by_name else rows.rename_columns(list(self.columns[table])))
+    def _change(self, mine: Transaction, change: Change, params: Params) -> int:
+        shape = self._bound(change.rows, params)
+        if self._is_local(change.rows):
+            rows = shape.to_arrow_table()
+        else:
+            rows = self.connections.query(self._translated(mine, change.rows, params, shape.columns))
+        if change.kind == "insert":
+            names = rows.column_names if change.by_name else change.columns or self.columns[change.table]
+            self._write(mine, change.table, rows.rename_columns(list(names)))
             return len(rows)
-        alias = statement.rows.split()[3].rstrip(",")
-        dead = np.unique(ask(f"select {alias}._row {statement.rows}").column(0).to_numpy())
-        if not len(dead):
-            return 0
-        self._versions().delete(mine, table, set(dead.tolist()))
+        if len(dead := np.unique(rows.column(0).to_numpy())):
+            self._versions().delete(mine, change.table, set(dead.tolist()))
+            if change.kind == "update":
+                self._write_changed(mine, change, params, dead.tolist())
+            self._write(mine, DEAD, pa.table({"owner": pa.repeat(change.table, len(dead)), "dead": dead}))
+        return len(dead)
+
+    def _write_changed(self, mine: Transaction, update: Change, params: Params, row_ids: list[int]) -> None:
+        table, alias = update.table, update.alias
+        new = ", ".join(
+            f'{update.changes[name]} as new_{name}' if name in update.changes else f'{alias}."{name}"'
+            for name in self.columns[table]
+        )
+        sql = f"""select {new} from {table} as {alias} {update.joined} {alias}.rowid between $lowest and $highest
+            and {alias}.rowid in (select unnest($some::bigint[]))"""
         before = Transaction(mine.version)  # each part is read as things stood before the first
         before.writes, before.dead = list(mine.writes), mine.dead
-        new = ", ".join(statement.changes.get(name, f'{alias}."{name}"') for name in self.columns[table])
-        for start in range(0, len(dead) * (statement.kind == "update"), _UPDATED_AT_ONCE):
-            some = {**params, "some": dead[start : start + _UPDATED_AT_ONCE].tolist()}
-            sql = f"select {new} {statement.rows} and {alias}._row in (select unnest($some::bigint[]))"
-            rows = self.connections.query(f"{self._translated(before, sql, some, table)} limit 1 by {alias}._row")
+        for start in range(0, len(row_ids), _UPDATED_AT_ONCE):
+            some = row_ids[start : start + _UPDATED_AT_ONCE]
+            part = self._translated(before, sql, {**params, "some": some, "lowest": some[0], "highest": some[-1]}, ())
+            rows = self.connections.query(f"{part} limit 1 by {alias}.rowid")
+            assert len(rows) == len(some), "an update would lose rows"
             self._write(mine, table, rows.rename_columns(list(self.columns[table])))
-        self._write(mine, DEAD, pa.table({"owner": pa.repeat(table, len(dead)), "dead": dead}))
-        return len(dead)
 
     def _write(self, mine: Transaction, table: str, rows: pa.Table) -> None:
         for start in range(0, len(rows), ROWS_A_WRITE):
             part, write = values.storable(rows.slice(start, ROWS_A_WRITE)), self._versions().next_write(mine)
             part = part.append_column("_row", pa.array(np.arange(len(part)) + write * ROWS_A_WRITE))
+            mine.filled.add(table)
             with files.room_needed():
                 self.connections.insert(f"`{self.address.database}`.{table}", part, f"{mine.version.writer}-{write}")
+
+
+def _typed(shape: "DuckDBPyRelation", given: Sequence[str]) -> str:
+    """Columns that make ClickHouse's result just what DuckDB's would have been."""
+    by_name = sorted(shape.columns) == sorted(given) and len(set(given)) == len(given)  # `replace` moves columns
+    columns = []
+    for place, (name, kind) in enumerate(zip(shape.columns, map(str, shape.types), strict=True)):
+        column = f"c{given.index(name) if by_name else place}::{kind}"
+        column = f"nullif({column}, [null]::{kind})" if kind == "VARCHAR[]" else column
+        columns.append(f'''{column} as "{name.replace('"', '""')}"''')
+    return ", ".join(columns)

@@ -1,7 +1,7 @@
 """Turns the project's SQL, which is DuckDB's, into ClickHouse's, so that no query is written twice."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -11,27 +11,28 @@ from sqlglot.tokens import TokenType
 from fleetwatch.store.clickhouse.tables import LAYOUTS, NULLABLE_LISTS, type_of
 
 HOLE = "\0"  # round the name of a `$parameter`, or of a table
+WITH_ROWID = "+"  # after a table's name
 _DUCKDB = Dialect.get_or_raise("duckdb")
 _OURS = "fleetwatch_"
 _MENTIONS = re.compile(rf"\b(?:{'|'.join(LAYOUTS)})\b")
 
-# `{when}` is an aggregate's filter and `{over}` its window. Counts are signed, or they would mix with no other number.
+# `{over}` is the window, if it has one. Counts are signed, or they would mix with no other number.
 _FUNCTIONS = {
-    "arg_max": "argMaxIf({0}, {1}, {when}){over}",
-    "arg_min": "argMinIf({0}, {1}, {when}){over}",
-    "arg_min_null": "tupleElement(argMinIf(tuple({0}), {1}, {when}){over}, 1)",
-    "avg": "avgIf(toNullable({0}), {when}){over}",
-    "bool_and": "minIf(toNullable({0}), {when}){over}",
-    "bool_or": "maxIf(toNullable({0}), {when}){over}",
-    "count": "toInt64(countIf(isNotNull({0}) and {when}){over})",
-    "count distinct": "toInt64(uniqExactIf({0}, {when}){over})",
-    "list": "groupArrayIf({0}, {when}){over}",
-    "list distinct": "groupUniqArrayIf({0}, {when}){over}",
-    "max": "maxIf(toNullable({0}), {when}){over}",
-    "min": "minIf(toNullable({0}), {when}){over}",
-    "sum": "sumIf(toNullable({0}), {when}){over}",
+    "arg_max": "argMax({0}, {1}){over}",
+    "arg_min": "argMin({0}, {1}){over}",
+    "arg_min_null": "tupleElement(argMin(tuple({0}), {1}){over}, 1)",
+    "avg": "avg(toNullable({0})){over}",
+    "bool_and": "min(toNullable({0})){over}",
+    "bool_or": "max(toNullable({0})){over}",
+    "count": "toInt64(count({0}){over})",
+    "count distinct": "toInt64(uniqExact({0}){over})",
+    "list": "groupArray({0}){over}",
+    "list distinct": "groupUniqArray({0}){over}",
+    "max": "max(toNullable({0})){over}",
+    "min": "min(toNullable({0})){over}",
+    "sum": "sum(toNullable({0})){over}",
     # ClickHouse's `quantile` samples, and its `quantileExact` rounds the rank the other way.
-    "quantile_cont": "quantileExactInclusiveIf({1})(toFloat64({0}), {when}){over}",
+    "quantile_cont": "quantileExactInclusive({1})(toFloat64({0})){over}",
     "quantile_disc": "arrayElementOrNull(arraySort(groupArray({0})), greatest(toInt64(ceil(count({0}) * {1})), 1))",
     "lag": "lag(toNullable({0})){over}",
     "lead": "lead(toNullable({0})){over}",
@@ -77,16 +78,24 @@ _OF_NULLABLE_LIST = {
 }
 
 
-class Statement(NamedTuple):
-    kind: Literal["select", "insert", "update", "delete"]
+class Change(NamedTuple):
+    kind: Literal["insert", "update", "delete"]
     table: str  # the one that it changes
-    rows: str  # DuckDB's SQL for the rows that it gives, adds or takes away
-    changes: dict[str, str] = {}  # of an update
-    by_name: bool = False  # of an insert
+    rows: str  # DuckDB's SQL for the rows that it gives or adds, or for the `rowid` of those that it takes away
+    alias: str = ""  # this and the next two are an update's
+    changes: dict[str, str] = {}
+    joined: str = ""  # where the changes come from, as the end of a FROM and the start of a WHERE
+    by_name: bool = False  # this and the next are an insert's
+    columns: Sequence[str] = ()
 
 
-def is_local(sql: str) -> bool:
-    return not _MENTIONS.search(sql)
+def tables_in(sql: str) -> set[str]:
+    """Those of ClickHouse's."""
+    return set(_MENTIONS.findall(sql))
+
+
+def is_change(sql: str) -> bool:
+    return sql.lstrip().startswith(("insert", "update", "delete"))
 
 
 def _parse(sql: str) -> exp.Expr:
@@ -106,22 +115,24 @@ def _as_written(tree: exp.Expr) -> str:
 
 
 @lru_cache(maxsize=256)
-def statement(sql: str) -> Statement:
+def change(sql: str) -> Change:
     """A change is taken apart into a query for its rows, since ClickHouse is only ever given inserts."""
-    if not sql.lstrip().startswith(("insert", "update", "delete")):
-        return Statement("select", "", sql)
     tree = _parse(sql)
     table = tree.this
-    assert table.name in LAYOUTS, f"a change to control state cannot read the tables in ClickHouse: {sql}"
+    name = table.this.name
+    assert name in LAYOUTS, f"a change to control state cannot read the tables in ClickHouse: {sql}"
     if isinstance(tree, exp.Insert):
         rows = tree.args.get("source") or tree.expression or tree.args["from_"]
-        return Statement("insert", table.name, _as_written(rows), by_name=bool(tree.args.get("by_name")))
+        named = [column.name for column in table.expressions]
+        return Change("insert", name, _as_written(rows), by_name=bool(tree.args.get("by_name")), columns=named)
     joined = f", {_as_written(others.this)}" if (others := tree.args.get("from_")) else ""
     where = _as_written(tree.args["where"].this) if tree.args.get("where") else "true"
-    rows = f"from {table.name} as {table.alias_or_name}{joined} where ({where})"
+    alias = table.alias_or_name
+    rows = f"select {alias}.rowid from {name} as {alias}{joined} where {where}"
     if isinstance(tree, exp.Delete):
-        return Statement("delete", table.name, rows)
-    return Statement("update", table.name, rows, {pair.this.name: _as_written(pair.expression) for pair in tree.expressions})
+        return Change("delete", table.name, rows)
+    changes = {pair.this.name: _as_written(pair.expression) for pair in tree.expressions}
+    return Change("update", name, rows, alias, changes, f"{joined} where ({where}) and" if joined else "where")
 
 
 @lru_cache(maxsize=256)
@@ -130,11 +141,12 @@ def translated(sql: str) -> str:
     tree = _parse(sql)
     common = {table.alias for table in tree.find_all(exp.CTE)}
     for select in list(tree.find_all(exp.Select)):
-        _spell_out_replace(select)
+        _spell_out(select)
+    by_row = {id(column.parent_select) for column in tree.find_all(exp.Column) if column.name == "rowid"}
     for node in reversed(list(tree.walk())):  # children first
         if isinstance(node, exp.Table) and node.name not in common:
             node.set("alias", node.args.get("alias") or exp.TableAlias(this=node.this))
-            node.set("this", exp.Var(this=f"{HOLE}{node.name}{HOLE}"))
+            node.set("this", exp.Var(this=f"{HOLE}{node.name}{WITH_ROWID * (id(node.parent_select) in by_row)}{HOLE}"))
         elif isinstance(node, exp.Select):
             _zip_unnests(node)
         elif (rule := _RULES.get(type(node))) and (text := rule(node)) is not None:
@@ -146,10 +158,14 @@ def _sql(node: exp.Expr) -> str:
     return node.name if type(node) is exp.Var else node.sql("clickhouse", copy=False, normalize_functions=False)
 
 
-def _spell_out_replace(select: exp.Select) -> None:
-    """ClickHouse's own `replace` also changes what the name means in the rest of the query."""
+def _spell_out(select: exp.Select) -> None:
+    if (group := select.args.get("group")) and _as_written(group).endswith("BY ()"):
+        group.pop()  # with no rows it would give none
     for column in list(select.expressions):
         star = column.this if isinstance(column, exp.Column) else column
+        if isinstance(column, exp.Column) and column.table and not isinstance(star, exp.Star):
+            column.replace(exp.Alias(this=column.copy(), alias=column.this.copy()))  # or its name keeps the table's
+        # ClickHouse's own `replace` also changes what the name means in the rest of the query.
         if isinstance(star, exp.Star) and (replaced := star.args.pop("replace", None)):
             star.set("except_", [*(star.args.get("except_") or ()), *(exp.column(new.alias) for new in replaced)])
             for new in replaced:
@@ -169,7 +185,7 @@ def _call(node: exp.Expr) -> str | None:
     """A function, with the filter and the window round it. The outermost of the three writes them all."""
     if isinstance(node.parent, exp.Filter | exp.Window) and node.arg_key == "this":
         return None
-    over, when = "", "1"
+    over = when = ""
     if isinstance(node, exp.Window):
         if node.arg_key == "windows":
             return None
@@ -177,10 +193,10 @@ def _call(node: exp.Expr) -> str | None:
         node.set("this", exp.Var(this="_"))
         node, over = function, _sql(node.copy()).removeprefix("_")
     if isinstance(node, exp.Filter):
-        node, when = node.this, f"ifNull({_sql(node.expression.this)}, false)"
+        node, when = node.this, _sql(node.expression.this)
     if not (isinstance(node, exp.Anonymous) and node.name.startswith(_OURS)):
         assert not over, f"no ClickHouse form is known for the window function {_sql(node)}"
-        assert when == "1", f"no ClickHouse form is known for a filter on {_sql(node)}"
+        assert not when, f"no ClickHouse form is known for a filter on {_sql(node)}"
         return None
     name, given = node.name.removeprefix(_OURS), node.expressions
     if given and isinstance(given[0], exp.Distinct):
@@ -189,7 +205,9 @@ def _call(node: exp.Expr) -> str | None:
         return f"((toUnixTimestamp64Micro({_sql(span.this)}) - toUnixTimestamp64Micro({_sql(span.expression)})) / 1000000)"
     forms = _OF_NULLABLE_LIST if given and given[0].name in NULLABLE_LISTS else _FUNCTIONS
     texts = ["1" if isinstance(argument, exp.Star) else _sql(argument) for argument in given]
-    return forms[name].format(*texts, all=", ".join(texts), rest=", ".join(texts[1:]), when=when, over=over)
+    if when:
+        texts[0] = f"if({when}, {texts[0]}, NULL)"  # aggregates pass over nulls
+    return forms[name].format(*texts, all=", ".join(texts), rest=", ".join(texts[1:]), over=over)
 
 
 def _cast(node: exp.Expr) -> str:

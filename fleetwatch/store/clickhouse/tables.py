@@ -24,6 +24,7 @@ LAYOUTS = {
     "tombstones": Layout("key"),
     **dict.fromkeys(("run_aliases", "deploy_rows", "change_rows", "delivery_rows"), Layout()),
     **dict.fromkeys(("limit_history", "source_tallies", "mended", "sweeps"), Layout()),
+    **dict.fromkeys(("followed_files", "loaded_files"), Layout()),
 }
 DEAD, COMMITS = "dead_rows", "commits"
 # ClickHouse has no null list, so one is stored as `[NULL]`.

@@ -42,6 +42,7 @@ class Version(Struct, frozen=True):
     reserved: int = 0  # the writer may have begun any write up to this one
     gaps: tuple[Gap, ...] = ()
     dead: dict[str, int] = {}  # at most so many rows of each table are deleted, and still stored
+    filled: frozenset[str] = frozenset()  # the tables that have ever had a row
     counters: dict[str, int] = {}
 
     def sees(self, own: Iterable[int] = ()) -> str:
@@ -54,6 +55,7 @@ class Transaction:
     def __init__(self, version: Version) -> None:
         self.version = version
         self.writes: list[int] = []
+        self.filled: set[str] = set()
         self.counters: dict[str, int] = {}
         self.dead: dict[str, set[int]] = {}
         self.rivals: list[Transaction] = []  # those that changed rows and committed since it began
@@ -165,6 +167,7 @@ class Versions:
                     reserved=self._written + (0 if closing else _RESERVED),
                     gaps=(*self._failed, *_gaps(others)),
                     dead=dict(+dead),
+                    filled=old.filled | (transaction.filled if transaction else set()),
                     counters={name: value for name, value in counters.items() if value},
                 )
             row = pa.table({"_row": [new.number], "state": [msgspec.json.encode(new).decode()]})
