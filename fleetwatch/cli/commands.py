@@ -56,6 +56,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "token": ("tokens:token", "create workers --role ingest", "list"),
         "backup": ("recovering:backup", "monday.duckdb"),
         "restore": ("recovering:restore", "monday.duckdb"),
+        "migrate": ("recovering:migrate", "clickhouse://fleetwatch@localhost/fleetwatch", "chdb://history"),
         "rebuild": ("loading:rebuild", ""),
         "expire": ("erasing:expire", "--dry-run"),
         "erase": ("erasing:erase", "--ticket PROJ-7 --dry-run"),

@@ -1,4 +1,4 @@
-"""`backup` and `restore`."""
+"""`backup`, `restore` and `migrate`."""
 
 import os
 import sys
@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from rich.console import Console
+from rich.progress import Progress
 
 from fleetwatch import display
 from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import note, print_json, say
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.operations import recovering
+from fleetwatch.operations import migrating, recovering
 from fleetwatch.operations.access import Remote
+from fleetwatch.store.place import Place, place_of
 from fleetwatch.store.restoring import Restored
 
 
@@ -48,9 +51,7 @@ def restore(
     path
         A file that `backup` or an upgrade wrote.
     """
-    if where.url is not None or (where.db is None and os.environ.get("FLEETWATCH_URL")):
-        raise UsageError("restore does not work through a server: stop it, and give --db on its machine")
-    db = where.place
+    db = _unserved(where, "restore")
 
     def confirm(found: Restored) -> None:
         if yes or not db.exists():
@@ -69,6 +70,41 @@ def restore(
         note(f"Not sent again: {display.counted(restored.unsent, 'notification')} that waited at the time.")
     note("Holds, tokens and erasures are as they were then: repeat any change made since.")
     return print_json(restored) if json else say(f"Restored {_contents(restored)}.")
+
+
+def migrate(target: str, /, *, print_tables: bool = False, json: Json = False, where: Where = HERE) -> None:
+    """Copy the history at --db to a new database, and check every row. Stop the server first.
+
+    Parameters
+    ----------
+    target
+        clickhouse://USER@HOST/DATABASE, chdb://PATH, or the path of a DuckDB file.
+    print_tables
+        Print the target's table definitions, and copy nothing.
+    """
+    if print_tables:
+        return print("".join(f"{sql};\n\n" for sql in migrating.table_definitions(place_of(target))), end="")
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
+        bar = bars.add_task("Copying", total=None)
+        moved = migrating.migrate(
+            _unserved(where, "migrate"),
+            place_of(target),
+            where.settings,
+            lambda done, total: bars.update(bar, completed=done, total=total),
+        )
+    if json:
+        return print_json(moved)
+    counts = f"{display.counted(moved.runs, 'run')} and {display.counted(moved.events, 'event')}"
+    say(f"Copied {counts} to {moved.target}, and compared all {sum(moved.rows.values()):,} rows.")
+    if moved.control_file != moved.target:
+        say(f"Holds, alerts and tokens are in {moved.control_file}: keep it.")
+    return say(f"{moved.source} is as it was. Give the target as --db from now on.")
+
+
+def _unserved(where: Where, command: str) -> Place:
+    if where.url is not None or (where.db is None and os.environ.get("FLEETWATCH_URL")):
+        raise UsageError(f"{command} does not work through a server: stop it, and give --db on its machine")
+    return where.place
 
 
 def _contents(found: Restored) -> str:

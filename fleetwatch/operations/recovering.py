@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.ownership import turn
 from fleetwatch.operations.service import MEMORY_MB, Service, operation
-from fleetwatch.store import files, restoring
+from fleetwatch.store import backups, files, restoring
 from fleetwatch.store.place import Place
 from fleetwatch.store.restoring import Restored
 
@@ -59,7 +62,19 @@ def restore(source: Path, place: Place, settings: Settings, confirm: Callable[[R
         raise Failure(f"{source}: no such file")
     if files.is_part_of(db, source):
         raise UsageError(f"{source} is one of the database's own files, and no backup")
+    if place.clickhouse:
+        return _restore_to_clickhouse(source, place, settings)
     with turn(db) as server:
         if server:
             raise Failure(f"a server owns {db}: stop it first")
         return restoring.restore(source, db, settings.memory_limit_mb or MEMORY_MB, confirm)
+
+
+def _restore_to_clickhouse(source: Path, place: Place, settings: Settings) -> Restored:
+    """Only into a new database, so nothing is replaced and nothing need be asked."""
+    with TemporaryDirectory(prefix=".fleetwatch-part-", dir=place.path.parent if place.path.parent.is_dir() else None) as folder:
+        copy = Path(folder, "copy.duckdb")
+        found = restoring.restore(source, copy, settings.memory_limit_mb or MEMORY_MB, lambda found: None)
+        migrate(Place(copy), place, settings)
+        backups.note(place.path, [kept for kept in backups.listed(place.path) if kept.path != str(copy)])
+    return replace(found, db=str(place))

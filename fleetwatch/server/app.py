@@ -181,7 +181,7 @@ class Server:
             yield
         finally:
             if is_new and not self._started:
-                self._db.unlink(missing_ok=True)
+                self._db.path.unlink(missing_ok=True)
 
 
 def _checked(door: Door, host: str) -> Door:

@@ -53,7 +53,7 @@ class Backups:
                 part, at = folder / "copy.duckdb", times.now()
                 with db.copying(part) as copy:
                     more = bool(extra and extra(copy))
-                    db.copy_into(copy)
+                    db.back_up_into(copy)
                     batch = db.value(f"select value from {copy}.counters where name = 'batch'") or 0
                 backup = Backup(str(target), at, ANY_BATCH if more else batch, reason)
                 if not overwrite and os.path.lexists(target):

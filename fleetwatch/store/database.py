@@ -31,7 +31,8 @@ _copies = count()
 
 REBUILD_FROM = "rebuild_from"  # a counter: the next batch whose records are to be read again; 0 for none
 WRITER = "writer"  # a counter: this file's id, if it is the control file of a history in ClickHouse
-CONTROL_COUNTERS = ("format", "outbox_cursor", "tried_writing", WRITER, "joined")
+JOINED = "joined"  # a counter: ClickHouse has taken that id
+OWN_COUNTERS = ("format", "tried_writing", WRITER, JOINED)  # they tell of the file, not of what it holds
 
 
 class Database:
@@ -205,6 +206,9 @@ class Database:
                     self.execute(f"detach {catalog}")
         path.chmod(files.PRIVATE)
         files.sync(path)
+
+    def back_up_into(self, catalog: str) -> None:
+        self.copy_into(catalog)
 
     def copy_into(self, catalog: str) -> None:
         """Everything as of one moment, with sequences, defaults and compression."""

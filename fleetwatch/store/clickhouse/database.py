@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from fleetwatch.model.errors import Failure
-from fleetwatch.store import files
+from fleetwatch.store import files, moving
 from fleetwatch.store.clickhouse import dialect, tables, values
 from fleetwatch.store.clickhouse.connections import Connections, Unreachable
 from fleetwatch.store.clickhouse.dialect import HOLE, WITH_ROWID, Change
 from fleetwatch.store.clickhouse.purging import Purger
 from fleetwatch.store.clickhouse.tables import COMMITS, DEAD, LAYOUTS
 from fleetwatch.store.clickhouse.versions import ROWS_A_WRITE, Transaction, Version, Versions, last_commit
-from fleetwatch.store.database import CONTROL_COUNTERS, REBUILD_FROM, WRITER, Database, Params, used
+from fleetwatch.store.database import JOINED, OWN_COUNTERS, REBUILD_FROM, WRITER, Database, Params, used
 from fleetwatch.store.place import ClickHouse, Place
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 _UPDATED_AT_ONCE = 20_000
 _WIDE = ("run_rows", "step_rows", "events")
-_FORMAT = "stored_format"
+_CONTROL_COUNTERS = (*OWN_COUNTERS, "outbox_cursor")
+_FORMAT = "format"  # among a commit's counters, that of the tables
 
 
 class ClickHouseDatabase(Database):
@@ -41,10 +42,11 @@ class ClickHouseDatabase(Database):
         self._joining = threading.Lock()
         self._joined: tuple[Versions, Purger] | None = None
         self._is_open = False
+        if self.address.folder and not place.path.exists():
+            self.address.folder.mkdir(parents=True, exist_ok=True)
+            self.address.folder.chmod(0o700)
         super().__init__(place.path, memory_limit_mb)
-        catalog = """select table_name, column_name, data_type, is_nullable, column_default from duckdb_columns()
-            where database_name = current_database() order by column_index"""
-        self.columns = tables.columns_from(self.rows(catalog))
+        self.columns = tables.columns_of(self)
         if self.value("select count(*) from events"):
             super().close()
             raise Failure(f"{place.path} holds a history of its own, so it cannot be the control file of {place}")
@@ -80,22 +82,22 @@ class ClickHouseDatabase(Database):
                     f"{at} has one writer, whose control file is {stored.writer_at}. Ask its server with --url, or "
                     "name that file with ?control=PATH. If it is lost, add ?takeover=true once"
                 )
-            if self.counter("joined"):
+            if self.counter(JOINED):
                 raise Failure(
                     f"{at} is empty, but {self.path} is the control file of a history. Check the address, or add "
                     "?takeover=true once to begin a new one"
                 )
         for definition in tables.definitions(at, self.columns, present):
             self.connections.command(definition)
-        if not writer or (stored.writer != writer and self.counter("joined")):
+        if not writer or (stored.writer != writer and self.counter(JOINED)):
             self._set_durably(WRITER, writer := secrets.randbits(62) + 1)
         versions = Versions(self.connections, stored, writer, str(self.path))
         if stored.writer != writer or format < newest:
             first = versions.begin()
             first.counters = {_FORMAT: newest} | ({REBUILD_FROM: 1} if format < newest else {})
             versions.commit(first)
-        if not self.counter("joined"):
-            self._set_durably("joined", 1)
+        if not self.counter(JOINED):
+            self._set_durably(JOINED, 1)
         return versions
 
     def _set_durably(self, name: str, value: int) -> None:
@@ -151,20 +153,38 @@ class ClickHouseDatabase(Database):
             self._joined[1].clear_out()
             super().rewrite()
 
+    def back_up_into(self, catalog: str) -> None:
+        """The copy is a whole DuckDB database, which needs no ClickHouse."""
+        with self.transaction():
+            self.copy_into(catalog)
+            if not self._is_open:
+                return
+            for table in LAYOUTS:
+                for page in moving.pages(self, table):
+                    self._connection.from_arrow(page).insert_into(f"{catalog}.{table}")
+            super().execute(f"delete from {catalog}.counters")
+            for name, value in self.counters("").items():
+                if name not in (WRITER, JOINED):
+                    super().execute(f"insert into {catalog}.counters values ($n, $v)", {"n": name, "v": value})
+
     def counters(self, prefix: str) -> dict[str, int]:
         with self._versioned() as mine:
-            found = mine.version.counters | mine.counters
+            found = mine.version.counters | mine.counters | super().counters(prefix)
         return {name: value for name, value in found.items() if name.startswith(prefix) and value}
 
     def counter(self, name: str) -> int:
-        return super().counter(name) if name in CONTROL_COUNTERS else self.counters(name).get(name, 0)
+        if name in _CONTROL_COUNTERS:
+            return super().counter(name)
+        with self._versioned() as mine:
+            return mine.counters.get(name, mine.version.counters.get(name, 0))
 
     def set_counter(self, name: str, value: int) -> None:
         """The rest tell of the rows, and so commit with them."""
-        if name in CONTROL_COUNTERS or not self._is_open:
-            return super().set_counter(name, value)
-        with self._versioned() as mine:
-            mine.counters[name] = value
+        if name in _CONTROL_COUNTERS:
+            super().set_counter(name, value)
+        elif self._is_open:  # else it is the control file that is being migrated
+            with self._versioned() as mine:
+                mine.counters[name] = value
 
     def execute(self, sql: str, params: Params | None = None) -> "DuckDBPyConnection":
         if not self._is_open or self._is_local(sql):

@@ -161,6 +161,10 @@ def _sql(node: exp.Expr) -> str:
 def _spell_out(select: exp.Select) -> None:
     if (group := select.args.get("group")) and _as_written(group).endswith("BY ()"):
         group.pop()  # with no rows it would give none
+    named = {column.alias: column.this for column in select.expressions if isinstance(column, exp.Alias)}
+    for key in select.args["order"].expressions if select.args.get("order") else ():
+        if isinstance(key.this, exp.Column) and not key.this.table and key.this.name in named:
+            key.set("this", named[key.this.name].copy())  # here alone an alias goes before a column
     for column in list(select.expressions):
         star = column.this if isinstance(column, exp.Column) else column
         if isinstance(column, exp.Column) and column.table and not isinstance(star, exp.Star):

@@ -1,9 +1,10 @@
 """The ClickHouse tables. Their columns are read from DuckDB's own, so a migration is written once."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from fleetwatch.store.database import Database
 from fleetwatch.store.place import ClickHouse
 
 
@@ -62,8 +63,9 @@ def type_of(kind: str, nullable: bool = False) -> str:
     return f"Nullable({_SCALARS[kind]})" if nullable else _SCALARS[kind]
 
 
-def columns_from(catalog: Iterable[tuple[str, str, str, bool, str | None]]) -> dict[str, Columns]:
-    """Each row is a table, a column, its type, whether it may be null, and its default."""
+def columns_of(db: Database) -> dict[str, Columns]:
+    catalog = db.rows("""select table_name, column_name, data_type, is_nullable, column_default from duckdb_columns()
+        where database_name = current_database() order by column_index""")
     tables: dict[str, dict[str, str]] = {name: {} for name in LAYOUTS}
     for table, name, kind, nullable, default in catalog:
         if table in tables:

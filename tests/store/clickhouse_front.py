@@ -1,0 +1,61 @@
+"""ClickHouse's HTTP interface in front of chdb, as far as clickhouse-connect uses it, with faults to switch on."""
+
+import re
+import socket
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import clickhouse_connect
+from clickhouse_connect.driver.exceptions import DatabaseError
+
+
+class Front(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        settings = dict(parse_qsl(urlsplit(self.path).query))
+        sql = settings.pop("query", None)
+        settings.pop("client_protocol_version", None)
+        if self.server.down:
+            return self.hang_up()
+        engine = clickhouse_connect.get_client(interface="chdb", path=self.server.folder, settings=settings)
+        try:
+            if insert := re.match(r"INSERT INTO (.*) FORMAT (\w+)", sql or ""):
+                engine.raw_insert(insert[1], None, body, fmt=insert[2])
+                if self.server.lose_reply(insert[1]):
+                    return self.hang_up()
+                return self.reply(200, b"")
+            return self.reply(200, engine.raw_query(sql or body.decode()))
+        except DatabaseError as error:
+            return self.reply(500, str(error).encode(), {"X-ClickHouse-Exception-Code": error.code})
+        finally:
+            engine.close()
+
+    do_GET = do_POST
+
+    def reply(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in dict(headers, **{"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def hang_up(self):
+        self.connection.shutdown(socket.SHUT_RDWR)
+        self.close_connection = True
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def fronting(folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Front) as server:
+        server.folder, server.down, server.lose_reply = str(folder), False, lambda table: False
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
