@@ -20,6 +20,12 @@ def fleet():
         yield fleet
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _dropping_databases():
+    yield
+    engines.drop_databases()
+
+
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=("duckdb", "clickhouse"), default="duckdb")
 

@@ -72,7 +72,9 @@ def restore(source: Path, place: Place, settings: Settings, confirm: Callable[[R
 
 def _restore_to_clickhouse(source: Path, place: Place, settings: Settings) -> Restored:
     """Only into a new database, so nothing is replaced and nothing need be asked."""
-    with TemporaryDirectory(prefix=".fleetwatch-part-", dir=place.path.parent if place.path.parent.is_dir() else None) as folder:
+    with TemporaryDirectory(
+        prefix=".fleetwatch-part-", dir=place.path.parent if place.path.parent.is_dir() else None
+    ) as folder:
         copy = Path(folder, "copy.duckdb")
         found = restoring.restore(source, copy, settings.memory_limit_mb or MEMORY_MB, lambda found: None)
         migrate(Place(copy), place, settings)

@@ -112,7 +112,7 @@ class Derived:
             self._db.insert("finding_rows", {**columns_of(findings), "scope": [scope_of[f.run_id] for f in findings]})
             self._db.insert("outcome_rows", columns_of(outcomes))
             tickets |= {run.ticket_id for run in runs} | (self._tickets_of_outcomes() if outcomes else set())
-            return tickets - {None}
+            return set(filter(None, tickets))
 
     def _tickets_of_outcomes(self) -> set[str | None]:
         return set(self._db.column(f"select ticket_id from {RESOLVED_OUTCOMES} where scope in (from replaced)"))

@@ -11,6 +11,7 @@ from fleetwatch.operations import recovering
 from fleetwatch.operations.ownership import advertised, turn
 from fleetwatch.operations.recovering import BackupRequest
 from fleetwatch.store import files
+from fleetwatch.store.place import Place
 from harness import SAMPLES, Fleet, command
 from spans import agent, chat, request
 
@@ -28,7 +29,7 @@ def back_up(fleet, path=None, overwrite=False):
 
 
 def restore(fleet, db=None):
-    return recovering.restore(fleet.kept, db or fleet.db, Settings(), lambda found: None)
+    return recovering.restore(fleet.kept, Place(db or fleet.db), Settings(), lambda found: None)
 
 
 def tables(fleet):

@@ -38,7 +38,9 @@ _SETTINGS: dict[str, Any] = {
     "max_query_size": 2**30,
     "log_queries": 0,
 }
-_BAD_QUERY = re.compile(r"SYNTAX_ERROR|ILLEGAL_|UNKNOWN_(?!TABLE|DATABASE)|NO_COMMON_TYPE|NOT_AN_AGG|CANNOT_(PARSE|CONVERT)")
+_BAD_QUERY = re.compile(
+    r"SYNTAX_ERROR|ILLEGAL_|UNKNOWN_(?!TABLE|DATABASE)|NO_COMMON_TYPE|NOT_AN_AGG|CANNOT_(PARSE|CONVERT)"
+)
 
 logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)  # it logs what it then raises
 
@@ -110,8 +112,10 @@ class Connections:
 
     @contextmanager
     def stream(self, sql: str) -> Iterator[pa.RecordBatchReader]:
-        with self._client() as client, closing(client.raw_stream(sql, fmt="ArrowStream", use_database=False)) as reply:
-            yield pa.ipc.open_stream(reply)
+        with self._client() as client:
+            reply: Any = client.raw_stream(sql, fmt="ArrowStream", use_database=False)
+            with closing(reply):
+                yield pa.ipc.open_stream(reply)
 
     def command(self, sql: str) -> None:
         with self._client() as client:

@@ -272,7 +272,7 @@ class ClickHouseDatabase(Database):
     def _write_changed(self, mine: Transaction, update: Change, params: Params, row_ids: list[int]) -> None:
         table, alias = update.table, update.alias
         new = ", ".join(
-            f'{update.changes[name]} as new_{name}' if name in update.changes else f'{alias}."{name}"'
+            f"{update.changes[name]} as new_{name}" if name in update.changes else f'{alias}."{name}"'
             for name in self.columns[table]
         )
         sql = f"""select {new} from {table} as {alias} {update.joined} {alias}.rowid between $lowest and $highest

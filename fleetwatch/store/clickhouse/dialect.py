@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from sqlglot import Dialect, exp
-from sqlglot.tokens import TokenType
+from sqlglot.tokenizer_core import TokenType
 
 from fleetwatch.store.clickhouse.tables import LAYOUTS, NULLABLE_LISTS, type_of
 
@@ -63,7 +64,7 @@ _FUNCTIONS = {
     "list_filter": "arrayFilter({1}, {0})",
     "list_sort": "arraySort({0})",
     "list_transform": "arrayMap({1}, {0})",
-    "map_entries": "arrayMap(pair -> cast(pair, 'Tuple(key String, value String)'), arrayZip(mapKeys({0}), mapValues({0})))",
+    "map_entries": "cast(arrayZip(mapKeys({0}), mapValues({0})), 'Array(Tuple(key String, value String))')",
     "map_from_entries": "cast({0}, 'Map(String, String)')",
     "map_keys": "mapKeys({0})",
     "map_values": "mapValues({0})",
@@ -101,7 +102,7 @@ def is_change(sql: str) -> bool:
 def _parse(sql: str) -> exp.Expr:
     """Functions keep their names, where sqlglot would give each a class and a meaning of its own."""
     tokens = _DUCKDB.tokenize(sql)
-    for token, after in zip(tokens, tokens[1:], strict=False):
+    for token, after in pairwise(tokens):
         is_call = after.token_type == TokenType.L_PAREN and token.token_type != TokenType.STRING
         if is_call and token.text.lower() in _FUNCTIONS:
             token.text, token.token_type = _OURS + token.text.lower(), TokenType.VAR
@@ -206,7 +207,9 @@ def _call(node: exp.Expr) -> str | None:
     if given and isinstance(given[0], exp.Distinct):
         name, given = f"{name} distinct", given[0].expressions
     if name == "epoch" and isinstance(span := given[0], exp.Sub):
-        return f"((toUnixTimestamp64Micro({_sql(span.this)}) - toUnixTimestamp64Micro({_sql(span.expression)})) / 1000000)"
+        return (
+            f"((toUnixTimestamp64Micro({_sql(span.this)}) - toUnixTimestamp64Micro({_sql(span.expression)})) / 1000000)"
+        )
     forms = _OF_NULLABLE_LIST if given and given[0].name in NULLABLE_LISTS else _FUNCTIONS
     texts = ["1" if isinstance(argument, exp.Star) else _sql(argument) for argument in given]
     if when:
