@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Set
-from itertools import chain
+from itertools import chain, count
 from typing import IO, Any
 
 import msgspec
@@ -143,13 +143,16 @@ def json_lines(stream: IO[bytes], after_line: int) -> Iterator[Record]:
 
 
 def _json_lines(lines: Iterator[str], first: int = 1) -> Iterator[Record]:
-    for number, line in enumerate(lines, first):
+    numbers = count(first)
+    for line in lines:
+        number = next(numbers)  # `enumerate` would keep the line
         if len(line) > LINE_LIMIT:
             yield Record(number, line[:1000], error=_TOO_LONG)
         elif body := line.strip("\ufeff\x00 \t\n"):
-            record = json_record(number, body)
-            cut = record.error and line[-1] != "\n" and body[0] == "{"
-            yield Record(number, body, unfinished=True) if cut else record
+            may_be_cut = line[-1] != "\n" and body[0] == "{"
+            line = ""  # it may be huge
+            record, body = json_record(number, body), ""
+            yield Record(number, record.body, unfinished=True) if record.error and may_be_cut else record
 
 
 def json_record(line: int, body: str) -> Record:

@@ -106,8 +106,7 @@ def _doubtful_pieces(texts: set[str]) -> dict[str, list[str]]:
     """Of each text in which a match begins, the pieces round those places. Most of a long text is never cut up."""
     listed = list(texts)
     found: dict[str, list[str]] = defaultdict(list)
-    encoded = [text.encode(errors="surrogatepass") for text in listed]
-    whole, starts = _joined(encoded)
+    whole, starts = _joined([text.encode(errors="surrogatepass") for text in listed])
     at = 0
     while at < len(whole) and (hit := _sieve().search(whole, at)):
         begins = hit.start()

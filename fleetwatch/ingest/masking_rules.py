@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import Literal
 
+from fleetwatch.config.privacy import compiled
+
 MASK = "[masked]"
 
 # These are written in what Python and RE2 share, since the sieve is made from them.
@@ -104,12 +106,17 @@ _GOES_ON = re.compile(r"\n[ \t\\\"']*+(?:value[\\\"']*+:|password [^=])")
 _VALUE_NAMED = re.compile(r"value[\\\"']*+:")
 _HIDDEN = re.compile(r"\\+(?:u00([2-7][0-9a-fA-F])|/)")
 
-SIEVE = "|".join(
+_SIEVE_OF_SHAPES = "|".join(
     (
         # Long counts would multiply the states of RE2's automaton.
         re.sub(r"\{(\d+),\d*\}", lambda n: f"{{{min(int(n[1]), 16)},}}", "|".join(_UNMISTAKABLE + _AT_A_WORD)),
         *_IN_CONTEXT,
         r"PRIVATE KEY|\\u00[2-7]|\\/",
+    )
+)
+SIEVE = "|".join(
+    (
+        _SIEVE_OF_SHAPES,
         # In protobuf, \x12 follows an attribute's name.
         rf"""(?i:(?:{_STRONG}|{_WEAK}){_SUFFIX}(?:(?:[\\"'\]*\s,]|\\[nrt])*(?:[:=>\x12]|value)|\\*",))""",
         r"""(?i: key\\*")""",  # a spreadsheet's column, such as "API Key"
@@ -150,6 +157,8 @@ def is_one_piece(text: str) -> bool:
 
 
 def masked(text: str) -> str:
+    if not compiled(_SIEVE_OF_SHAPES, of_bytes=True).search(text.encode(errors="replace")):
+        return _without(text, _assigned(text))  # one search spares twenty
     if "\\u00" in text or "\\/" in text:  # JSON that is broken, or inside other text
         plain = _HIDDEN.sub(lambda found: chr(int(found[1] or "2f", 16)), text)
         if (hidden := _masked(plain)) != plain:

@@ -38,6 +38,7 @@ from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.
 _RECORDS_TO_TELL = 200
+_HUGE_CHARS = 8 * 2**20
 _COPIES_IN_MEMORY = 10_000
 _NEED_AN_ID = (ModelCall, ToolCall, Marker, Result, Declared)
 _OPENS_A_LOG = re.compile(
@@ -88,7 +89,7 @@ def parse(
     if format.gathering and len(head) == 1 and not format.matches(_data(head[0])):
         records, mark.resumable = _gathered(records, format), False
     try:
-        for record in _opened(records, format) if format.pieces else records:
+        for record in _emptied(_opened(records, format) if format.pieces else records):
             if record.unfinished:
                 yield record
                 continue
@@ -114,8 +115,10 @@ def parse(
                     _remember(mark, content, copy, reading)
                     context = replace(context, key=digest(content, copy)[:16])
             event_id = id_of(record.body or str((source, record.error)), f"{labels}\x1f{context.session}\x1f{copy}")
-            row = EventRow(event_id, 0, format.name, source, record.line, seen_at, "", None, None, record.body)
-            yield filed(row, with_traits(reading, format, record), context)
+            reading, record.data = with_traits(reading, format, record), None
+            yield filed(
+                EventRow(event_id, 0, format.name, source, line, seen_at, "", None, None, record.body), reading, context
+            )
         mark.format = format.name if mark.thread else None
     finally:
         copies.close()
@@ -124,10 +127,26 @@ def parse(
 def _masked(records: Iterable[Record]) -> Iterator[Record]:
     """Before anything is read or hashed. OTLP is masked item by item, later."""
     for batch in batches(records, lambda record: record.body):
-        for place, body in masked_bodies(["" if _is_otlp(r.data) else r.body for r in batch]).items():
-            record = batch[place]
-            batch[place] = record._replace(body=body, data=None if record.data is None else json_record(0, body).data)
+        _mask([record for record in batch if not _is_otlp(record.data)])
         yield from batch
+
+
+def _mask(records: list[Record]) -> None:
+    stale = {place for place, r in enumerate(records) if len(r.body) > _HUGE_CHARS and r.data is not None}
+    for place in stale:
+        records[place].data = None  # masking may take it apart too, and one copy at a time is enough
+    for place, body in masked_bodies([record.body for record in records]).items():
+        records[place].body = body
+        if records[place].data is not None:
+            stale.add(place)
+    for place in stale:
+        records[place].data = json_record(0, records[place].body).data
+
+
+def _emptied(records: Iterable[Record]) -> Iterator[Record]:
+    for record in records:
+        yield record
+        record.body, record.data = "", None
 
 
 def _masked_labels(given: Labels) -> Labels:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
 from typing import IO, NamedTuple
 
 from msgspec import Struct
@@ -52,7 +53,9 @@ def read(jobs: Iterable[Job], terms: Terms, bind: Bind | None = None) -> Iterato
         for row in _rows(job, terms, receipt, batch.unread):
             batch.rows.append(row)
             owners.append(receipt)
-            if (chars := chars + len(row.body)) >= _BATCH_CHARS or len(owners) >= _BATCH_EVENTS:
+            chars += len(row.body)
+            del row  # it may be huge
+            if chars >= _BATCH_CHARS or len(owners) >= _BATCH_EVENTS:
                 batch.size += (part := min(left, max(chars - batch.size, 0)))
                 yield _finished(batch, owners, terms, bind)
                 batch, chars, owners, left = Batch(), 0, [], left - part
@@ -88,17 +91,21 @@ def _rows(job: Job, terms: Terms, receipt: Receipt, unread: dict[str, int]) -> I
                 unread |= {format: unread.get(format, 0) + count for format, count in earlier.good.items()}
             mark = lines.mark if lines else file.mark or Bookmark()
             records = settled(_records(file, stream, lines), terms.spelling, mark)
-            for row in parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark):
-                if isinstance(row, Record):
-                    receipt.unfinished += 1
-                else:
-                    yield row
+            read = parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark)
+            yield from filter(None, map(partial(_finished_row, receipt), read))
             receipt.tail = lines.tail(last_is_unread=bool(receipt.unfinished)) if lines else None
     except UnknownFormat:
         receipt.outcome = "unknown"
     except OSError as error:
         receipt.outcome = "failed"
         _reject(receipt, file.name, None, error.strerror or str(error))
+
+
+def _finished_row(receipt: Receipt, row: EventRow | Record) -> EventRow | None:
+    if isinstance(row, EventRow):
+        return row
+    receipt.unfinished += 1
+    return None
 
 
 def _records(file: Source, stream: IO[bytes], lines: Counted | None) -> Iterator[Record]:

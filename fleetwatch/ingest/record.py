@@ -1,7 +1,5 @@
 """One piece of a file, and the place after it."""
 
-from typing import NamedTuple
-
 from msgspec import Struct
 
 from fleetwatch.model.events import Trail
@@ -14,7 +12,9 @@ COPIES_KEPT = 100
 TOO_DEEP = f"the JSON is nested too deeply: the limit is {NESTING_LIMIT} levels"
 
 
-class Record(NamedTuple):
+class Record(Struct, gc=False):
+    """It is emptied once it is read, since each generator that it has passed through still holds it."""
+
     line: int
     body: str
     data: object = None

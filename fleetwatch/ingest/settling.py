@@ -14,6 +14,7 @@ from fleetwatch.ingest.spelling import Spelling
 
 # Numbers whose decimal mark is beyond doubt.
 _DECIMAL_MARK = re.compile(r"\D*(?:0([.,])\d+|[\d.,' ]*\d([.,])(?:\d\d?|\d{4,}))\D*")
+_TEXT = {str}
 _BY_COMMA = Spelling(decimal="comma")
 
 
@@ -29,18 +30,18 @@ def settled(records: Iterable[Record], spelling: Spelling, mark: Bookmark) -> It
     for batch in batches(records, lambda record: record.body):
         mark.decimal_marks = sorted({*mark.decimal_marks, *_decimal_marks(batch)})
         by_comma = not spelling.decimal and mark.decimal_marks == [","]
-        for record in batch:
-            if (is_said or by_comma) and isinstance(record.data, dict):
+        for record in batch if is_said or by_comma else ():
+            if isinstance(record.data, dict):
                 cells = {key: settle(key, value, by_comma) for key, value in record.data.items()}
                 if cells != record.data:
-                    record = record._replace(body=json.dumps(cells, ensure_ascii=False, default=str), data=cells)
-            yield record
+                    record.body, record.data = json.dumps(cells, ensure_ascii=False, default=str), cells
+        yield from batch
 
 
 def _decimal_marks(records: Iterable[Record]) -> Iterator[str]:
     """Of rows in which all is text, as in a CSV."""
-    for row in (record.data for record in records):
-        if isinstance(row, dict) and all(isinstance(cell, str) for cell in row.values()):
+    for record in records:
+        if isinstance(row := record.data, dict) and _TEXT.issuperset(map(type, row.values())):
             for key, cell in row.items():
                 if field_name(key) in NUMBER_FIELDS and (found := _DECIMAL_MARK.fullmatch(cell[:40])):
                     yield found[1] or found[2]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import repeat
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -30,23 +31,28 @@ def filled(ranked: Sequence[S]) -> S:
     first = ranked[0]
     if len(ranked) == 1:
         return first
-    columns = zip(first.__struct_fields__, *map(astuple, ranked), strict=True)
-    gaps = {name: next((v for v in rest if v is not None), None) for name, own, *rest in columns if own is None}
-    return replace(first, **gaps)
+    gaps = {
+        name: value
+        for other in ranked[:0:-1]
+        for name, own, value in zip(first.__struct_fields__, astuple(first), astuple(other), strict=True)
+        if own is None and value is not None
+    }
+    return replace(first, **gaps) if gaps else first
 
 
 def merged(seen: Iterable[Seen], kind: type[F]) -> list[Merged[F]]:
     """Facts of one kind, once each, in the order in which they first appear."""
     groups: list[list[Seen]] = []
     by_id: dict[Hashable, list[list[Seen]]] = defaultdict(list)
-    for item in seen:
-        if isinstance(item.fact, kind):
-            alike = by_id[identity(item)]
-            group = next((g for g in reversed(alike) if not any(_differ(item, other) for other in g)), None)
-            if group is None:
-                groups.append(group := [])
-                alike.append(group)
-            group.append(item)
+    for item in [item for item in seen if isinstance(item.fact, kind)]:
+        alike = by_id[identity(item)]
+        for group in reversed(alike):
+            if not any(map(_differ, repeat(item), group)):
+                group.append(item)
+                break
+        else:
+            groups.append(group := [item])
+            alike.append(group)
     return [Merged(_merge(group, kind), group) for group in groups]
 
 
@@ -72,15 +78,17 @@ def distinct_calls(a: ModelCall, b: ModelCall) -> bool:
 
 def _merge(group: list[Seen], kind: type[F]) -> F:
     facts = [item.fact for item in group if isinstance(item.fact, kind)]
-    at = min((item.at for item in group if item.at), default=None)
+    at = min([item.at for item in group if item.at], default=None)
     if len(facts) == 1:
         return facts[0] if facts[0].at == at else replace(facts[0], at=at)
-    facts.sort(key=_rank, reverse=True)
-    fact = replace(filled(facts), at=at)
+    facts = _ranked(facts)
+    fact = filled(facts)
     if calls := [call for call in facts if isinstance(call, ModelCall)]:
         usages = [call.usage for call in calls if call.usage]
-        usage = replace(filled(usages), cache_write_1h=max(u.cache_write_1h for u in usages)) if usages else None
-        return replace(fact, usage=usage, has_text=any(call.has_text for call in calls))
+        usage = usages[0] if usages else None
+        if usages.count(usage) < len(usages):  # type: ignore[arg-type]
+            usage = replace(filled(usages), cache_write_1h=max(u.cache_write_1h for u in usages))
+        return replace(fact, at=at, usage=usage, has_text=any(call.has_text for call in calls))
     if tools := [tool for tool in facts if isinstance(tool, ToolCall)]:
         answered = max((tool.at for tool in tools if tool.at and tool.status and not tool.name), default=None)
         asked = min((tool.at for tool in tools if tool.at and tool.name), default=None)
@@ -88,20 +96,27 @@ def _merge(group: list[Seen], kind: type[F]) -> F:
         # Telemetry cuts a tool's input short, and has only the error of its result.
         whole = [item.fact for item in group if item.event.format != "claude-otlp"]
         if 0 < len(whole) < len(tools):
-            own = filled(sorted(whole, key=_rank, reverse=True))
+            own = filled(_ranked(whole))
             fact = replace(fact, **{name: getattr(own, name) or getattr(fact, name) for name in ("asked", "answered")})
         return replace(
             fact,
+            at=at,
             delegates=any(tool.delegates for tool in tools),
             unlisted_tokens=max(tool.unlisted_tokens for tool in tools),
             duration_s=next((tool.duration_s for tool in tools if tool.duration_s is not None), measured),
         )
-    return fact
+    return replace(fact, at=at)
+
+
+def _ranked(facts: list[F]) -> list[F]:
+    """The final over the partial, then the later. The content settles a tie, so that order never does."""
+    if len(set(map(_rank, facts))) < len(facts):
+        facts = sorted(facts, key=msgspec.json.encode, reverse=True)
+    return sorted(facts, key=_rank, reverse=True)
 
 
 def _rank(fact: Fact) -> tuple[object, ...]:
-    """The final over the partial, then the later. The content settles a tie, so that order never does."""
-    at, content = fact.at or EARLIEST, msgspec.json.encode(fact)
+    at = fact.at or EARLIEST
     if isinstance(fact, ModelCall):
-        return not fact.partial, fact.finish is not None, at, (fact.usage and fact.usage.output) or 0, content
-    return isinstance(fact, ToolCall) and fact.status == "denied", at, content
+        return not fact.partial, fact.finish is not None, at, (fact.usage and fact.usage.output) or 0
+    return isinstance(fact, ToolCall) and fact.status == "denied", at

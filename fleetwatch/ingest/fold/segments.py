@@ -12,6 +12,8 @@ from fleetwatch.model.events import Caps, ModelCall, Prompt, Result, TaskDone, T
 _SAME_PROMPT = timedelta(seconds=2)
 # The CLI stamps a prompt's budget note a moment before the prompt itself.
 _CAPS_LEAD = timedelta(milliseconds=250)
+# A union written in place would be made anew for each fact.
+_OPENING, _WORK, _ONCE = (Prompt, Caps), (TaskDone, Prompt, ModelCall, ToolCall), (Prompt, Result, TaskDone)
 
 
 @dataclass
@@ -41,16 +43,16 @@ def segments(view: list[Seen]) -> list[Episode]:
             placed[same] = current
         if isinstance(fact, Result):
             current.results.append(fact)
-        if not isinstance(fact, Prompt | Caps):
+        if not isinstance(fact, _OPENING):
             current.answered = True
-        if isinstance(fact, TaskDone | Prompt | ModelCall | ToolCall) and not fact.subagent:
+        if isinstance(fact, _WORK) and not fact.subagent:
             task_done = isinstance(fact, TaskDone)
     return [Episode(segment.seen) for segment in _without_wake_ups(cut) if segment.seen]
 
 
 def _same(item: Seen) -> Hashable | None:
     fact = item.fact
-    if isinstance(fact, Prompt | Result | TaskDone):
+    if isinstance(fact, _ONCE):
         return (type(fact), name) if (name := fact.id or item.event.context.key) else None
     if isinstance(fact, ModelCall) and fact.id:
         return fact.id, fact.usage and fact.usage.context

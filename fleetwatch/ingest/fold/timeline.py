@@ -49,6 +49,7 @@ def in_order(events: Iterable[Event]) -> list[Seen]:
     }
     threads: dict[tuple[str, str], list[tuple[Fact, Event, str | None]]] = defaultdict(list)
     times: dict[Hashable, datetime] = {}
+    lacks_times = not all([fact.at or not fact.id for event in events for fact in event.reading.facts])
     for event in events:
         for fact in event.reading.facts:
             session, before = _session(event), threads[event.context.thread or "", event.format]
@@ -57,7 +58,7 @@ def in_order(events: Iterable[Event]) -> list[Seen]:
             if session is None and isinstance(fact, ToolCall) and not event.reading.run:
                 session = requested_in.get(fact.id)
             before.append((fact, event, session))
-            if fact.at and fact.id:
+            if fact.at and fact.id and lacks_times:
                 twin = _twin(fact, event, session)
                 times[twin] = min(fact.at, times.get(twin, LATEST))
 
@@ -69,9 +70,9 @@ def in_order(events: Iterable[Event]) -> list[Seen]:
             known = [at or then for at, then in zip(known, arrived, strict=True)]
         place = next(filter(None, known), LATEST)
         written = min(event.seen_at for _, event, _ in facts) if place == LATEST else LATEST
-        for number, (entry, at) in enumerate(zip(facts, known, strict=True)):
+        for number, ((fact, event, session), at) in enumerate(zip(facts, known, strict=True)):
             place = at or place
-            seen.append(Seen(*entry, at, (place, written, thread, entry[1].position, number)))
+            seen.append(Seen(fact, event, session, at, (place, written, thread, event.position, number)))
     return sorted(seen, key=by_order)
 
 
