@@ -1,5 +1,6 @@
 """A DuckDB file: queries, bulk inserts, transactions and migrations."""
 
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -28,6 +29,9 @@ Columns = Mapping[str, Sequence[object]]
 _ROWS_AT_ONCE = 1000
 _DISK_TROUBLE = ("Could not write", "Could not fsync", "Cannot open file", "No space left", "IO Error")
 _copies = count()
+_PLAIN = re.compile(r"[\s(]*(select|from|with|insert|update|delete)\b")
+_SQL_CHARS_KEPT = 400_000  # about 8 MB once parsed
+_statements: dict[str, Any] = {}
 
 REBUILD_FROM = "rebuild_from"  # a counter: the next batch whose records are to be read again; 0 for none
 WRITER = "writer"  # a counter: this file's id, if it is the control file of a history in ClickHouse
@@ -220,7 +224,7 @@ class Database:
         """Runs `sql` with those of `params` that it names as `$name`."""
         with self.in_use():
             try:
-                return self._connection.execute(sql, used(sql, params))
+                return self._connection.execute(self._parsed(sql), used(sql, params))
             except self._duckdb.FatalException as error:
                 # The commit is in the log and only the checkpoint after it failed, so the caller must go on.
                 if "is durable" not in str(error) or "invalidated" in str(error):
@@ -228,6 +232,17 @@ class Database:
                 self._invalid = True
                 self._unwritable(error)
                 return self._connection
+
+    def _parsed(self, sql: str) -> Any:
+        """In DuckDB 2.0, parsing is up to a third of a query on few rows."""
+        if statement := _statements.get(sql):
+            return statement
+        # The parser expands some other kinds by what the database holds.
+        if not _PLAIN.match(sql) or len(found := self._connection.extract_statements(sql)) != 1:
+            return sql
+        if sum(map(len, _statements)) > _SQL_CHARS_KEPT:
+            _statements.clear()
+        return _statements.setdefault(sql, found[0])
 
     def rows(self, sql: str, params: Params | None = None) -> list[tuple[Any, ...]]:
         with self.in_use():
@@ -312,7 +327,8 @@ class Database:
     def set_counter(self, name: str, value: int) -> None:
         row = {"name": name, "value": value}
         if not self.value("update counters set value = $value where name = $name", row):  # a fifth of an upsert's cost
-            self.execute("insert or replace into counters values ($name, $value)", row)
+            racing = not getattr(self._local, "in_transaction", False)  # another thread may have added it since
+            self.execute(f"insert {'or replace' * racing} into counters values ($name, $value)", row)
 
 
 def columns_of(structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[object]]:
