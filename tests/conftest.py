@@ -1,9 +1,11 @@
+import gc
 import os
 from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import databases
 import engines
 from harness import Fleet
 
@@ -12,6 +14,8 @@ settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+databases.reuse()
+gc.set_threshold(100_000)  # as the commands do
 
 
 @pytest.fixture
@@ -32,3 +36,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     engines.chosen = config.getoption("engine")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every module

@@ -48,7 +48,6 @@ class Fleet:
     def __init__(self, db=":memory:", now=NOW, **settings):
         self.now = now
         self.service = Service(engines.place(db), msgspec.convert(settings, Settings), lambda: self.now)
-        self.service.store.db.execute("set threads = 1")  # on so few rows, more only cost time
         self.service.deriver.on_fault = lambda error: pytest.fail(f"the fold failed: {error!r}")
 
     def configure(self, **settings):
