@@ -128,4 +128,4 @@ def test_no_color_on_a_terminal(tmp_path, asked, coloured, monkeypatch):
                 shown += some
     os.close(ours)
     assert b"--claim" in shown
-    assert bool(re.search(rb"\x1b\[(\d+;)*[39]\d\b", shown)) == coloured
+    assert bool(re.search(rb"\x1b\[(\d+;)*[39]\d[;m]", shown)) == coloured
