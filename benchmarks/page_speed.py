@@ -124,9 +124,10 @@ def pages_of(service: Service, since: str | None = None) -> dict[str, Page]:
             lambda: comparing.compare(s, comparing.CompareRequest(before, after, filters)),
         ),
         "Tickets": Page("tickets", lambda: accounting.costs(s, accounting.CostsRequest(filters))),
-        "Budgets": Page("budgets", lambda: capping.caps(s, capping.CapsRequest(filters))),
-        "Agents": Page("agents", lambda: agents.agents(s, agents.AgentsRequest(filters))),
-        "`status`": Page(None, lambda: reading.status(s, Filters(since=since))),
+        "Budgets": Page("budgets", lambda: capping.page_of_caps(s, filters, 1)[0]),
+        "Agents": Page("agents", lambda: agents.agents(s, agents.AgentsRequest(filters, page=1))),
+        "`status`": Page(None, lambda: reading.short_status(s, filters)),
+        "`status --json`": Page(None, lambda: reading.status(s, filters)),
         "`metrics --by agent`": Page(None, lambda: reading.metrics(s, reading.MetricsRequest(filters, ("agent",)))),
         "/metrics": Page(None, lambda: exposing.Exposition().samples(s), filtered=False),
     }

@@ -38,7 +38,7 @@ def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> b
 def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Say whether the fleet is healthy: the gate, the most pressing alert and headline figures."""
     with where.opened() as access:
-        found = access.call(reading.status, which.filters)
+        found = access.call(reading.status if json else reading.short_status, which.filters)
     if found.explained:
         found.explained.address = linked_at(found.explained.address, access)
     if json:

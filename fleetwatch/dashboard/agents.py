@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fleetwatch import display
 from fleetwatch.dashboard.address import AGENTS, RUNS, Address
 from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import defined, heading, notice
+from fleetwatch.dashboard.parts import defined, heading, notice, pager
 from fleetwatch.metrics import METRICS, metric_named
 from fleetwatch.metrics.metric import Metric
 from fleetwatch.metrics.service import OF_EACH_TOOL
@@ -16,18 +16,19 @@ from fleetwatch.operations.service import Service
 
 def render(service: Service, at: Address) -> None:
     by_tenant = at.get("by") == "tenant"
-    found = agents.agents(service, agents.AgentsRequest(at.view().filters, by_tenant))
+    found = agents.agents(service, agents.AgentsRequest(at.view().filters, by_tenant, at.number("page") or 1))
     if not found.agents:
         return show(notice("No run matches these filters. ", link(AGENTS, "Show all data")))
     cuts = (
-        tag("a", name, href=at.to(AGENTS, by=by), aria_current="true" if bool(by) == by_tenant else None)
+        tag("a", name, href=at.to(AGENTS, by=by, page=None), aria_current="true" if bool(by) == by_tenant else None)
         for name, by in (("Agent", None), ("Agent and tenant", "tenant"))
     )
     who = tag("th", "Agent and tenant" if by_tenant else "Agent")
+    pages = found.page and pager(found.page, "row" if by_tenant else "agent", at, AGENTS)
     at = at.scope()
     named = [(figures, metric_named(key)) for figures in found.agents for key in figures.measures if key not in METRICS]
     return show(
-        heading("Agents", "under each figure: its 95% interval and n", tag("span.orders", "By:", cuts)),
+        heading("Agents", pages, "under each figure: its 95% interval and n", tag("span.orders", "By:", cuts)),
         table(
             "deploys.agents",
             (who, (tag("th", defined(METRICS[key].title, key)) for key in agents.KEYS)),

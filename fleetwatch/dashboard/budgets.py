@@ -8,7 +8,7 @@ from fleetwatch.dashboard.address import BUDGETS as PAGE
 from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address
 from fleetwatch.dashboard.charts import DOLLARS, INK, chart_of, draw, tips
 from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import heading, notice, swatch
+from fleetwatch.dashboard.parts import heading, notice, pager, swatch
 from fleetwatch.dashboard.theme import AMBER, BLUE
 from fleetwatch.metrics.caps import BUDGETS, Cap
 from fleetwatch.metrics.tool_lists import Tools
@@ -16,20 +16,20 @@ from fleetwatch.operations import capping
 from fleetwatch.operations.capping import Advice
 from fleetwatch.operations.service import Service
 
-_CHARTED_AGENTS = 6
 _BANDS = {"max_turns": "turns", "max_budget_usd": "cost"}  # what the Runs page can narrow by
 
 
 def render(service: Service, at: Address) -> None:
-    found = capping.caps(service, capping.CapsRequest(at.view().filters))
-    if not found:
+    found, page = capping.page_of_caps(service, at.view().filters, at.number("page") or 1)
+    if not (found or page.previous or page.next):
         return show(notice("No settled run matches these filters. ", link(PAGE, "Show all data")))
     how = f"each proposal is the p90 of successful runs plus {display.share(capping.MARGIN)}"
-    show(heading("Budgets", how, "savings are estimates", "fleetwatch judges caps, and your harness enforces them"))
-    for place, advice in enumerate(found):
+    whose = "fleetwatch judges caps, and your harness enforces them"
+    show(heading("Budgets", pager(page, "agent", at, PAGE), how, "savings are estimates", whose))
+    for advice in found:
         own = at.scope().and_(agent=advice.agent or "")
         show(tag("div.agent", heading(link(own.to(PAGE), advice.agent or "(no agent)")), _summary(advice, own)))
-        if curves := [cap for cap in advice.caps if cap.curve and place < _CHARTED_AGENTS]:
+        if curves := [cap for cap in advice.caps if cap.curve]:
             for column, cap in zip(st.columns(len(BUDGETS)), curves, strict=False):
                 with column:
                     keys = (swatch(AMBER), "successes cut off, solid"), (swatch(BLUE), "dollars saved, dashed")

@@ -9,14 +9,8 @@ from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations import pages
-from fleetwatch.operations.pages import Deploy
+from fleetwatch.operations.pages import DEPLOY_COLUMNS, DEPLOY_SPEND, Deploy
 from fleetwatch.operations.service import Service
-
-_COLUMNS = (
-    *("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "cache_hit_rate", "denial_rate"),
-    *("turns_p50", "turns_p90", "cost_p50", "cost_p90", "settled_cost_per_shipped_ticket"),
-)
-_SPEND = ("cost_per_shipped_ticket", "pending_cost_usd", "unattributed_cost_usd")
 
 
 def render(service: Service, at: Address) -> None:
@@ -31,8 +25,8 @@ def render(service: Service, at: Address) -> None:
     head = (
         tag("th", "Deploy"),
         tag("th", "Runs and their stop reasons"),
-        *(tag("th", defined(METRICS[key].title, key)) for key in _COLUMNS),
-        tag("th", defined(METRICS[_SPEND[0]].title, *_SPEND)),
+        *(tag("th", defined(METRICS[key].title, key)) for key in DEPLOY_COLUMNS),
+        tag("th", defined(METRICS[DEPLOY_SPEND[0]].title, *DEPLOY_SPEND)),
     )
     reasons = (reason for reason in STOPS if any(reason in deploy.figures.stop_reasons for deploy in deploys))
     return show(
@@ -79,10 +73,10 @@ def _row(deploy: Deploy, at: Address) -> Html:
             tag("div.mix", mix),
             tag("small.warn", figure(figures, "unpriced_runs", at), " not fully priced") if unpriced else None,
         ),
-        (tag("td", _cell(figures, key, at)) for key in _COLUMNS),
+        (tag("td", _cell(figures, key, at)) for key in DEPLOY_COLUMNS),
         tag(
             "td",
-            _cell(figures, _SPEND[0], at),
+            _cell(figures, DEPLOY_SPEND[0], at),
             tag("small.dim", figure(figures, "pending_cost_usd", at), " pending"),
             tag("small.dim", figure(figures, "unattributed_cost_usd", at), " unattributed"),
         ),

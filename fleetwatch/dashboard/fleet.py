@@ -21,7 +21,7 @@ _STALE = {"stopped": "outcomes have stopped", "never": "no outcome has come"}
 
 
 def render(service: Service, at: Address) -> None:
-    found = pages.overview(service, at.view())
+    found = pages.overview(service, at.view(), every_figure=at.get("open") == "figures")
     if found is None:
         return show(notice("No run matches these filters. ", link(FLEET, "Show all data")))
     at, figures, timeline = at.filters(), found.figures, found.timeline
@@ -58,7 +58,10 @@ def render(service: Service, at: Address) -> None:
     if unseen:
         title = heading("What these figures cannot see", link(DATA, "Sources and rejected lines"))
         show(title, tag("ul.gaps", (tag("li", gap) for gap in unseen)))
-    show(heading("Every figure", "intervals are 95%"), _every_figure(figures, at))
+    if found.every_figure:
+        show(heading("Every figure", "intervals are 95%"), _every_figure(figures, at))
+    else:
+        show(heading("Every figure", link(at.to(FLEET, open="figures"), "Work them out")))
     return None
 
 

@@ -11,6 +11,14 @@ HEADLINE: dict[str, Metric] = {
     for family in (stop_reasons, turns, cost, tickets, budgets, cache, tools)
     for metric in family.METRICS
 }
+# What `status` prints, and the Fleet page shows above its table of every figure.
+FIRST_SCREEN = (
+    *("runs", "success_rate", "max_turns_share", "error_rate", "cache_hit_rate", "denial_rate"),
+    *(metric.key for metric in budgets.METRICS),
+    *("turns_p50", "turns_p90", "cost_p50", "cost_p90"),
+    *("cost_usd", "pending_cost_usd", "unattributed_cost_usd", "unpriced_runs"),
+    *("cost_per_shipped_ticket", "shipped_tickets", "open_tickets"),
+)
 METRICS: dict[str, Metric] = HEADLINE | {metric.key: metric for metric in service.METRICS}
 
 

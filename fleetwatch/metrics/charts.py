@@ -12,7 +12,7 @@ from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.figures import Measure
 from fleetwatch.model.runs import Step
-from fleetwatch.model.times import CLOCKS_SET_BY
+from fleetwatch.model.times import CLOCKS_SET_BY, EARLIEST
 from fleetwatch.store.database import Database
 
 Spread = Literal["turns", "cost_usd"]
@@ -70,6 +70,16 @@ class TurnBar(Struct):
     trough: Step
 
 
+def period_of(size: timedelta) -> str:
+    """SQL for the number of the period that a run is in."""
+    tick = timedelta(microseconds=1)
+    return f"(epoch_us(placed_at) + {(EARLIEST - _ORIGIN) // tick}) // {size // tick}"
+
+
+def period_start(size: timedelta, number: str | None) -> datetime:
+    return _ORIGIN + size * int(number or 0)
+
+
 def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeline | None:
     # Runs from a wrong clock are drawn only where there are no others.
     misdated = f"placed_at not between {selection.bind(CLOCKS_SET_BY)} and $misdated"
@@ -81,10 +91,9 @@ def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeli
     needed = (last - first) / _MOST_PERIODS
     sizes = (timedelta(minutes=minutes) for minutes in _PERIOD_MINUTES)
     size = next((s for s in sizes if s >= needed), timedelta(weeks=ceil(needed / timedelta(weeks=1))))
-    place = f"(epoch_us(placed_at) - epoch_us({selection.bind(_ORIGIN)})) // {size // timedelta(microseconds=1)}"
     periods: list[Period] = []
-    for figures in measure(db, selection, [METRICS["cache_hit_rate"]], {"place": place}, breakdowns=True):
-        start = _ORIGIN + size * int(figures.group["place"] or 0)
+    for figures in measure(db, selection, [METRICS["cache_hit_rate"]], {"place": period_of(size)}, stops=True):
+        start = period_start(size, figures.group["place"])
         if not first - size < start <= last:
             continue
         joined = periods and periods[-1].end == start and periods[-1].cache_hit_rate.value is not None
@@ -97,13 +106,12 @@ def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeli
 def _deploy_marks(db: Database, selection: Selection, start: datetime, end: datetime) -> list[DeployMark]:
     """A deploy with no record is marked at its first run of all, so that a filter cannot move it."""
     sql = f"""
+        with ran as (select distinct agent, deploy from {selection.sql})
         select deploy, "at", max(note) as note from (
-            select deploy, "at", note from deploy_rows
-            where agent is null or agent in (select agent from {selection.sql})
+            select deploy, "at", note from deploy_rows where agent is null or agent in (select agent from ran)
             union all
-            select deploy, min(placed_at), null from run_rows
-            where deploy in (select deploy from {selection.sql}) and deploy not in (select deploy from deploy_rows)
-            group by deploy
+            select * from (select deploy, min(placed_at), null from run_rows group by deploy)
+            where deploy in (select deploy from ran) and deploy not in (select deploy from deploy_rows)
         ) where "at" >= $start and "at" < $end group by deploy, "at" order by "at" desc, deploy limit {_MOST_MARKS}
     """
     marks = db.structs(DeployMark, sql, {**selection.params, "start": start, "end": end})
@@ -117,14 +125,16 @@ def _deploy_marks(db: Database, selection: Selection, start: datetime, end: date
 
 def histogram(db: Database, selection: Selection, column: Spread) -> list[Bin]:
     """Over the runs that the column's percentiles count. The last bin takes the far tail."""
-    values = f"(select {_whole(column)} as v from {selection.sql} where settled and {column} is not null)"
-    reach = db.value(f"select least(max(v), 2 * quantile_disc(v, 0.95)) from {values}", selection.params)
+    runs = f"{selection.sql} where settled and {column} is not null"
+    far = f"least({_whole(f'max({column})')}, 2 * {_whole(f'quantile_disc({column}, 0.95)')})"
+    reach = db.value(f"select {far} from {runs}", selection.params)
     if reach is None:
         return []
     widths = (digit * 10**power for power in range(9 if column == "turns" else 5, 30) for digit in (1, 2, 5))
     width = next(width for width in widths if reach // width < _MOST_BINS)
-    tail = reach // width + 1
-    sql = f"select least(v // {width}, {tail}), count(*) from {values} group by 1 order by 1"
+    tail = int(reach // width) + 1
+    place = f"least(floor({_whole(column)} / {width}::double), {tail})::integer"
+    sql = f"select {place}, count(*) from {runs} group by 1 order by 1"
     return [Bin(i * width / _NANO, (i + 1) * width / _NANO, n, i == tail) for i, n in db.rows(sql, selection.params)]
 
 
@@ -136,7 +146,7 @@ def within(selection: Selection, column: Spread, low: float, high: float | None)
 
 
 def _whole(amount: str) -> str:
-    return f"round({amount}::double * {_NANO})::hugeint"
+    return f"round({amount}::double * {_NANO})"
 
 
 def turn_bars(steps: Sequence[Step]) -> list[TurnBar]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fleetwatch.metrics.metric import how_many
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
 
@@ -59,11 +60,11 @@ class Totals(Struct):
 
 
 def totals(db: Database, selection: Selection) -> Totals:
-    counts = ", ".join(f"count(case when {condition} then 1 end) as {name}" for name, condition in SETS.items())
-    sql = f"""select count(*) as runs, {counts}, count(distinct error_fingerprint) as fingerprints,
-            round(sum(case when {FAILED} then cost_usd end), 9) as failed_cost_usd,
-            count(case when {FAILED} and {_UNPRICED} then 1 end) as failed_unpriced
-        from {selection.sql}"""
+    sql = f"""select count(*) as runs, {", ".join(f"{how_many(f'is_{name}')} as {name}" for name in SETS)},
+            count(distinct error_fingerprint) as fingerprints,
+            round(sum(case when is_failed then cost_usd end), 9) as failed_cost_usd,
+            {how_many(f"is_failed and {_UNPRICED}")} as failed_unpriced
+        from (select *, {", ".join(f"{test} as is_{name}" for name, test in SETS.items())} from {selection.sql})"""
     return db.structs(Totals, sql, selection.params)[0]
 
 
@@ -73,36 +74,40 @@ def groups(
     """The commonest first. `history` holds the selection, and is where each was first seen."""
     name, among = _NAMED_BY[kind]
     part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
+
+    def named(runs: Selection) -> str:
+        return f"""(select {name} as name, {FAILED} as failed, run_id, ticket_id, deploy, cost_usd, cost_source,
+            placed_at from {runs.sql} where {among})"""
+
     sql = f"""
-        select '{kind}' as kind, name, count(*) as runs, count(case when failed then 1 end) as failed_runs,
+        select '{kind}' as kind, name, count(*) as runs, {how_many("failed")} as failed_runs,
             count(distinct ticket_id) as tickets, round(sum(cost_usd), 9) as cost_usd,
-            count(case when {_UNPRICED} then 1 end) as unpriced_runs, min(placed_at) as first_seen_at,
-            max(placed_at) as last_seen_at, arg_max(run_id, (placed_at, run_id)) as last_run_id
-        from (select {name} as name, {FAILED} as failed, run_id, ticket_id, cost_usd, cost_source, placed_at
-            from {selection.sql} where {among})
-        group by name order by runs desc, cost_usd desc nulls last, name {part}
+            {how_many(_UNPRICED)} as unpriced_runs, min(placed_at) as first_seen_at, max(placed_at) as last_seen_at
+        from {named(selection)} group by name order by runs desc, cost_usd desc nulls last, name {part}
     """
     found = {group.name: group for group in db.structs(FailureGroup, sql, selection.params)}
     if not found:
         return []
-    sql = f"""
-        select name, min(placed_at), arg_min(run_id, (placed_at, run_id)), arg_min_null(deploy, (placed_at, run_id))
-        from (select {name} as name, run_id, deploy, placed_at from {history.sql} where {among})
-        where name in (select unnest($names::varchar[])) group by name
-    """
-    for key, at, run_id, deploy in db.rows(sql, history.params | {"names": list(found)}):
-        group = found[key]
-        group.new = at == group.first_seen_at
-        group.first_seen_at, group.first_run_id, group.first_deploy = at, run_id, deploy
+    # The first and last runs are looked up by their times, which is far quicker than carrying ids along.
+    last = selection.placed_at(filter(None, (group.last_seen_at for group in found.values())))
+    sql = f"select name, arg_max(run_id, (placed_at, run_id)) from {named(last)} group by name"
+    last_ids = dict(db.rows(sql, last.params))
+    firsts = {key: group.first_seen_at for key, group in found.items()}
+    if history is not selection:
+        earlier = history.narrowed(f"placed_at <= {history.bind(max(filter(None, firsts.values())))}")
+        firsts = dict(db.rows(f"select name, min(placed_at) from {named(earlier)} group by name", earlier.params))
+    first = history.placed_at(filter(None, map(firsts.get, found)))
+    sql = f"""select name, min(placed_at), arg_min(run_id, (placed_at, run_id)),
+        arg_min_null(deploy, (placed_at, run_id)) from {named(first)} group by name"""
+    for key, at, run_id, deploy in db.rows(sql, first.params):
+        if group := found.get(key):
+            group.new, group.last_run_id = at == group.first_seen_at, last_ids[key]
+            group.first_seen_at, group.first_run_id, group.first_deploy = at, run_id, deploy
     return list(found.values())
 
 
 def cannot_tell(db: Database, selection: Selection) -> dict[str, int]:
-    # There are few distinct lists, so they are counted before they are taken apart.
-    sql = f"""select name, sum(runs) from (
-        select unnest(cannot_tell) as name, runs
-        from (select cannot_tell, count(*) as runs from {selection.sql} group by cannot_tell)
-    ) group by name"""
+    sql = f"select name, count(*) from (select unnest(cannot_tell) as name from {selection.sql}) group by name"
     return dict(db.rows(sql, selection.params))
 
 

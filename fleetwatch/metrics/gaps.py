@@ -6,8 +6,11 @@ from msgspec import Struct
 
 from fleetwatch.config import suggestion
 from fleetwatch.metrics import listings, metric_named
+from fleetwatch.metrics.measuring import measure
+from fleetwatch.metrics.metric import Count, how_many
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.errors import UsageError
+from fleetwatch.model.figures import Figures
 from fleetwatch.store.database import Database
 
 # Sources round, and price small side calls in their own ways.
@@ -123,13 +126,17 @@ _KINDS = {
         "Send `denials`, or tool calls with their `status`.",
     ),
 }
+COUNTS = [Count(f"gap.{key}", "", "", of=kind.test) for key, kind in _KINDS.items()]
 
 
 def gaps(db: Database, selection: Selection) -> list[Gap]:
     """Those that any selected run has."""
-    counts = ", ".join(f"count(case when {kind.test} then 1 end)" for kind in _KINDS.values())
-    [row] = db.rows(f"select {counts} from {selection.sql}", selection.params)
-    kinds = zip(_KINDS.items(), row, strict=True)
+    return counted(db, selection, measure(db, selection, COUNTS, {})[0])
+
+
+def counted(db: Database, selection: Selection, figures: Figures) -> list[Gap]:
+    """Takes the `COUNTS` out of figures that they were measured with, which saves a pass over the runs."""
+    kinds = zip(_KINDS.items(), [int(figures.measures.pop(count.key).value or 0) for count in COUNTS], strict=True)
     found = {key: Gap(key, runs, kind.what, kind.fix, kind.query) for (key, kind), runs in kinds if runs}
     if (unpriced := found.get("unpriced")) and (models := listings.unpriced_models(db, selection)):
         unpriced.fix, unpriced.names = "Set `[prices]` for each model that has none, then rebuild.", models
@@ -148,7 +155,7 @@ def cost_checks(db: Database, selection: Selection) -> list[CostCheck]:
             round(reported / priced - 1, 6) as gap, differing_runs, differing_runs > 0 as flagged
         from (
             select model, count(*) as runs, sum(reported_cost_usd) as reported, sum(priced_cost_usd) as priced,
-                count(case when {_DIFFERS} then 1 end) as differing_runs
+                {how_many(_DIFFERS)} as differing_runs
             from {selection.sql} where {_COMPARABLE} group by model
         ) order by flagged desc, priced desc, model"""
     return db.structs(CostCheck, sql, selection.params)

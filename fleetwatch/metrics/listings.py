@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.runs import Run, ShownStep, Ticket
 from fleetwatch.store.database import Database
-from fleetwatch.store.derived import RESOLVED_OUTCOMES, OutcomeRow
+from fleetwatch.store.derived import RESOLVED_OUTCOMES, OutcomeRow, resolved_outcomes
 
 Order = Literal["oldest", "newest", "dearest", "longest"]
 
@@ -26,10 +26,21 @@ def runs(
     db: Database, selection: Selection, order: Order = "oldest", limit: int | None = None, offset: int = 0
 ) -> list[Run]:
     ordered = f"order by {_ORDERS[order]}, run_id"
-    if limit is not None:  # sorting the ids alone is far quicker than sorting whole rows
-        selection.where(f"run_id in (select run_id from {selection.sql} {ordered} limit {int(limit)} offset {offset})")
-    sql = f"select {_RUN_COLUMNS} from {selection.sql} {ordered}"
-    return db.structs(Run, sql, selection.params)
+    with db.transaction():
+        if limit is not None:  # whole rows are dear to read and to sort, so the wanted ones are found first
+            part = f"{ordered} limit {int(limit)} offset {offset}"
+            found = db.rows(f"select placed_at, run_id from {selection.sql} {part}", selection.params)
+            selection = selection.placed_at(at for at, _ in found)
+            selection.where(f"list_contains({selection.bind([run_id for _, run_id in found])}::varchar[], run_id)")
+        return db.structs(Run, f"select {_RUN_COLUMNS} from {selection.sql} {ordered}", selection.params)
+
+
+def newest_known(db: Database, selection: Selection, column: str) -> dict[str | None, Any]:
+    """For each agent, what its newest run that has this column says."""
+    known = f"select max(placed_at) from {selection.sql} where {column} is not null group by agent"
+    runs = selection.placed_at(db.column(known, selection.params))
+    sql = f"select agent, arg_max({column}, (placed_at, run_id)) from {runs.sql} group by agent"
+    return dict(db.rows(sql, runs.params))
 
 
 def of_tickets(selection: Selection) -> str:
@@ -50,7 +61,15 @@ def of_tickets(selection: Selection) -> str:
 
 def tickets(db: Database, selection: Selection, dearest: int | None = None) -> list[Ticket]:
     order = f"known_cost_usd desc nulls last, ticket_id limit {int(dearest)}" if dearest else "first_at, ticket_id"
+    if dearest:  # one sum picks them, and only theirs of the other figures are worked out
+        ids = db.column(f"select ticket_id from ({of_tickets(selection)}) order by {order}", selection.params)
+        selection = selection.narrowed(f"list_contains({selection.bind(ids)}::varchar[], ticket_id)")
     return db.structs(Ticket, f"{of_tickets(selection)} order by {order}", selection.params)
+
+
+def scopes(db: Database, run_ids: Sequence[str]) -> list[int]:
+    sql = "select distinct scope from run_rows where run_id in (select unnest($ids::varchar[]))"
+    return db.column(sql, {"ids": list(run_ids)})
 
 
 def steps(db: Database, run_ids: Sequence[str]) -> list[ShownStep]:
@@ -61,8 +80,9 @@ def steps(db: Database, run_ids: Sequence[str]) -> list[ShownStep]:
 
 
 def outcomes(db: Database, tickets: Sequence[str], run_ids: Sequence[str]) -> list[OutcomeRow]:
-    sql = f"""from {RESOLVED_OUTCOMES}
-        where ticket_id in (select unnest($tickets::varchar[])) or run_id in (select unnest($runs::varchar[]))
+    wanted = "ticket_id in (select unnest($tickets::varchar[])) or run_id in (select unnest($runs::varchar[]))"
+    may_be = f"{wanted} or ticket_id is null or run_id in (select alias from run_aliases)"
+    sql = f"""from {resolved_outcomes(may_be)} where {wanted}
         order by "at" nulls first, ticket_id, url, status, run_id"""
     return db.structs(OutcomeRow, sql, {"tickets": list(tickets), "runs": list(run_ids)})
 

@@ -1,15 +1,19 @@
 """Computes metrics for any selection and grouping."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fleetwatch.metrics import intervals
-from fleetwatch.metrics.metric import Metric
+from fleetwatch.metrics.metric import Metric, Percentile
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.tables import table
 from fleetwatch.model.figures import Figures, Measure
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.store.database import Database
+
+Group = tuple[Any, ...]  # the values of its keys
+
+_MOST_PICKED = 200  # ranks of one column, over all groups; with more it is quicker to sort
 
 
 def measure(
@@ -18,10 +22,11 @@ def measure(
     metrics: Iterable[Metric],
     by: Mapping[str, str],
     *,
-    breakdowns: bool = False,
+    stops: bool = False,
+    caches: bool = False,
     per_tool: bool = False,
 ) -> list[Figures]:
-    """`by` maps each key to its SQL. `breakdowns` adds the stop reasons and the named caches.
+    """`by` maps each key to its SQL. `stops` adds the stop reasons, and `caches` the named caches.
 
     `per_tool` adds the key `tool`, to metrics of steps and of tool uses.
     """
@@ -29,34 +34,86 @@ def measure(
     keys = [f"key{i}" for i in range(len(by))]
     named = "".join(f"{sql} as {key}, " for key, sql in zip(keys, by.values(), strict=True))
     runs = f"(select {named} * from {selection.sql})"
-    tables = {kind: table(kind, runs, keys) for kind in dict.fromkeys(metric.rows for metric in metrics)}
     names = [*by, "tool"] if per_tool else list(by)
-    keys += ["tool"] * per_tool
-    groups: dict[tuple[Any, ...], Figures] = {}
+    grouping = _Grouping(db, selection, keys + ["tool"] * per_tool)
+    groups: dict[Group, Figures] = {}
 
-    def grouped(rows: str, columns: list[str], more_keys: int = 0) -> Iterable[tuple[Figures, list[Any]]]:
-        group_by = ", ".join([*keys, *columns[:more_keys]]) or "()"
-        for row in db.rows(f"select {', '.join(keys + columns)} from {rows} group by {group_by}", selection.params):
-            values = row[: len(keys)]
-            if values not in groups:
-                unseen = dict.fromkeys((metric.key for metric in metrics), Measure(None, 0))
-                groups[values] = Figures(dict(zip(names, values, strict=True)), unseen)
-            yield groups[values], list(row[len(keys) :])
+    def figures_of(group: Group) -> Figures:
+        if group not in groups:
+            unseen = dict.fromkeys((metric.key for metric in metrics), Measure(None, 0))
+            groups[group] = Figures(dict(zip(names, group, strict=True)), unseen)
+        return groups[group]
 
     with db.transaction():  # one snapshot, so that the figures agree with each other
-        for kind, rows in tables.items():
-            wanted = [(metric, metric.aggregates()) for metric in metrics if metric.rows == kind]
-            columns = list(dict.fromkeys(column for _, aggregates in wanted for column in aggregates))
-            for figures, values in grouped(rows, columns):
-                value_of = dict(zip(columns, values, strict=True))
-                for metric, aggregates in wanted:
-                    figures.measures[metric.key] = metric.measure([value_of[column] for column in aggregates])
-        if breakdowns:
-            for figures, (reason, count) in grouped(runs, ["stop_reason", "count(*)"], 1):
-                counts = {**figures.stop_reasons, reason: count}
-                figures.stop_reasons = {reason: counts[reason] for reason in STOP_REASONS if reason in counts}
-            caches = f"(select *, unnest(map_keys(cache_lookups)) as cache from {runs} where settled)"
+        for kind in dict.fromkeys(metric.rows for metric in metrics):
+            rows = table(kind, runs, keys, tools_only=per_tool)
+            for group, metric, values in grouping.values(rows, [metric for metric in metrics if metric.rows == kind]):
+                figures_of(group).measures[metric.key] = metric.measure(values)
+        for group, (reason, count) in grouping.rows(runs, ["stop_reason", "count(*)"], 1) if stops else ():
+            counts = {**figures_of(group).stop_reasons, reason: count}
+            figures_of(group).stop_reasons = {reason: counts[reason] for reason in STOP_REASONS if reason in counts}
+        if caches:
+            each = f"(select *, unnest(map_keys(cache_lookups)) as cache from {runs} where settled)"
             sums = ["cache", "coalesce(sum(cache_hits[cache]), 0)", "sum(cache_lookups[cache])"]
-            for figures, (name, hits, n) in sorted(grouped(caches, sums, 1), key=lambda found: found[1]):
-                figures.named_caches[name] = Measure(hits / n, n, *intervals.wilson(hits / n, n))
-    return [groups[values] for values in sorted(groups, key=lambda row: [(v is None, v) for v in row])]
+            for group, (name, hits, n) in sorted(grouping.rows(each, sums, 1), key=lambda found: found[1]):
+                figures_of(group).named_caches[name] = Measure(hits / n, n, *intervals.wilson(hits / n, n))
+    return [groups[group] for group in sorted(groups, key=lambda row: [(v is None, v) for v in row])]
+
+
+class _Grouping:
+    def __init__(self, db: Database, selection: Selection, keys: list[str]) -> None:
+        self._db, self._params, self._keys = db, selection.params, keys
+
+    def rows(self, rows: str, columns: list[str], more_keys: int = 0) -> list[tuple[Group, Sequence[Any]]]:
+        keys = self._keys
+        group_by = ", ".join([*keys, *columns[:more_keys]]) or "()"
+        found = self._db.rows(f"select {', '.join(keys + columns)} from {rows} group by {group_by}", self._params)
+        return [(row[: len(keys)], row[len(keys) :]) for row in found]
+
+    def _aggregated(self, rows: str, wanted: Iterable[list[str]]) -> dict[Group, list[list[Any]]]:
+        """For each group, the values of each list of aggregates."""
+        wanted = list(wanted)
+        places = {column: place for place, column in enumerate(dict.fromkeys(c for own in wanted for c in own))}
+        return {
+            group: [[values[places[column]] for column in own] for own in wanted]
+            for group, values in self.rows(rows, list(places))
+        }
+
+    def values(self, rows: str, metrics: list[Metric]) -> Iterator[tuple[Group, Metric, list[Any]]]:
+        """What each metric makes its measure of."""
+        parts: dict[str, str] = {}  # the engine would work out a condition again for each metric that has it
+        metrics = [
+            m.over(lambda sql: sql if sql == "true" else parts.setdefault(sql, f"part{len(parts)}")) for m in metrics
+        ]
+        rows = f"(select {''.join(f'{sql} as {name}, ' for sql, name in parts.items())} * from {rows})"
+        # Runs are cheap to read twice: once for the ranks, and once to pick their values without a sort.
+        ranked = [metric for metric in metrics if isinstance(metric, Percentile) and metric.rows == "runs"]
+        plain = [metric for metric in metrics if metric not in ranked]
+        found = self._aggregated(rows, [*(m.aggregates() for m in plain), *(m.ranks() for m in ranked)])
+        picked = self._picked(rows, ranked, {group: own[len(plain) :] for group, own in found.items()})
+        for group, own in found.items():
+            for metric, values in zip([*plain, *ranked], own[: len(plain)] + picked.get(group, []), strict=True):
+                yield group, metric, values
+
+    def _picked(
+        self, rows: str, metrics: list[Percentile], ranks: dict[Group, list[list[int]]]
+    ) -> dict[Group, list[list[Any]]]:
+        """In place of each rank, the value that has it."""
+        shares: dict[str, set[float]] = {metric.amount: {0.5} for metric in metrics}
+        for own in ranks.values():
+            for metric, (n, *places) in zip(metrics, own, strict=True):
+                shares[metric.amount].update((place - 0.5) / n for place in places if 0 < place <= n)
+        if not metrics or max(map(len, shares.values())) > _MOST_PICKED:
+            return self._aggregated(rows, (metric.aggregates() for metric in metrics)) if metrics else {}
+        listed = {amount: sorted(own) for amount, own in shares.items()}
+        columns = [
+            f"quantile_disc({amount}, [{', '.join(f'{q:.17e}' for q in own)}])" for amount, own in listed.items()
+        ]
+        picked: dict[Group, list[list[Any]]] = {}
+        for group, lists in self.rows(rows, columns):
+            at = {a: dict(zip(listed[a], values or (), strict=False)) for a, values in zip(listed, lists, strict=True)}
+            picked[group] = [
+                [n, *(at[metric.amount][(place - 0.5) / n] if 0 < place <= n else None for place in places)]
+                for metric, (n, *places) in zip(metrics, ranks[group], strict=True)
+            ]
+        return picked

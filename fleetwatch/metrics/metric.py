@@ -1,8 +1,8 @@
 """The kinds of metric. Each gives SQL aggregates over its rows, and makes a Measure of their values."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, Self
 
 from fleetwatch.display import Unit
 from fleetwatch.metrics import intervals
@@ -10,6 +10,11 @@ from fleetwatch.model.figures import Measure
 
 # What one row is; metrics/tables.py makes each from the selected runs.
 Rows = Literal["runs", "tickets", "steps", "tool_uses", "moments", "workers"]
+
+
+def how_many(condition: str) -> str:
+    """Four times as quick as counting a `case`."""
+    return f"coalesce(count_if({condition}), 0)"
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,14 @@ class Metric:
     def behind(self) -> str:
         return self.opens or f"({self.among}) and ({self.of}) is not null"
 
+    @property
+    def amount(self) -> str:
+        return self.of if self.among == "true" else f"case when {self.among} then {self.of} end"
+
+    def over(self, column: Callable[[str], str]) -> Self:
+        """The same metric, with what it needs of a row worked out beforehand. `column` names each such part."""
+        return replace(self, of=column(self.of), among=column(self.among))
+
     def aggregates(self) -> list[str]:
         raise NotImplementedError
 
@@ -43,10 +56,7 @@ class Count(Metric):
         return self.opens or f"({self.among}) and ({self.of})"
 
     def aggregates(self) -> list[str]:
-        return [
-            f"count(case when ({self.among}) and ({self.of}) then 1 end)",
-            f"count(case when {self.among} then 1 end)",
-        ]
+        return [how_many(f"({self.among}) and ({self.of})"), how_many(self.among)]
 
     def measure(self, values: Sequence[Any]) -> Measure:
         return Measure(*values)
@@ -66,8 +76,8 @@ class Total(Metric):
     """Zero over no rows, and unknown over rows of which none can tell."""
 
     def aggregates(self) -> list[str]:
-        amount = f"case when {self.among} then {self.of} end"
-        return [f"sum({amount})", f"count({amount})", f"count(case when {self.among} then 1 end)"]
+        told = how_many(f"({self.among}) and ({self.of}) is not null")
+        return [f"sum({self.amount})", told, how_many(self.among)]
 
     def measure(self, values: Sequence[Any]) -> Measure:
         total, n, rows = values
@@ -79,8 +89,12 @@ class Percentile(Metric):
     q: float
 
     def aggregates(self) -> list[str]:
-        amount = f"case when {self.among} then {self.of} end"
-        n, ranked = f"count({amount})", f"list_sort(list({amount}))"
+        n, *ranks = self.ranks()
+        return [n, *(f"list_sort(list({self.amount}))[{rank}]" for rank in ranks)]
+
+    def ranks(self) -> list[str]:
+        """SQL for n, then for the places, from 1, of the values that `measure` takes. One may be 0, or past n."""
+        n = f"count({self.amount})"
         # The order statistics that hold the true percentile 95% of the time, whatever the distribution.
         reach = f"{intervals.Z} * sqrt({n} * {self.q} * (1 - {self.q}))"
         place = f"1 + ({n} - 1) * {self.q}"
@@ -90,7 +104,7 @@ class Percentile(Metric):
             f"floor({n} * {self.q} + 0.5 - {reach})",
             f"ceil({n} * {self.q} + 0.5 + {reach})",
         )
-        return [n, *(f"{ranked}[greatest({rank}, 0)::bigint]" for rank in ranks)]
+        return [n, *(f"greatest({rank}, 0)::bigint" for rank in ranks)]
 
     def measure(self, values: Sequence[Any]) -> Measure:
         n, below, above, low, high = values
@@ -107,10 +121,13 @@ class Ratio(Metric):
     n_is_divisor: bool = False
     signed: bool = False  # it may be zero or less, so its interval is not on a log scale
 
+    def over(self, column: Callable[[str], str]) -> Self:
+        return replace(super().over(column), per=column(self.per))
+
     def aggregates(self) -> list[str]:
-        top, bottom = (f"(case when {self.among} then {part} end)::double" for part in (self.of, self.per))
+        top, bottom = (f"({replace(self, of=part).amount})::double" for part in (self.of, self.per))
         sums = (top, bottom, f"{top} * {top}", f"{top} * {bottom}", f"{bottom} * {bottom}")
-        return [f"count(case when {self.among} then 1 end)", *(f"sum({part})" for part in sums)]
+        return [how_many(self.among), *(f"sum({part})" for part in sums)]
 
     def measure(self, values: Sequence[Any]) -> Measure:
         rows, top, bottom, *squares = values
@@ -135,8 +152,11 @@ class Ratio(Metric):
 class Plain(Metric):
     """`of` is itself an aggregate, over rows that are not independent of each other. So it has no interval."""
 
+    def over(self, column: Callable[[str], str]) -> Self:
+        return self
+
     def aggregates(self) -> list[str]:
-        return [self.of, f"count(case when {self.among} then 1 end)"]
+        return [self.of, how_many(self.among)]
 
     def measure(self, values: Sequence[Any]) -> Measure:
         value, n = values

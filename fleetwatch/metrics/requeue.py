@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
-from fleetwatch.store.derived import RESOLVED_OUTCOMES
+from fleetwatch.store.derived import resolved_outcomes
 
 Fate = Literal["requeue", "shipped", "running", "awaiting_review"]
 
@@ -51,8 +51,10 @@ def _fates(hit: Selection, every: Selection) -> str:
                     else round(sum(cost_usd), 9) end as cost_usd
             from {hit.sql} where ticket_id is not null group by ticket_id
         ), closed as (
-            select ticket_id, max(coalesce("at", timestamp '9000-01-01')) as closed_at
-            from {RESOLVED_OUTCOMES} where status in ('rejected', 'reverted') group by ticket_id
+            select ticket_id, max(coalesce("at", timestamp '9000-01-01')) as closed_at from (
+                select ticket_id, "at", status from outcome_rows where ticket_id is not null
+                union all select ticket_id, "at", status from {resolved_outcomes("ticket_id is null")}
+            ) where status in ('rejected', 'reverted') group by ticket_id
         ), since as (
             select ticket_id, case
                 when bool_or(ticket_status = 'shipped' and placed_at >= last_run_at) then 'shipped'
@@ -71,24 +73,27 @@ def _fates(hit: Selection, every: Selection) -> str:
     )"""
 
 
-def counts(db: Database, hit: Selection, every: Selection) -> dict[Fate, int]:
-    return dict(db.rows(f"select fate, count(*) from {_fates(hit, every)} group by fate", hit.params))
-
-
 def ticketless(db: Database, hit: Selection) -> int:
     return int(db.value(f"select count(*) from {hit.sql} where ticket_id is null", hit.params))
 
 
 def tickets(
     db: Database, hit: Selection, every: Selection, fate: Fate | None, limit: int | None = None, offset: int = 0
-) -> list[HitTicket]:
-    """Those that have waited longest first."""
+) -> tuple[dict[Fate, int], list[HitTicket]]:
+    """The count of each fate, and the tickets of one: those that have waited longest first."""
     part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
-    sql = f"""
-        select t.*, ticket_status as status, agent, deploy, tenant, stop_reason, findings, error_fingerprint
-        from (
-            select * from {_fates(hit, every)} where fate = coalesce($fate, fate) order by last_run_at, ticket_id {part}
-        ) t join {every.sql} r on r.run_id = t.last_run_id
-        order by last_run_at, t.ticket_id
-    """
-    return db.structs(HitTicket, sql, hit.params | {"fate": fate})
+    sql = f"""with fates as {_fates(hit, every)}
+        select * from (
+            select fate, runs, ticket_id, cost_usd, last_run_at, last_run_id from fates
+            where fate = coalesce($fate, fate) order by last_run_at, ticket_id {part}
+        ) union all select fate, count(*), null, null, null, null from fates group by fate"""
+    rows = db.rows(sql, hit.params | {"fate": fate})
+    listed = sorted((row for row in rows if row[2] is not None), key=lambda row: (row[4], row[2]))
+    last = hit.placed_at(row[4] for row in listed)
+    words = "ticket_status, agent, deploy, tenant, stop_reason, findings, error_fingerprint"
+    of_run = {run_id: rest for run_id, *rest in db.rows(f"select run_id, {words} from {last.sql}", last.params)}
+    found = []
+    for own, runs, ticket, cost, at, run_id in listed:
+        status, agent, deploy, tenant, *how = of_run[run_id]
+        found.append(HitTicket(ticket, own, status, agent, deploy, tenant, runs, cost, run_id, at, *how))
+    return {row[0]: row[1] for row in rows if row[2] is None}, found

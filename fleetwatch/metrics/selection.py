@@ -1,7 +1,8 @@
 """A set of runs as seen at a given time. Text from users and traces reaches SQL only as parameters."""
 
 from collections.abc import Collection, Iterable
-from datetime import datetime
+from copy import copy
+from datetime import UTC, datetime
 from typing import Self
 
 from fleetwatch.config import Settings, suggestion
@@ -27,7 +28,6 @@ COLUMNS = {
 # `running`, `lost` and `abandoned` depend on the time of asking, so they are derived here and never stored.
 _RUNS = """(
     select *,
-        stop_reason <> 'running' as settled,
         case when stop_reason not in ('running', 'unknown') then stop_reason = 'completed'
             and len(breaches) = 0 and tests is distinct from 'failed' and not canned end as succeeded
     from (
@@ -37,6 +37,7 @@ _RUNS = """(
                 case when silent or stop = 'lost' and stop_inferred
                     then least(settled_at, last_event_at + $silence) else settled_at end as settled_at
             ),
+            stop is not null or silent as settled,
             case when silent then silent_stop else coalesce(stop, 'running') end as stop_reason,
             case when ticket_id is not null then coalesce(
                 ticket_outcome, case when ticket_last_at < $abandoned_before then 'abandoned' else 'open' end
@@ -74,6 +75,17 @@ class Selection:
     def where(self, condition: str) -> Self:
         self._conditions.append(f"({condition})")
         return self
+
+    def narrowed(self, condition: str) -> Self:
+        """A copy, which shares the parameters."""
+        other = copy(self)
+        other._conditions = [*self._conditions]
+        return other.where(condition)
+
+    def placed_at(self, times: Iterable[datetime]) -> Self:
+        """A copy with the runs of these instants alone. The engine finds them without reading the others."""
+        listed = self.bind(sorted({at.astimezone(UTC).replace(tzinfo=None) for at in times}))
+        return self.narrowed(f"placed_at in (select unnest({listed}::timestamp[]))")
 
     def column(self, key: str) -> str:
         """The SQL for a key to group or filter by. Any that is not built in is a label."""
@@ -139,6 +151,8 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
             raise NotFound(f"no alert has the id {filters.alert}; `status` lists those that fire")
         selection.where(selection.matching(alert.group))
         since, until = selection.bind(alert.since), selection.bind(alert.resolved_at or now)
+        # As the rules read them. A stored column lets the engine skip the older runs.
+        selection.where(f"last_event_at >= {selection.bind(alert.since - settings.silence)}")
         if alert.metric == "cost_usd" and alert.value > alert.threshold:  # a rule on spend counts running runs too
             selection.where(f"(settled_at is null or settled_at > {since}) and least(placed_at, settled_at) <= {until}")
         else:

@@ -21,11 +21,12 @@ def _has_step(condition: str) -> str:
 def _latency(kind: str, p: int, tool: str | None = None) -> Metric:
     # A denied call's time is that of the refusal, not of the tool.
     among = f"type = '{kind}_call' and status is distinct from 'denied'"
+    amount = f"case when {among}{_of_tool('tool', tool)} then duration_s end"  # both percentiles share one copy
     return Plain(
         f"{kind}_latency_p{p}",
         f"{kind.capitalize()} latency, p{p}",
         f"The {'median' if p == 50 else '90th percentile'} of the time that a {kind} call took, in settled runs.",
-        of=f"quantile_cont(case when {among}{_of_tool('tool', tool)} then duration_s end, {p / 100})",
+        of=f"quantile_cont({amount}, [0.5, 0.9])[{1 if p == 50 else 2}]",
         among=among + _of_tool("tool", tool),
         rows="steps",
         unit="seconds",

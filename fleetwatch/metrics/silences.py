@@ -126,7 +126,7 @@ def agents(db: Database, now: datetime, least_silence: timedelta) -> list[Agent]
         ), latest as (
             select agent, max(last_event_at) as last_at from heard group by agent
         ), minutes as (
-            select h.agent, date_trunc('minute', placed_at) as minute, count(*) as runs,
+            select h.agent, epoch_us(placed_at) // 60000000 as minute, count(*) as runs,
                 min(placed_at) as began, max(last_event_at) as ended
             from heard h join latest l on h.agent is not distinct from l.agent
             where last_event_at >= last_at - $history group by all

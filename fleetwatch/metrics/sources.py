@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from fleetwatch.store.database import Database
-from fleetwatch.store.events import REJECTED, TALLIES, VIA, Via
+from fleetwatch.store.events import RECEIVED, REJECTED, TALLIES, VIA, Via
 
 
 class Source(Struct):
@@ -31,7 +31,10 @@ class RejectedLine(Struct):
 
 def sources(db: Database) -> list[Source]:
     # Events are counted, not tallied, since a rebuild may read a rejected line or give it another format.
-    counted = f"select format, {VIA} as via, count(*) - count(error) as events from events group by all"
+    counted = f"""select format, 'files' as via, count(*) as events from events
+            where error is null and source not in {RECEIVED} group by format
+        union all select format, {VIA} as via, count(*) as events from events
+            where error is null and source in {RECEIVED} group by all"""
     rejected = f"select format, {VIA} as via, count(*) as rejected from events where {REJECTED} group by all"
     sql = f"""select * from (
             select format, via, coalesce(events, 0) as events, coalesce(rejected, 0) as rejected,

@@ -2,20 +2,29 @@
 
 from fleetwatch.metrics.metric import Count, Metric, Ratio, Share, Total, percentiles
 
+
+def _whole_sum(amount: str, among: str) -> str:
+    """Unknown if any part is. Infinity stands for such a part, which saves counting them."""
+    return f"nullif(sum(case when {among} then coalesce({amount}, 'inf'::double) end), 'inf'::double)"
+
+
+_STANDING = "max(case ticket_status when 'shipped' then 2 when 'open' then 1 else 0 end)"
+_FIRST_TRY = "max(case when attempt = 1 then ships::integer end)"
+
 # One row for each ticket of a group. A run with no ticket is a row of its own, so that its spend counts.
-TICKET_COLUMNS = """
-    ticket_id is not null as is_ticket,
+# With so many rows each aggregate is dear, so columns share them where they can.
+TICKET_COLUMNS = f"""
     coalesce(bool_or(ships), false) as shipped,
-    coalesce(bool_or(ticket_status = 'open') and not bool_or(ticket_status = 'shipped'), false) as still_open,
-    bool_or(attempt = 1) as has_first_try,
-    bool_or(attempt = 1 and ships) as first_try_ships,
+    {_STANDING} = 1 as still_open,
+    {_FIRST_TRY} is not null as has_first_try,
+    {_FIRST_TRY} = 1 as first_try_ships,
     sum(cost_usd) as cost_usd,
     sum(review_minutes) as review_minutes,
     count(case when ticket_status <> 'open' then 1 end) as settled_runs,
-    case when count(turns) = count(*) then sum(case when ticket_status <> 'open' then turns end) end as settled_turns,
+    {_whole_sum("turns", "(ticket_status <> 'open' or turns is null)")} as settled_turns,
     sum(case when ticket_status <> 'open' then cost_usd end) as settled_cost_usd,
-    case when count(ticket_cost_usd) = count(case when ships then 1 end) then sum(ticket_cost_usd) end as whole_cost,
-    case when count(ticket_turns) = count(case when ships then 1 end) then sum(ticket_turns) end as whole_turns
+    {_whole_sum("ticket_cost_usd", "ships")} as whole_cost,
+    {_whole_sum("ticket_turns", "ships")}::bigint as whole_turns
 """
 
 CLOSED = "is_ticket and not still_open"

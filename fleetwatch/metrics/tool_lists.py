@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from fleetwatch.metrics import listings
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
 
@@ -17,20 +18,20 @@ class Tools(Struct):
 
 
 def tool_lists(db: Database, selection: Selection) -> dict[str | None, Tools]:
-    sql = f"select agent, arg_max(tools_given, (placed_at, run_id)) from {selection.sql} group by agent"
-    found = {agent: Tools(given) for agent, given in db.rows(sql, selection.params)}
-    sql = """select agent, name, count(*) from step_rows join run_rows using (run_id)
+    given = listings.newest_known(db, selection, "tools_given")
+    agents = db.column(f"select distinct agent from {selection.sql}", selection.params)
+    found, params = {agent: Tools(given.get(agent)) for agent in agents}, {"agents": [agent or "" for agent in agents]}
+    runs = "(select * from run_rows where coalesce(agent, '') in (select unnest($agents::varchar[])))"
+    sql = f"""select agent, name, count(*) from step_rows join {runs} using (run_id)
         where type = 'tool_call' group by agent, name order by 3 desc, name"""
-    for agent, name, calls in db.rows(sql):
-        if agent in found:
-            found[agent].used[name] = calls
-    sql = """select agent, count(*) from run_rows
-        where tool_calls = 0 or run_id in (select run_id from step_rows where type = 'tool_call') group by agent"""
-    for agent, runs in db.rows(sql):
-        if (tools := found.get(agent)) is not None:
-            tools.runs_with_steps = runs
-            if tools.given is not None:
-                tools.never_used = [
-                    t for t in tools.given if t not in tools.used and _CALLED_AS.get(t) not in tools.used
-                ]
+    for agent, name, calls in db.rows(sql, params):
+        found[agent].used[name] = calls
+    sql = f"""select agent, count(*) from {runs}
+        where tool_calls = 0 or run_id in (select distinct run_id from step_rows where type = 'tool_call')
+        group by agent"""
+    for agent, count in db.rows(sql, params):
+        tools = found[agent]
+        tools.runs_with_steps = count
+        if tools.given is not None:
+            tools.never_used = [t for t in tools.given if t not in tools.used and _CALLED_AS.get(t) not in tools.used]
     return found

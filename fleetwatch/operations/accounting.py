@@ -1,6 +1,6 @@
 """What shipped tickets cost, and why that moved."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fleetwatch.config import suggestion
 from fleetwatch.metrics import METRICS, drivers, listings
 from fleetwatch.metrics.bills import Bill, bills
+from fleetwatch.metrics.charts import period_of, period_start
 from fleetwatch.metrics.drivers import Change
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
@@ -121,12 +122,14 @@ def _periods(service: Service, filters: Filters) -> list[Period]:
     selection = service.select(filters)
     selection.where(f"placed_at <= {selection.bind(selection.now)}")
     recent = selection.now - duration(service.settings.abandon_after)
-    weeks = service.store.db.value(f"select count(distinct {COLUMNS['week']}) from {selection.sql}", selection.params)
-    key, days = ("week", 7) if weeks > 3 else ("day", 1)
+    week, db = timedelta(weeks=1), service.store.db
+    weeks = db.value(f"select count(distinct {period_of(week)}) from {selection.sql}", selection.params)
+    key, size = ("week", week) if weeks > 3 else ("day", timedelta(days=1))
     periods = []
-    for figures in measure(service.store.db, selection, map(METRICS.__getitem__, KEYS), {key: COLUMNS[key]}):
-        start = datetime.fromisoformat(figures.group[key] or "").replace(tzinfo=UTC)
-        end, waiting = start + timedelta(days), figures.measures["open_tickets"]
+    for figures in measure(db, selection, map(METRICS.__getitem__, KEYS), {key: period_of(size)}):
+        start = period_start(size, figures.group[key])
+        figures.group[key] = f"{start:%Y-%m-%d}"
+        end, waiting = start + size, figures.measures["open_tickets"]
         periods.append(Period(start, end, end > recent or (waiting.value or 0) > _OPEN_SHARE * waiting.n, figures))
     return periods[-_MOST_PERIODS:]
 

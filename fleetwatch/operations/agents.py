@@ -7,8 +7,10 @@ from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.service import METRICS as SERVICE_METRICS
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
+from fleetwatch.operations.pages import Page, keep_a_page
 from fleetwatch.operations.service import Service, operation
 
+_A_PAGE = 20
 KEYS = (
     *("runs", "completion_rate", "duration_p50", "duration_p90", "tool_error_rate"),
     *(metric.key for metric in SERVICE_METRICS),
@@ -18,11 +20,13 @@ KEYS = (
 class AgentsRequest(Struct, frozen=True):
     filters: Filters = Filters()
     by_tenant: bool = False
+    page: int | None = None  # None for all of them
 
 
 class Agents(Struct):
     agents: list[Figures]  # with the named figures that each has, under keys such as score.NAME
     tools: list[Figures]  # the most called first, within each agent
+    page: Page | None
 
 
 @operation
@@ -30,9 +34,10 @@ def agents(service: Service, request: AgentsRequest) -> Agents:
     db, selection = service.store.db, service.select(request.filters)
     by = {key: key for key in (("agent", "tenant") if request.by_tenant else ("agent",))}
     with db.transaction():
+        page = None if request.page is None else keep_a_page(service, selection, list(by), request.page, _A_PAGE)
         named = named_figures.present(db, selection)
         found = measure(db, selection, [*map(METRICS.__getitem__, KEYS), *named], by)
         tools = named_figures.of_each_tool(db, selection, by)
     for figures in found:
         figures.measures = {key: m for key, m in figures.measures.items() if key in KEYS or m.n}
-    return Agents(found, tools)
+    return Agents(found, tools, page)

@@ -7,12 +7,15 @@ from msgspec import Struct
 from fleetwatch import display
 from fleetwatch.metrics import caps as evidence
 from fleetwatch.metrics.caps import BUDGETS, Cap
+from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.tool_lists import Tools, tool_lists
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
+from fleetwatch.operations.pages import Page, keep_a_page
 from fleetwatch.operations.service import Service, operation
 
 MARGIN = 0.25
+AGENTS_A_PAGE = 6
 _MOST_MARGIN = 10
 
 
@@ -37,9 +40,19 @@ class Advice(Struct, kw_only=True):
 def caps(service: Service, request: CapsRequest) -> list[Advice]:
     if not 0 <= request.margin <= _MOST_MARGIN:
         raise UsageError(f"the margin is a share from 0 to {_MOST_MARGIN}, so 25% is 0.25")
-    db, selection = service.store.db, service.select(request.filters)
+    return _advised(service, service.select(request.filters), request.margin)
+
+
+def page_of_caps(service: Service, filters: Filters, number: int) -> tuple[list[Advice], Page]:
+    selection = service.select(filters)
+    page = keep_a_page(service, selection, ["agent"], number, AGENTS_A_PAGE)
+    return _advised(service, selection, MARGIN), page
+
+
+def _advised(service: Service, selection: Selection, margin: float) -> list[Advice]:
+    db = service.store.db
     with db.transaction():
-        found = evidence.caps(db, selection, service.settings.caps, request.margin)
+        found = evidence.caps(db, selection, service.settings.caps, margin)
         tools = tool_lists(db, selection)
     advice = []
     for agent, own in found.items():
@@ -50,7 +63,7 @@ def caps(service: Service, request: CapsRequest) -> list[Advice]:
                 max_turns=None if turns is None else int(turns),
                 max_budget_usd=usd,
                 deadline_s=seconds,
-                margin=request.margin,
+                margin=margin,
                 notes=_notes(own),
                 settings=_settings(agent, own),
                 caps=own,

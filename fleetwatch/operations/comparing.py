@@ -37,7 +37,7 @@ def compare(service: Service, request: CompareRequest) -> Comparison:
     both.where(f"deploy in ({both.bind(request.before)}, {both.bind(request.after)})")
     with db.transaction():
         metrics = [one.metric for one in judged(RARE_STOPS)] + [METRICS[key] for key in _BESIDE]
-        plain = {f.group["deploy"]: f for f in measure(db, both, metrics, {"deploy": "deploy"}, breakdowns=True)}
+        plain = {f.group["deploy"]: f for f in measure(db, both, metrics, {"deploy": "deploy"}, stops=True)}
         nothing = Figures({}, {metric.key: Measure(None, 0) for metric in metrics})
         before, after = (plain.get(name, nothing) for name in names)
         wanted = judged(before.stop_reasons | after.stop_reasons)

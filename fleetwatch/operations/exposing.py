@@ -69,15 +69,15 @@ def _figures(service: Service, agents: list[str]) -> Iterator[Sample]:
     last = listings.last_event_at(db, now)
     yield Sample("last_event_timestamp_seconds", "The time of the newest record.", last.timestamp() if last else None)
     totals = [metric for metric in HEADLINE.values() if metric.rows == "runs" and type(metric) in (Count, Total)]
-    yield from _of_groups("", "all", measure(db, service.select(Filters()), totals, {}, breakdowns=True))
+    yield from _of_groups("", "all", measure(db, service.select(Filters()), totals, {}, stops=True))
     for window in _WINDOWS:
         selection = service.select(Filters(since=window))
-        yield from _of_groups("", window, measure(db, selection, METRICS.values(), {}, breakdowns=True))
-        groups = measure(db, selection, HEADLINE.values(), scraped.by_agent(selection, agents), breakdowns=True)
+        yield from _of_groups("", window, measure(db, selection, METRICS.values(), {}, stops=True))
+        groups = measure(db, selection, HEADLINE.values(), scraped.by_agent(selection, agents), stops=True)
         idle = set(agents) - {figures.group["agent"] for figures in groups}
         yield from _of_groups("agent_", window, [*groups, *(Figures({"agent": agent}, {}) for agent in sorted(idle))])
     by = scraped.by_deploy(selection, scraped.busiest_deploys(db, selection))
-    yield from _of_groups("deploy_", window, measure(db, selection, HEADLINE.values(), by, breakdowns=True))
+    yield from _of_groups("deploy_", window, measure(db, selection, HEADLINE.values(), by, stops=True))
 
 
 def _of_groups(prefix: str, window: str, groups: list[Figures]) -> Iterator[Sample]:

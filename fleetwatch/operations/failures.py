@@ -77,7 +77,8 @@ def failures(service: Service, request: Listing) -> Failures:
     """The limit is on the errors, which alone can be many."""
     db, filters = service.store.db, request.view.filters
     selection = select(service, request.view)
-    history = service.select(Filters(agent=filters.agent, tenant=filters.tenant))
+    lasting = Filters(agent=filters.agent, tenant=filters.tenant)
+    history = selection if request.view == View(filters=lasting) else service.select(lasting)
     with db.transaction():
         totals = failing.totals(db, selection)
         page = request.part(totals.fingerprints)
@@ -107,9 +108,11 @@ def requeue(service: Service, request: RequeueRequest) -> Requeue:
     if not (view.filters.finding or view.filters.fingerprint):  # a run with a class may look like a success
         hit.where(FAILED)
     with db.transaction():
-        counts = requeueing.counts(db, hit, every)
+        asked = (max(min(request.page, 10**9), 1) - 1) * (request.limit or 0)
+        counts, tickets = requeueing.tickets(db, hit, every, request.fate, request.limit, asked)
         page = request.part(counts.get(request.fate, 0) if request.fate else sum(counts.values()))
-        tickets = requeueing.tickets(db, hit, every, request.fate, request.limit, page.first - 1)
+        if page.first - 1 != asked:
+            _, tickets = requeueing.tickets(db, hit, every, request.fate, request.limit, page.first - 1)
         return Requeue(tickets, page, counts, requeueing.ticketless(db, hit))
 
 

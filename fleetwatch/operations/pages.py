@@ -1,6 +1,7 @@
 """What each page of the dashboard shows."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from math import ceil
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from fleetwatch.alerts.rules import active_rules
 from fleetwatch.ingest.detectors import DETECTORS
-from fleetwatch.metrics import HEADLINE, charts, gaps, listings, metric_named, silences
+from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, charts, gaps, listings, metric_named, silences
 from fleetwatch.metrics.charts import Bin, Timeline
 from fleetwatch.metrics.failures import SETS
 from fleetwatch.metrics.gaps import Gap
@@ -27,6 +28,13 @@ from fleetwatch.operations.doctor import Diagnosis, DoctorRequest, Problem
 from fleetwatch.operations.service import NOTICEABLE_LAG_S, Service
 
 RUNS_A_PAGE, DEPLOYS_A_PAGE, REJECTED_A_PAGE = 50, 20, 20
+DEPLOY_COLUMNS = (
+    *("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "cache_hit_rate", "denial_rate"),
+    *("turns_p50", "turns_p90", "cost_p50", "cost_p90", "settled_cost_per_shipped_ticket"),
+)
+DEPLOY_SPEND = ("cost_per_shipped_ticket", "pending_cost_usd", "unattributed_cost_usd")
+_OF_A_DEPLOY = ("runs", "unpriced_runs", *DEPLOY_COLUMNS, *DEPLOY_SPEND)
+MANY_RUNS = 100_000
 _MOST_CHOICES = 500
 _BAND = re.compile(r"(\d{1,18}(?:\.\d+)?)\.\.(\d{1,18}(?:\.\d+)?)?")
 
@@ -76,6 +84,7 @@ class Overview(Struct):
     gaps: list[Gap]
     rejected: Problem | None  # this and the next are of the whole database, whatever the filters
     outcomes: Outcomes
+    every_figure: bool
 
 
 class Deploy(Struct):
@@ -111,16 +120,20 @@ def choices(service: Service) -> dict[str, list[str]]:
     return {key: service.store.db.column(sql.format(key, _MOST_CHOICES)) for key in keys}
 
 
-def overview(service: Service, view: View) -> Overview | None:
+def overview(service: Service, view: View, *, every_figure: bool = False) -> Overview | None:
+    """Of very many runs, only the first screen's figures, unless `every_figure` asks for the rest."""
     db, selection = service.store.db, select(service, view)
     recent = bool(re.search(r"[smhdw]\s*$", view.filters.since or "", re.IGNORECASE)) and not view.filters.until
     if (timeline := charts.timeline(db, selection, through_now=recent)) is None:
         return None
-    [figures] = measure(db, selection, HEADLINE.values(), {}, breakdowns=True)
+    whole = every_figure or sum(sum(period.stop_reasons.values()) for period in timeline.periods) <= MANY_RUNS
+    wanted = map(HEADLINE.__getitem__, HEADLINE if whole else FIRST_SCREEN)
+    [figures] = measure(db, selection, [*wanted, *gaps.COUNTS], {}, stops=True, caches=whole)
+    unseen = gaps.counted(db, selection, figures)
     turns, costs = charts.histogram(db, selection, "turns"), charts.histogram(db, selection, "cost_usd")
     rejected = doctor.rejected_problem(count) if (count := service.store.events.rejected_count()) else None
     outcomes = silences.outcomes(db, service.select(Filters()))
-    return Overview(figures, timeline, turns, costs, gaps.gaps(db, selection), rejected, outcomes)
+    return Overview(figures, timeline, turns, costs, unseen, rejected, outcomes, whole)
 
 
 def data(service: Service, number: int) -> tuple[Diagnosis, Page]:
@@ -137,8 +150,12 @@ def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Pa
     found = db.rows(sql, selection.params)
     page = page_of(number, len(found), DEPLOYS_A_PAGE)
     names = selection.bind([name or "" for name, _, _ in found[page.part]])
-    selection.where(f"list_contains({names}::varchar[], coalesce(deploy, ''))")
-    groups = measure(db, selection, HEADLINE.values(), {"deploy": "deploy"}, breakdowns=True)
+    if found:  # the bound on time lets the engine skip the older deploys' runs
+        selection.where(f"placed_at >= {selection.bind(min(first for *_, first in found[page.part]))}")
+    selection.where(
+        f"list_contains({names}::varchar[], coalesce(deploy, ''))" if page.total > DEPLOYS_A_PAGE else "true"
+    )
+    groups = measure(db, selection, map(HEADLINE.__getitem__, _OF_A_DEPLOY), {"deploy": "deploy"}, stops=True)
     figures = {group.group["deploy"]: group for group in groups}
     notes = {row.deploy: row.note for row in service.store.derived.deploys() if row.note}
     return [
@@ -172,6 +189,16 @@ def select(service: Service, view: View) -> Selection:
             high = None if ends[2] is None else float(ends[2])
             charts.within(selection, "turns" if name == "turns" else "cost_usd", float(ends[1]), high)
     return selection
+
+
+def keep_a_page(service: Service, selection: Selection, keys: Sequence[str], number: int, size: int) -> Page:
+    """Narrows a selection to one page of the groups that these columns make, in the order of their names."""
+    listed = ", ".join(keys)
+    sql = f"select {listed} from {selection.sql} group by {listed} order by {listed}"
+    groups = service.store.db.rows(sql, selection.params)
+    if (page := page_of(number, len(groups), size)).total > size:
+        selection.where(" or ".join(selection.matching(dict(zip(keys, g, strict=True))) for g in groups[page.part]))
+    return page
 
 
 def page_of(number: int, total: int, size: int) -> Page:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.metrics import HEADLINE, METRICS, listings, metric_named, named_figures, silences
+from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, METRICS, listings, metric_named, named_figures, silences
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
@@ -69,7 +69,7 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
     wanted = METRICS.values() if request.keys is None else map(metric_named, request.keys)
     by = {key: selection.column(key) for key in request.by}
     with db.transaction():
-        groups = measure(db, selection, wanted, by, breakdowns=True)
+        groups = measure(db, selection, wanted, by, stops=True, caches=True)
         if request.keys is None:
             named_figures.add_named(db, selection, groups, by)
     return groups
@@ -77,8 +77,20 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
 
 @operation
 def status(service: Service, request: Filters) -> Status:
-    now = service.clock()
     [figures] = metrics(service, MetricsRequest(request, keys=tuple(HEADLINE)))
+    return _status(service, request, figures)
+
+
+@operation
+def short_status(service: Service, request: Filters) -> Status:
+    """With only the figures that the command prints."""
+    wanted = map(HEADLINE.__getitem__, FIRST_SCREEN)
+    [figures] = measure(service.store.db, service.select(request), wanted, {}, stops=True)
+    return _status(service, request, figures)
+
+
+def _status(service: Service, request: Filters, figures: Figures) -> Status:
+    now = service.clock()
     warnings = service.warnings()
     if unpriced := int(figures.measures["unpriced_runs"].value or 0):
         models = listings.unpriced_models(service.store.db, service.select(request))

@@ -92,6 +92,7 @@ OPERATIONS: dict[str, Rule] = {
     "sql": READ,
     "statement": READ,
     "status": READ,
+    "short_status": READ,
     "successions": READ,
     "tickets": READ,
     "unmatched_changes": READ,

@@ -28,6 +28,7 @@ BUDGET_UNITS: dict[Breach, Unit] = {"turns": "count", "tokens": "count", "cost":
 NO_TEXT = "The text is not stored: it has expired, or `store_text` was off when it came."
 _RECORDS_AT_ONCE = 2000
 _GIST_CHARS = 200
+_MOST_RUNS = 10**12  # with a limit, they are found before they are read
 
 OfRun = TypeVar("OfRun", ShownStep, Finding, Mark)
 
@@ -123,7 +124,7 @@ def with_attempts(service: Service, runs: list[Run], of: list[Run]) -> list[Run]
     selection = service.select(Filters())
     wanted = {"run_id": [run.run_id for run in runs], "ticket_id": tickets}
     tests = (f"{column} in (select unnest({selection.bind(ids)}::varchar[]))" for column, ids in wanted.items())
-    return listings.runs(service.store.db, selection.where(" or ".join(tests)))
+    return listings.runs(service.store.db, selection.where(" or ".join(tests)), limit=_MOST_RUNS)
 
 
 def outcomes(service: Service, runs: list[Run]) -> list[TicketOutcome]:
@@ -158,7 +159,12 @@ def name_dearest(split: CostSplit, steps: list[ShownStep]) -> None:
 
 def read_texts(service: Service, steps: list[ShownStep], most: int | None) -> None:
     for some in _stretches(steps):
-        add_texts(some, service.store.events.by_id([*{i for step in some for i in step.event_ids}]), most)
+        add_texts(some, _records(service, some), most)
+
+
+def _records(service: Service, steps: list[ShownStep]) -> list[EventRow]:
+    scopes = listings.scopes(service.store.db, [*{step.run_id for step in steps}])
+    return service.store.events.by_id([*{i for step in steps for i in step.event_ids}], scopes)
 
 
 def _stretches(steps: list[ShownStep]) -> Iterator[list[ShownStep]]:
@@ -175,7 +181,7 @@ def _stretches(steps: list[ShownStep]) -> Iterator[list[ShownStep]]:
 def open_step(service: Service, request: StepRequest) -> OpenedStep:
     for step in listings.steps(service.store.db, [request.run_id]):
         if step.seq == request.seq:
-            rows = service.store.events.by_id(step.event_ids)
+            rows = _records(service, [step])
             add_texts([step], rows, None)
             return OpenedStep(step, [SourceRecord(row.source, row.position, row.format, row.body) for row in rows])
     raise NotFound(f"run {request.run_id} has no step {request.seq}")

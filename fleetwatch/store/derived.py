@@ -70,14 +70,21 @@ class Standing(Struct, frozen=True):
     review_minutes: float | None  # on the run that is credited, else on the last
 
 
-# Outcomes with the run that they name under its present id, and that run's ticket if they name none.
-RESOLVED_OUTCOMES = """(
+def resolved_outcomes(among: str) -> str:
+    """Outcomes with the run that they name under its present id, and that run's ticket if they name none.
+
+    `among` is a condition on them as they are stored.
+    """
+    return f"""(
     select o.scope, coalesce(o.ticket_id, r.ticket_id) as ticket_id, r.run_id, o.deploy, o.url, o."at", o.status,
         o.review_minutes, o.deploy_stated
-    from outcome_rows o
+    from (select * from outcome_rows where {among}) o
     left join run_aliases a on a.alias = o.run_id
     left join run_rows r on r.run_id = coalesce(a.run_id, o.run_id)
 )"""
+
+
+RESOLVED_OUTCOMES = resolved_outcomes("true")
 
 
 class Derived:

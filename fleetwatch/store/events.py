@@ -283,10 +283,15 @@ class EventLog:
     def batch(self, number: int) -> list[EventRow]:
         return self._whole("batch = $batch and scope >= 0", {"batch": number})  # a sealed run's are not read again
 
-    def by_id(self, event_ids: Sequence[str]) -> list[EventRow]:
-        ids = {"ids": list(event_ids)}
-        sql = "select min(batch), max(batch) from events where event_id in (select unnest($ids::uuid[]))"
-        [(first, last)] = self._db.rows(sql, ids)
+    def by_id(self, event_ids: Sequence[str], likely_scopes: Sequence[int] = ()) -> list[EventRow]:
+        """Scopes are ten times as quick to search as ids."""
+        ids = {"ids": list(event_ids), "scopes": list(likely_scopes)}
+        sql = "select count(*), min(batch), max(batch) from events where event_id in (select unnest($ids::uuid[]))"
+        [(found, first, last)] = self._db.rows(
+            sql + " and scope in (select unnest($scopes::bigint[]))" * bool(likely_scopes), ids
+        )
+        if likely_scopes and found < len(set(event_ids)):
+            return self.by_id(event_ids)
         where = "batch between $first and $last and event_id in (select unnest($ids::uuid[]))"
         return self._whole(where, {**ids, "first": first, "last": last})
 

@@ -8,13 +8,15 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from fleetwatch.dashboard import charts
+from fleetwatch.dashboard import fleet as fleet_page
 from fleetwatch.dashboard.address import Address
 from fleetwatch.dashboard.health import resume_command
 from fleetwatch.dashboard.parts import figure
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.model.control import Hold
+from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import STOP_REASONS
-from fleetwatch.operations import pages, session_page
+from fleetwatch.operations import agents, capping, pages, session_page
 from fleetwatch.operations.pages import View
 from harness import NOW
 
@@ -73,6 +75,34 @@ def test_a_timeline_is_small_and_covers_every_run(fleet, hours):
     assert len(timeline.periods) <= 97
     assert sum(period.stop_reasons["completed"] for period in timeline.periods) == 201
     assert timeline.start <= NOW - timedelta(hours=hours) <= NOW < timeline.end
+
+
+def test_a_large_fleet_shows_the_same_first_screen_and_the_rest_on_request(fleet, monkeypatch):
+    fleet.load([run(i, i, cost_usd=i, turns=i, ticket_id=f"T{i}") for i in range(5)])
+    monkeypatch.setattr(charts, "draw", lambda *_: None)
+
+    def shown(*pairs):
+        parts = []
+        monkeypatch.setattr(fleet_page, "show", lambda *some: parts.append(some))
+        fleet_page.render(fleet.service, Address(pairs))
+        return parts
+
+    whole = shown()
+    monkeypatch.setattr(pages, "MANY_RUNS", 4)
+    *first_screen, [offer] = shown()
+    assert first_screen == whole[:-1]
+    assert "?open=figures" in offer
+    assert shown(("open", "figures")) == whole
+
+
+def test_pages_of_agents_add_up_to_the_whole_listing(fleet, monkeypatch):
+    fleet.load([run(i, 1, turns=i, agent=agent) for i, agent in enumerate(["b", None, "a", "b"])])
+    monkeypatch.setattr(agents, "_A_PAGE", 2)
+    monkeypatch.setattr(capping, "AGENTS_A_PAGE", 2)
+    whole, *parts = (agents.agents(fleet.service, agents.AgentsRequest(page=page)).agents for page in (None, 1, 2))
+    assert parts == [whole[:2], whole[2:]]
+    whole = capping.caps(fleet.service, capping.CapsRequest())
+    assert [capping.page_of_caps(fleet.service, Filters(), page)[0] for page in (1, 2)] == [whole[:2], whole[2:]]
 
 
 def test_silence_shows_as_a_gap(fleet):

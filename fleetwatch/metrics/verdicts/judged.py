@@ -12,8 +12,7 @@ FALSE_ALARMS = 0.05  # the most that equal deploys are called regressed, over al
 
 class GeometricMean(Metric):
     def aggregates(self) -> list[str]:
-        amount = f"case when {self.among} then {self.of} end"
-        return [f"exp(avg(ln({amount})))", f"count({amount})"]
+        return [f"exp(avg(ln({self.amount})))", f"count({self.amount})"]
 
     def measure(self, values: Sequence[Any]) -> Measure:
         return Measure(*values)

@@ -49,7 +49,8 @@ def read(db: Database, both: Selection, everything: Selection, after: str, metri
     }
     runs = _columns(db, of_runs | _parts(metrics, "runs"), f"{rows} order by unit, side, placed_at, run_id", both)
     per_ticket = f"""(
-        select unit, side, {TICKET_COLUMNS}, min(placed_at) as first_at, count(*) as runs,
+        select unit, side, ticket_id is not null as is_ticket, {TICKET_COLUMNS},
+            min(placed_at) as first_at, count(*) as runs,
             min(agent) as first_agent, min({_REPO}) as first_repo,
             coalesce(bool_or(succeeded), false) as any_succeeded,
             bool_or(succeeded is distinct from false) as may_ship,
