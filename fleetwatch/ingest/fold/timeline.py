@@ -49,7 +49,7 @@ def in_order(events: Iterable[Event]) -> list[Seen]:
     }
     threads: dict[tuple[str, str], list[tuple[Fact, Event, str | None]]] = defaultdict(list)
     times: dict[Hashable, datetime] = {}
-    lacks_times = not all([fact.at or not fact.id for event in events for fact in event.reading.facts])
+    lacks_times = any(fact.id and not fact.at for event in events for fact in event.reading.facts)
     for event in events:
         for fact in event.reading.facts:
             session, before = _session(event), threads[event.context.thread or "", event.format]
