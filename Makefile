@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint lock programs
+.PHONY: run test bench lint lock programs
 
 run: .venv/installed
 	$(BIN)/fleetwatch demo $(ARGS)
@@ -9,6 +9,9 @@ run: .venv/installed
 # Three workers on two cores, since page and server tests spend much of their time waiting.
 test: lint programs
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -141,6 +141,7 @@ class Generator:
                     "output_tokens": len(json.dumps(blocks)) // 4,
                 }
                 self.totals.update(usage, model_calls=1, tool_calls=count, assistant_lines=len(blocks))
+                self.totals.update({f"{model} {kind}": tokens for kind, tokens in usage.items()})
                 cached, fresh = cached + fresh, usage["output_tokens"]
                 message_id, request_id = self.token("msg"), self.token("req")
                 for block in blocks:
@@ -171,6 +172,20 @@ class Generator:
                     yield line("user", rng.expovariate(0.7), message, toolUseResult=text if failed else detail)
 
 
+def write(generator: Generator, root: Path, megabytes: float, start: datetime, days: int) -> None:
+    rng, totals = generator.rng, generator.totals
+    while totals["bytes"] < megabytes * 1e6:
+        session_id, cwd = generator.uuid(), f"/home/dev/{rng.choice(PROJECTS)}"
+        began = start.replace(tzinfo=UTC) + timedelta(days=rng.uniform(0, days))
+        path = root / cwd.replace("/", "-") / f"{session_id}.jsonl"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for entry in generator.session(session_id, cwd, began):
+                text = json.dumps(entry, ensure_ascii=False, separators=(",", ":"))
+                totals.update(lines=1, bytes=file.write(f"{text}\n".encode()))
+        totals["sessions"] += 1
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("dir", type=Path, help="where to create projects/")
@@ -184,18 +199,8 @@ def main() -> None:
         parser.error(f"{root} already exists")
 
     generator = Generator(args.seed)
-    rng, totals = generator.rng, generator.totals
-    while totals["bytes"] < args.megabytes * 1e6:
-        session_id, cwd = generator.uuid(), f"/home/dev/{rng.choice(PROJECTS)}"
-        began = args.start.replace(tzinfo=UTC) + timedelta(days=rng.uniform(0, args.days))
-        path = root / cwd.replace("/", "-") / f"{session_id}.jsonl"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            for entry in generator.session(session_id, cwd, began):
-                text = json.dumps(entry, ensure_ascii=False, separators=(",", ":"))
-                totals.update(lines=1, bytes=file.write(f"{text}\n".encode()))
-        totals["sessions"] += 1
-    print(json.dumps(totals, sort_keys=True))
+    write(generator, root, args.megabytes, args.start, args.days)
+    print(json.dumps(generator.totals, sort_keys=True))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
-"""Runs a command and reads what it cost from the kernel."""
+"""Runs a command or a server, reads what it cost from the kernel, and leaves none of its processes behind."""
 
 import os
+import resource
+import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FLEETWATCH = (sys.executable, "-m", "fleetwatch")
 
@@ -17,17 +22,103 @@ class Cost(NamedTuple):
     output: str
 
 
-def measure(*argv: str | Path) -> Cost:
+def _about(pid: int, name: str) -> str:
+    """Empty where the process has ended, or the system is not Linux."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except OSError:
+        return ""
+
+
+def tree(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    children = [int(child) for thread in threads for child in _about(pid, f"task/{thread}/children").split()]
+    return [pid, *(each for child in children for each in tree(child))]
+
+
+def _memory_mb(pid: int, key: str) -> float:
+    after = _about(pid, "status").partition(f"{key}:")[2]
+    return int(after.split()[0]) / 1024 if after else 0
+
+
+def tree_mb(pid: int) -> float:
+    return sum(_memory_mb(each, "VmRSS") for each in tree(pid))
+
+
+def tree_cpu_s(pid: int) -> float:
+    """With the children that have ended."""
+    ticks = sum(int(n) for each in tree(pid) for n in _about(each, "stat").rpartition(")")[2].split()[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def peak_memory(pid: int) -> Iterator[Callable[[], float]]:
+    """The most that a process and its children have held together so far, in MB."""
+    peak, done, began = 0.0, threading.Event(), time.perf_counter()
+
+    def sample() -> None:
+        nonlocal peak
+        while not done.wait(min(0.25, 0.05 + (time.perf_counter() - began) / 50)):
+            peak = max(peak, tree_mb(pid), _memory_mb(pid, "VmHWM"))
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield lambda: peak
+    finally:
+        done.set()
+
+
+@contextmanager
+def started(*argv: str | Path, **options: Any) -> Iterator[subprocess.Popen[str]]:
+    """A process that is asked to stop when the block ends. Whatever is then left of its tree is killed."""
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, text=True, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            family = tree(process.pid) if process.returncode is None else []
+            try:
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(30)
+            finally:
+                for pid in (-process.pid, *family):  # its group, and those that have left it
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.kill(pid, signal.SIGKILL)
+
+
+def measure(*argv: str | Path, statuses: tuple[int, ...] = (0,), **options: Any) -> Cost:
     began = time.perf_counter()
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+    with started(*argv, stdout=subprocess.PIPE, **options) as process, peak_memory(process.pid) as peak:
         assert process.stdout
         output = process.stdout.read()
         _, status, used = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+        wall, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+    if process.returncode not in statuses:
         raise SystemExit(f"{' '.join(map(str, argv))} ended with status {process.returncode}")
-    peak = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return Cost(time.perf_counter() - began, used.ru_utime + used.ru_stime, peak, output)
+    # The kernel's figure misses no moment, but is of one process, and starts at the size of this one.
+    largest = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    if peak() and used.ru_maxrss <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        largest = 0
+    return Cost(wall, used.ru_utime + used.ru_stime, max(peak(), largest), output)
+
+
+def fresh_home(folder: Path, variables: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Options for `measure` and `started`, with which a program sees none of the user's files and settings."""
+    folder.mkdir(parents=True, exist_ok=True)
+    basics = {"HOME": str(folder), "PATH": os.environ["PATH"], "LANG": "C.UTF-8", "TZ": "UTC", "DO_NOT_TRACK": "1"}
+    return {"cwd": folder, "env": {**basics, **(variables or {})}}
+
+
+def until(done: Callable[[], object], what: str, seconds: float) -> None:
+    """Asks less often as time passes, so that asking costs little and adds at most 2% or 50 ms to a time."""
+    began = time.perf_counter()
+    while not done():
+        if (waited := time.perf_counter() - began) > seconds:
+            raise SystemExit(f"waited {seconds:.0f} s in vain for {what}")
+        time.sleep(max(0.05, waited / 50))
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

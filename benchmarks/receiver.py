@@ -73,8 +73,8 @@ def watch(address: str, pid: int, done: threading.Event) -> tuple[list[float], f
     return waits, peak
 
 
-def send(address: str, requests: Requests, connections: int) -> None:
-    sender = Sender(f"http://{address}/v1/traces", PROTOBUF, deque(requests))
+def send(address: str, requests: Requests, connections: int, headers: dict[str, str] = PROTOBUF) -> None:
+    sender = Sender(f"http://{address}/v1/traces", headers, deque(requests))
     with ThreadPoolExecutor(connections) as pool:
         for future in [pool.submit(sender.drain) for _ in range(connections)]:
             future.result()

@@ -1,0 +1,124 @@
+"""Input in awkward shapes, each at its size and at a tenth of it."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from bench_transcripts import check_ours
+from make_transcripts import Generator
+from measuring import Cost, peak_memory, tree_cpu_s, until
+from scoreboard import Row, agree, growth
+from servers import Fleetwatch, ask, command, serving
+from session_page import transcript
+
+TURNS, FILES, RESULT_MEGABYTES = 20_000, 100_000, 50
+TURNS_A_SECOND, LATER_TURNS, OUTPUT_TOKENS = 1000, 3, 120  # the last is what `transcript` gives each turn
+
+
+class Growing(NamedTuple):
+    cpu_s: float
+    delay_s: float
+    later_delay_s: float
+    peak_mb: float
+
+
+def growing_session(home: Path, turns: int) -> Growing:
+    (logs := home / "logs").mkdir(parents=True)
+    lines = iter([(line["type"], f"{json.dumps(line)}\n".encode()) for line in transcript(turns + LATER_TURNS)])
+    with (
+        serving(Fleetwatch(home), "--watch", logs) as (address, pid, _),
+        peak_memory(pid) as peak,
+        (logs / "session.jsonl").open("wb", buffering=0) as file,
+    ):
+
+        def write_turn() -> None:
+            """Up to the model's response, whose count shows that the last line was read."""
+            for kind, line in lines:
+                file.write(line)
+                if kind == "assistant":
+                    return
+
+        def total(key: str) -> int:
+            return sum(run[key] or 0 for run in json.loads(ask(address, "/api/v1/runs")))
+
+        def delay(turn: int) -> float:
+            written = time.perf_counter()
+            until(lambda: total("turns") >= turn, f"turn {turn:,} to show", 300)
+            return time.perf_counter() - written
+
+        began, used = time.perf_counter(), tree_cpu_s(pid)
+        for turn in range(turns):
+            time.sleep(max(0, began + turn / TURNS_A_SECOND - time.perf_counter()))
+            write_turn()
+        last, cpu_s, later = delay(turns), tree_cpu_s(pid) - used, []
+        for turn in range(turns + 1, turns + LATER_TURNS + 1):
+            write_turn()
+            later.append(delay(turn))
+        truth = {"turns": turn, "tool_calls": turn, "output_tokens": OUTPUT_TOKENS * turn}
+        agree("fleetwatch", {key: total(key) for key in truth}, truth)
+        return Growing(cpu_s, last, median(later), peak())
+
+
+def _one_turn() -> str:
+    return "".join(f"{json.dumps(line)}\n" for line in transcript(1))
+
+
+def _loaded(home: Path, sessions: int, times: int) -> list[Cost]:
+    costs = [command(home, "ingest", home / "logs", "--json") for _ in range(times)]
+    counts = dict.fromkeys(("sessions", "prompts", "model_calls", "tool_calls"), sessions)
+    check_ours(home, {**counts, "output_tokens": OUTPUT_TOKENS * sessions})
+    return costs
+
+
+def tiny_files(home: Path, files: int) -> list[Cost]:
+    """The first load, and the next."""
+    text = _one_turn()
+    for number in range(files):
+        if number % 1000 == 0:
+            (project := home / "logs" / f"project-{number // 1000}").mkdir(parents=True)
+        (project / f"{number}.jsonl").write_text(text.replace("session-of-1", f"session-{number}"))
+    return _loaded(home, files, 2)
+
+
+def huge_result(home: Path, megabytes: float) -> Cost:
+    generator, pieces, size = Generator(1), [], 0
+    while size < megabytes * 1e6:
+        pieces.append("\n".join(generator.code(100)))
+        size += len(pieces[-1])
+    *before, last = map(json.loads, _one_turn().splitlines())
+    last["message"]["content"][0]["content"] = "\n".join(pieces)
+    (logs := home / "logs").mkdir(parents=True)
+    (logs / "session.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in (*before, last)))
+    return _loaded(home, 1, 1)[0]
+
+
+def _rows(work: str, tenth: Cost, whole: Cost) -> Iterator[Row]:
+    yield growth(f"{work}: time", "s", tenth.wall_s, whole.wall_s)
+    yield growth(f"{work}: peak memory", "MB", tenth.peak_mb, whole.peak_mb)
+
+
+def session(folder: Path, scale: float) -> Iterator[Row]:
+    turns = max(1, round(TURNS * scale / 10))
+    tenth, whole = growing_session(folder / "one", turns), growing_session(folder / "ten", 10 * turns)
+    work = f"A session that grows to {10 * turns:,} turns"
+    yield growth(f"{work}: the server's CPU", "s", tenth.cpu_s, whole.cpu_s)
+    yield growth(f"{work}: the last line shows", "s", tenth.delay_s, whole.delay_s)
+    yield growth(f"{work}: one more turn shows", "s", tenth.later_delay_s, whole.later_delay_s)
+    yield growth(f"{work}: peak memory", "MB", tenth.peak_mb, whole.peak_mb)
+
+
+def files(folder: Path, scale: float) -> Iterator[Row]:
+    count = max(1, round(FILES * scale / 10))
+    tenth, whole = tiny_files(folder / "one", count), tiny_files(folder / "ten", 10 * count)
+    for when, *costs in zip(("first load", "again"), tenth, whole, strict=True):
+        yield from _rows(f"{10 * count:,} tiny files, {when}", *costs)
+
+
+def result(folder: Path, scale: float) -> Iterator[Row]:
+    size = RESULT_MEGABYTES * scale
+    yield from _rows(
+        f"A tool result of {size:g} MB", huge_result(folder / "one", size / 10), huge_result(folder / "ten", size)
+    )
