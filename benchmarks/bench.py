@@ -1,18 +1,20 @@
 """Runs fleetwatch and its peers on the same input, checks their totals, and prints the table of docs/benchmarks.md.
 
 A missed goal, or a peer that cannot be installed or run, is a row of the table. The status is 1 where totals
-disagree or fleetwatch fails. The peers are kept in $BENCH_PEERS, else in .peers.
+disagree, fleetwatch fails, or the run is cut short. The peers are kept in $BENCH_PEERS, else in .peers.
 """
 
 import argparse
 import os
 import platform
 import re
+import shutil
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,32 +24,36 @@ import bench_otlp
 import bench_shapes
 import bench_transcripts
 import real_text
-from measuring import print_table
+from measuring import ROOT, print_table
 from peers import AGENTSVIEW, CCUSAGE, MLFLOW, PEERS, PHOENIX, install
-from scoreboard import HEADER, Row
-from servers import ROOT
+from scoreboard import HEADER, Row, Scoreboard, remark
 
-Part = Callable[[Path, float], Iterator[Row]]
 NEEDS = {"otlp": (PHOENIX, MLFLOW), "transcripts": (AGENTSVIEW, CCUSAGE), "real": (PHOENIX, MLFLOW, AGENTSVIEW)}
 
 
-def parts(public: Path) -> dict[str, Part]:
-    def real(folder: Path, scale: float) -> Iterator[Row]:
-        if not (reels := real_text.read(public)):
-            print(f"Real text is skipped: {public} has too little of it. Name a folder with --public.", file=sys.stderr)
-            yield ["Real text", "", "", "", "", "skipped: no folder of real logs"]
-            return
-        yield from bench_otlp.real(folder, scale, reels)
-        yield from bench_transcripts.real(folder, scale, reels)
+def real(folder: Path, scale: float, public: Path) -> Iterator[Row]:
+    if not (reels := real_text.read(public)):
+        print(f"Real text is skipped: {public} has too little of it. Name a folder with --public.", file=sys.stderr)
+        yield remark("Real text", "skipped: no folder of real logs")
+        return
+    yield from bench_transcripts.real(folder / "transcripts", scale, reels)
+    yield from bench_otlp.real(folder, scale, reels)
 
+
+def parts(scratch: Path, args: argparse.Namespace) -> dict[str, Callable[[], Iterator[Row]]]:
+    """Each works in the folder of its name."""
+    fleets = bench_fleet.Fleets(scratch / "fleets", args.scale, args.fleet)
     return {
-        "otlp": bench_otlp.generated,
-        "transcripts": bench_transcripts.generated,
-        "real": real,
-        "fleet": bench_fleet.fleet,
-        "session": bench_shapes.session,
-        "files": bench_shapes.files,
-        "result": bench_shapes.result,
+        "otlp": partial(bench_otlp.generated, scratch / "otlp", args.scale),
+        "transcripts": partial(bench_transcripts.generated, scratch / "transcripts", args.scale),
+        "pages": partial(bench_fleet.pages, fleets),
+        "rules": partial(bench_fleet.rules, fleets),
+        "commands": partial(bench_fleet.commands, fleets),
+        "paint": partial(bench_fleet.paint, fleets),
+        "real": partial(real, scratch / "real", args.scale, args.public),
+        "result": partial(bench_shapes.result, scratch / "result", args.scale),
+        "session": partial(bench_shapes.session, scratch / "session", args.scale),
+        "files": partial(bench_shapes.files, scratch / "files", args.scale),
     }
 
 
@@ -58,55 +64,51 @@ def machine() -> str:
     return f"{cores}, {memory:.0f} GB, Linux, load {os.getloadavg()[0]:.1f} at the start"
 
 
-def run(name: str, part: Part, scale: float, rows: list[Row]) -> bool:
-    """Adds the part's rows, and says whether it ran to its end."""
-    began, own, ended = time.perf_counter(), list[Row](), True
-    with TemporaryDirectory(prefix="fleetwatch-bench-") as folder:
-        try:
-            own.extend(part(Path(folder), scale))
-        except (Exception, SystemExit) as error:
-            traceback.print_exc()
-            own.append([name, "", "", "", "", f"**FAILED**: {str(error).partition(chr(10))[0]}"])
-            ended = False
-    print(f"\n{name}, in {time.perf_counter() - began:.0f} s\n")
-    print_table(HEADER, own)
-    sys.stdout.flush()
-    rows += own
-    return ended
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = list(parts(Path(), argparse.Namespace(scale=1, fleet=None, public=None)))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; all by default")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every size; the goals are meant for 1")
+    parser.add_argument("--public", type=Path, default=ROOT.parent / "shared/public", help="a folder of real logs")
+    parser.add_argument("--fleet", type=Path, metavar="DB", help="made by large_fleet.py; a copy of it is used")
+    parser.add_argument("--minutes", type=float, default=0, help="stop after so long, and print what there is")
+    args = parser.parse_intermixed_args()
+    if unknown := [name for name in args.parts if name not in names]:
+        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(names)}")
+    if not (args.scale > 0 and args.minutes >= 0):
+        parser.error("--scale and --minutes must be above 0")
+    if args.fleet and not args.fleet.is_file():
+        parser.error(f"--fleet: there is no file {args.fleet}")
+    if sys.platform != "linux":
+        parser.error("this needs Linux, since it reads the memory of process trees from /proc")
+    args.parts = list(dict.fromkeys(args.parts or names))
+    return args
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts(Path()))}; all by default")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies every size; the goals are meant for 1")
-    parser.add_argument("--public", type=Path, default=ROOT.parent / "shared/public", help="a folder of real logs")
-    args = parser.parse_intermixed_args()
-    known = parts(args.public)
-    if unknown := [name for name in args.parts if name not in known]:
-        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(known)}")
-    if not args.scale > 0:
-        parser.error("--scale must be above 0")
-    if sys.platform != "linux":
-        parser.error("this needs Linux, since it reads the memory of process trees from /proc")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that servers are stopped, as on Ctrl-C
-        signal.signal(number, signal.default_int_handler)
-
-    chosen, where, rows = args.parts or list(known), machine(), list[Row]()
-    peers = [peer for peer in PEERS if any(peer in NEEDS.get(name, ()) for name in chosen) and not install(peer)]
-    failed = [name for name in chosen if not run(name, known[name], args.scale, rows)]
-    if len(chosen) > 1:
-        print("\nAll parts\n")
-        print_table(HEADER, rows)
+    args, board = arguments(), Scoreboard()
+    where = machine()
+    peers = [peer for peer in PEERS if any(peer in NEEDS.get(name, ()) for name in args.parts) and not install(peer)]
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+        signal.signal(number, board.cut_short)
+    signal.setitimer(signal.ITIMER_REAL, 60 * args.minutes)
+    with TemporaryDirectory(prefix="fleetwatch-bench-") as folder:
+        known = parts(scratch := Path(folder), args)
+        for name in args.parts:
+            began, used = time.perf_counter(), sum(os.times()[:4])
+            (scratch / name).mkdir()
+            rows = board.run(name, known[name])
+            shutil.rmtree(scratch / name, ignore_errors=True)
+            with redirect_stdout(sys.stderr):
+                print(f"\n{name}: {time.perf_counter() - began:.0f} s, {sum(os.times()[:4]) - used:.0f} s of CPU\n")
+                print_table(HEADER, rows)
+    print(f"\nAll parts. Failed or unfinished: {', '.join(board.failed) or 'none'}.\n", file=sys.stderr)
+    print_table(HEADER, board.rows)
     versions = [f"fleetwatch {version('fleetwatch')}", f"DuckDB {version('duckdb')}"]
     versions += [f"Python {platform.python_version()}", *(f"{peer.name} {peer.version}" for peer in peers)]
     print(f"\n{', '.join(versions)}. {where}." + f" Sizes are scaled by {args.scale:g}." * (args.scale != 1))
-    if failed:
-        print(f"FAILED: {', '.join(failed)}", file=sys.stderr)
-    return int(bool(failed))
+    return int(bool(board.failed))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(130)
+    sys.exit(main())

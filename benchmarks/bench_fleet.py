@@ -1,45 +1,128 @@
 """Pages, commands and rules with a large simulated fleet stored, and with a tenth of it."""
 
+import io
 import json
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import large_fleet
 from measuring import peak_memory, tree_cpu_s, until
-from page_speed import data_times, paint_times
-from rule_speed import rule_times
+from page_speed import data_times, opened, pages_of, paint_times, timed
 from scoreboard import Row, against, agree, growth
 from servers import Fleetwatch, command, serving
+
+from fleetwatch.ingest.loader import Source
+from fleetwatch.operations import alerting, loading
 
 RUNS, DEPLOYS, ROUNDS = 1_000_000, 1000, 3
 PAGE_MS, PAINT_S, PAUSED = 300, 2, 75
 COMMAND_GOALS_S = {"gate": 0.3, "status": 1}
-RULE_GOALS_MS = {"The first pass, or `check` with no server": 0, "A later pass": 200}
-RULE_GOALS_MS |= {"Back-test of the default rules": 10_000}
+FIRST_PASS, LATER_PASS, BACKTEST = "the first pass", "a pass after a new run", "a back-test of 30 days"
+RULE_GOALS_MS = {FIRST_PASS: 0, LATER_PASS: 200, BACKTEST: 10_000}
 DEPLOY_PAGES = ("Fleet", "Deploys", "A comparison")
+
+
+class Fleets:
+    """The databases that these parts share. Each is made when a part first needs it."""
+
+    def __init__(self, folder: Path, scale: float, made_earlier: Path | None) -> None:
+        self.folder, self.made_earlier = folder, made_earlier
+        self.runs = 10 * max(1000, round(RUNS * scale / 10))
+        self.title, self.deployed_title = f"{self.runs:,} runs", f"{DEPLOYS:,} deploys in {self.runs // 10:,} runs"
+
+    @cached_property
+    def whole(self) -> Path:
+        return self._stored("whole", self.runs, copy_of=self.made_earlier)
+
+    @cached_property
+    def tenth(self) -> Path:
+        return self._stored("tenth", self.runs // 10)
+
+    @cached_property
+    def deployed(self) -> Path:
+        return self._stored("deployed", self.runs // 10, DEPLOYS)
+
+    def _stored(self, name: str, runs: int, deploys: int = 10, copy_of: Path | None = None) -> Path:
+        shutil.rmtree(home := self.folder / name, ignore_errors=True)
+        home.mkdir(parents=True)
+        if copy_of:  # rules and servers write to it
+            db = Path(shutil.copyfile(copy_of, home / "fleetwatch.duckdb"))
+        else:
+            db = large_fleet.make(home / "fleetwatch.duckdb", runs, deploys=deploys)
+        [metrics] = json.loads(command(home, "metrics", "--json").output)
+        agree(str(copy_of or "fleetwatch"), {"runs": metrics["runs"]}, {"runs": runs})
+        return db
+
+
+def _page_ms(db: Path) -> dict[str, float]:
+    with closing(service := opened(str(db))):
+        names = [name for name, page in pages_of(service).items() if page.path is not None]
+    return {name: 1000 * spent.wall_s for name, spent in data_times(str(db), rounds=ROUNDS, only=names).items()}
+
+
+def pages(fleets: Fleets) -> Iterator[Row]:
+    tenth = _page_ms(fleets.tenth)
+    for name, spent in _page_ms(fleets.whole).items():
+        yield growth(f"{fleets.title}, a page's data: {name}", "ms", tenth[name], spent, limit=PAGE_MS)
+    many = _page_ms(fleets.deployed)
+    for name in dict.fromkeys([*DEPLOY_PAGES, max(many, key=many.__getitem__)]):
+        work = f"{fleets.deployed_title}, a page's data: {name}"
+        yield against(work, "ms", many[name], "10 deploys", tenth[name], limit=PAGE_MS)
+
+
+def paint(fleets: Fleets) -> Iterator[Row]:
+    slowest = [
+        (title, other, index, *max((each[index], name) for name, each in paints.items()))
+        for title, other, paints in (
+            (fleets.title, "a tenth of it", paint_times(str(fleets.whole))),
+            (fleets.deployed_title, "10 deploys", paint_times(str(fleets.deployed), DEPLOY_PAGES)),
+        )
+        for index in (0, 1)
+    ]
+    base = paint_times(str(fleets.tenth), [name for *_, name in slowest])
+    for title, other, index, spent, name in slowest:
+        what, goal = (("first paint", PAINT_S), ("whole page", 0))[index]
+        yield against(f"{title}, the slowest {what}: {name}", "s", spent, other, base[name][index], limit=goal)
+
+
+def _rule_seconds(db: Path) -> dict[str, float]:
+    with closing(service := opened(str(db))):
+
+        def one_pass() -> float:
+            spent = timed(lambda: service.lookout.evaluate(service.settings), 1)
+            if broken := [alert.rule for alert in service.store.alerts.firing() if alert.broken]:
+                raise SystemExit(f"the rule {broken[0]} is broken")
+            return spent.wall_s
+
+        def after_a_run() -> float:
+            run = {"run_id": f"new-{time.time_ns()}", "agent": "agent-1", "stop_reason": "completed", "duration_s": 0}
+            record = json.dumps(run | {"started_at": service.clock().isoformat()}).encode()
+            report = loading.ingest(service, loading.IngestRequest(), [Source("new", partial(io.BytesIO, record))])
+            agree("fleetwatch", {"new runs": report.runs}, {"new runs": 1})
+            return one_pass()
+
+        return {
+            FIRST_PASS: one_pass(),
+            LATER_PASS: median(after_a_run() for _ in range(ROUNDS)),
+            BACKTEST: timed(lambda: alerting.backtest(service, alerting.BacktestRequest()), 1).wall_s,
+        }
+
+
+def rules(fleets: Fleets) -> Iterator[Row]:
+    tenth, whole = _rule_seconds(fleets.tenth), _rule_seconds(fleets.whole)
+    for name, goal in RULE_GOALS_MS.items():
+        yield growth(f"{fleets.title}, the default rules: {name}", "ms", 1000 * tenth[name], 1000 * whole[name], goal)
 
 
 class Commands(NamedTuple):
     seconds: dict[tuple[str, str], float]
     server_mb: float
-
-
-def stored(home: Path, runs: int, deploys: int = 10) -> str:
-    home.mkdir()
-    db = large_fleet.make(home / "fleetwatch.duckdb", runs, deploys=deploys)
-    [metrics] = json.loads(command(home, "metrics", "--json").output)
-    agree("fleetwatch", {"runs": metrics["runs"]}, {"runs": runs})
-    return str(db)
-
-
-def page_ms(db: str) -> dict[str, float]:
-    """Without the baseline and the commands, which page_speed.py times too."""
-    times = data_times(db, rounds=ROUNDS)
-    return {name: 1000 * spent.wall_s for name, spent in times.items() if not name.startswith(("Baseline", "`", "/"))}
 
 
 def _is_quiet(pid: int) -> bool:
@@ -48,7 +131,7 @@ def _is_quiet(pid: int) -> bool:
     return tree_cpu_s(pid) - used < 0.1
 
 
-def commands(home: Path) -> Commands:
+def _commands(home: Path) -> Commands:
     def each(how: str) -> dict[tuple[str, str], float]:
         return {
             (name, how): median(command(home, name, statuses=(0, PAUSED)).wall_s for _ in range(ROUNDS))
@@ -62,33 +145,10 @@ def commands(home: Path) -> Commands:
         return Commands(seconds | each("a server"), peak())
 
 
-def fleet(folder: Path, scale: float) -> Iterator[Row]:
-    runs = max(1000, round(RUNS * scale / 10))
-    one, ten, work = stored(folder / "one", runs), stored(folder / "ten", 10 * runs), f"{10 * runs:,} runs"
-    deployed, many = stored(folder / "deploys", runs, DEPLOYS), f"{DEPLOYS:,} deploys in {runs:,} runs"
-
-    tenth = page_ms(one)
-    for name, spent in page_ms(ten).items():
-        yield growth(f"{work}, a page's data: {name}", "ms", tenth[name], spent, limit=PAGE_MS)
-    pages = page_ms(deployed)
-    for name in dict.fromkeys([*DEPLOY_PAGES, max(pages, key=pages.__getitem__)]):
-        yield against(f"{many}, a page's data: {name}", "ms", pages[name], "10 deploys", tenth[name], limit=PAGE_MS)
-
-    rules = rule_times(one), rule_times(ten)
-    for name, goal in RULE_GOALS_MS.items():
-        less, more = (1000 * each[name].wall_s for each in rules)
-        yield growth(f"{work}, rules: {name}", "ms", less, more, limit=goal)
-
-    small, large = commands(folder / "one"), commands(folder / "ten")
-    for (name, how), spent in large.seconds.items():
-        yield growth(f"{work}: `{name}` with {how}", "s", small.seconds[name, how], spent, limit=COMMAND_GOALS_S[name])
-    yield growth(f"{work}: that server's peak memory", "MB", small.server_mb, large.server_mb)
-
-    base = paint_times(one)
-    for title, other, paints in (
-        (work, "a tenth of it", paint_times(ten)),
-        (many, "10 deploys", paint_times(deployed, DEPLOY_PAGES)),
-    ):
-        for index, (what, goal) in enumerate((("first paint", PAINT_S), ("whole page", 0))):
-            spent, name = max((paint[index], name) for name, paint in paints.items())
-            yield against(f"{title}, the slowest {what}: {name}", "s", spent, other, base[name][index], limit=goal)
+def commands(fleets: Fleets) -> Iterator[Row]:
+    tenth, whole = _commands(fleets.tenth.parent), _commands(fleets.whole.parent)
+    for (name, how), spent in whole.seconds.items():
+        yield growth(
+            f"{fleets.title}: `{name}` with {how}", "s", tenth.seconds[name, how], spent, COMMAND_GOALS_S[name]
+        )
+    yield growth(f"{fleets.title}: that server's peak memory", "MB", tenth.server_mb, whole.server_mb)

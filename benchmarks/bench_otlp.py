@@ -108,16 +108,16 @@ def _hours_ago() -> int:
 def generated(folder: Path, scale: float) -> Iterator[Row]:
     few, spans = _sizes(scale)
     first, prefix, load, tenfold = prefixes(Fleet(1, _hours_ago()), few, spans, 10 * spans)
-    small, large = burst(Fleetwatch(folder / "one"), first, load), burst(Fleetwatch(folder / "ten"), first, tenfold)
-    bare, peers = bare_insert(tenfold.requests, folder), _peers(folder, first, prefix, load)
+    small, bare = burst(Fleetwatch(folder / "one"), first, load), bare_insert(tenfold.requests, folder)
+    peers = _peers(folder, first, prefix, load)
     yield from _compared(f"OTLP, {spans:,} spans", small, peers, "MLflow", bare)
-    work = f"OTLP, {10 * spans:,} spans"
-    yield from _compared(work, large, peers, f"MLflow (first {spans:,})", bare)
-    yield growth(f"{work}: time until queryable", "s", small.queryable_s, large.queryable_s)
-    yield growth(f"{work}: peak memory", "MB", small.peak_mb, large.peak_mb)
     yield against("Time to start", "s", small.start_s, "Phoenix", figure(peers.phoenix, "start_s"), at_most=0.25)
     for name, peer in (("Phoenix", peers.phoenix), ("MLflow", peers.mlflow)):
         yield against("Idle memory", "MB", small.idle_mb, name, figure(peer, "idle_mb"), at_most=1)
+    work, large = f"OTLP, {10 * spans:,} spans", burst(Fleetwatch(folder / "ten"), first, tenfold)
+    yield from _compared(work, large, peers, f"MLflow (first {spans:,})", bare)
+    yield growth(f"{work}: time until queryable", "s", small.queryable_s, large.queryable_s)
+    yield growth(f"{work}: peak memory", "MB", small.peak_mb, large.peak_mb)
 
 
 def real(folder: Path, scale: float, reels: tuple[Reel, Reel]) -> Iterator[Row]:

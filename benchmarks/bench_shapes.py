@@ -108,6 +108,11 @@ def session(folder: Path, scale: float) -> Iterator[Row]:
     yield growth(f"{work}: the last line shows", "s", tenth.delay_s, whole.delay_s)
     yield growth(f"{work}: one more turn shows", "s", tenth.later_delay_s, whole.later_delay_s)
     yield growth(f"{work}: peak memory", "MB", tenth.peak_mb, whole.peak_mb)
+    shown = [
+        command(folder / name, "show", f"session-of-{times * turns + LATER_TURNS}")
+        for name, times in (("one", 1), ("ten", 10))
+    ]
+    yield growth(f"{work}: `show`", "s", shown[0].wall_s, shown[1].wall_s)
 
 
 def files(folder: Path, scale: float) -> Iterator[Row]:

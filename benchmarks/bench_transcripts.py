@@ -16,7 +16,7 @@ from real_text import RealTranscripts, Reel
 from scoreboard import Absent, Row, Totals, against, agree, figure, growth
 from servers import Fleetwatch, command
 
-MEGABYTES, REAL_MEGABYTES, ROUNDS = 500, 200, 3
+MEGABYTES, REAL_MEGABYTES, ROUNDS = 500, 100, 3
 # Each of the generator's totals: our column, the peers' key, and its list price as a multiple of the input's.
 TOKENS = {
     "input_tokens": ("input_tokens", "inputTokens", 1),
@@ -135,9 +135,8 @@ def generated(folder: Path, scale: float) -> Iterator[Row]:
     tenth = grown(generator, one / "logs", MEGABYTES * scale / 10)
     shutil.copytree(tenth.folder, ten / "logs", copy_function=os.link)
     whole = grown(generator, ten / "logs", 10 * tenth.megabytes)
-    small, large = ours(one / "ours", tenth), ours(ten / "ours", whole)
-    yield from _both_questions(one, tenth, small, with_goals=False)
-    yield from _both_questions(ten, whole, large, with_goals=True)
+    yield from _both_questions(one, tenth, small := ours(one / "ours", tenth), with_goals=False)
+    yield from _both_questions(ten, whole, large := ours(ten / "ours", whole), with_goals=True)
     work = f"Transcripts, {whole.megabytes:,.0f} MB"
     yield growth(f"{work}: time of the first load", "s", small.seconds, large.seconds)
     yield growth(f"{work}: peak memory", "MB", small.peak_mb, large.peak_mb)

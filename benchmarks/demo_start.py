@@ -11,12 +11,13 @@ import platform
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 import urllib.request
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from measuring import served
 from playwright.sync_api import Browser, sync_playwright
 
 COMMANDS = {"serve": "baseline: serve, empty database", "demo": "demo"}
@@ -24,31 +25,15 @@ COMMANDS = {"serve": "baseline: serve, empty database", "demo": "demo"}
 
 def start_once(browser: Browser, command: str) -> tuple[float, float]:
     """Seconds until the API answers, and until the page shows."""
-    env = {key: value for key, value in os.environ.items() if not key.startswith("FLEETWATCH_")}
-    argv = [sys.executable, "-m", "fleetwatch", command, "--port", "0"]
     with TemporaryDirectory() as folder, browser.new_context() as context:  # a new context has nothing cached
         page = context.new_page()
         began = time.perf_counter()
-        with subprocess.Popen(argv, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                url = address(server)
-                urllib.request.urlopen(f"{url}/api/v1/gate", timeout=120).close()
-                answered = time.perf_counter() - began
-                page.goto(url)
-                page.get_by_text(re.compile("OPEN|PAUSED")).first.wait_for(timeout=120_000)
-                return answered, time.perf_counter() - began
-            finally:
-                server.terminate()
-                server.communicate()
-
-
-def address(server: subprocess.Popen[str]) -> str:
-    said = ""
-    for line in server.stderr or ():
-        if found := re.search(r" at (http://\S+)", line):
-            return found[1]
-        said += line
-    raise SystemExit(f"The server did not start:\n{said}")
+        with served(Path(folder), command) as (url, _):
+            urllib.request.urlopen(f"{url}/api/v1/gate", timeout=120).close()
+            answered = time.perf_counter() - began
+            page.goto(url)
+            page.get_by_text(re.compile("OPEN|PAUSED")).first.wait_for(timeout=120_000)
+            return answered, time.perf_counter() - began
 
 
 def main(rounds: int) -> None:

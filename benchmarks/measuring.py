@@ -1,6 +1,7 @@
 """Runs a command or a server, reads what it cost from the kernel, and leaves none of its processes behind."""
 
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FLEETWATCH = (sys.executable, "-m", "fleetwatch")
+ROOT = Path(__file__).resolve().parent.parent
+OURS = {"PYTHONPATH": str(ROOT)}
 
 
 class Cost(NamedTuple):
@@ -87,6 +90,18 @@ def started(*argv: str | Path, **options: Any) -> Iterator[subprocess.Popen[str]
                 for pid in (-process.pid, *family):  # its group, and those that have left it
                     with suppress(ProcessLookupError, PermissionError):
                         os.kill(pid, signal.SIGKILL)
+
+
+@contextmanager
+def served(folder: Path, command: str = "serve") -> Iterator[tuple[str, int]]:
+    """The URL and pid of fleetwatch on the database in this folder, where its `server.log` is kept too."""
+    argv, log = (*FLEETWATCH, command, "--port", "0"), folder / "server.log"
+    with log.open("w") as file, started(*argv, stderr=file, **fresh_home(folder, OURS)) as server:
+        while not (found := re.search(r" at (http://[\d.:]+)", log.read_text())):
+            if server.poll() is not None:
+                raise SystemExit(f"The server did not start:\n{log.read_text()}")
+            time.sleep(0.01)
+        yield found[1], server.pid
 
 
 def measure(*argv: str | Path, statuses: tuple[int, ...] = (0,), **options: Any) -> Cost:

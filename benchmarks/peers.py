@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from measuring import measure
+from measuring import ROOT, measure
 from scoreboard import Absent
 
 T = TypeVar("T")
-FOLDER = Path(os.environ.get("BENCH_PEERS") or Path(__file__).parent.parent / ".peers").resolve()
+FOLDER = Path(os.environ.get("BENCH_PEERS") or ROOT / ".peers").resolve()
 
 
 class Peer(NamedTuple):

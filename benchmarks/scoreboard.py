@@ -1,7 +1,8 @@
 """The rows of the table that `make bench` prints, and the check that the figures in it are of the same work."""
 
 import math
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 HEADER = ["Work", "fleetwatch", "Against", "Ratio", "Goal", "Result"]
@@ -77,3 +78,40 @@ def growth(work: str, unit: str, tenth: float, whole: float, limit: float = 0) -
 
 def figure(measured: object, name: str) -> float | Absent:
     return measured if isinstance(measured, Absent) else getattr(measured, name)
+
+
+def remark(work: str, result: str) -> Row:
+    return [work, "", "", "", "", result.partition("\n")[0].replace("|", "/")]
+
+
+class Scoreboard:
+    """Keeps every row that was measured, whichever part fails and whenever the run is cut short."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.failed: list[str] = []
+        self._running = self._cut = False
+
+    def run(self, name: str, part: Callable[[], Iterable[Row]]) -> list[Row]:
+        """Returns the rows that it added."""
+        first = len(self.rows)
+        try:
+            self._running = True
+            if self._cut:
+                raise KeyboardInterrupt
+            self.rows.extend(part())
+            self._running = False
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            self._running = False
+            if not self._cut:
+                traceback.print_exc()
+            self.rows.append(remark(name, "**not finished**: cut short" if self._cut else f"**failed**: {error}"))
+            self.failed.append(name)
+        return self.rows[first:]
+
+    def cut_short(self, *signalled: object) -> None:
+        """Interrupts once only, so that a second signal leaves the part to stop its servers."""
+        self._cut = True
+        if self._running:
+            self._running = False
+            raise KeyboardInterrupt

@@ -11,12 +11,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from measuring import FLEETWATCH, Cost, fresh_home, measure, started, until
+from measuring import FLEETWATCH, OURS, Cost, fresh_home, measure, started, until
 from peers import MLFLOW, PHOENIX
 from scoreboard import Totals
-
-ROOT = Path(__file__).resolve().parent.parent
-OURS = {"PYTHONPATH": str(ROOT)}
 
 # Phoenix 20.26.1 binds its gRPC port to every interface and has no setting for that, so the listener is left out.
 _PHOENIX_ON_LOOPBACK = """

@@ -11,7 +11,6 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -20,8 +19,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from demo_start import address
-from measuring import FLEETWATCH, measure, print_table
+from measuring import FLEETWATCH, measure, print_table, served, tree_cpu_s
 from playwright.sync_api import Page, sync_playwright
 
 TURNS = (10, 2000)
@@ -58,47 +56,34 @@ def transcript(turns: int) -> Iterator[dict[str, object]]:
         cached, added = cached + added, 120 + len(output) // 4
 
 
-def cpu_s(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def opened(page: Page, url: str, pid: int, turns: int, *, pasted: bool) -> tuple[float, float]:
     if not pasted:
         page.evaluate(_FOLLOW, "/session")
         page.get_by_text("Paste an id above").wait_for()
         page.locator(".steps").wait_for(state="detached")
-    began, used, path = time.perf_counter(), cpu_s(pid), f"/session?id=session-of-{turns}"
+    began, used, path = time.perf_counter(), tree_cpu_s(pid), f"/session?id=session-of-{turns}"
     page.goto(url + path) if pasted else page.evaluate(_FOLLOW, path)
     page.wait_for_function(_DRAWN, arg=turns)
-    return time.perf_counter() - began, cpu_s(pid) - used
+    return time.perf_counter() - began, tree_cpu_s(pid) - used
 
 
 def main(rounds: int) -> None:
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, median of {rounds} rounds\n")
     times: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     with TemporaryDirectory() as folder, sync_playwright() as playwright:
-        db, files = ("--db", f"{folder}/f.duckdb"), [Path(folder, f"{turns}.jsonl") for turns in TURNS]
+        db, files = ("--db", f"{folder}/fleetwatch.duckdb"), [Path(folder, f"{turns}.jsonl") for turns in TURNS]
         for turns, file in zip(TURNS, files, strict=True):
             file.write_text("".join(json.dumps(line) + "\n" for line in transcript(turns)))
         measure(*FLEETWATCH, "ingest", *files, *db)
         for turns in TURNS * rounds:
             times["`show`"][turns].append(measure(*FLEETWATCH, "show", f"session-of-{turns}", *db)[:2])
-        argv = [*FLEETWATCH, "serve", "--port", "0", *db]
-        with subprocess.Popen(argv, cwd=folder, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                url, page = (
-                    address(server),
-                    playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(),
-                )
-                page.set_default_timeout(180_000)
-                opened(page, url, server.pid, TURNS[0], pasted=True)  # the server's imports, and the browser's cache
-                for turns in TURNS * rounds:
-                    for title, pasted in (("The page, by a link", False), ("The page, by its address", True)):
-                        times[title][turns].append(opened(page, url, server.pid, turns, pasted=pasted))
-            finally:
-                server.terminate()
-                server.communicate()
+        with served(Path(folder)) as (url, pid):
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.set_default_timeout(180_000)
+            opened(page, url, pid, TURNS[0], pasted=True)  # the server's imports, and the browser's cache
+            for turns in TURNS * rounds:
+                for title, pasted in (("The page, by a link", False), ("The page, by its address", True)):
+                    times[title][turns].append(opened(page, url, pid, turns, pasted=pasted))
     cell = "{:.2f} s ({:.2f} s CPU)".format
     rows = [
         [title, *(cell(*map(statistics.median, zip(*each[n], strict=True))) for n in TURNS)]

@@ -5,21 +5,18 @@ The fleet is simulated. The baseline is the same server before any load. Needs L
 
 import argparse
 import random
-import re
 import shutil
-import subprocess
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import httpx
-from measuring import FLEETWATCH
+from measuring import served, tree_mb
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from playwright.sync_api import Error as PageError
 from playwright.sync_api import sync_playwright
@@ -54,39 +51,6 @@ def one_run(number: int) -> bytes:
     return data.SerializeToString()
 
 
-@contextmanager
-def serving(folder: Path) -> Iterator[tuple[int, str]]:
-    with (log := folder / "log").open("w") as out:
-        argv = [*FLEETWATCH, "serve", "--port", "0", "--db", "soak.duckdb"]
-        server = subprocess.Popen(argv, cwd=folder, stderr=out)
-    try:
-        while not (found := re.search(r" at (http://[\d.:]+)", log.read_text())):
-            if server.poll() is not None:
-                raise SystemExit(log.read_text())
-            time.sleep(0.1)
-        yield server.pid, found[1]
-    finally:
-        began = time.monotonic()
-        server.terminate()
-        try:
-            server.wait(PATIENCE_S)
-        finally:
-            server.kill()
-        errors = [line for line in log.read_text().splitlines() if "error" in line[:60].lower()]
-        print(f"SIGTERM to exit: {time.monotonic() - began:.1f} s. Errors logged: {len(errors)}", *errors[:5], sep="\n")
-
-
-def memory_mb(pid: int) -> float:
-    """Resident, with its child processes."""
-    total = 0.0
-    with suppress(OSError):
-        total = sum(map(int, re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))) / 1024
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            with suppress(OSError):
-                total += sum(memory_mb(int(child)) for child in children.read_text().split())
-    return total
-
-
 class Load:
     def __init__(self, http: httpx.Client) -> None:
         self.http, self.done, self.numbers = http, threading.Event(), count()
@@ -116,10 +80,10 @@ class Load:
 
     def report(self, when: str, pid: int, folder: Path) -> None:
         times, self.gate_ms = sorted(self.gate_ms) or [float("nan")], []
-        stored = sum(file.stat().st_size for file in folder.glob("soak.duckdb*")) / 2**20
+        stored = sum(file.stat().st_size for file in folder.glob("fleetwatch.duckdb*")) / 2**20
         latency = " | ".join(f"{times[int(share * (len(times) - 1))]:.1f}" for share in (0.5, 0.99, 1))
         runs = self.counts["runs acknowledged"]
-        print(f"| {when} | {runs:,} | {memory_mb(pid):.0f} | {stored:.0f} | {latency} |", flush=True)
+        print(f"| {when} | {runs:,} | {tree_mb(pid):.0f} | {stored:.0f} | {latency} |", flush=True)
 
 
 def soak(minutes: float, spans_a_second: float, folder: Path, pid: int, http: httpx.Client) -> bool:
@@ -170,12 +134,14 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--spans-a-second", type=float, default=100)
     asked = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serving(Path(folder)) as (pid, url),
-        httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_S) as http,
-    ):
-        sound = soak(asked.minutes, asked.spans_a_second, Path(folder), pid, http)
+    with tempfile.TemporaryDirectory() as scratch:
+        with (
+            served(folder := Path(scratch)) as (url, pid),
+            httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_S) as http,
+        ):
+            sound, ended = soak(asked.minutes, asked.spans_a_second, folder, pid, http), time.monotonic()
+        errors = [line for line in (folder / "server.log").read_text().splitlines() if "error" in line[:60].lower()]
+    print(f"SIGTERM to exit: {time.monotonic() - ended:.1f} s. Errors logged: {len(errors)}", *errors[:5], sep="\n")
     raise SystemExit(0 if sound else 1)
 
 

@@ -4,9 +4,7 @@ python benchmarks/sql_load.py [RUNS]
 """
 
 import json
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +15,7 @@ from pathlib import Path
 
 import httpx
 import large_fleet
-from measuring import FLEETWATCH, print_table
+from measuring import print_table, served
 
 QUERIES = (
     "select 1",
@@ -75,15 +73,8 @@ def report(http: httpx.Client) -> None:
 def main(runs: int = 1_000_000) -> None:
     with tempfile.TemporaryDirectory() as folder:
         large_fleet.make(Path(folder, "fleetwatch.duckdb"), runs)
-        argv = [*FLEETWATCH, "serve", "--port", "0", "--db", "fleetwatch.duckdb"]
-        with subprocess.Popen(argv, cwd=folder, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                assert server.stderr
-                url = next(found[1] for line in server.stderr if (found := re.search(r" at (http://\S+)", line)))
-                with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-                    report(http)
-            finally:
-                server.terminate()
+        with served(Path(folder)) as (url, _), httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+            report(http)
 
 
 if __name__ == "__main__":
