@@ -94,8 +94,13 @@ def ingest(
     else:
         counts = (report.files, "file"), (report.events, "new event"), (report.runs, "run")
         loaded, events, runs = (display.counted(*count) for count in counts)
-        say(f"Loaded {loaded}: {events} in {runs}, {report.repeats:,} already stored, {report.rejected:,} rejected.")
+        say(f"Loaded {loaded}: {events} in {runs}, {not_new(report)}.")
     return 1 if report.rejected or (report.skipped and not report.files) else 0
+
+
+def not_new(report: LoadReport) -> str:
+    kept_out = f"{report.kept_out:,} kept out as erased or expired, " if report.kept_out else ""
+    return f"{report.repeats:,} already stored, {kept_out}{report.rejected:,} rejected"
 
 
 def _explain(report: LoadReport) -> None:

@@ -9,6 +9,7 @@ import msgspec
 from cyclopts import Parameter
 
 from fleetwatch import display
+from fleetwatch.cli.loading import not_new
 from fleetwatch.cli.options import HERE, Json, Where, refuse_options_among
 from fleetwatch.cli.output import indented, note, paragraph, print_json, say
 from fleetwatch.config import Outcomes
@@ -140,7 +141,7 @@ def _summarise(report: LoadReport, left: list[UnmatchedChange], json: bool) -> i
         print_json(counts | {"unmatched": left})
     else:
         new = display.counted(report.events, "new record")
-        say(f"Loaded {new}; {report.repeats:,} already stored, {report.rejected:,} rejected.")
+        say(f"Loaded {new}; {not_new(report)}.")
         if left:
             say(f"Unmatched: {display.counted(len(left), 'stored change')}. `fleetwatch outcomes` says why.")
     return 1 if report.rejected or report.unfinished or (report.skipped and not report.files) else 0

@@ -22,6 +22,7 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.model.events import Labels
 
 if TYPE_CHECKING:
+    from fleetwatch.ingest.reading import Batch
     from fleetwatch.ingest.workers import Workers
     from fleetwatch.store.events import EventRow
     from fleetwatch.store.store import Store
@@ -51,6 +52,7 @@ class LoadReport(Struct):
     events: int = 0  # new
     rejected: int = 0
     repeats: int = 0  # stored already
+    kept_out: int = 0  # erased or expired
     errors: list[Rejection] = []  # the first of those rejected
     skipped: list[str] = []  # files of no known format
     unfinished: list[str] = []  # files whose last record is still being written
@@ -68,7 +70,8 @@ class LoadReport(Struct):
     def count(self, file: str, receipt: Receipt) -> None:
         """Its events count as repeats, until the new ones are taken off."""
         self.files += receipt.outcome == "read"
-        self.repeats += sum(receipt.good.values())
+        self.repeats += sum(receipt.good.values()) - receipt.kept_out
+        self.kept_out += receipt.kept_out
         self.rejected += receipt.rejected
         self.errors += receipt.errors[: ERRORS_LISTED - len(self.errors)]
         self.skipped += [file] * (receipt.outcome == "unknown")
@@ -158,9 +161,11 @@ def load(
 
         jobs = (Job(file, labels(file.name), earlier) for file, earlier in chain([first], changed))
         terms = Terms(settings, spelling, now, follow=bool(receipts and receipts.may_quote))
+        carried = 0
         with few_collections():
             for batch in read_spread(jobs, terms, workers()) if workers and not bind else read(jobs, terms, bind):
                 report.events += store.events.append(batch.rows, settings.caps)
+                carried = _count_kept_out(store, batch, carried)
                 for name, receipt in batch.receipts:
                     report.count(name, receipt)
                 if receipts:
@@ -171,6 +176,18 @@ def load(
         receipts.save()
     report.repeats -= report.events
     return report
+
+
+def _count_kept_out(store: "Store", batch: "Batch", carried: int) -> int:
+    """Of a stored batch. `carried`, and what it returns, are the counts of a file that goes on in the next one."""
+    if not store.seals.keeps_out:
+        return 0
+    absent = store.events.absent([row.event_id for row in batch.rows])
+    is_out = [row.error is None and row.event_id in absent for row in batch.rows]
+    start = 0
+    for (_, receipt), end in zip(batch.receipts, batch.ends, strict=True):
+        receipt.kept_out, carried, start = carried + sum(is_out[start:end]), 0, end
+    return carried + sum(is_out[start:])
 
 
 def _changed(

@@ -41,6 +41,7 @@ class Job(NamedTuple):
 class Batch(Struct):
     rows: list[EventRow] = []
     receipts: list[tuple[str, Receipt]] = []  # of the files that end in it, by their names
+    ends: list[int] = []  # where each of those files' rows end
     unread: dict[str, int] = {}  # events that were loaded before, by their format
     size: int = 0  # bytes of the files
 
@@ -60,6 +61,7 @@ def read(jobs: Iterable[Job], terms: Terms, bind: Bind | None = None) -> Iterato
                 yield _finished(batch, owners, terms, bind)
                 batch, chars, owners, left = Batch(), 0, [], left - part
         batch.receipts.append((job.file.name, receipt))
+        batch.ends.append(len(batch.rows))
         batch.size += left
     yield _finished(batch, owners, terms, bind)
 

@@ -12,7 +12,6 @@ from msgspec import Struct
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest.record import Bookmark
-from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.followed import Loaded
 
 if TYPE_CHECKING:
@@ -42,6 +41,7 @@ class Receipt(Struct, omit_defaults=True, gc=False):
     terms: str = ""  # a hash of all else that bears on how the file is read
     outcome: Literal["read", "unknown", "failed"] = "read"
     good: dict[str, int] = {}  # events, by their format
+    kept_out: int = 0  # of those, the erased and the expired
     rejected: int = 0
     errors: list[Rejection] = []
     unfinished: int = 0
@@ -73,8 +73,7 @@ class Receipts:
     @property
     def may_quote(self) -> bool:
         """What is erased, expired or masked must not come back in a receipt."""
-        seals = self._store.seals
-        return seals.newest is None and seals.horizon("runs") == EARLIEST and not self._settings.privacy.mask_patterns
+        return not (self._store.seals.keeps_out or self._settings.privacy.mask_patterns)
 
     def find(self, names: Sequence[str]) -> list[Receipt | None]:
         keys = [self._key(name) for name in names]

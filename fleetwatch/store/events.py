@@ -147,6 +147,14 @@ class EventLog:
             self.last_batch = batch
         return sum(row.error is None for row in new)
 
+    def absent(self, event_ids: Sequence[str]) -> set[str]:
+        """Those that are not stored, or only as the steps of a sealed run."""
+        if not event_ids:
+            return set()
+        with self._db.staged("offered", {"event_id": event_ids}):
+            sql = "select event_id from offered where event_id::uuid in (select event_id from events where scope >= -1)"
+            return set(event_ids).difference(self._db.column(sql))
+
     def _sifted(self, offered: list[EventRow], unique: dict[str, EventRow]) -> list[EventRow]:
         """Repeats are sifted too, since a line may be judged by its neighbours."""
         kept = self.sift(offered) if unique else []

@@ -58,6 +58,11 @@ class Seals:
         """Bodies, or runs, from before this have expired. `dropped` is the start of the latest run that has."""
         return EARLIEST + timedelta(seconds=self._horizons[kind])
 
+    @property
+    def keeps_out(self) -> bool:
+        """Whether anything has been erased, or any run may have expired."""
+        return self.newest is not None or self.horizon("runs") != EARLIEST
+
     def move_horizon(self, kind: str, to: datetime) -> None:
         if (seconds := int(to.timestamp())) > self._horizons[kind]:
             self._db.set_counter(f"{kind}_horizon", seconds)
@@ -66,7 +71,7 @@ class Seals:
     def add(self, tombstones: Collection[Tombstone]) -> None:
         if tombstones:
             self._db.insert("tombstones", dict(zip(Tombstone._fields, zip(*tombstones, strict=True), strict=True)))
-            Loaded(self._db).forget(quoting_only=True)
+            Loaded(self._db).forget(quoting_only=not any(stone.erased for stone in tombstones))
             self.newest = max([self.newest or EARLIEST, *(s.until for s in tombstones if s.until < LATEST)])
 
     def among(self, keys: Collection[int]) -> list[Tombstone]:

@@ -100,6 +100,22 @@ def test_a_file_is_read_again_if_anything_about_it_differs(fleet, tmp_path):
     assert fleet.load(file, deploy="v2").events == 3
 
 
+def test_a_file_rewritten_in_place_cut_short_or_rotated_loses_nothing(fleet, tmp_path):
+    (file := tmp_path / "log.jsonl").write_bytes(jsonl([run("k1"), run("k2"), run("k3")]))
+    fleet.load(file)
+    was = file.stat()
+    while file.stat().st_ctime_ns == was.st_ctime_ns:  # only this time tells, and it moves in ticks
+        file.write_bytes(jsonl([run("k1"), run("k4"), run("k3")]))
+        os.utime(file, ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert fleet.load(file).events == 1
+    file.write_bytes(jsonl([run("k5")]))
+    assert fleet.load(file).events == 1
+    grow(file, jsonl([run("k6")]))
+    file.rename(tmp_path / "log.jsonl.1")
+    file.write_bytes(jsonl([run("k7"), run("k8")]))
+    assert fleet.load(tmp_path).events == 3
+
+
 def test_a_file_written_within_a_tick_of_its_load_is_not_trusted(fleet, tmp_path, monkeypatch, lines_read):
     monkeypatch.setattr(loader, "_TICK_NS", 10**12)
     monkeypatch.setattr(loader, "_COARSE_TICK_NS", 10**12)
@@ -117,8 +133,24 @@ def test_receipts_keep_nothing_of_an_erased_session(tmp_path):
     assert "private-session" in kept()
     erasing.erase(fleet.service, erasing.EraseRequest("session", "private-session", names=True))
     assert "private-session" not in kept()
-    assert (fleet.load(file).events, fleet.load(file).repeats) == (0, 1)
+    assert fleet.load(file).events == 0
     assert "private-session" not in kept()
+
+
+@pytest.mark.parametrize("batch_events", [2, 100])
+def test_records_kept_out_by_an_erasure_are_not_repeats(tmp_path, monkeypatch, batch_events):
+    monkeypatch.setattr(reading, "_FOLLOWED_FROM", 2**16)
+    monkeypatch.setattr(reading, "_BATCH_EVENTS", batch_events)
+    fleet = Fleet()
+    (tmp_path / "1.jsonl").write_bytes(jsonl([said(f"h{n}", sessionId="erased") for n in range(3)]))
+    (tmp_path / "2.jsonl").write_bytes(jsonl([said("i", sessionId="stays"), said("j", sessionId="stays")]))
+    fleet.load(tmp_path)
+    erasing.erase(fleet.service, erasing.EraseRequest("session", "erased"))
+    read, passed_over, alone = fleet.load(tmp_path), fleet.load(tmp_path), fleet.load(tmp_path / "2.jsonl")
+    assert read == passed_over
+    assert [(r.events, r.repeats, r.kept_out) for r in (read, alone)] == [(0, 2, 3), (0, 2, 0)]
+    relabelled = fleet.load(tmp_path, agent="other")
+    assert (relabelled.events, relabelled.repeats, relabelled.kept_out) == (2, 0, 3)
 
 
 def test_a_server_says_which_files_it_need_not_be_sent(fleet, tmp_path):

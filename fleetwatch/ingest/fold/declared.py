@@ -125,6 +125,7 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
     unnamed: dict[str | None, list[Seen]] = defaultdict(list)
     loose_steps: dict[str | None, list[Seen]] = defaultdict(list)
     sessions: dict[str | None, list[Draft]] = defaultdict(list)
+    listed: set[tuple[str, Draft]] = set()  # a long session's list is slow to search
     for item in (*ranked(records), *steps):
         is_record = isinstance(item.fact, Declared)
         if (name := item.event.reading.run) is None:
@@ -133,7 +134,8 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
         draft = named.setdefault(name, Draft(name))
         (draft.records if is_record else draft.steps).append(item)
         draft.session = draft.session or item.session
-        if item.session and draft not in sessions[item.session]:
+        if item.session and (item.session, draft) not in listed:
+            listed.add((item.session, draft))
             sessions[item.session].append(draft)
 
     found = []
@@ -145,7 +147,8 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
             found.append(draft := Draft())
         draft.episodes.append(episode)
         draft.session = draft.session or episode.session
-        if episode.session and draft not in sessions[episode.session]:
+        if episode.session and (episode.session, draft) not in listed:
+            listed.add((episode.session, draft))
             sessions[episode.session].append(draft)
     for session, hosts in declared.items():
         for host in hosts:
@@ -164,7 +167,8 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
     for session, items in unnamed.items():
         found += _apply_unnamed(items, session, sessions[session] if session else [])
     for draft in found:
-        _adopt_steps(draft)
+        if draft.steps:
+            _adopt_steps(draft)
     return found
 
 
