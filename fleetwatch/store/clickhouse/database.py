@@ -219,7 +219,9 @@ class ClickHouseDatabase(Database):
                     return self._connection.from_arrow(values.readable(rows)).project(typed).to_arrow_table(size)
 
                 parts = (part for batch in stream for part in converted(pa.Table.from_batches([batch])).to_batches())
-                yield pa.RecordBatchReader.from_batches(converted(stream.schema.empty_table()).schema, parts)
+                yield pa.RecordBatchReader.from_batches(
+                    converted(pa.Table.from_batches([], stream.schema)).schema, parts
+                )
 
     def _is_local(self, sql: str) -> bool:
         """Also a query of tables that have never had a row, as most of the small ones have not."""
