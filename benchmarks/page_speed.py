@@ -42,6 +42,7 @@ from fleetwatch.operations import (
     session_page,
 )
 from fleetwatch.operations.service import Service
+from fleetwatch.store.place import place_of
 
 _DONE = '.stApp[data-test-script-state="notRunning"]'
 _FAILED = ".failure, [data-testid=stException]"
@@ -79,7 +80,7 @@ def timed(work: Callable[[], object], rounds: int) -> Timing:
 def opened(db: str) -> Service:
     """Its clock stands at the newest record, so that a database made earlier still has runs under way."""
     now = times.now()
-    service = Service(db, Settings(), lambda: now)
+    service = Service(place_of(db), Settings(), lambda: now)
     now = pages.health(service).last_event_at or now
     return service
 

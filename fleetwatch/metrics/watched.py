@@ -77,10 +77,12 @@ def settled(
     """Rows of (settled, began, ticket, *values, *keys), in order. Ask the database nothing else until the last."""
     runs.near(after, until).where("not fragment")
     # Runs of one instant are shuffled: sorted by name, the failed ones might come all in a row.
+    # MD5 shuffles them alike on every engine. A ticket's hash only tells it from the others.
     sql = f"""select epoch_us(settled_at) as settled_us, epoch_us(placed_at),
             case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end,
             {", ".join(values)}{runs.keys(keys)}
-        from {runs.sql} where settled_us > {after} and settled_us <= {until} order by settled_us, hash(run_id)"""
+        from {runs.sql} where settled_us > {after} and settled_us <= {until}
+        order by settled_us, md5_number_upper(run_id)"""
     with db.in_use():
         cursor = db.execute(sql, runs.params)
         while rows := cursor.fetchmany(_ROWS_AT_ONCE):

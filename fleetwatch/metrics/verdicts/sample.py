@@ -120,7 +120,8 @@ def _columns(db: Database, columns: Mapping[str, str], source: str, selection: S
 
 
 def _code(text: str) -> str:
-    return f"(hash({text}) >> 1)::bigint"
+    """Codes set the order of sums and ties, so they are the same on every engine."""
+    return f"coalesce((md5_number_upper({text}) >> 1)::bigint, 1)"
 
 
 def _number(sql: str) -> str:

@@ -26,6 +26,7 @@ _FUNCTIONS = {
     "bool_and": "min(toNullable({0})){over}",
     "bool_or": "max(toNullable({0})){over}",
     "count": "toInt64(count({0}){over})",
+    "count_if": "toInt64(countIf({0}))",
     "count distinct": "toInt64(uniqExact({0}){over})",
     "list": "groupArray({0}){over}",
     "list distinct": "groupUniqArray({0}){over}",
@@ -35,6 +36,8 @@ _FUNCTIONS = {
     # ClickHouse's `quantile` samples, and its `quantileExact` rounds the rank the other way.
     "quantile_cont": "quantileExactInclusive({1})(toFloat64({0})){over}",
     "quantile_disc": "arrayElementOrNull(arraySort(groupArray({0})), greatest(toInt64(ceil(count({0}) * {1})), 1))",
+    "quantile_cont list": "arrayMap(v -> if(isNaN(v), NULL, v), quantilesExactInclusive({1})(toFloat64({0})))",
+    "quantile_disc list": "quantilesExact({1})({0})",  # only for shares that fall between two ranks
     "lag": "lag(toNullable({0})){over}",
     "lead": "lead(toNullable({0})){over}",
     "row_number": "toInt64(row_number(){over})",
@@ -44,6 +47,7 @@ _FUNCTIONS = {
     "length": "toInt64(lengthUTF8({0}))",
     "lower": "lowerUTF8({0})",
     "md5": "lower(hex(MD5({0})))",
+    "md5_number_upper": "reinterpretAsUInt64(MD5({0}))",
     "hash": "cityHash64(toString(tuple({all})))",
     "regexp_extract": "regexpExtract({all})",
     "regexp_extract_all": "extractAll(assumeNotNull({0}), {1})",
@@ -212,6 +216,8 @@ def _call(node: exp.Expr) -> str | None:
         )
     forms = _OF_NULLABLE_LIST if given and given[0].name in NULLABLE_LISTS else _FUNCTIONS
     texts = ["1" if isinstance(argument, exp.Star) else _sql(argument) for argument in given]
+    if name.startswith("quantile") and texts[1].startswith("["):
+        name, texts[1] = f"{name} list", texts[1][1:-1]
     if when:
         texts[0] = f"if({when}, {texts[0]}, NULL)"  # aggregates pass over nulls
     return forms[name].format(*texts, all=", ".join(texts), rest=", ".join(texts[1:]), over=over)
