@@ -53,14 +53,42 @@ def asker(address: str) -> Callable[[str], Any]:
     return ask
 
 
-def resident_mb(pid: int) -> float:
-    """Of a process and its children, on Linux."""
+def wait_until_folded(address: str, most_s: float) -> None:
+    connection, deadline = http.client.HTTPConnection(address), time.monotonic() + most_s
+    while time.monotonic() < deadline:
+        connection.request("GET", "/metrics")
+        if re.search(rb"^fleetwatch_lag_records 0(\.0)?$", connection.getresponse().read(), re.MULTILINE):
+            return
+        time.sleep(0.25)
+    raise SystemExit(f"not all was folded after {most_s:.0f} seconds")
+
+
+def check_totals(address: str, fleet: Fleet, query: str = "") -> None:
+    runs = asker(address)(f"runs{query}")
+    if [run["stop_reason"] for run in runs] != ["completed"] * fleet.totals["runs"]:
+        raise SystemExit("the completed runs are not the sender's")
+    for key, truth in (("turns", "model_calls"), ("tool_errors",) * 2, ("output_tokens",) * 2):
+        if sum(run[key] or 0 for run in runs) != fleet.totals[truth]:  # a run of one span has no turns
+            raise SystemExit(f"{key} is not the sender's")
+
+
+def _family(pid: int) -> Iterator[list[str]]:
+    """The status fields, from the third on, of a process and its children, on Linux."""
     try:
         children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children"))
-        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) / 256
+        yield Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
-        return 0
-    return own + sum(resident_mb(int(child)) for child in children.split())
+        return
+    for child in children.split():
+        yield from _family(int(child))
+
+
+def resident_mb(pid: int) -> float:
+    return sum(int(fields[21]) for fields in _family(pid)) / 256
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(int(ticks) for fields in _family(pid) for ticks in fields[11:15]) / 100
 
 
 def watch(address: str, pid: int, done: threading.Event) -> tuple[list[float], float]:
@@ -98,11 +126,11 @@ def bare_insert(requests: Requests, folder: Path) -> float:
 
 
 def seconds_to_show(address: str, seed: int) -> float:
-    fleet, ask = Fleet(seed, time.time_ns() - 60 * 10**9), asker(address)
-    [before] = ask("metrics?since=30m")
+    fleet = Fleet(seed, time.time_ns() - 60 * 10**9)
+    [before] = asker(address)("metrics?since=30m")
     requests, began = list(build_requests(fleet.spans(8))), time.perf_counter()
     send(address, requests, 1)
-    while ask("metrics?since=30m")[0]["runs"] == before["runs"]:
+    while asker(address)("metrics?since=30m")[0]["runs"] == before["runs"]:
         time.sleep(0.02)
     return time.perf_counter() - began
 
@@ -118,32 +146,30 @@ def main() -> None:
         baseline = bare_insert(requests, Path(scratch))
         with server(Path(scratch)) as (address, pid):
             asker(address)("gate")
+            idle = resident_mb(pid)
             watching = pool.submit(watch, address, pid, done := threading.Event())
-            began = time.perf_counter()
+            began, cpu = time.perf_counter(), cpu_seconds(pid)
             try:
                 send(address, requests, args.connections)
                 acknowledged = time.perf_counter() - began
-                while asker(address)("metrics")[0]["stop_reasons"] != {"completed": fleet.totals["runs"]}:
-                    if time.perf_counter() - began > 60 + args.spans / 500:
-                        raise SystemExit("the runs never all showed as completed")
-                    time.sleep(1)
-                folded = time.perf_counter() - began
+                wait_until_folded(address, 60 + args.spans / 200)
+                folded, cpu = time.perf_counter() - began, cpu_seconds(pid) - cpu
             finally:
                 done.set()
             waits, peak = watching.result()
-            runs = asker(address)("runs")
-            for key, truth in (("turns", "model_calls"), ("tool_errors",) * 2, ("output_tokens",) * 2):
-                if sum(run[key] for run in runs) != fleet.totals[truth]:
-                    raise SystemExit(f"{key} is not the sender's")
+            check_totals(address, fleet)
             shows = [seconds_to_show(address, seed) for seed in range(2, 12)]
-        disk = Path(scratch, "fleet.duckdb").stat().st_size
+            time.sleep(3)
+            disk = sum(file.stat().st_size for file in Path(scratch).rglob("*") if "fleet.duckdb" in str(file))
     rows = [
         ["Acknowledged", f"{args.spans / acknowledged:,.0f} spans a second"],
         ["Baseline: a bare DuckDB insert", f"{baseline:,.0f} spans a second"],
         ["Folded and queryable", f"{args.spans / folded:,.0f} spans a second"],
+        ["CPU, with child processes", f"{cpu / args.spans * 1e6:.0f} µs a span"],
         ["The gate, until all is folded", f"p50 {median(waits):.0f} ms, p99 {quantiles(waits, n=100)[98]:.0f} ms"],
+        ["Memory before the first request", f"{idle:.0f} MB"],
         ["Peak memory, with child processes", f"{peak:.0f} MB"],
-        ["Disk", f"{disk / args.spans:.0f} B a span"],
+        ["Disk once idle, with the log and the spool", f"{disk / args.spans:.0f} B a span"],
         ["A new run shows, after the burst", f"median {median(shows):.2f} s, slowest {max(shows):.2f} s"],
     ]
     print_table([f"{args.spans:,} spans", "Measured"], rows)

@@ -18,6 +18,7 @@ from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded, deploys
 from fleetwatch.ingest.isolating import Unit, culprits
+from fleetwatch.ingest.putting_off import LARGE_EVENTS, PutOff
 from fleetwatch.ingest.rereading import reread
 from fleetwatch.ingest.watermark import FAULTED, UNJOINED, WATERMARK
 from fleetwatch.ingest.workers import Workers, few_collections
@@ -55,6 +56,7 @@ class Deriver:
         self._folding = threading.RLock()
         self._outcomes = Outcomes()  # the settings of the fold in hand
         self.watermark = store.db.counter(WATERMARK)
+        self.put_off = PutOff(store)
         self._unjoined = bool(store.db.counter(UNJOINED))  # changes are folded, and not yet matched
         self._has_deliveries = store.changes.has_deliveries()
         self.faulted = bool(store.db.counter(FAULTED))  # some unit could not be folded, since the last rebuild
@@ -69,22 +71,78 @@ class Deriver:
             if self._rebuild_from:
                 self._reread(lambda done, total: progress(done, 2 * total))
                 return self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
-            start, target = self.watermark, self._store.events.last_batch
-            if start == target:
-                return self._join_changes()
+            self._advance(settings, progress)
+            if scopes := self.put_off.scopes:
+                self._refold(list(scopes), self._basis(settings, self.watermark), self.watermark, self.watermark)
+                self._note_late_rows()
+                self._advance(settings)
+            return None
+
+    def keep_up(self, settings: Settings) -> bool:
+        """For a server: leaves large units to `fold_put_off`. Returns whether a burst seems to be under way."""
+        with self._folding:
+            if self._rebuild_from:
+                self.catch_up(settings)
+            return self._advance(settings, patient=True) >= _WORTH_HANDING_OUT
+
+    def fold_put_off(self, settings: Settings) -> bool:
+        """Folds one large unit in a child, and holds up no other meanwhile. Returns whether any was due."""
+        events, put_off = self._store.events, self.put_off
+        if not put_off.scopes:
+            return False
+        with self._folding:
+            put_off.put_back()  # if the last try failed
+            if not (rested := put_off.rested()):
+                return False
+            began, units = time.monotonic(), events.units(rested)
+            extents = events.extents({scope for unit in units for scope in unit})
+            basis = self._basis(settings, self.watermark)
+            # After a restart there are small ones among them.
+            if small := [min(unit) for unit in units if folding.size(unit & extents.keys(), extents) < LARGE_EVENTS]:
+                self._refold(small, basis, self.watermark, self.watermark)
+                self._note_late_rows()
+                return True
+            if not put_off.take(units[0]):
+                return True
+        chunk = [units[0] & extents.keys()]
+        folded = self._hand_out(chunk, extents, basis)()
+        with self._folding:
+            if put_off.is_in_hand:
+                runs = self._keep(chunk, folded, extents, basis)
+                self._join_namesakes(runs, basis, self.watermark)
+                put_off.finish(time.monotonic() - began)
+                self._note_late_rows()
+        return True
+
+    def _note_late_rows(self) -> None:
+        """Whoever keeps figures learns of a change by the watermark, so it is given a batch to move on by."""
+        self._store.events.skip_batch()
+        self.put_off.save()
+
+    @property
+    def whole_through(self) -> int:
+        """The last batch up to which every event is folded."""
+        return min([self.watermark, *(batch - 1 for batch in self.put_off.scopes.values())])
+
+    def _advance(
+        self, settings: Settings, progress: Progress = lambda done, total: None, *, patient: bool = False
+    ) -> int:
+        """Moves the watermark to the last batch. Returns the number of events that it passed."""
+        start, target = self.watermark, self._store.events.last_batch
+        done = 0
+        if start != target:
             if start == 0:
                 self._store.db.set_counter(_PRICING, _pricing(settings))
             sizes = self._store.events.batch_sizes(start, target)
-            self._outcomes = settings.outcomes
-            basis = self._basis(settings, target)
-            total, done = sum(size for _, size in sizes), 0
+            basis, total = self._basis(settings, target), sum(size for _, size in sizes)
             for through, size in _stretches(sizes):
                 scopes = self._store.events.scopes(self.watermark, through)
-                self._refold(scopes, basis, through, target)
+                self._refold(scopes, basis, through, target, patient=patient)
                 self._mark(through)
                 progress(done := done + size, total)
-            self._join_changes()
-            return self._mark(target)
+        self._join_changes()
+        self._mark(target)
+        return done
 
     @contextmanager
     def held(self, catch_up: Settings | None = None) -> Iterator[None]:
@@ -107,6 +165,7 @@ class Deriver:
 
     def _reread(self, progress: Progress) -> None:
         db, events = self._store.db, self._store.events
+        self.put_off.forget(set(self.put_off.scopes))
         self._mark(0)
         with db.transaction():
             faults.forget(db)
@@ -137,6 +196,7 @@ class Deriver:
         return self.watermark == 0 or self._store.db.counter(_PRICING) == _pricing(settings)
 
     def _mark(self, batch: int) -> None:
+        self.put_off.save()
         if batch != self.watermark:
             self._store.db.set_counter(WATERMARK, batch)
             self.watermark = batch
@@ -144,12 +204,14 @@ class Deriver:
     def _basis(self, settings: Settings, target: int) -> Basis:
         """Takes in new deploy records first, since they label the runs that started after them."""
         events, derived = self._store.events, self._store.derived
+        self._outcomes = settings.outcomes
         known = set(derived.deploys())
         if not events.read([DEPLOYS_SCOPE], self.watermark + 1, target) and self.watermark:
             return Basis(settings, events.limit_history(), known)
         recorded = deploys(events.read([DEPLOYS_SCOPE], 0, target)[DEPLOYS_SCOPE], DEPLOYS_SCOPE)
         basis = Basis(settings, events.limit_history(), recorded)
         if changed := recorded ^ known:
+            self.put_off.put_back()
             if self.watermark:
                 scopes = derived.scopes_without_deploy(min(row.at for row in changed))
                 self._refold(scopes, basis, target, target)
@@ -157,16 +219,25 @@ class Deriver:
                 derived.set_deploys(list(recorded))
         return basis
 
-    def _refold(self, scopes: list[int], basis: Basis, through: int, target: int) -> None:
+    def _refold(self, scopes: list[int], basis: Basis, through: int, target: int, *, patient: bool = False) -> None:
+        if not (scopes := [scope for scope in scopes if not (patient and scope in self.put_off.waiting)]):
+            return
         units = self._store.events.units(scopes)
         extents = self._store.events.extents({scope for unit in units for scope in unit})
-        # A unit with events further on waits for its turn there, so a long session is folded once.
-        due = [
-            unit
-            for unit in ({scope for scope in unit if scope in extents} for unit in units)
-            if unit and not through < max(extents[scope].last_batch for scope in unit) <= target
-        ]
-        self._join_namesakes(self._fold_all(due, extents, basis), basis, target)
+        due: list[set[int]] = []
+        settled: set[int] = set()
+        for unit in units:
+            stored = unit & extents.keys()
+            if through < max((extents[scope].last_batch for scope in stored), default=0) <= target:
+                continue  # it has events further on and waits for its turn there, so a long session is folded once
+            if patient and folding.size(stored, extents) >= LARGE_EVENTS:
+                self.put_off.add(unit, self.watermark + 1)
+                continue
+            settled |= unit
+            due += [stored] if stored else []
+        runs = self._fold_all(due, extents, basis)
+        self._join_namesakes(runs, basis, target)
+        self.put_off.forget(settled)
 
     def _fold_all(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> list[RunRow]:
         events, workers = sum(folding.size(unit, extents) for unit in units), self.workers

@@ -38,9 +38,9 @@ class Prices:
 
     def cost(self, model: str | None, usage: Usage, at: datetime, *, one_call: bool = True) -> float | None:
         """None for a model with no price. Long-context rates apply only where `usage` is of one call."""
-        if not (usage.context or usage.output):
+        if not ((context := usage.context) or usage.output):
             return 0.0
-        rates = model and self._rates(model, at, usage.context if one_call else 0)
+        rates = model and self._rates(model, at, context if one_call else 0)
         if not rates:
             return None
         written = usage.cache_write or 0
@@ -63,7 +63,10 @@ class Prices:
         price = listed.get_prices(at)
         if id(price) not in self._tiers:  # the table lives as long as the process, and its prices do not hash
             self._tiers[id(price)] = list(_tiers(price))
-        return next((rates for start, rates in self._tiers[id(price)] if context > start), None)
+        for start, rates in self._tiers[id(price)]:
+            if context > start:
+                return rates
+        return None
 
 
 @lru_cache(maxsize=4096)

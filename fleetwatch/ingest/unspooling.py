@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SPANS_AT_ONCE = 4000
 _BYTES_AT_ONCE = 16 * 2**20
+_WORTH_STARTING_BYTES = 2**20  # less is read in less time than a child takes to start
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ def unspool(store: Store, settings: Settings, workers: Workers | None = None) ->
     """Reads the oldest requests. Returns whether there were any."""
     if not (oldest := _oldest(store.spool.waiting())):
         return False
+    if workers and not workers.running and sum(request.size for request in oldest) < _WORTH_STARTING_BYTES:
+        workers = None
     rows: list[EventRow] = []
     read: list[Spooled] = []
     for request, result in [(request, _begun(workers, _body(store, request))) for request in oldest]:

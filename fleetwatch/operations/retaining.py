@@ -42,7 +42,7 @@ def expire(service: Service, request: ExpireRequest) -> Expired:
         raise UsageError("nothing expires: set `bodies`, `steps` or `runs` under [retention] in the settings")
     service.fold()
     done = Expired(request.dry_run)
-    for _ in _sweep(service, done, service.deriver.watermark):
+    for _ in _sweep(service, done, service.deriver.whole_through):
         time.sleep(_BETWEEN_PIECES_S if service.store.outbox.served else 0)
     return done
 
@@ -66,7 +66,7 @@ class Sweeper:
         self._last = now
         service.store.seals.finish_erasure()
         if service.settings.retention.ages:
-            quiet = min(aging.came_by(service.store.db, now - _QUIET), service.deriver.watermark)
+            quiet = min(aging.came_by(service.store.db, now - _QUIET), service.deriver.whole_through)
             self._pieces = _sweep(service, Expired(), quiet)
         return True
 

@@ -102,11 +102,14 @@ class Service:
     def lag(self, noticeable_s: float = 0) -> Lag:
         spooled = self.store.spool.waiting()
         folded = self._deriver.watermark if self._deriver else self.store.db.counter(WATERMARK)
-        times = [self.store.events.waiting_since(folded), spooled[0].written_ns / 1e9 if spooled else None]
+        put_off = self._deriver.put_off.scopes if self._deriver else {}
+        oldest = min([folded, *(batch - 1 for batch in put_off.values())])
+        times = [self.store.events.waiting_since(oldest), spooled[0].written_ns / 1e9 if spooled else None]
         if (behind := time.time() - min(filter(None, times), default=inf)) < noticeable_s:
             return Lag()
         unfolded = self.store.events.batch_sizes(folded, self.store.events.last_batch)
         waiting = sum(size for _, size in unfolded) + sum(request.spans for request in spooled)
+        waiting += self.store.events.count(put_off, folded) if put_off else 0
         return Lag(round(behind, 3), waiting) if waiting else Lag()
 
     def warnings(self) -> list[str]:

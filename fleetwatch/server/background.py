@@ -15,6 +15,8 @@ from fleetwatch.operations.retaining import Sweeper
 from fleetwatch.operations.service import Service, checked_settings
 
 _LAST_WAIT_S = 10  # at shutdown, for a job that hangs
+_LOG_LEFT_BYTES = 2**20
+_MERGES, _MERGE_EVERY_S = 4, 300  # for each table
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,26 @@ class Job(NamedTuple):
     name: str
     every_s: float
     work: Callable[[], object]  # returns True to be run again at once
+
+
+class Checkpoints:
+    """The log is not compressed, so it is worked into the file once a burst is over."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._seen = self._tried = self._merged = -1
+        self._merged_at = time.monotonic()
+        service.store.db.put_off_merges()
+
+    def step(self) -> None:
+        db, batch = self._service.store.db, self._service.store.events.last_batch
+        is_quiet, self._seen = self._seen == batch == self._service.deriver.watermark, batch
+        if batch != self._merged and time.monotonic() - self._merged_at > _MERGE_EVERY_S:
+            self._merged, self._merged_at = batch, time.monotonic()
+            db.checkpoint(_MERGES)
+        elif is_quiet and batch != self._tried and db.log_bytes > _LOG_LEFT_BYTES:
+            self._tried = batch  # on a full disk, each try has the database opened again
+            db.checkpoint(merges=0)
 
 
 def standard_jobs(service: Service, config: Path | None) -> list[Job]:
@@ -54,7 +76,9 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
             swapped_at = time.monotonic()
         service.stalls.check({"fold": service.deriver.moved_at}, swapped_at)
 
-    jobs = [Job("spool", 0.1, spool), Job("fold", 0.2, service.fold), Job("rules", 1, rules)]
+    jobs = [Job("spool", 0.05, spool), Job("fold", 0.1, lambda: service.deriver.keep_up(service.settings))]
+    jobs += [Job("large sessions", 0.2, lambda: service.deriver.fold_put_off(service.settings))]
+    jobs += [Job("rules", 1, rules), Job("checkpoint", 1, Checkpoints(service).step)]
     jobs += [Job("writer", 1, writer), Job("watchdog", 0.5, watchdog)]
     jobs.append(Job("retention", 5, Sweeper(service).step))
     jobs.append(Job("probes", 1, lambda: service.gate.tend(service.settings)))

@@ -1,7 +1,6 @@
 """Finds what is older than an age, and drops bodies, sealed runs and the control state about them."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 from fleetwatch.store.database import Database
@@ -53,10 +52,7 @@ def came_by(db: Database, time: datetime) -> int:
 
 def free_space(db: Database) -> None:
     """Deleted rows keep their blocks until a checkpoint, and deleting writes too little to bring one on."""
-    import duckdb
-
-    with suppress(duckdb.TransactionException):  # a write is under way; the next sweep tries again
-        db.execute("checkpoint")
+    db.checkpoint(merges=100)
 
 
 class Older:

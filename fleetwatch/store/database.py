@@ -166,6 +166,24 @@ class Database:
         self.set_counter("tried_writing", self.counter("tried_writing") + 1)
         self.trouble = None
 
+    def checkpoint(self, merges: int) -> None:
+        """Works the log into the file, unless a write is under way. Later merges are put off."""
+        with self.in_use(), suppress(self._duckdb.TransactionException):
+            try:
+                self._connection.execute(f"set max_vacuum_tasks = {int(merges)}; checkpoint")
+            finally:
+                self.put_off_merges()
+
+    def put_off_merges(self) -> None:
+        """Merging row groups drops their deleted rows, but compresses the rest again and leaves holes in the file."""
+        self.execute("set max_vacuum_tasks = 0")
+
+    @property
+    def log_bytes(self) -> int:
+        with suppress(OSError):
+            return files.beside(self.path, "wal").stat().st_size if self.path else 0
+        return 0
+
     @property
     def is_rewriting(self) -> bool:
         return self._sharing.is_taken and not self._invalid

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import count
@@ -155,6 +155,11 @@ class EventLog:
             sql = "select event_id from offered where event_id::uuid in (select event_id from events where scope >= -1)"
             return set(event_ids).difference(self._db.column(sql))
 
+    def skip_batch(self) -> None:
+        with self.appending:
+            self._db.set_counter("batch", self.last_batch + 1)
+            self.last_batch += 1
+
     def _sifted(self, offered: list[EventRow], unique: dict[str, EventRow]) -> list[EventRow]:
         """Repeats are sifted too, since a line may be judged by its neighbours."""
         kept = self.sift(offered) if unique else []
@@ -242,6 +247,14 @@ class EventLog:
     def batch_sizes(self, after: int, through: int) -> list[tuple[int, int]]:
         sql = "select batch, count(*) from events where batch > $after and batch <= $through group by 1 order by 1"
         return self._db.rows(sql, {"after": after, "through": through})
+
+    def count(self, first_batches: Mapping[int, int], through: int) -> int:
+        """The events of these scopes, each from a batch of its own on."""
+        columns = {"scope": list(first_batches), "batch": list(first_batches.values())}
+        with self._db.staged("wanted", columns, like="events"):
+            sql = """select count(*) from events e join wanted w on e.scope = w.scope
+                where e.batch between $first and $through and e.batch >= w.batch"""
+            return int(self._db.value(sql, {"first": min(first_batches.values()), "through": through}))
 
     def scopes(self, after: int, through: int) -> list[int]:
         sql = "select distinct scope from events where batch > $after and batch <= $through and scope > 0"

@@ -1,9 +1,12 @@
-"""A fold in child processes gives what a fold in the parent does."""
+"""Child processes: they give what the parent would, start only for much work, and end with it."""
 
+import subprocess
+import sys
 from contextlib import closing
 
-from fleetwatch.ingest import deriver, folding
+from fleetwatch.ingest import deriver, folding, unspooling
 from harness import SAMPLES, Fleet
+from spans import agent, chat, request
 
 TABLES = ("run_rows", "step_rows", "finding_rows", "outcome_rows")
 
@@ -32,3 +35,36 @@ def test_children_fold_as_the_parent_does_and_it_takes_over_if_they_die(monkeypa
         fleet.rebuild()
         assert derived(fleet) == expected
         assert here
+
+
+def test_a_small_request_starts_no_child_and_a_killed_one_is_replaced(tmp_path, monkeypatch):
+    with closing(Fleet(tmp_path / "fleet.duckdb")) as fleet:
+        service, workers = fleet.service, fleet.service.deriver.workers
+
+        def receive(name):
+            service.store.spool.add([(request(agent(name, "", 0, 9, trace=name), chat("c", name, 1, trace=name)), 2)])
+            unspooling.unspool(service.store, service.settings, workers)
+            service.fold()
+
+        receive("small")
+        assert not workers.running
+        monkeypatch.setattr(unspooling, "_WORTH_STARTING_BYTES", 1)
+        receive("large")
+        assert workers.running
+        for child in workers._children:
+            child.kill()
+        receive("later")
+        assert {run.agent: run.turns for run in fleet.runs()} == {"small": 1, "large": 1, "later": 1}
+
+
+def test_a_child_ends_when_its_parent_is_killed():
+    parent = """
+import os
+from fleetwatch.ingest import workers
+from fleetwatch.model.times import now
+(child := workers.Child()).call(now)
+os.kill(os.getpid(), 9)
+"""
+    # The child shares the pipe, which is read to its end.
+    ended = subprocess.run([sys.executable, "-c", parent], stderr=subprocess.PIPE, timeout=60)
+    assert (ended.returncode, ended.stderr) == (-9, b"")

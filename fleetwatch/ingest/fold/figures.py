@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 
 def _first(*choices: T | None) -> T | None:
-    return next((choice for choice in choices if choice is not None), None)
+    for choice in choices:
+        if choice is not None:
+            return choice
+    return None
 
 
 def events_of(draft: Draft) -> list[Event]:

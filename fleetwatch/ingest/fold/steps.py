@@ -7,6 +7,8 @@ from fleetwatch.model.events import Marker, ModelCall, Prompt, Stop, ToolCall, U
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.runs import Step
 
+_KINDS = (Prompt, ModelCall, ToolCall, Marker, Stop)
+
 
 def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> tuple[list[Step], list[Fact]]:
     """With the fact of each, but for the steps of unlisted spend at the end."""
@@ -34,14 +36,15 @@ def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> tuple[
 
 
 def _tie(merged: Merged[Fact]) -> tuple[int, str]:
-    if all(item.fact.at is None for item in merged.seen):
+    fact, seen = merged
+    if seen[0].fact.at is None and all(item.fact.at is None for item in seen):
         return 9, ""  # only its place in the file is known
-    return (Prompt, ModelCall, ToolCall, Marker, Stop).index(type(merged.fact)), merged.fact.id or ""
+    return _KINDS.index(type(fact)), fact.id or ""
 
 
 def _step(merged: Merged[Fact], charge: Charge | None) -> Step:
-    fact = merged.fact
-    events = sorted({item.event.id for item in merged.seen})
+    fact, seen = merged
+    events = sorted({item.event.id for item in seen}) if len(seen) > 1 else [seen[0].event.id]
     step = Step(type="marker", id=fact.id, at=fact.at, subagent=fact.subagent, worker=fact.worker, event_ids=events)
     match fact:
         case ModelCall():

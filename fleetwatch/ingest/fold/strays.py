@@ -15,6 +15,10 @@ Period = tuple[datetime, datetime]
 
 def redated(events: list[Event]) -> list[Event]:
     """The events of one scope."""
+    spans = [fact for event in events if event.format == "otlp" and isinstance(fact := event.reading.facts[0], Span)]
+    starts = [span.at for span in spans if span.at]
+    if not starts or max(starts) - min(starts) + timedelta(0, max(span.duration_s for span in spans)) <= _LONGEST_GAP:
+        return events
     periods = [_period(event) for event in events]
     times = [at for period in periods if period for at in period]
     if not times or max(times) - min(times) <= _LONGEST_GAP or not (true := _most_of(times)):

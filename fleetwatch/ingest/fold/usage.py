@@ -22,10 +22,10 @@ def whole_sum(amounts: Iterable[N | None]) -> N | None:
 def total(usages: Iterable[Usage]) -> Usage:
     parts = list(usages)
     return Usage(
-        input=known_sum(part.input for part in parts),
-        cache_read=known_sum(part.cache_read for part in parts),
-        cache_write=known_sum(part.cache_write for part in parts),
-        output=known_sum(part.output for part in parts),
+        input=known_sum([part.input for part in parts]),
+        cache_read=known_sum([part.cache_read for part in parts]),
+        cache_write=known_sum([part.cache_write for part in parts]),
+        output=known_sum([part.output for part in parts]),
         cache_write_1h=sum(part.cache_write_1h for part in parts),
     )
 

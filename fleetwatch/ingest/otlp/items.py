@@ -13,7 +13,7 @@ BODY_LIMIT = 64 * 2**20  # of one request, also once unzipped
 # Other metrics repeat what spans and logs say, or say nothing of a run, so they are not kept.
 KEPT_METRICS = ("claude_code.cost.usage", "claude_code.token.usage")
 
-_LAST_NANOSECOND = 2**63 - 1
+LAST_NANOSECOND = 2**63 - 1
 
 
 class Undecodable(ValueError):
@@ -47,7 +47,7 @@ class Item(Struct, omit_defaults=True, gc=False):
     @property
     def fault(self) -> str | None:
         """Why the specification makes it invalid."""
-        if not (0 <= self.start <= _LAST_NANOSECOND and 0 <= self.end <= _LAST_NANOSECOND):
+        if not (0 <= self.start <= LAST_NANOSECOND and 0 <= self.end <= LAST_NANOSECOND):
             return "its time is out of range"
         if self.otlp != "span":
             return None
@@ -78,8 +78,9 @@ def time(nanoseconds: int) -> datetime:
 def text(attributes: Mapping[str, Any], *keys: str) -> str | None:
     """The first of these synonyms that is a name."""
     for key in keys:
-        value = attributes.get(key)
-        if type(value) is str:
+        if key not in attributes:
+            continue
+        if type(value := attributes[key]) is str:
             if value := value.strip():
                 return value[:1000]
         elif type(value) in (int, float):
@@ -90,10 +91,9 @@ def text(attributes: Mapping[str, Any], *keys: str) -> str | None:
 def number(attributes: Mapping[str, Any], *keys: str) -> float | None:
     """The first of these synonyms that is a sane amount. Some senders write numbers as text."""
     for key in keys:
-        value = attributes.get(key)
-        if value is None:
+        if key not in attributes:
             continue
-        if type(value) is str:
+        if type(value := attributes[key]) is str:
             try:
                 value = float(value)
             except ValueError:
@@ -104,5 +104,7 @@ def number(attributes: Mapping[str, Any], *keys: str) -> float | None:
 
 
 def count(attributes: Mapping[str, Any], *keys: str) -> int | None:
+    if type(first := attributes.get(keys[0])) is int and 0 <= first <= 1e12:
+        return first
     found = number(attributes, *keys)
     return None if found is None else int(found)

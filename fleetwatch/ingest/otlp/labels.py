@@ -20,10 +20,10 @@ _TELLING = (*_OURS, *_PASSED_ON, *_SESSION, "metadata")
 
 def reading_of(item: Item, facts: list[AnyFact], *, version_is_deploy: bool = True) -> Reading:
     stated = item.resource
-    if own := [key for key in item.attributes if key.startswith(_TELLING)]:
+    if own := _telling(tuple(item.attributes)):
         stated = stated | _passed_on(item.attributes, own) | {key: item.attributes[key] for key in own}
     service, version = text(stated, "service.name"), text(stated, "service.version")
-    labelled = any(key.startswith(_OURS) for key in stated) if own else _has_ours(tuple(stated))
+    labelled = _has_ours(tuple(stated))
     return Reading(
         facts=facts,
         session=text(stated, *_SESSION),
@@ -32,6 +32,11 @@ def reading_of(item: Item, facts: list[AnyFact], *, version_is_deploy: bool = Tr
         product=service or "unknown_service",
         version=version if version_is_deploy else None,
     )
+
+
+@lru_cache(maxsize=256)  # the spans of one library have the same keys
+def _telling(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if key.startswith(_TELLING)]
 
 
 @lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 from fleetwatch.ingest.masking import masked_base64
 from fleetwatch.ingest.otlp.items import (
     KEPT_METRICS,
+    LAST_NANOSECOND,
     Attributes,
     Item,
     Signal,
@@ -71,8 +72,15 @@ def sound_spans(body: bytes, most_repeated: int) -> int | None:
 
 
 def _is_sound(span: Span) -> bool:
-    ids = span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex()
-    return not Item("span", "", span.start_time_unix_nano, span.end_time_unix_nano, *ids).fault
+    """As `Item.fault` has it, at a third of the cost."""
+    trace_id, span_id = span.trace_id, span.span_id
+    return (
+        (len(trace_id), len(span_id)) == (16, 8)
+        and len(span.parent_span_id) in (0, 8)
+        and any(trace_id)
+        and any(span_id)
+        and 0 < span.start_time_unix_nano <= LAST_NANOSECOND >= span.end_time_unix_nano
+    )
 
 
 def signal_of(body: bytes) -> Signal | None:

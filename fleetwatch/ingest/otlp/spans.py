@@ -6,7 +6,7 @@ import msgspec
 
 from fleetwatch.ingest.otlp import errors
 from fleetwatch.ingest.otlp.dialects import DIALECTS
-from fleetwatch.ingest.otlp.items import Item, time
+from fleetwatch.ingest.otlp.items import Attributes, Item, time
 from fleetwatch.ingest.otlp.labels import as_text, reading_of
 from fleetwatch.ingest.readers.format import Format, Json, Text
 from fleetwatch.ingest.traits.facts import described
@@ -25,7 +25,7 @@ _OUTPUTS = (
 def read_item(item: Item) -> Reading:
     if item.otlp != "span":
         return Reading()  # the conventions' log events repeat what their spans say
-    fields = next((found for dialect in DIALECTS if (found := dialect(item)) is not None), {})
+    fields = _fields(item)
     if item.failed or "error.type" in item.attributes:
         fields |= errors.ending(item)
     span = span_of(item, fields)
@@ -34,6 +34,13 @@ def read_item(item: Item) -> Reading:
         text = _text(item, with_input=span.tool is not None)
         return reading_of(item, [described(span, text.input, text.output)])
     return reading_of(item, [span])
+
+
+def _fields(item: Item) -> Json:
+    for dialect in DIALECTS:
+        if (found := dialect(item)) is not None:
+            return found
+    return {}
 
 
 def span_of(item: Item, fields: Json) -> Span:
@@ -54,9 +61,7 @@ def texts(record: Json) -> Iterator[Text]:
 
 
 def _text(item: Item, *, with_input: bool) -> Text:
-    given, result = (
-        next((item.attributes[key] for key in keys if key in item.attributes), None) for keys in (_INPUTS, _OUTPUTS)
-    )
+    given, result = _first(item.attributes, _INPUTS), _first(item.attributes, _OUTPUTS)
     for event in reversed(item.events):  # Strands
         if event.name == "gen_ai.choice":
             result = result or event.attributes.get("message")
@@ -64,6 +69,13 @@ def _text(item: Item, *, with_input: bool) -> Text:
             given = given or event.attributes.get("content")
     result = result or item.message
     return Text(None, as_text(given) if given and with_input else None, as_text(result) if result else None)
+
+
+def _first(attributes: Attributes, keys: tuple[str, ...]) -> object:
+    for key in keys:
+        if key in attributes:
+            return attributes[key]
+    return None
 
 
 def matches(record: Json) -> bool:

@@ -40,7 +40,10 @@ _FAILED = [
         r" error(?<=\d error)(?<!\D0 error)s? (?:in|during) ",
     )
 ]
-_PASSED = re.compile(r"\d (?:tests )?pass(?:ed|ing)\b|^OK\b|^ok\s|^PASS\b|test result: ok|BUILD SUCCESS", re.MULTILINE)
+_PASSED = [
+    re.compile(r" pass(?:(?<=\d pass)|(?<=\d tests pass))(?:ed|ing)\b"),
+    re.compile(r"\n(?:OK\b|ok\s|PASS\b)"),
+]
 _STATES_FAILURE = re.compile(
     r'"(?:(?:failed|failures|exit_?code|returncode)": ?(?:[1-9]|true|\[")|(?:passed|success|ok)": ?false'
     r'|(?:status|result)": ?"fail)'
@@ -97,7 +100,7 @@ def _verdict(tail: str) -> Verdict | None:
     if len(tail) < 600 and any(words in tail for words in _NO_RUNNER):
         return "not_run"
     last = "\n" + tail[-600:]
-    if any(words in last for words in (" pass", "\nOK", "\nok", "PASS", ": ok", "SUCCESS")) and _PASSED.search(last):
+    if "test result: ok" in last or "BUILD SUCCESS" in last or any(pattern.search(last) for pattern in _PASSED):
         return "passed"
     if tail.startswith("{") and (stated := _as_stated(tail)):
         return stated

@@ -1,9 +1,9 @@
 """Model spans, as calls. Two instrumentations may each record one: as parent and child, siblings, or in two traces."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from datetime import timedelta
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.merging import filled
@@ -16,8 +16,7 @@ _CLOCKS_DIFFER = timedelta(milliseconds=5)
 _MOST_COMPARED = 200
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(Struct, eq=False):
     nodes: list[Node]  # the outermost first
 
     @property

@@ -1,8 +1,10 @@
 """The runs in a unit's spans, as episodes."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -52,11 +54,16 @@ def episodes(seen: list[Seen], records: list[Seen]) -> list[Episode]:
         if node.span.role != "model":
             group_of(node).nodes.append(node)
     for call in answered:
-        home = max(call.nodes, key=lambda node: _standing(node, placed[node]))
+        home = max(call.nodes, key=lambda node: _standing(node, placed[node])) if call.nodes[1:] else call.nodes[0]
         group_of(home).calls.append((call, home))
     for node in failed:
         group_of(node).failed.append(node)
-    return [SpanEpisode(part, placed) for group in _runs(list(groups.values())) for part in _conversations(group)]
+    found: list[Episode] = [
+        SpanEpisode(part, placed) for group in _runs(list(groups.values())) for part in _conversations(group)
+    ]
+    for node in ordered:
+        node.children.clear()  # leaves no cycle for the collector
+    return found
 
 
 def _tickets_in_hand(unheld: list[Node]) -> dict[Node, str | None]:
@@ -121,8 +128,9 @@ def _conversations(group: _Group) -> Iterator[_Group]:
         if parts[-1].calls and finish_of(parts[-1].calls[-1][0].fact) != "unknown":
             parts.append(_Group(lone=True))
         parts[-1].calls.append((call, home))
+    earliest_from = list(accumulate((part.calls[0][1].start for part in reversed(parts)), min))[::-1]
     for node in (*group.nodes, *group.failed):
-        part = next((part for part in reversed(parts) if part.calls[0][1].start <= node.start), parts[0])
+        part = parts[max(bisect_right(earliest_from, node.start) - 1, 0)]  # the last that had begun
         (part.failed if node.span.role == "model" else part.nodes).append(node)
     yield from parts
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from operator import attrgetter
 
 import msgspec
 
@@ -15,14 +15,13 @@ from fleetwatch.model.times import EARLIEST
 SLACK = timedelta(seconds=1)
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+class Node(msgspec.Struct, eq=False):
     span: Span
     seen: list[Seen]  # its copies
     start: datetime
     end: datetime
     parent: "Node | None" = None
-    children: "list[Node]" = field(default_factory=list)
+    children: "list[Node]" = []
     run: str | None = None  # the harness's id
     rooted: bool = False  # no span above it is missing
 
@@ -49,8 +48,8 @@ def nodes(seen: list[Seen], records: list[Seen]) -> list[Node]:
             known.span = max(known.span, span, key=_fullness)
         else:
             start = span.at or EARLIEST
-            found[span.trace, span.id] = Node(span, [item], start, start + timedelta(seconds=span.duration_s))
-    everyone = sorted(found.values(), key=lambda node: (node.start, node.span.id))
+            found[span.trace, span.id] = Node(span, [item], start, start + timedelta(0, span.duration_s))
+    everyone = sorted(found.values(), key=attrgetter("start", "span.id"))
     for node in everyone:
         if (parent := found.get((node.span.trace, node.span.parent))) is not None:
             node.parent = parent
@@ -84,6 +83,8 @@ def _downwards(tops: list[Node]) -> Iterator[Node]:
 
 
 def _cut_cycles(everyone: list[Node]) -> None:
+    if not any(node.parent and node.children for node in everyone):
+        return
     reached = set(_downwards([node for node in everyone if node.parent is None]))
     for node in everyone if len(reached) < len(everyone) else ():
         if node not in reached and node.parent:
@@ -96,7 +97,7 @@ def _adopt(orphans: list[Node], tops: list[Node], records: list[Seen]) -> None:
     """A span whose parent is missing goes under the innermost tool, agent, root or run that was open at its time."""
     hosts: dict[str, list[Node]] = defaultdict(list)
     depth = {node: place for place, node in enumerate(_downwards([top for top in tops if top.rooted]))}
-    for node in depth:
+    for node in sorted(depth, key=attrgetter("start"), reverse=True):
         if node.parent is None or node.span.role in ("agent", "member", "tool"):
             hosts[node.span.trace].append(node)
     begun: dict[str, dict[str | None, datetime]] = defaultdict(dict)
@@ -104,10 +105,13 @@ def _adopt(orphans: list[Node], tops: list[Node], records: list[Seen]) -> None:
         if trace := item.event.context.trace:
             began = getattr(item.fact, "started_at", None) or item.event.seen_at
             begun[trace][item.event.context.run] = min(began, begun[trace].get(item.event.context.run, began))
-    for orphan in orphans:
-        around = [
-            host for host in hosts.get(orphan.span.trace, ()) if host.holds(orphan, exactly=host.span.role == "tool")
-        ]
+    open_in: dict[str, list[Node]] = defaultdict(list)
+    for orphan in orphans:  # by their starts
+        coming, near = hosts[orphan.span.trace], open_in[orphan.span.trace]
+        while coming and coming[-1].start - SLACK <= orphan.start:
+            near.append(coming.pop())
+        near[:] = [host for host in near if host.end + SLACK >= orphan.start]
+        around = [host for host in near if host.holds(orphan, exactly=host.span.role == "tool")]
         if host := max(
             around, key=lambda host: (host.holds(orphan, exactly=True), host.start, depth[host]), default=None
         ):

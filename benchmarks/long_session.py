@@ -1,0 +1,51 @@
+"""One simulated trace that grows a turn at a time over OTLP, and how long other runs take to show beside it.
+
+The baseline is the same turns, spread over short runs.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from pathlib import Path
+
+from measuring import print_table
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from otlp_load import Fleet, Service, build_requests
+from receiver import check_totals, cpu_seconds, seconds_to_show, send, server, wait_until_folded
+
+_PARTS = 4
+
+
+def measured(fleet: Fleet, spans: Iterator[tuple[Service, Span]], count: int, at_once: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as scratch, server(Path(scratch)) as (address, pid):
+        seconds_to_show(address, 2)
+        cpu, shows = [cpu_seconds(pid)], []
+        for part in range(_PARTS):
+            own = islice(spans, -(-count // _PARTS))
+            while requests := list(build_requests(islice(own, at_once))):
+                send(address, requests, 1)
+            shows.append(seconds_to_show(address, 3 + part))
+            wait_until_folded(address, 300)
+            cpu.append(cpu_seconds(pid))
+        check_totals(address, fleet, "?until=1h")
+        return [", ".join(f"{after - before:.1f}" for before, after in pairwise(cpu)), f"{max(shows):.1f} s"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--spans", type=int, default=50_000, help="two in five are turns")
+    parser.add_argument("--at-once", type=int, default=2, help="spans in a request")
+    parser.add_argument("--no-baseline", action="store_true")
+    args = parser.parse_args()
+    start = time.time_ns() - 5 * 86_400 * 10**9
+    long, short = Fleet(1, start), Fleet(1, start)
+    rows = [["One run", *measured(long, long.run(args.spans, start), args.spans, args.at_once)]]
+    if not args.no_baseline:
+        rows.append(["Baseline: short runs", *measured(short, short.spans(args.spans), args.spans, args.at_once)])
+    print_table([f"{args.spans:,} spans", "CPU-seconds for each quarter", "Slowest other run to show"], rows)
+
+
+if __name__ == "__main__":
+    main()
