@@ -5,7 +5,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from itertools import chain, islice
@@ -150,7 +150,7 @@ def load(
     """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read.
 
     `bind` may change rows while they still have their text. With `receipts`, what was loaded before is not read again.
-    `workers` open the files that have a stamp, so those must be on this machine.
+    `workers` open the files that have a stamp, so those must be on this machine, and no server may own the store.
     """
     report = LoadReport()
     changed = _changed(files, receipts, report, advance) if receipts else ((file, None) for file in files)
@@ -162,9 +162,9 @@ def load(
         jobs = (Job(file, labels(file.name), earlier) for file, earlier in chain([first], changed))
         terms = Terms(settings, spelling, now, follow=bool(receipts and receipts.may_quote))
         carried = 0
-        with few_collections():
+        with few_collections(), store.db.in_bulk() if workers else nullcontext(lambda rows: None) as committed:
             for batch in read_spread(jobs, terms, workers()) if workers and not bind else read(jobs, terms, bind):
-                report.events += store.events.append(batch.rows, settings.caps)
+                report.events += (new := store.events.append(batch.rows, settings.caps))
                 carried = _count_kept_out(store, batch, carried)
                 for name, receipt in batch.receipts:
                     report.count(name, receipt)
@@ -172,6 +172,7 @@ def load(
                     receipts.keep(batch.receipts, batch.unread)
                 advance(batch.size)
                 batch.rows.clear()  # before the next is read
+                committed(new)
     if receipts:
         receipts.save()
     report.repeats -= report.events

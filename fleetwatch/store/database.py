@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
@@ -27,6 +27,9 @@ Columns = Mapping[str, Sequence[object]]
 
 # A conversion to or from Python holds the interpreter to its end, and the gate waits behind it.
 _ROWS_AT_ONCE = 1000
+_LOG_LIMIT, _BULK_LOG_LIMIT = "64MB", "512MB"
+# Each checkpoint ends a row group. DuckDB merges those under three quarters full, and so compresses them again.
+_UNMERGED_ROWS = 93_000
 _DISK_TROUBLE = ("Could not write", "Could not fsync", "Cannot open file", "No space left", "IO Error")
 _copies = count()
 _PLAIN = re.compile(r"[\s(]*(select|from|with|insert|update|delete)\b")
@@ -88,7 +91,7 @@ class Database:
         options: dict[str, Any] = {
             "autoinstall_known_extensions": False,
             "memory_limit": f"{self._memory_mb}MB",
-            "checkpoint_threshold": "64MB",
+            "checkpoint_threshold": _LOG_LIMIT,
         }
         return self._duckdb.connect(str(self.path or ":memory:"), read_only, options)
 
@@ -173,6 +176,24 @@ class Database:
                 self._connection.execute(f"set max_vacuum_tasks = {int(merges)}; checkpoint")
             finally:
                 self.put_off_merges()
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[Callable[[int], None]]:
+        """For the only writer. Yields what takes the count of rows that it has just committed to one table."""
+        logged = 0
+
+        def committed(rows: int) -> None:
+            nonlocal logged
+            if (logged := logged + rows) >= _UNMERGED_ROWS:
+                self.execute("checkpoint")
+                logged = 0
+
+        self.execute(f"set checkpoint_threshold = '{_BULK_LOG_LIMIT}'")
+        try:
+            yield committed
+        finally:
+            with suppress(Unwritable):
+                self.execute(f"set checkpoint_threshold = '{_LOG_LIMIT}'")
 
     def put_off_merges(self) -> None:
         """Merging row groups drops their deleted rows, but compresses the rest again and leaves holes in the file."""

@@ -105,3 +105,18 @@ def test_a_reopened_database_can_be_rewritten_after_an_update(db):
         again.execute("update audit_log set entry = 'second'")
         again.rewrite()
         assert again.column("select entry from audit_log") == ["second"]
+
+
+def test_in_bulk_the_log_is_worked_in_only_once_it_fills_a_row_group(db):
+    limit = "select current_setting('checkpoint_threshold')"
+    usual = db.value(limit)
+    with db.in_bulk() as committed:
+        assert db.value(limit) != usual
+        committed(50_000)
+        assert db.log_bytes
+        committed(50_000)
+        assert not db.log_bytes
+        db.execute(ADD, {"entry": "second"})
+        committed(50_000)
+        assert db.log_bytes
+    assert db.value(limit) == usual
