@@ -70,10 +70,20 @@ def package_in(venv, cwd):
     return Path(run(venv / "bin/python", "-c", "import fleetwatch; print(fleetwatch.__path__[0])", cwd=cwd).strip())
 
 
+def licence_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        [name] = (name for name in archive.namelist() if name.endswith("/licenses/LICENSE"))
+        return archive.read(name)
+
+
 def test_the_wheel_claims_one_import_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         tops = {name.partition("/")[0] for name in archive.namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"fleetwatch"}
+
+
+def test_the_wheel_carries_the_licence(wheel):
+    assert licence_in(wheel) == (ROOT / "LICENSE").read_bytes()
 
 
 def test_every_file_is_installed_and_none_is_read_from_the_checkout(venv, tmp_path):
@@ -125,6 +135,7 @@ def test_the_client_installs_alone_and_works_there(tmp_path):
         assert {name.partition("/")[0] for name in archive.namelist() if ".dist-info" not in name} == {
             "fleetwatch_client"
         }
+    assert licence_in(built) == (ROOT / "LICENSE").read_bytes()
     needs = set(re.findall(r"(?m)^Requires-Dist: ([\w-]+)", metadata))
     assert needs == {"opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"}
     run(UV, "venv", "--quiet", "--python", sys.executable, venv, cwd=tmp_path)
