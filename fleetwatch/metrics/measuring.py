@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fleetwatch.metrics import intervals
-from fleetwatch.metrics.metric import Metric, Percentile
+from fleetwatch.metrics.metric import Count, Metric, Percentile
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.tables import table
 from fleetwatch.model.figures import Figures, Measure
@@ -14,6 +14,7 @@ from fleetwatch.store.database import Database
 Group = tuple[Any, ...]  # the values of its keys
 
 _MOST_PICKED = 200  # ranks of one column, over all groups; with more it is quicker to sort
+_STOPS = [Count(reason, "", "", of=f"stop_reason = '{reason}'") for reason in STOP_REASONS]
 
 
 def measure(
@@ -31,6 +32,7 @@ def measure(
     `per_tool` adds the key `tool`, to metrics of steps and of tool uses.
     """
     metrics = list(metrics)
+    counted = [*metrics, *_STOPS] if stops else metrics
     keys = [f"key{i}" for i in range(len(by))]
     named = "".join(f"{sql} as {key}, " for key, sql in zip(keys, by.values(), strict=True))
     runs = f"(select {named} * from {selection.sql})"
@@ -45,13 +47,14 @@ def measure(
         return groups[group]
 
     with db.transaction():  # one snapshot, so that the figures agree with each other
-        for kind in dict.fromkeys(metric.rows for metric in metrics):
+        for kind in dict.fromkeys(metric.rows for metric in counted):
             rows = table(kind, runs, keys, tools_only=per_tool)
-            for group, metric, values in grouping.values(rows, [metric for metric in metrics if metric.rows == kind]):
-                figures_of(group).measures[metric.key] = metric.measure(values)
-        for group, (reason, count) in grouping.rows(runs, ["stop_reason", "count(*)"], 1) if stops else ():
-            counts = {**figures_of(group).stop_reasons, reason: count}
-            figures_of(group).stop_reasons = {reason: counts[reason] for reason in STOP_REASONS if reason in counts}
+            for group, metric, values in grouping.values(rows, [metric for metric in counted if metric.rows == kind]):
+                figures = figures_of(group)
+                if metric.key not in STOP_REASONS:
+                    figures.measures[metric.key] = metric.measure(values)
+                elif values[0]:
+                    figures.stop_reasons[metric.key] = values[0]
         if caches:
             each = f"(select *, unnest(map_keys(cache_lookups)) as cache from {runs} where settled)"
             sums = ["cache", "coalesce(sum(cache_hits[cache]), 0)", "sum(cache_lookups[cache])"]

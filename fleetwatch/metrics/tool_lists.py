@@ -27,8 +27,7 @@ def tool_lists(db: Database, selection: Selection) -> dict[str | None, Tools]:
     for agent, name, calls in db.rows(sql, params):
         found[agent].used[name] = calls
     sql = f"""select agent, count(*) from {runs}
-        where tool_calls = 0 or run_id in (select distinct run_id from step_rows where type = 'tool_call')
-        group by agent"""
+        where tool_calls = 0 or run_id in (select run_id from step_rows where type = 'tool_call') group by agent"""
     for agent, count in db.rows(sql, params):
         tools = found[agent]
         tools.runs_with_steps = count

@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from fleetwatch.metrics import METRICS, named_figures
-from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.service import METRICS as SERVICE_METRICS
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
@@ -35,9 +34,6 @@ def agents(service: Service, request: AgentsRequest) -> Agents:
     by = {key: key for key in (("agent", "tenant") if request.by_tenant else ("agent",))}
     with db.transaction():
         page = None if request.page is None else keep_a_page(service, selection, list(by), request.page, _A_PAGE)
-        named = named_figures.present(db, selection)
-        found = measure(db, selection, [*map(METRICS.__getitem__, KEYS), *named], by)
+        found = named_figures.with_named(db, selection, [METRICS[key] for key in KEYS], by)
         tools = named_figures.of_each_tool(db, selection, by)
-    for figures in found:
-        figures.measures = {key: m for key, m in figures.measures.items() if key in KEYS or m.n}
     return Agents(found, tools, page)

@@ -66,13 +66,11 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
         unknown = key not in COLUMNS and label_name(key) not in (labels := listings.label_keys(db))
         if unknown and listings.runs(db, service.select(Filters()), limit=1):
             raise UsageError(f"no run has a label `{key}` to group by{suggestion(key, [*COLUMNS, *labels])}")
-    wanted = METRICS.values() if request.keys is None else map(metric_named, request.keys)
     by = {key: selection.column(key) for key in request.by}
     with db.transaction():
-        groups = measure(db, selection, wanted, by, stops=True, caches=True)
         if request.keys is None:
-            named_figures.add_named(db, selection, groups, by)
-    return groups
+            return named_figures.everything(db, selection, by)
+        return measure(db, selection, map(metric_named, request.keys), by, stops=True, caches=True)
 
 
 @operation

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from metrics import oracle
 
-from fleetwatch.metrics import HEADLINE, METRICS, metric_named
+from fleetwatch.metrics import HEADLINE, METRICS, metric_named, named_figures
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import agents, alerting
 from harness import NOW, Fleet
@@ -137,3 +137,16 @@ def test_the_listing_has_each_named_figure_under_the_key_that_a_rule_uses(loaded
         assert group["n"][f"tool_latency_p90.{ODD}"] == len(took)
     coder, plain = fleet.metrics("agent")
     assert ("score.memory" in coder, "score.memory" in plain) == (True, False)
+
+
+def test_every_named_cache_is_listed_however_many_there_are(fleet, monkeypatch):
+    lookups = [("a", True), ("a", False), ("b", True), ("b", True), ("c", False)]
+    markers = [
+        {"type": "marker", "run_id": "r", "id": str(i), "kind": "cache", "name": name, "hit": hit}
+        for i, (name, hit) in enumerate(lookups)
+    ]
+    fleet.load([{"run_id": "r", "started_at": at(0), "ended_at": at(1), "stop_reason": "completed"}, *markers])
+    caches = fleet.metrics()["named_caches"]
+    assert {name: (rate.value, rate.n) for name, rate in caches.items()} == {"a": (0.5, 2), "b": (1, 2), "c": (0, 1)}
+    monkeypatch.setattr(named_figures, "MOST_NAMES", 2)
+    assert fleet.metrics()["named_caches"] == caches

@@ -91,10 +91,9 @@ def read(db: Database, both: Selection, everything: Selection, after: str, metri
 
 def _review_s(db: Database, both: Selection) -> float:
     waits = f"""
-        select deploy, epoch(decided_at) - epoch(min(placed_at)) as wait from {both.sql} join (
-            select ticket_id, max("at") as decided_at from outcome_rows
-            where status in ('shipped', 'rejected') group by 1
-        ) using (ticket_id) group by deploy, ticket_id, decided_at
+        select deploy, epoch(max(decided_at)) - epoch(min(placed_at)) as wait from {both.sql} join (
+            select ticket_id, "at" as decided_at from outcome_rows where status in ('shipped', 'rejected')
+        ) using (ticket_id) group by deploy, ticket_id
     """
     longest = f"select max(wait) from (select quantile_cont(wait, 0.95) as wait from ({waits}) group by deploy)"
     return float(db.value(longest, both.params) or 0)
