@@ -193,6 +193,15 @@ def test_workers_obey_the_gate_and_a_resume_brings_the_rollback():
         assert service.store.events.rejected_count() == 0
 
 
+def test_a_probe_tries_the_rollback_on_its_own_few_tickets(monkeypatch):
+    monkeypatch.setattr("fleetwatch.operations.demo.story._USUAL_TICKETS_AN_HOUR", 0.2)
+    with simulated() as fleet:
+        service = fleet.service
+        live(fleet, 4)
+        gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back", probe=True))
+        assert [run.deploy for run in live(fleet, 4) if run.agent == "coder"] == ["coder-v43"] * 3
+
+
 def get(url):
     with urllib.request.urlopen(url, timeout=60) as response:
         return json.load(response)

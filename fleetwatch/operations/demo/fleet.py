@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import partial
 from random import Random
 
@@ -13,9 +13,10 @@ from fleetwatch.operations.demo.plans import Plan, plan_run
 from fleetwatch.operations.demo.records import Record
 from fleetwatch.operations.demo.roster import AGENTS, CI_FIXER, CODER, DIFFICULTY, FAULTS, Agent, Ticket
 from fleetwatch.operations.demo.story import DAY, HOUR, MINUTE, Story
-from fleetwatch.operations.gating import GateRequest
+from fleetwatch.operations.gating import ClaimRequest, GateRequest
 
 Ask = Callable[[GateRequest], GateAnswer]
+Claim = Callable[[ClaimRequest], GateAnswer]
 
 _ATTEMPTS = 3
 _TRIAL_TICKETS = 3
@@ -51,15 +52,18 @@ class Fleet:
         self._pass_time(self.story.now)
         return self._flush()
 
-    def advance(self, until: float, ask: Ask) -> list[Record]:
+    def advance(self, until: float, ask: Ask, claim: Claim) -> list[Record]:
         """What has happened since the last call. Workers take tickets only now, when the gate can be asked."""
+
+        def admitted(ticket: Ticket) -> bool:
+            deploy, labels = self.story.release(ticket.agent, self._now).name, {"repo": ticket.fault.repo}
+            return claim(ClaimRequest(agent=ticket.agent.name, deploy=deploy, labels=labels, ticket=ticket.id)).open
+
         self._guarded = True
         self._pass_time(until)
         self._follow_the_pause(ask)
         for agent in AGENTS:
-            deploy = self.story.release(agent, self._now).name
-            asked = {repo: GateRequest(agent=agent.name, deploy=deploy, labels={"repo": repo}) for repo in DIFFICULTY}
-            self._take_tickets(agent, {repo for repo, request in asked.items() if ask(request).open})
+            self._take_tickets(agent, admitted)
         return self._flush()
 
     def _pass_time(self, until: float) -> None:
@@ -79,8 +83,9 @@ class Fleet:
         self._at(time, lambda: self._written.append(record))
 
     def _follow_the_pause(self, ask: Ask) -> None:
-        """On-call rolls the bad deploy back as they lift the rule's hold, and tries it on a few tickets."""
-        paused = any(hold.alert_id for hold in ask(GateRequest(agent=CODER.name)).holds)
+        """On-call rolls the bad deploy back as they lift or probe the rule's hold, and tries it on a few tickets."""
+        answer = ask(GateRequest(agent=CODER.name, peek=True))
+        paused = any(hold.alert_id for hold in answer.holds) and not answer.probes
         if self._paused_by_rule and not paused and (rollback := self.story.roll_back(self._now)):
             self._written.append(records.deploy(rollback))
             for _ in range(_TRIAL_TICKETS):
@@ -105,11 +110,11 @@ class Fleet:
     def _queue(self, ticket: Ticket) -> None:
         self._waiting[ticket.agent].append(ticket)
         if not self._guarded:
-            self._take_tickets(ticket.agent, DIFFICULTY)
+            self._take_tickets(ticket.agent)
 
-    def _take_tickets(self, agent: Agent, repos: Container[str]) -> None:
+    def _take_tickets(self, agent: Agent, admitted: Callable[[Ticket], bool] = lambda _: True) -> None:
         waiting, idle = self._waiting[agent], self._idle[agent]
-        for ticket in [ticket for ticket in waiting if ticket.fault.repo in repos][: len(idle)]:
+        for ticket in list(itertools.islice(filter(admitted, waiting), len(idle))):
             waiting.remove(ticket)
             self._start(plan_run(self._rng, self.story, ticket, idle.pop(0), self._now))
 
@@ -133,7 +138,7 @@ class Fleet:
             self._review(plan, ticket.agent.review_s)
         self._idle[ticket.agent].append(plan.worker)
         if not self._guarded:
-            self._take_tickets(ticket.agent, DIFFICULTY)
+            self._take_tickets(ticket.agent)
 
     def _retry(self, ticket: Ticket, after: float) -> None:
         if ticket.attempt < _ATTEMPTS and self._rng.random() < 0.85:

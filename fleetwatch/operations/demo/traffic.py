@@ -44,7 +44,7 @@ class Traffic:
 
     def move_on(self, deliver: Callable[[list[Record]], None]) -> None:
         now = self._service.clock().timestamp()
-        deliver(self.fleet.advance(now, partial(gating.gate, self._service)))
+        deliver(self.fleet.advance(now, partial(gating.gate, self._service), partial(gating.claim, self._service)))
 
     def fill_in_steps(self, runs: int = _RUNS_FILLED_AT_ONCE) -> None:
         """Sends the steps of some more past runs. No figure changes by it."""
