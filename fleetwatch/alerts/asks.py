@@ -1,7 +1,10 @@
 """When each agent's harness last asked the gate: a pause that nobody reads is no pause."""
 
+from contextlib import suppress
+
 from fleetwatch.model.control import Ask
 from fleetwatch.store.control import Control
+from fleetwatch.store.files import Unwritable
 
 _AGENTS_KEPT = 200
 
@@ -26,5 +29,6 @@ class Asks:
         for ask in latest[_AGENTS_KEPT:]:
             self._last.pop(ask.scope.get("agent"), None)
         if (kept := latest[:_AGENTS_KEPT]) != self._stored:
-            self._control.save_asks(kept)
-            self._stored = kept
+            with suppress(Unwritable):  # the answer matters more than the note that it was asked for
+                self._control.save_asks(kept)
+                self._stored = kept

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from fleetwatch import display
 from fleetwatch.alerts import probes
 from fleetwatch.alerts.asks import Asks
-from fleetwatch.alerts.probes_ledger import Ledger
+from fleetwatch.alerts.ledger import Ledger
 from fleetwatch.config import Settings
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import Ask, GateAnswer, Hold, Probe, Scope, inside, overlap
 from fleetwatch.model.errors import NotFound
+from fleetwatch.store.files import Unwritable
 from fleetwatch.store.store import Store
 
 
@@ -57,7 +58,10 @@ class State(NamedTuple):
 
 
 class Gate:
-    """Answers from memory. Every change is committed, with its audit entry, before it shows."""
+    """Answers from memory. Every change is committed, with its audit entry, before it shows.
+
+    But for one: on a full disk a server's gate can still be shut, though not opened.
+    """
 
     def __init__(self, store: Store, clock: Callable[[], datetime]) -> None:
         self._store = store
@@ -65,6 +69,7 @@ class Gate:
         self._changing = threading.Lock()
         self._ledger = Ledger(store, clock)
         self.asks = Asks(store.control)
+        self.unstored: list[Hold] = []  # in force, and committed with the next change that can be
         self.state = self._stored()  # only ever replaced whole, so that it is read with no lock
 
     def _stored(self) -> State:
@@ -102,13 +107,25 @@ class Gate:
         return facing.answer(is_open)
 
     def pause(self, scope: Scope, reason: str, by: str, *, abort: bool = False) -> Hold:
-        with self.changing():
+        with self._changing:
             hold = Hold(id=secrets.token_hex(5), scope=scope, reason=reason, by=by, at=self._clock(), abort=abort)
-            self._ledger.place(hold)
-            for probe in self.state.probes:
-                if inside(probe.scope, scope):
-                    self._ledger.cancel(probe, self.state.holds_of(probe), hold)
+            try:
+                with self._committing():
+                    self._ledger.pause(hold)
+            except Unwritable as error:
+                if not self._store.served:  # a command's memory ends with it
+                    raise
+                self._hold_in_memory(hold)
+                raise Unwritable(
+                    f"intake is paused, but a restart would lose the pause until there is room to store it: {error}"
+                ) from None
         return hold
+
+    def _hold_in_memory(self, hold: Hold) -> None:
+        if not any((held.scope, held.abort) == (hold.scope, hold.abort) for held in self.unstored):
+            self.unstored.append(hold)
+            spared = [probe for probe in self.state.probes if not inside(probe.scope, hold.scope)]
+            self.state = State([*self.state.holds, hold], spared)
 
     def resume(self, scope: Scope, reason: str, by: str, only: Collection[str] = ()) -> list[Hold]:
         """Lifts the holds inside the scope, or `only` those with these ids, and ends their alerts and probes."""
@@ -140,19 +157,29 @@ class Gate:
 
     @contextmanager
     def _committing(self) -> Iterator[None]:
+        if self.unstored:
+            with self._transaction():
+                for hold in self.unstored:
+                    self._ledger.pause(hold)
+            self.unstored = []
+        with self._transaction():
+            yield
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
         with self._store.db.transaction():
             yield
             changed = self._stored()
         self.state = changed
 
-    def hold_for(self, alert: Alert) -> None:
+    def hold_for(self, alert: Alert, *, provider_failed: bool = False) -> None:
         """Inside `changing`: shuts the gate for an alert that has just fired."""
-        self._ledger.hold_for(alert)
+        self._ledger.hold_for(alert, provider_failed=provider_failed)
 
     @property
     def needs_tending(self) -> bool:
         state = self.state
-        return bool(state.probes or probes.due(state.holds, state.probes, self._clock()))
+        return bool(self.unstored or state.probes or probes.due(state.holds, state.probes, self._clock()))
 
     def tend(self, settings: Settings) -> None:
         """Judges the probes under way, starts those that are due, and stores when harnesses last asked."""
@@ -165,7 +192,7 @@ class Gate:
         self.asks.store()
 
     def _judge(self, probe: Probe, holds: Sequence[Hold], settings: Settings) -> None:
-        from fleetwatch.alerts.probes_evidence import judged  # the metrics, which a plain ask never needs
+        from fleetwatch.alerts.evidence import judged  # the metrics, which a plain ask never needs
 
         asked = any(ask.at >= probe.at and overlap(probe.scope, ask.scope) for ask in self.asks.latest())
         self._ledger.record(probe, judged(self._store, settings, self._clock(), probe, holds, asked=asked), holds)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from fleetwatch.alerts.evaluator import Control, Evaluator, changes
+from fleetwatch.alerts.evidence import for_provider_errors
 from fleetwatch.alerts.gate import Gate
 from fleetwatch.alerts.verdicts import Key, Verdict, key_of
 from fleetwatch.config import Settings
@@ -28,7 +29,7 @@ class Lookout:
         self.evaluated_at: datetime | None = None  # the end of the last pass
 
     def control(self, now: datetime) -> Control:
-        return Control(self._store.control.resumes(), self._store.control.holds(), self._store.alerts.snoozes(now))
+        return Control(self._store.control.resumes(), self._gate.state.holds, self._store.alerts.snoozes(now))
 
     def verdicts(self, settings: Settings, control: Control, now: datetime) -> list[Verdict]:
         with self._reading:
@@ -39,26 +40,28 @@ class Lookout:
 
     def evaluate(self, settings: Settings) -> list[Alert]:
         """One pass of the rules. Returns the alerts that began."""
-        now, alerts = self._clock(), self._store.alerts
-        control, begun = self.control(now), []
+        now, begun = self._clock(), []
+        control = self.control(now)
         verdicts = self.verdicts(settings, control, now)
         if verdicts is not self._applied:
             with self._gate.changing():
                 if self.control(self._clock()) != control:  # a resume or a snooze came meanwhile: the next pass has it
                     return []
-                firing = alerts.firing()
-                found, unwatched = (
-                    changes(settings, verdicts, firing, control.snoozes, now),
-                    self._unwatched(verdicts, now),
-                )
-                begun = [alert for alert in found.begun if key_of(alert) not in unwatched]
-                for alert in (*found.resolved, *(alert for alert in found.going_on if alert not in firing), *begun):
-                    alerts.save(alert)
-                for alert in begun:
-                    if alert.action == "pause":
-                        self._gate.hold_for(alert)
+                begun = self._apply(settings, verdicts, control, now)
             self._applied = verdicts
         self.evaluated_at = now
+        return begun
+
+    def _apply(self, settings: Settings, verdicts: list[Verdict], control: Control, now: datetime) -> list[Alert]:
+        firing = self._store.alerts.firing()
+        found = changes(settings, verdicts, firing, control.snoozes, now)
+        unwatched = self._unwatched(verdicts, now)
+        begun = [alert for alert in found.begun if key_of(alert) not in unwatched]
+        for alert in (*found.resolved, *(alert for alert in found.going_on if alert not in firing), *begun):
+            self._store.alerts.save(alert)
+        for alert in begun:
+            if alert.action == "pause":
+                self._gate.hold_for(alert, provider_failed=for_provider_errors(self._store, settings, alert))
         return begun
 
     def _unwatched(self, verdicts: list[Verdict], now: datetime) -> set[Key]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from fleetwatch.alerts.novelty import Novelty
-from fleetwatch.alerts.probes_ledger import ITSELF
 from fleetwatch.alerts.rhythm import Rhythm
 from fleetwatch.alerts.rules import group_keys, is_trend
 from fleetwatch.alerts.runaway import Runaway
@@ -15,7 +14,7 @@ from fleetwatch.alerts.verdicts import Track
 from fleetwatch.config import Rule
 from fleetwatch.metrics import metric_named, watched
 from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, Row, Watched, micros
-from fleetwatch.model.control import Resume, Scope
+from fleetwatch.model.control import ITSELF, Resume, Scope, inside
 from fleetwatch.store.database import Database
 
 Values = tuple[str | None, ...]  # of a group's keys
@@ -94,7 +93,7 @@ class Replay:
                 self._resume(values, resume)
 
     def _resume(self, values: Values, resume: Resume) -> None:
-        if resume.scope.items() <= self.group(values).items():
+        if inside(self.group(values), resume.scope):
             for rule, track in zip(self.rules, self.tracks[values], strict=True):
                 if rule.action == "pause":
                     track.resume(micros(resume.at), by_person=resume.by != ITSELF)

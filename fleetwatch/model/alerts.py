@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fleetwatch.model.control import Scope
+from fleetwatch.model.control import Scope, inside
 
 Result = Literal["breached", "healthy", "too_little_data", "error"]
 
@@ -52,4 +52,4 @@ class Snooze(Struct, kw_only=True):
     until: datetime
 
     def covers(self, rule: str, group: Scope) -> bool:
-        return rule == self.rule and self.scope.items() <= group.items()
+        return rule == self.rule and inside(group, self.scope)

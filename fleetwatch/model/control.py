@@ -7,6 +7,7 @@ from msgspec import Struct
 
 # Keys are agent, deploy, tenant or a label's name. None stands for the runs that have no such value.
 Scope = dict[str, str | None]
+ITSELF = "fleetwatch"  # as the `by` of what nobody asked for
 
 
 class Hold(Struct, kw_only=True):

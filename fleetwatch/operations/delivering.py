@@ -98,9 +98,9 @@ def rules_are_running(service: Service) -> bool:
 @contextmanager
 def delivering(service: Service) -> Iterator[None]:
     """Delivers in the background for as long as a server runs."""
-    dispatcher, stopping, outbox = Dispatcher(service), threading.Event(), service.store.outbox
+    dispatcher, stopping = Dispatcher(service), threading.Event()
     thread = threading.Thread(target=_deliver, args=(service, dispatcher, stopping), name="delivery")
-    outbox.served = True
+    service.store.served = True
     thread.start()
     try:
         yield
@@ -108,7 +108,7 @@ def delivering(service: Service) -> Iterator[None]:
         stopping.set()
         dispatcher.courier.woken.set()
         thread.join()
-        outbox.served = False
+        service.store.served = False
 
 
 def _deliver(service: Service, dispatcher: Dispatcher, stopping: threading.Event) -> None:
@@ -151,7 +151,7 @@ def send_test_page(service: Service, request: PageRequest) -> list[Paged]:
     """One try for each channel, at once and past the outbox, so that the answer is the receiver's."""
     settings, outbox, now = service.settings, service.store.outbox, service.clock()
     if not settings.notifiers:
-        whose = "the server's" if outbox.served else "the"
+        whose = "the server's" if service.store.served else "the"
         raise UsageError(f"there is nobody to page: add a [notifiers.NAME] table to {whose} settings")
     for name in set(request.notifiers) - set(settings.notifiers):
         raise UsageError(f"you asked for {notify.unknown(name, settings)}")
@@ -163,13 +163,13 @@ def send_test_page(service: Service, request: PageRequest) -> list[Paged]:
     reached = {name: route for name, route in routes.items() if not errors[name]}
     if request.resolve:
         errors |= _send_now(resolved, reached)
-    elif outbox.served:
+    elif service.store.served:
         outbox.add(resolved, reached, resolve_at)
     replies = []
     for name, route in routes.items():
         outbox.note(name, errors[name], service.clock())
         paged = Paged(channel=name, kind=route.kind, delivered=name in reached, error=errors[name])
-        if not paged.error and (request.resolve or outbox.served):
+        if not paged.error and (request.resolve or service.store.served):
             paged.resolved_at = resolve_at
         elif paged.delivered:
             paged.note = route.written.left_open

@@ -99,7 +99,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
             unmatched=len(unmatched),
             unmatched_changes=unmatched[: request.limit],
             fold_lag=service.lag(),
-            serving=service.store.outbox.served,
+            serving=service.store.served,
             rules_evaluated_at=service.lookout.evaluated_at,
             channels=health.channels(service.store.outbox, service.settings),
         )

@@ -92,7 +92,7 @@ def _finish(store: Store) -> None:
 
 def _empty_spool(service: Service) -> None:
     spool = service.store.spool
-    if not service.store.outbox.served:
+    if not service.store.served:
         service.catch_up()
     waiting, deadline = set(spool.waiting()), time.monotonic() + _SPOOL_PATIENCE_S
     while waiting.intersection(spool.waiting()):  # the server's own job reads it

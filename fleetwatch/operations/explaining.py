@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch import display
+from fleetwatch.alerts.probes import next_automatic
 from fleetwatch.config import suggestion
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.briefs import Brief, Link
@@ -158,15 +159,16 @@ def _intake(service: Service, alert: Alert) -> tuple[Intake, Line]:
         return "open", line(Phrase("OPEN", "gate"), " for this scope", why)
     whole = [hold for hold in answer.holds if inside(alert.group, hold.scope)]
     hold = (whole or answer.holds)[0]
+    probe_at = None if answer.probes else next_automatic(hold, answer.holds)
     return "paused" if whole else "partly_paused", line(
         Phrase("PAUSED" if whole else "PARTLY PAUSED", "gate"),
         " for ",
         words.scope(hold.scope),
         f" since {_clock(hold.at, service.clock())} UTC",
         line(", by ", quoted(hold.by)) if hold.alert_id != alert.id else None,
-        "; running work was asked to stop" if hold.abort else None,
+        "; running work was asked to stop" if any(held.abort for held in whole or [hold]) else None,
         *(f"; probing, {progress}" for progress in answer.probes[:1]),
-        f"; next probe {_clock(hold.probe_at, service.clock())}" if hold.probe_at and not answer.probes else None,
+        f"; next probe {_clock(probe_at, service.clock())}" if probe_at else None,
     )
 
 

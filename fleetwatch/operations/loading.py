@@ -112,6 +112,6 @@ def rebuild(service: Service, request: None) -> Rebuilt:
     if mask_stored(service.store, service.settings):
         service.deriver.rebuild(service.settings, service.progress)
         masked_events.clear_out(service.store.db)
-    if not service.store.outbox.served:  # a server has a job that reads the spool
+    if not service.store.served:  # a server has a job that reads the spool
         service.catch_up()
     return Rebuilt(service.store.derived.runs_changed(after=0), service.store.events.rejected_count())

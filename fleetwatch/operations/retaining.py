@@ -43,7 +43,7 @@ def expire(service: Service, request: ExpireRequest) -> Expired:
     service.fold()
     done = Expired(request.dry_run)
     for _ in _sweep(service, done, service.deriver.whole_through):
-        time.sleep(_BETWEEN_PIECES_S if service.store.outbox.served else 0)
+        time.sleep(_BETWEEN_PIECES_S if service.store.served else 0)
     return done
 
 

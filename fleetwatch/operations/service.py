@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_type_hints
 from msgspec import Struct
 
 from fleetwatch import display
-from fleetwatch.alerts.fail_safe import FailSafeGate
+from fleetwatch.alerts.gate import Gate
 from fleetwatch.config import Settings, load_settings
 from fleetwatch.ingest.watermark import FAULTED, WATERMARK, is_behind
 from fleetwatch.model import times
@@ -53,7 +53,7 @@ class Service:
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
         self.stalls = Stalls(self.problems)
-        self.gate = FailSafeGate(self.store, clock)
+        self.gate = Gate(self.store, clock)
         self._making = threading.Lock()  # guards the making of the next two
         self._deriver: Deriver | None = None
         self._lookout: Lookout | None = None
@@ -115,10 +115,11 @@ class Service:
     def warnings(self) -> list[str]:
         """What makes the figures less than current."""
         found = list(self.problems.values())
-        if self.store.outbox.served:
+        if self.store.served:  # another process has neither its secrets nor its work
             from fleetwatch.alerts.notify import health
 
-            found += health.warnings(self.store.outbox, self.settings)
+            channels = health.channels(self.store.outbox, self.settings)
+            found += [health.trouble(c.name, c.error, c.waiting) for c in channels if c.error]
         if (lag := self.lag(NOTICEABLE_LAG_S)).records:
             found.append(
                 f"The figures and the rules are {display.span(lag.seconds)} behind: "

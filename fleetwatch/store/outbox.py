@@ -26,7 +26,6 @@ class Outbox:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._lock = threading.RLock()  # a test page writes beside the courier, and DuckDB would fail one of them
-        self.served = False  # whether this process delivers, as only a server does
 
     @contextmanager
     def changing(self) -> Iterator[None]:

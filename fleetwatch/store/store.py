@@ -23,6 +23,7 @@ from fleetwatch.store.tokens import Tokens
 class Store:
     def __init__(self, place: Place | Path | str, memory_limit_mb: int) -> None:
         self.place = place if isinstance(place, Place) else Place(Path(place))
+        self.served = False  # this process is a server: it delivers, reads the spool, and outlives a request
         self.db = _opened(self.place, memory_limit_mb)
         try:
             self._join_parts()

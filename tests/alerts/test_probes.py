@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 
 from fleetwatch.alerts import probes
+from fleetwatch.alerts.evidence import for_provider_errors
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
@@ -46,7 +47,8 @@ class Desk:
         alert = Alert(id=f"a{next(ids)}", rule=metric, group={"agent": self.agent}, action="pause", **figures, **times)
         with self.service.gate.changing():
             self.service.store.alerts.save(alert)
-            self.service.gate.hold_for(alert)
+            failed = for_provider_errors(self.service.store, self.service.settings, alert)
+            self.service.gate.hold_for(alert, provider_failed=failed)
         return alert
 
     def ask(self, **fields):

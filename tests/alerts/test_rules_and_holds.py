@@ -6,10 +6,13 @@ import pytest
 
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import alerting, gating
+from fleetwatch.operations import alerting, explaining, gating
+from fleetwatch.operations.phrases import plain
+from fleetwatch.store.files import Unwritable
 from harness import NOW, Fleet
 
 RULE = {"name": "turn-limit", "metric": "max_turns_share", "above": 0.5, "min_runs": 2, "action": "pause"}
+OVERLOADED, OUR_OWN = "API Error: 529 overloaded_error", "KeyError: 'branch'"
 ids = count()
 
 
@@ -235,3 +238,54 @@ def test_holds_and_resumes_survive_a_restart(tmp_path):
         assert (tick(fleet, 1), gate(fleet)) == ([], held)
         [resumed] = fleet.service.store.control.resumes()
         assert (resumed.by, resumed.at, resumed.reason) == ("ops", NOW, "mended")
+
+
+def test_lost_runs_outnumber_a_providers_errors_by_the_settings_own_lost_after(fleet):
+    fleet.configure(lost_after="5m", rules=[RULE | {"metric": "success_rate", "above": None, "below": 0.5}])
+    runs(fleet, "error", stop_detail=OVERLOADED)
+    runs(fleet, None, None, ago=5, ended_at=None)
+    [alert] = tick(fleet)
+    assert (alert.n, gate(fleet).holds[0].probe_at) == (3, None)
+
+
+@pytest.mark.parametrize(("usual", "new", "probed"), [(OVERLOADED, OUR_OWN, False), (OUR_OWN, OVERLOADED, True)])
+def test_a_hold_for_a_new_error_is_probed_unasked_only_if_that_error_is_the_providers(fleet, usual, new, probed):
+    fleet.configure(default_rules=False, rules=[{"name": "new", "test": "new_error", "action": "pause"}])
+    runs(fleet, *["error"] * 110, ago=120, stop_detail=usual)
+    runs(fleet, "error", "error", stop_detail=usual)
+    runs(fleet, "error", stop_detail=new)
+    assert len(tick(fleet)) == 1
+    assert bool(gate(fleet).holds[0].probe_at) == probed
+
+
+def test_no_probe_is_promised_while_a_persons_hold_covers_the_rules(fleet):
+    fleet.configure(rules=[RULE | {"metric": "error_rate"}])
+    runs(fleet, "error", "error", stop_detail=OVERLOADED)
+    [alert] = tick(fleet)
+
+    def intake():
+        return plain(explaining.explained(fleet.service, alert).facts["Intake"])
+
+    assert intake().endswith("; next probe 00:01")
+    fleet.now += timedelta(seconds=1)
+    pause(fleet, abort=True)
+    assert intake().endswith("00:00 UTC; running work was asked to stop")
+
+
+def test_a_pause_that_cannot_be_stored_holds_and_is_stored_once_there_is_room(fleet, monkeypatch):
+    def full(hold):
+        raise Unwritable("the disk is full")
+
+    service = fleet.service
+    service.store.served = True
+    with monkeypatch.context() as patch:
+        patch.setattr(service.store.control, "add_hold", full)
+        for _ in range(2):
+            with pytest.raises(Unwritable, match="a restart would lose the pause"):
+                pause(fleet, agent="coder")
+        with pytest.raises(Unwritable):
+            resume(fleet)
+    [hold] = gate(fleet).holds
+    assert (service.store.control.holds(), len(service.warnings())) == ([], 1)
+    service.gate.tend(service.settings)
+    assert (service.store.control.holds(), gate(fleet).holds, service.warnings()) == ([hold], [hold], [])

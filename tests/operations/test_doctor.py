@@ -274,7 +274,7 @@ def test_a_worker_s_own_word_on_its_pull_request_is_not_the_feed(fleet):
 
 
 def test_rules_that_have_stalled_in_a_server_are_a_problem(fleet):
-    fleet.service.store.outbox.served = True
+    fleet.service.store.served = True
     fleet.service.lookout.evaluate(fleet.service.settings)
     assert (examine(fleet).rules_evaluated_at, examine(fleet).problems) == (NOW, [])
     fleet.now += timedelta(minutes=5)

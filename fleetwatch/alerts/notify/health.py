@@ -25,9 +25,3 @@ def channels(outbox: Outbox, settings: Settings) -> list[Channel]:
 def trouble(name: str, error: str, waiting: int = 0) -> str:
     subject = "The heartbeat" if name == HEARTBEAT else f"Notifier {name}"
     return f"{subject} is failing: {error}." + f" {display.counted(waiting, 'message')} waiting." * bool(waiting)
-
-
-def warnings(outbox: Outbox, settings: Settings) -> list[str]:
-    """Only of a server: another process has neither its secrets nor its work."""
-    found = channels(outbox, settings) if outbox.served else []
-    return [trouble(channel.name, channel.error, channel.waiting) for channel in found if channel.error]

@@ -26,11 +26,11 @@ _FAILURES = {"error_rate": "stop_reason = 'error'", "success_rate": "not succeed
 Faults = dict[str, str | None]
 
 
-def for_provider_errors(store: Store, alert: Alert) -> bool:
+def for_provider_errors(store: Store, settings: Settings, alert: Alert) -> bool:
     """Whether most of the failures that made it fire were the provider's."""
-    if alert.metric not in _FAILURES:
+    if alert.fingerprint or alert.metric not in _FAILURES:
         return is_provider_error(alert.fingerprint)
-    selection = Selection(Settings(), alert.fired_at).begun_after(store.control.resumes(), alert.group)
+    selection = Selection(settings, alert.fired_at).begun_after(store.control.resumes(), alert.group)
     errors = intake.errors_behind(store.db, selection, alert, _FAILURES[alert.metric])
     return 2 * sum(runs for error, runs in errors.items() if is_provider_error(error)) > sum(errors.values())
 

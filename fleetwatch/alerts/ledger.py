@@ -9,10 +9,8 @@ from msgspec.structs import replace
 from fleetwatch import display
 from fleetwatch.alerts import probes
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import AuditEntry, Hold, Place, Probe, Resume, Scope, inside
+from fleetwatch.model.control import ITSELF, AuditEntry, Hold, Place, Probe, Resume, Scope, inside
 from fleetwatch.store.store import Store
-
-ITSELF = "fleetwatch"
 
 
 class Ledger:
@@ -21,27 +19,32 @@ class Ledger:
         self._control = store.control
         self._clock = clock
 
-    def place(self, hold: Hold) -> None:
+    def pause(self, hold: Hold) -> None:
+        """A person's hold, which ends the probes inside it."""
+        self._place(hold)
+        for probe in self._control.probes():
+            if inside(probe.scope, hold.scope):
+                self._cancel(probe, hold)
+
+    def _place(self, hold: Hold) -> None:
         self._control.add_hold(hold)
         detail = "running work was asked to stop" if hold.abort else ""
         self._audit("pause", [hold], hold.by, hold.reason, detail, at=hold.at)
 
-    def hold_for(self, alert: Alert) -> None:
-        from fleetwatch.alerts.probes_evidence import for_provider_errors  # the metrics, which a plain ask never needs
-
-        by, holds = f"rule {alert.rule}", self._control.holds()
-        if any((hold.by, hold.scope) == (by, alert.group) for hold in holds):
+    def hold_for(self, alert: Alert, *, provider_failed: bool) -> None:
+        if _is_held(alert, self._control.holds()):
             return
+        by = _author(alert)
         hold = Hold(id=alert.id, scope=alert.group, reason=alert.message, by=by, at=alert.fired_at, alert_id=alert.id)
         recent = [p for p in self._control.probes(alert.fired_at - probes.LONGEST_WAIT) if p.scope == hold.scope]
-        if for_provider_errors(self._store, alert):
+        if provider_failed:
             # A provider that fails again just after a probe passed has not recovered, so the wait goes on growing.
             back_offs = max((probe.back_offs + 1 for probe in recent if probe.automatic), default=0)
             hold = replace(hold, probe_at=hold.at + probes.wait(back_offs), back_offs=back_offs)
-        self.place(hold)
+        self._place(hold)
         for probe in (probe for probe in recent if not probe.ended_at):
             if probe.automatic and not hold.probe_at:
-                self.cancel(probe, [h for h in holds if h.id in probe.hold_ids], hold)
+                self._cancel(probe, hold)
             else:  # stragglers from before the pause must not outvote the probe; its own runs can fire the rule again
                 self._control.save_probe(replace(probe, hold_ids=[*probe.hold_ids, hold.id]))
 
@@ -58,8 +61,7 @@ class Ledger:
         self._control.add_resume(resume, list(holds))
         left = self._control.holds()
         for alert in self._store.alerts.firing():
-            held = any((hold.by, hold.scope) == (f"rule {alert.rule}", alert.group) for hold in left)
-            if alert.action == "pause" and inside(alert.group, resume.scope) and not held:
+            if alert.action == "pause" and inside(alert.group, resume.scope) and not _is_held(alert, left):
                 self._store.alerts.save(replace(alert, resolved_at=now))
         for probe in self._control.probes():
             ids = [hold.id for hold in left if hold.id in probe.hold_ids]
@@ -94,12 +96,14 @@ class Ledger:
         place = Place(scope=scope, at=self._clock(), old_runs=intake.run_ids(self._store.db, ticket) if ticket else [])
         others = [other for other in probe.places if not ticket or other.ticket != ticket]
         self._control.save_probe(replace(probe, places=[*others, place]))
-        holds = [hold for hold in self._control.holds() if hold.id in probe.hold_ids]
-        self._audit("probe_claimed", holds[:1], "harness", f"{_named(place)} took a place")
+        self._audit("probe_claimed", self._holds_of(probe)[:1], "harness", f"{_named(place)} took a place")
 
-    def cancel(self, probe: Probe, holds: Sequence[Hold], cause: Hold) -> None:
+    def _holds_of(self, probe: Probe) -> list[Hold]:
+        return [hold for hold in self._control.holds() if hold.id in probe.hold_ids]
+
+    def _cancel(self, probe: Probe, cause: Hold) -> None:
         self._control.save_probe(replace(probe, ended_at=self._clock()))
-        self._audit("probe_cancelled", holds, cause.by, cause.reason, str(probes.progress(probe)))
+        self._audit("probe_cancelled", self._holds_of(probe), cause.by, cause.reason, str(probes.progress(probe)))
 
     def record(self, before: Probe, probe: Probe, holds: Sequence[Hold]) -> None:
         """Stores a probe as it has been judged: one failure shuts the gate again, and enough passes open it."""
@@ -138,6 +142,15 @@ class Ledger:
             alert_ids: list[str | None] = [hold.alert_id for hold in group if hold.alert_id]
             for alert_id in alert_ids or [None]:
                 self._store.audit.add(replace(entry, scope=group[0].scope, alert_id=alert_id))
+
+
+def _author(alert: Alert) -> str:
+    return f"rule {alert.rule}"
+
+
+def _is_held(alert: Alert, holds: Sequence[Hold]) -> bool:
+    """By its own hold, or by one that an earlier alert of its rule and group left."""
+    return any((hold.by, hold.scope) == (_author(alert), alert.group) for hold in holds)
 
 
 def _named(place: Place) -> str:
