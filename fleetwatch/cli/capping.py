@@ -2,8 +2,9 @@
 
 from fleetwatch import display
 from fleetwatch.cli.layout import Cell, Dollars
+from fleetwatch.cli.near_misses import nothing_matches
 from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
-from fleetwatch.cli.output import note, paragraph, print_json, print_measures, print_table, say
+from fleetwatch.cli.output import paragraph, print_json, print_measures, print_table, say
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.caps import BUDGETS, Cap
 from fleetwatch.metrics.service import OF_EACH_TOOL
@@ -24,7 +25,7 @@ def caps(*, margin: float = capping.MARGIN, json: Json = False, which: Which = E
     if json:
         return print_json(found)
     if not found:
-        return note("No settled run matches.")
+        return nothing_matches(which, where, "No settled run matches.")
     for advice in found:
         paragraph(f"Agent {advice.agent or '(none)'}")
         header = ("Cap", "Today", "Hit it", "p90", "Successes", "Proposed", "Would cut", "Would save")
@@ -71,7 +72,7 @@ def agents(*, by_tenant: bool = False, json: Json = False, which: Which = EVERYT
             {"agents": [f.measured() for f in found.agents], "tools": [f.measured() for f in found.tools]}
         )
     if not found.agents:
-        note("Nothing matches.")
+        nothing_matches(which, where)
     for figures in found.agents:
         paragraph(display.scope(figures.group))
         named = [(metric_named(key), measure) for key, measure in figures.measures.items()]

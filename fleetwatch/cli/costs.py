@@ -2,8 +2,9 @@
 
 from fleetwatch import display
 from fleetwatch.cli.layout import Cell, Dollars, figure
+from fleetwatch.cli.near_misses import nothing_matches
 from fleetwatch.cli.options import EVERYTHING, HERE, Json, Where, Which
-from fleetwatch.cli.output import note, paragraph, print_json, print_measures, print_table, say
+from fleetwatch.cli.output import paragraph, print_json, print_measures, print_table, say
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.worth import Worth
 from fleetwatch.operations import accounting, cost_phrases
@@ -42,7 +43,7 @@ def costs(
         }
         return print_json({"metrics": found.figures.measured(), "periods": periods, **rest})
     if not found.figures.measures["runs"].value:
-        return note("Nothing matches.")
+        return nothing_matches(which, where)
     listed = (key for key in accounting.KEYS if key not in ("runs", "unpriced_runs", *accounting.SPLIT))
     print_measures("Figure", [(METRICS[key].title, METRICS[key].unit, found.figures.measures[key]) for key in listed])
     say()

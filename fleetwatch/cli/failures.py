@@ -8,6 +8,7 @@ from cyclopts import Parameter, validators
 from fleetwatch import display
 from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.layout import Cell, Dollars, table, wrapped
+from fleetwatch.cli.near_misses import nothing_matches
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import indented, paragraph, print_json, print_table, printed_as_data, say
 from fleetwatch.cli.output import note as remark
@@ -45,7 +46,7 @@ def failures(
     if printed_as_data(groups, FailureGroup.__struct_fields__, json, csv):
         return None
     if not (totals := found.totals).runs:
-        return remark("Nothing matches.")
+        return nothing_matches(which, where)
     spend = f", for {at_least(totals.failed_cost_usd, totals.failed_unpriced)}" if totals.failed else ""
     say(f"{totals.failed:,} of {display.counted(totals.runs, 'run')} failed{spend}; {totals.flagged:,} with a finding.")
     _groups("Class", [group for group in found.classes if group.runs])

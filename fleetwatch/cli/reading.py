@@ -7,9 +7,9 @@ from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.layout import Cell, Dollars
+from fleetwatch.cli.near_misses import name_near_misses, nothing_matches
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import (
-    note,
     paragraph,
     print_json,
     print_measures,
@@ -27,14 +27,6 @@ from fleetwatch.operations import explaining, reading
 _CERTAINTY = ("n", "low", "high")
 
 
-def _printed(rows: list[object], columns: list[str], json: bool, csv: bool) -> bool:
-    if printed_as_data(rows, columns, json, csv):
-        return True
-    if not rows:
-        note("Nothing matches.")
-    return not rows
-
-
 def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Say whether the fleet is healthy: the gate, the most pressing alert and headline figures."""
     with where.opened() as access:
@@ -44,7 +36,8 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     if json:
         keys = ("gate", "alerts", "last_event_at", "warnings", "outcomes", "explained")
         return print_json({**{key: getattr(found, key) for key in keys}, "metrics": found.metrics.flat()})
-    return say("\n".join(screen(found)))
+    say("\n".join(screen(found)))
+    return None if found.metrics.measures["runs"].value else name_near_misses(which, where)
 
 
 def explain(alert: str, /, *, json: Json = False, where: Where = HERE) -> None:
@@ -79,7 +72,11 @@ def runs(
         List at most this many.
     """
     found = where.call(reading.runs, reading.RunsRequest(which.filters, order, limit))
-    if not _printed(list(found), list(Run.__struct_fields__), json, csv):
+    if printed_as_data(found, Run.__struct_fields__, json, csv):
+        return
+    if not found:
+        nothing_matches(which, where)
+    else:
         names = {"Agent": [run.agent for run in found], "Ticket": [run.ticket_id for run in found]}
         names = {title: column for title, column in names.items() if any(column)}  # room for the id
         rows: Iterable[tuple[Cell, ...]] = (
@@ -99,7 +96,11 @@ def runs(
 def tickets(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """List tickets with their status and what their runs cost."""
     found = where.call(reading.tickets, which.filters)
-    if not _printed(list(found), list(Ticket.__struct_fields__), json, csv):
+    if printed_as_data(found, Ticket.__struct_fields__, json, csv):
+        return
+    if not found:
+        nothing_matches(which, where)
+    else:
         rows = (
             (
                 t.ticket_id,
@@ -139,7 +140,10 @@ def metrics(
     columns = [*keys, *METRICS, "stop_reasons", *(f"{key}_{part}" for key in METRICS for part in _CERTAINTY)]
     columns += [column for key in named for column in (key, *(f"{key}_{part}" for part in _CERTAINTY))]
     listed = [dict.fromkeys(columns) | f.flat() | _certainties(f) if csv else f.flat() for f in groups]
-    if _printed(list(listed), columns, json, csv):
+    if printed_as_data(listed, columns, json, csv):
+        return
+    if not any(measure.n for figures in groups for measure in figures.measures.values()):
+        nothing_matches(which, where)
         return
     for figures in groups:
         if keys:

@@ -138,7 +138,15 @@ def test_an_empty_database_says_how_to_get_data_in_and_leaves_no_file(fw, tmp_pa
 
 
 def test_a_filter_that_matches_nothing_is_not_an_empty_database(fw, loaded):
-    assert "No run matches" in fw("status", "--agent", "nobody").out
+    done = fw("status", "--agent", "codr", "--deploy", "v1")
+    assert "No run matches" in done.out
+    assert done.err == "No run has the agent `codr`; did you mean `coder`?\n"
+    for name in ("runs", "metrics"):
+        assert fw(name, "--deploy", "v11") == (
+            0,
+            "",
+            "Nothing matches.\nNo run has the deploy `v11`; did you mean `v1`?\n",
+        )
 
 
 def test_check_exits_with_3_and_changes_nothing(fw, loaded):
