@@ -7,8 +7,9 @@ run: .venv/installed
 	$(BIN)/fleetwatch demo $(ARGS)
 
 # Three workers on two cores, since page and server tests spend much of their time waiting.
-test: lint programs
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+test: .venv/installed
+	$(MAKE) -j 2 lint programs
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py $(ARGS)

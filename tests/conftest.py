@@ -9,6 +9,8 @@ import databases
 import engines
 from harness import Fleet
 
+LONGEST = ("client", "dashboard", "test_demo", "test_wheel")
+
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each command starts
 settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -40,3 +42,15 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks every module
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays on one worker, as does a package, whose tests share a server. The longest start first."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=lambda item: _group(item) not in LONGEST)
+
+
+def _group(item):
+    return (item.getparent(pytest.Package) or item).path.stem

@@ -79,6 +79,11 @@ class Fleet:
         groups = [f.flat() for f in reading.metrics(self.service, reading.MetricsRequest(Filters(**filters), by))]
         return groups if by else groups[0]
 
+    def metric(self, key, **filters):
+        """A tenth of the cost of `metrics`."""
+        [figures] = reading.metrics(self.service, reading.MetricsRequest(Filters(**filters), keys=(key,)))
+        return figures.measures[key].value
+
     def show(self, name):
         return showing.show(self.service, showing.ShowRequest(name))
 
@@ -141,10 +146,10 @@ def as_operator(url):
         return {"Authorization": f"Bearer {local_token(Path(unquote(reply.headers[FILE_HEADER])), url)}"}
 
 
-def eventually(probe, seconds=30):
+def eventually(probe, seconds=30, every=0.1):
     """The first true value that `probe` gives."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
-        time.sleep(0.1)
+        time.sleep(every)
     return value

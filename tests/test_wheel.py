@@ -1,10 +1,12 @@
 """Installs fleetwatch as a user does, away from the checkout, and runs it there."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import urllib.request
 import zipfile
 from datetime import UTC, datetime
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, SAMPLES, command, environment, eventually, missing, serving
+from harness import ROOT, SAMPLES, environment, eventually, missing, serving
 
 UV = Path(sys.executable).with_name("uv")
 # Without PYTHONPATH and the like, nothing leads back to the checkout.
@@ -51,6 +53,16 @@ def git_url(tmp_path_factory):
     return f"git+{repository.as_uri()}"
 
 
+def borrow_bytecode(venv):
+    """Compiling the dependencies would take longer than the tests. Python checks each file against its source."""
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = venv / ours.relative_to(sys.prefix)
+    for folder, _, _ in os.walk(theirs):
+        compiled, into = ours / Path(folder).relative_to(theirs) / "__pycache__", Path(folder, "__pycache__")
+        if compiled.is_dir() and not into.exists() and "tests" not in compiled.relative_to(ours).parts:
+            shutil.copytree(compiled, into, copy_function=os.symlink)
+
+
 @pytest.fixture(scope="module", params=["wheel", "git_url"])
 def venv(request, tmp_path_factory):
     """Holds fleetwatch and what it declares, at the locked versions, and nothing else."""
@@ -58,6 +70,8 @@ def venv(request, tmp_path_factory):
     run(UV, "venv", "--quiet", "--python", sys.executable, folder, cwd=folder)
     source, locked = request.getfixturevalue(request.param), ROOT / "requirements.lock"
     run(UV, "pip", "install", "--quiet", "--python", folder, "--constraint", locked, source, cwd=folder)
+    if request.param == "wheel":
+        borrow_bytecode(folder)
     yield folder
     shutil.rmtree(folder)  # most of a gigabyte
 
@@ -97,16 +111,15 @@ def test_every_file_is_installed_and_none_is_read_from_the_checkout(venv, tmp_pa
 
 
 @from_the_wheel
-def test_ingest_loads_the_shipped_samples_as_the_checkout_does(venv, tmp_path):
+def test_ingest_loads_the_shipped_samples_as_the_checkout_does(venv, tmp_path, fleet):
     fleetwatch, samples = venv / "bin/fleetwatch", package_in(venv, tmp_path) / "sample_traces"
     report = json.loads(run(fleetwatch, "ingest", samples, "--json", cwd=tmp_path))
     assert report["runs"] >= 5
     assert report["rejected"] == 0
-    assert command("ingest", SAMPLES, "--db", "checkout.duckdb", cwd=tmp_path).returncode == 0
-    expected = json.loads(command("runs", "--json", "--db", "checkout.duckdb", cwd=tmp_path).stdout)
+    fleet.load(SAMPLES)
     found = json.loads(run(fleetwatch, "runs", "--json", cwd=tmp_path))
     assert {r["run_id"]: (r["turns"], r["cost_usd"]) for r in found} == {
-        r["run_id"]: (r["turns"], r["cost_usd"]) for r in expected
+        r.run_id: (r.turns, r.cost_usd) for r in fleet.runs()
     }
 
 
@@ -117,13 +130,20 @@ def test_the_demo_serves(venv, tmp_path):
     def status():
         return json.loads(run(fleetwatch, "status", "--json", "--url", demo.url, cwd=tmp_path))
 
-    with serving("demo", cwd=tmp_path, argv=[fleetwatch], PYTHONPATH="") as demo:
+    def asked(route):
+        with urllib.request.urlopen(f"{demo.url}/api/v1/{route}", timeout=60) as reply:
+            return json.load(reply)
+
+    def moves():
+        return [datetime.fromisoformat(run["last_event_at"]) for run in asked("runs?stop_reason=running")]
+
+    with serving("demo", cwd=tmp_path, argv=[fleetwatch], PYTHONPATH="", PYTHONDONTWRITEBYTECODE="") as demo:
         with urllib.request.urlopen(demo.url, timeout=60) as page:
             assert page.headers.get_content_type() == "text/html"
-        assert eventually(lambda: status()["gate"]["holds"])
+        assert eventually(lambda: asked("gate")["holds"])
         assert status()["metrics"]["runs"] > 2500
         listening = datetime.now(UTC)
-        eventually(lambda: datetime.fromisoformat(status()["last_event_at"]) > listening, 60)  # by the client
+        eventually(lambda: any(moved > listening for moved in moves()), 60, every=1)  # by the client
     assert "Traceback" not in demo.log.read_text()
 
 

@@ -189,7 +189,7 @@ def test_a_cap_counts_running_runs_and_starts_again_at_a_resume(fleet):
     assert tick(fleet) == []
     fleet.load([burning(4.5, tenant="a")])
     [alert] = tick(fleet)
-    assert (alert.group, alert.value, fleet.metrics(alert=alert.id)["cost_usd"]) == ({"tenant": "a"}, 10.5, 10.5)
+    assert (alert.group, alert.value, fleet.metric("cost_usd", alert=alert.id)) == ({"tenant": "a"}, 10.5, 10.5)
     resume(fleet)
     fleet.load(runs(["completed"], NOW + MINUTE, tenant="a", cost_usd=9))
     assert tick(fleet, 1) == []

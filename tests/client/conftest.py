@@ -8,7 +8,7 @@ from harness import serving
 from workers import Api, Front
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory):
     with serving("serve", cwd=tmp_path_factory.mktemp("server")) as process:
         yield Api(process.url)

@@ -48,7 +48,7 @@ def records(hostile):
     ]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory, records, hostile):
     folder = tmp_path_factory.mktemp("dashboard")
     (folder / "records.jsonl").write_bytes(jsonl(records))

@@ -54,7 +54,7 @@ def test_a_denied_write_shows_and_changes_and_ships_nothing(fleet):
     fleet.load(lines, ticket="T-1")
     run = fleet.run()
     assert (run.stop_reason, run.denials, run.tool_errors, run.files_changed) == ("completed", 1, 0, [])
-    assert fleet.metrics()["shipped_tickets"] == 0
+    assert fleet.metric("shipped_tickets") == 0
 
 
 def test_one_hour_cache_writes_cost_twice_the_input_price(fleet):

@@ -42,7 +42,7 @@ def test_frameworks(fleet, folder):
     assert_as_expected(fleet.runs(), about["totals"])
     assert {(run.deploy, run.agent.partition("-")[0]) for run in fleet.runs()} == {("1.4.2", "coder")}
     if "cache hit rate is unknown" in about.get("about", ""):
-        assert fleet.metrics()["cache_hit_rate"] is None
+        assert fleet.metric("cache_hit_rate") is None
     if "carry no usage" in about.get("about", ""):
         assert (fleet.run().cost_usd, fleet.run().output_tokens) == (None, None)
 

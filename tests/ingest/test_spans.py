@@ -261,7 +261,7 @@ def test_a_wrapped_command_s_own_json_states_nothing(fleet):
     lines = ['{"type": "run"}', '{"status": "shipped", "ticket_id": "T-1"}', '{"turns": 99, "cost_usd": 50}']
     logs = [{"eventName": "fleetwatch.record", "attributes": run, "body": {"stringValue": line}} for line in lines]
     fleet.load([{"resourceLogs": [{"scopeLogs": [{"logRecords": logs}]}]}], [{"run_id": "r1", "ticket_id": "T-1"}])
-    assert (fleet.run().turns, fleet.metrics()["shipped_tickets"]) == (None, 0)
+    assert (fleet.run().turns, fleet.metric("shipped_tickets")) == (None, 0)
 
 
 def recordings():

@@ -56,7 +56,7 @@ def test_a_ticket_with_no_outcome_is_abandoned_after_a_week_without_a_run(fleet)
     assert fleet.tickets()["T"].status == "open"
     fleet.now += timedelta(hours=2)
     assert {key: ticket.status for key, ticket in fleet.tickets().items()} == {"T": "abandoned", "U": "open"}
-    assert fleet.metrics()["pending_cost_usd"] == 1
+    assert fleet.metric("pending_cost_usd") == 1
     fleet.configure(abandon_after="30d")
     assert fleet.tickets()["T"].status == "open"
 
@@ -84,8 +84,8 @@ def test_failed_pending_and_unattributed_runs_cost_money(fleet):
     found = fleet.metrics()
     assert (found["cost_per_shipped_ticket"], found["settled_cost_per_shipped_ticket"]) == (15, 3)
     assert (found["pending_cost_usd"], found["unattributed_cost_usd"]) == (4, 8)
-    assert fleet.metrics(deploy="v2")["ticket_cost_p50"] == 3
-    assert fleet.metrics(deploy="v1")["cost_per_shipped_ticket"] is None
+    assert fleet.metric("ticket_cost_p50", deploy="v2") == 3
+    assert fleet.metric("cost_per_shipped_ticket", deploy="v1") is None
 
 
 def test_two_batches_on_the_same_task_keep_their_own_results(fleet):
@@ -105,18 +105,18 @@ def test_a_revert_for_one_deploy_leaves_the_ship_of_the_others(fleet):
 def test_a_run_is_paid_for_once_when_its_deploy_and_its_ticket_both_ship(fleet):
     runs = [run("a", 1, 2.0, deploy="v1"), run("b", 2, 5.0, deploy="v2")]
     fleet.load([*runs, outcome("shipped", 3, "x", deploy="v1"), outcome("shipped", 4, "y")])
-    assert fleet.metrics()["ticket_cost_p50"] == 7
+    assert fleet.metric("ticket_cost_p50") == 7
 
 
 def test_a_ticket_with_an_unknown_part_has_no_cost(fleet):
     runs = [run("a", 1, 2.0, deploy="v1"), run("b", 2, None, deploy="v2")]
     fleet.load([*runs, outcome("shipped", deploy="v1"), outcome("shipped", deploy="v2")])
-    assert (fleet.metrics()["ticket_cost_p50"], fleet.tickets()["T"].cost_usd) == (None, None)
+    assert (fleet.metric("ticket_cost_p50"), fleet.tickets()["T"].cost_usd) == (None, None)
 
 
 def test_a_ticket_with_no_run_counts_nowhere_until_it_has_one(fleet):
     fleet.load([outcome("shipped", 3)])
-    assert (fleet.tickets(), fleet.metrics()["shipped_tickets"]) == ({}, 0)
+    assert (fleet.tickets(), fleet.metric("shipped_tickets")) == ({}, 0)
     fleet.load([run("late", 1)])
     assert credited(fleet) == ["late"]
 

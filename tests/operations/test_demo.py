@@ -16,6 +16,7 @@ import pytest
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import alerting, capping, gating
 from fleetwatch.operations.demo import fleet as simulation
+from fleetwatch.operations.demo import story
 from fleetwatch.operations.demo.traffic import SETTINGS, Traffic, send
 from fleetwatch.operations.service import checked_settings
 from harness import NOW, Fleet, command, environment, eventually, serving
@@ -25,6 +26,11 @@ AS_IN_A_TERMINAL = (
     sys.executable,
     "-c",
     "from signal import *; signal(SIGHUP, SIG_DFL); from fleetwatch.cli import main; main()",
+)
+# For tests of the process, which have no use for the month's thousands of runs.
+WITH_A_QUIET_MONTH = (
+    *AS_IN_A_TERMINAL[:2],
+    f"from fleetwatch.operations.demo import story; story._USUAL_TICKETS_AN_HOUR = 0.01; {AS_IN_A_TERMINAL[2]}",
 )
 
 
@@ -63,7 +69,8 @@ def live(fleet, minutes):
     return fleet.runs(since=since.isoformat())
 
 
-def test_a_seed_and_a_start_give_one_fleet():
+def test_a_seed_and_a_start_give_one_fleet(monkeypatch):
+    monkeypatch.setattr(story, "_USUAL_TICKETS_AN_HOUR", 0.2)
     first, again, other = (simulation.Fleet(seed, NOW.timestamp()).past() for seed in (1, 1, 2))
     assert first == again
     assert first != other
@@ -135,9 +142,9 @@ def test_the_costliest_run_is_a_loop_of_four_dollars(month):
 
 def test_an_outage_fails_the_runs_of_one_provider(month):
     start, end = month.story.outage
-    assert month.metrics(since=iso(start), until=iso(end - 60), model="claude-sonnet-4-5")["error_rate"] == 1
+    assert month.metric("error_rate", since=iso(start), until=iso(end - 60), model="claude-sonnet-4-5") == 1
     assert month.metrics(since=iso(start), until=iso(end))["stop_reasons"]["error"] >= 15
-    assert month.metrics(until=iso(start))["error_rate"] < 0.04
+    assert month.metric("error_rate", until=iso(start)) < 0.04
     assert not [run for run in month.runs(model="gpt-5") if "529" in (run.stop_detail or "")]
 
 
@@ -147,7 +154,8 @@ def test_a_restart_loses_the_runs_in_flight(month):
     assert all(0 <= month.story.restart - run.last_event_at.timestamp() < 120 for run in lost)
 
 
-def test_steps_that_arrive_later_change_no_figure():
+def test_steps_that_arrive_later_change_no_figure(monkeypatch):
+    monkeypatch.setattr(story, "_USUAL_TICKETS_AN_HOUR", 0.2)  # so that the last 500 runs are about all there are
     with simulated() as fleet:
         before, later = fleet.runs(), fleet.traffic.fleet.unsent[-500:]
         assert "model_call" not in {step.type for step in fleet.show(later[0].run_id).steps}
@@ -168,18 +176,19 @@ def test_steps_that_arrive_later_change_no_figure():
         assert all(step.output for step in shown.steps)
 
 
-def test_workers_obey_the_gate_and_a_resume_brings_the_rollback():
+def test_workers_obey_the_gate_and_a_resume_brings_the_rollback(monkeypatch):
+    monkeypatch.setattr(story, "_USUAL_TICKETS_AN_HOUR", 0.5)
     with simulated() as fleet:
         service = fleet.service
         service.lookout.evaluate(service.settings)
         running = {run.run_id for run in fleet.runs(stop_reason="running")}
-        shipped = fleet.metrics()["shipped_tickets"]
+        shipped = fleet.metric("shipped_tickets")
 
         started = live(fleet, 16)
         assert len(started) > 5
         assert "coder" not in {run.agent for run in started}
         assert running.isdisjoint(run.run_id for run in fleet.runs(stop_reason="running"))
-        assert fleet.metrics()["shipped_tickets"] > shipped
+        assert fleet.metric("shipped_tickets") > shipped
 
         gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back"))
         assert {run.deploy for run in live(fleet, 20) if run.agent == "coder"} == {"coder-v43"}
@@ -222,10 +231,10 @@ def test_the_command_serves_pauses_moves_on_and_leaves_nothing(tmp_path):
             return json.loads(command("status", "--json", "--url", demo.url, cwd=temporary).stdout)
 
         newest = status()["last_event_at"]
-        eventually(lambda: status()["last_event_at"] > newest, 60)
+        eventually(lambda: status()["last_event_at"] > newest, 60, every=2)
         resumed = command("resume", "--agent", "coder", "--reason", "rolled back", "--url", demo.url, cwd=temporary)
         assert resumed.returncode == 0, resumed.stderr
-        eventually(lambda: get(f"{demo.url}/api/v1/runs?deploy=coder-v43"), 90)
+        eventually(lambda: get(f"{demo.url}/api/v1/runs?deploy=coder-v43"), 90, every=1)
         assert status()["warnings"] == []
         assert "dropped" not in demo.log.read_text()
     assert "Traceback" not in demo.log.read_text()
@@ -243,7 +252,7 @@ def test_live_records_come_from_the_client_which_ends_with_the_demo(tmp_path):
         children = [p for p in Path("/proc").glob("[0-9]*") if (state(p.name) or "??")[1] == str(demo.pid)]
         return [int(child.name) for child in children if b"demo_sender" in (child / "cmdline").read_bytes()]
 
-    with serving("demo", cwd=tmp_path, TMPDIR=str(tmp_path)) as demo:
+    with serving("demo", cwd=tmp_path, argv=WITH_A_QUIET_MONTH, TMPDIR=str(tmp_path)) as demo:
         [sender] = senders(demo)
 
         def newest():
@@ -257,7 +266,7 @@ def test_live_records_come_from_the_client_which_ends_with_the_demo(tmp_path):
             assert newest() <= stopped
         finally:
             os.kill(sender, signal.SIGCONT)
-        eventually(lambda: newest() > stopped, 60)
+        eventually(lambda: newest() > stopped, 60, every=2)
         demo.kill()
         eventually(lambda: (state(sender) or "Z")[0] == "Z")
 
@@ -265,7 +274,7 @@ def test_live_records_come_from_the_client_which_ends_with_the_demo(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
 def test_ctrl_c_or_a_closed_terminal_removes_the_database(tmp_path, stop):
     (temporary := tmp_path / "tmp").mkdir()
-    with serving("demo", cwd=tmp_path, argv=AS_IN_A_TERMINAL, TMPDIR=str(temporary)) as demo:
+    with serving("demo", cwd=tmp_path, argv=WITH_A_QUIET_MONTH, TMPDIR=str(temporary)) as demo:
         assert list(temporary.iterdir())
         demo.send_signal(stop)
         demo.wait(60)

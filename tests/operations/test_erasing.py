@@ -97,7 +97,7 @@ def test_the_text_leaves_the_bytes_and_stays_out(tmp_path):
     fleet.rebuild()
     assert SECRET not in in_tables(fleet)
     assert figures(fleet) == before
-    assert fleet.metrics()["cost_per_shipped_ticket"] == metrics["cost_per_shipped_ticket"]
+    assert fleet.metric("cost_per_shipped_ticket") == metrics["cost_per_shipped_ticket"]
     assert [remark.mark for remark in store.reviews.of_runs(["a"])] == ["problem"]
     fleet.load(work("c", "fresh", "2026-12-20", ticket_id="T-a"))
     assert "make fresh" in fleet.show("c").steps[0].input
@@ -169,7 +169,7 @@ def test_names_go_too_and_spend_stays(fleet):
     fleet.load(work("acme", SECRET, repo="acme-site"))
     fleet.rebuild()
     assert "acme" not in in_tables(fleet)
-    assert (fleet.metrics()["cost_usd"], fleet.metrics()["shipped_tickets"]) == (4, 1)
+    assert (fleet.metric("cost_usd"), fleet.metric("shipped_tickets")) == (4, 1)
     with pytest.raises(NotFound):
         erased(fleet, "tenant", "of-acme")
 

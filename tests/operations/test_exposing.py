@@ -71,7 +71,7 @@ def test_labels_are_bounded_and_nothing_is_lost(busy):
     for name in ("agent_runs", "deploy_runs"):
         found = series(text, name, window="24h")
         assert len(found) == (scraped.MOST + 1) * len(STOP_REASONS)
-        assert sum(s.value for s in found) == fleet.metrics(since="24h")["runs"] == 33
+        assert sum(s.value for s in found) == fleet.metric("runs", since="24h") == 33
         assert sum(s.value for s in found if s.labels["agent"] == "other") > 0
     assert not series(text, "agent_cost_usd", agent="agent00")  # unknown, which is not zero
 

@@ -83,7 +83,7 @@ def test_lines_written_just_before_a_rotation(fleet, tmp_path, how, whole_folder
         log.write_bytes(b"")
     append(log, [run(3), run(4), run(5)])
     assert poll() == ["r1", "r2", "r3", "r4", "r5"]
-    assert fleet.metrics()["cost_usd"] == 5
+    assert fleet.metric("cost_usd") == 5
 
 
 def test_a_file_written_again_at_the_same_size_and_then_deleted(fleet, tmp_path):

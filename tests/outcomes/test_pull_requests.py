@@ -23,7 +23,7 @@ def test_merged_ships_closed_rejects_and_the_rest_is_listed(fleet, day):
     fleet.load([day.run(f"T-{n}") for n in (1, 2, 3)], json.dumps(pulls).encode())
     fleet.now = fleet.now.replace(month=3)  # an open pull request keeps its ticket from being abandoned
     assert day.statuses(fleet) == {"T-1": "shipped", "T-2": "rejected", "T-3": "open"}
-    assert fleet.metrics()["cost_per_shipped_ticket"] == 3
+    assert fleet.metric("cost_per_shipped_ticket") == 3
     assert day.unmatched(fleet) == {"4": "no run has the ticket T-9", "5": "it names no ticket, and no run opened it"}
 
 

@@ -1,0 +1,1 @@
+"""A package, so that what its tests share is stopped after the last of them."""
