@@ -18,7 +18,7 @@ from scoreboard import Row, against, agree, growth
 from servers import Fleetwatch, command, serving
 
 from fleetwatch.ingest.loader import Source
-from fleetwatch.operations import alerting, loading
+from fleetwatch.operations import backtesting, loading
 
 RUNS, DEPLOYS, ROUNDS = 1_000_000, 1000, 3
 PAGE_MS, PAINT_S, PAUSED = 300, 2, 75
@@ -110,7 +110,7 @@ def _rule_seconds(db: Path) -> dict[str, float]:
         return {
             FIRST_PASS: one_pass(),
             LATER_PASS: median(after_a_run() for _ in range(ROUNDS)),
-            BACKTEST: timed(lambda: alerting.backtest(service, alerting.BacktestRequest()), 1).wall_s,
+            BACKTEST: timed(lambda: backtesting.backtest(service, backtesting.BacktestRequest()), 1).wall_s,
         }
 
 

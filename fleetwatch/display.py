@@ -42,12 +42,17 @@ def share(part: float | None) -> str:
     return "<0.1%" if 0 < part < 0.0005 else f"{part:.1%}".replace(".0%", "%")
 
 
+def rough_share(part: float) -> str:
+    """In whole per cent, for a sentence, unless that would turn some into none or all."""
+    return f"{part:.0%}" if 0.01 <= part <= 0.99 else share(part)
+
+
 def number(amount: float | None) -> str:
     if amount is None or not isfinite(amount):
         return UNKNOWN
-    if 0 < amount < 0.005:
-        return "<0.01"
-    return f"{amount:,.{2 if amount < 10 else 1}f}".rstrip("0").rstrip(".")
+    if 0 < abs(amount) < 0.005:
+        return "<0.01" if amount > 0 else ">-0.01"
+    return f"{amount:z,.{2 if abs(amount) < 10 else 1}f}".rstrip("0").rstrip(".")
 
 
 def span(seconds: float | None) -> str:

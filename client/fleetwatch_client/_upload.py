@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -56,8 +57,7 @@ def _files(paths: list[str]) -> Iterator[str]:
 def _add(tar: tarfile.TarFile, name: str, file: IO[bytes]) -> None:
     # A header needs the size first, and a pipe or a growing log has none.
     with tempfile.SpooledTemporaryFile(2**22) as copy:
-        for block in iter(partial(file.read, 2**20), b""):
-            copy.write(block)
+        shutil.copyfileobj(file, copy)
         member = tarfile.TarInfo(name)
         member.size, member.mtime = copy.tell(), os.fstat(file.fileno()).st_mtime
         copy.seek(0)

@@ -4,6 +4,7 @@ from math import exp, log, sqrt
 
 from fleetwatch import display
 from fleetwatch.alerts.verdicts import FRESH, MOST_UNKNOWN, Present, Reading, Track
+from fleetwatch.display import rough_share
 from fleetwatch.metrics.watched import DAY
 
 UNKNOWN = -1  # as a run's value: its stop is unknown. None: it cannot tell for another reason
@@ -179,7 +180,7 @@ class Sequential(Track):
             return [Reading("too_little_data", "too few runs since its last breach to call it healthy")]
         if usual is None:
             return [Reading("too_little_data", f"learning what is usual: {display.counted(self.told, 'run')} so far")]
-        return [Reading("healthy", f"usual {_percent(self._turned(usual))}", usual=self._turned(usual))]
+        return [Reading("healthy", f"usual {rough_share(self._turned(usual))}", usual=self._turned(usual))]
 
     def _turned(self, bad: float) -> float:
         """From the share that is bad to the metric's own value."""
@@ -188,15 +189,11 @@ class Sequential(Track):
     def _breach(self, at: int, n: int, bad: float, usual: float | None) -> Reading:
         value, own_usual, hits = self._turned(bad / n), None if usual is None else self._turned(usual), None
         if self.metric == "cache_hit_rate":
-            message = f"{n:,} runs read {_percent(value)} of their input from the cache, on average"
-            message += f" (usual {_percent(own_usual or 0)})"
+            message = f"{n:,} runs read {rough_share(value)} of their input from the cache, on average"
+            message += f" (usual {rough_share(own_usual or 0)})"
         else:
             hits = round(value * n)
-            against = f"ceiling {CEILING:.0%}" if usual is None else f"usual {_percent(usual)}"
-            message = f"{round(bad):,} of {n:,} runs {WORDS[self.metric]} ({_percent(bad / n)}; {against})"
+            against = f"ceiling {CEILING:.0%}" if usual is None else f"usual {rough_share(usual)}"
+            message = f"{round(bad):,} of {n:,} runs {WORDS[self.metric]} ({rough_share(bad / n)}; {against})"
         threshold = CEILING if usual is None else self._turned(self.even)
         return Reading("breached", message, self.since, at, value, threshold, n, hits, own_usual)
-
-
-def _percent(share: float) -> str:
-    return f"{share:.0%}" if 0.01 <= share <= 0.99 else display.share(share)

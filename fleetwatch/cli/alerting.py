@@ -20,7 +20,7 @@ from fleetwatch.cli.output import (
 )
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import alerting
+from fleetwatch.operations import alerting, backtesting, snoozing
 
 RULE_FIRES = 3
 _LISTED_GROUPS = 5
@@ -70,7 +70,7 @@ def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> 
 
 def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
     """Replay the rules over history, and change nothing. A simulated pause lifts after 30 minutes."""
-    found = where.call(alerting.backtest, alerting.BacktestRequest(which.filters, _own_rules(where)))
+    found = where.call(backtesting.backtest, backtesting.BacktestRequest(which.filters, _own_rules(where)))
     if json:
         return print_json(found)
     if not found.alerts:
@@ -163,8 +163,8 @@ def snooze(
     """
     if end == (length is not None):
         raise UsageError("give either --for, such as --for 2h, or --end")
-    request = alerting.SnoozeRequest(**scope.fields, rule=rule, duration=length, reason=reason, by=by or user_name())
-    found = where.call(alerting.snooze, request, create=not end)
+    request = snoozing.SnoozeRequest(**scope.fields, rule=rule, duration=length, reason=reason, by=by or user_name())
+    found = where.call(snoozing.snooze, request, create=not end)
     if json:
         return print_json(found)
     for snoozed in found:

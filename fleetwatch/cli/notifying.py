@@ -3,7 +3,7 @@
 from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import paragraph, print_json
-from fleetwatch.operations.delivering import Paged, PageRequest, send_test_page
+from fleetwatch.operations.rehearsing import Paged, PageRequest, send_test_page
 
 
 def page(*notifiers: str, resolve: bool = False, json: Json = False, where: Where = HERE) -> int:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from fleetwatch.config.rules import TESTS, Rule
-from fleetwatch.config.section import Section, suggestion
+from fleetwatch.config.section import Section, expanded, suggestion
 from fleetwatch.config.settings import AgentLimits, Price, Settings
 from fleetwatch.model.errors import UsageError
 
@@ -53,9 +53,11 @@ def load_settings(path: Path | None) -> Settings:
         encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         written = _toml(content.decode(encoding))
         # A notifier's secret is not needed, and often not set, in the shell that asks the gate.
-        expanded = {key: value if key in _SECRET_KEYS else _expand(value, key) for key, value in written.items()}
-        _check_entries(expanded)
-        return _convert(expanded, Settings)
+        filled = {
+            key: value if key in _SECRET_KEYS else expanded(value, _variable, key) for key, value in written.items()
+        }
+        _check_entries(filled)
+        return _convert(filled, Settings)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except UnicodeError:
@@ -80,17 +82,6 @@ def _toml(text: str) -> dict[str, Any]:
         else:
             fix = 'write a line as key = value, with a text in "quotes", true in lower case, and brackets closed'
         raise ValueError(f"{f'`{key[1]}`: ' if key else ''}{error}: {fix}") from None
-
-
-def _expand(value: object, key: str) -> object:
-    match value:
-        case str():
-            return re.sub(r"\$\{(\w+)\}", lambda found: _variable(found[1], key), value)
-        case list():
-            return [_expand(item, key) for item in value]
-        case dict():
-            return {name: _expand(item, f"{key}.{name}") for name, item in value.items()}
-    return value
 
 
 def _variable(name: str, key: str) -> str:

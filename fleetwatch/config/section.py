@@ -1,6 +1,8 @@
 """What the tables of the settings file share."""
 
 import difflib
+import re
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -11,6 +13,7 @@ from fleetwatch.model.times import duration
 Duration = str | float
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Count = Annotated[int, Meta(ge=1, le=10**15)]
+VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,6 +30,18 @@ def check_durations(section: Section, *keys: str) -> None:
                 duration(value)
         except ValueError as error:
             raise ValueError(f"`{key}`: {error}") from None
+
+
+def expanded(value: object, look_up: Callable[[str, str], str], key: str = "") -> object:
+    """With each `${NAME}` replaced. `look_up` gets the name, and the key that it stands under."""
+    match value:
+        case str():
+            return VARIABLE.sub(lambda found: look_up(found[1], key), value)
+        case list() | tuple():
+            return [expanded(item, look_up, key) for item in value]
+        case dict():
+            return {name: expanded(item, look_up, f"{key}.{name}") for name, item in value.items()}
+    return value
 
 
 def suggestion(word: str, choices: list[str]) -> str:

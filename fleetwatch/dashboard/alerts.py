@@ -17,8 +17,9 @@ from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.control import Scope
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import alerting
-from fleetwatch.operations.alerting import Backtested, RuleState
+from fleetwatch.operations import alerting, backtesting, snoozing
+from fleetwatch.operations.alerting import RuleState
+from fleetwatch.operations.backtesting import Backtested
 from fleetwatch.operations.service import Service
 
 _TABS = {"rules": "Rules", "history": "History", "backtest": "Back-test"}
@@ -127,7 +128,7 @@ def _snoozing(service: Service) -> None:
             "Snooze a rule", "until it expires, the rule neither pages nor pauses; its alerts and holds so far stay"
         )
     )
-    signed_in.invite(alerting.snooze, "Snoozing", ALERTS)
+    signed_in.invite(snoozing.snooze, "Snoozing", ALERTS)
     agents = sorted({agent for rule in rules for group in rule.groups if (agent := group.group.get("agent"))})
     with st.form("snooze", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
         name = st.selectbox("Rule", [rule.name for rule in rules], width=230)
@@ -147,8 +148,8 @@ def _snoozing(service: Service) -> None:
 def _change(service: Service, rule: str, scope: Scope, length: str | None, reason: str) -> None:
     labels = {key: value for key, value in scope.items() if value}
     try:
-        request = alerting.SnoozeRequest(rule=rule, labels=labels, duration=length, reason=reason, by="dashboard")
-        signed_in.call(service, alerting.snooze, request)
+        request = snoozing.SnoozeRequest(rule=rule, labels=labels, duration=length, reason=reason, by="dashboard")
+        signed_in.call(service, snoozing.snooze, request)
     except Failure as error:
         show(notice(with_code(str(error)), kind="bad"))
     else:
@@ -191,7 +192,7 @@ def _backtest(service: Service, at: Address) -> None:
     periods = _choices(at, "days", {str(n): display.counted(n, "day") for n in _DAYS}, str(days))
     show(heading("What today's rules would have done", periods, "a simulated pause lifts after 30 minutes"))
     with st.spinner("Replaying the rules"):
-        found = alerting.backtest(service, alerting.BacktestRequest(Filters(since=f"{days}d")))
+        found = backtesting.backtest(service, backtesting.BacktestRequest(Filters(since=f"{days}d")))
     held = joined(display.money(found.spend_held_back_usd), " spent on them")
     tiles = (
         tile("Firings", f"{found.firings:,}"),

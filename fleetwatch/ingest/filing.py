@@ -13,7 +13,8 @@ from fleetwatch.ingest.readers.logs.links import shared_keys
 from fleetwatch.ingest.record import Record
 from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import Context, Declared, Deploy, Invoice, ModelCall, Outcome, Reading, Span, ToolCall
+from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
+from fleetwatch.model.events import Context, ModelCall, Reading, Span, ToolCall
 from fleetwatch.store import faults
 from fleetwatch.store.events import EventRow, Link, as_json
 

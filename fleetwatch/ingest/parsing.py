@@ -22,18 +22,8 @@ from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.foreign import is_foreign
 from fleetwatch.ingest.readers.logs.places import placed
 from fleetwatch.ingest.record import COPIES_KEPT, LINE_LIMIT, Bookmark, Record
-from fleetwatch.model.events import (
-    NO_LABELS,
-    Context,
-    Declared,
-    Labels,
-    Marker,
-    ModelCall,
-    Reading,
-    Result,
-    ToolCall,
-    Trail,
-)
+from fleetwatch.model.declarations import Declared
+from fleetwatch.model.events import NO_LABELS, Context, Labels, Marker, ModelCall, Reading, Result, ToolCall, Trail
 from fleetwatch.store.events import EventRow, as_json
 
 # A file is of no known format if nothing in this many records at its start is known.

@@ -11,20 +11,8 @@ import msgspec
 from fleetwatch.ingest.filing import key
 from fleetwatch.ingest.fold.usage import total
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import (
-    Declared,
-    Deploy,
-    Exit,
-    Invoice,
-    Meter,
-    ModelCall,
-    Outcome,
-    Prompt,
-    Reading,
-    Result,
-    Span,
-    ToolCall,
-)
+from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
+from fleetwatch.model.events import Exit, Meter, ModelCall, Prompt, Reading, Result, Span, ToolCall
 from fleetwatch.model.times import EARLIEST, LATEST
 from fleetwatch.store.events import EventRow
 from fleetwatch.store.seals import BELIEVED_FROM, NO_UNIT, SUBAGENTS_FOLDER, Seals, Tombstone, seal_of

@@ -14,7 +14,8 @@ from fleetwatch.ingest.framing import parse_json
 from fleetwatch.ingest.parsing import parse_again
 from fleetwatch.ingest.readers.records import field_name
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import Context, Deploy, Invoice, Outcome, Reading
+from fleetwatch.model.declarations import Deploy, Invoice, Outcome
+from fleetwatch.model.events import Context, Reading
 from fleetwatch.store.events import EventRow, as_json
 from fleetwatch.store.store import Store
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from fleetwatch.ingest.filing import INVOICES_SCOPE
-from fleetwatch.model.events import Invoice
+from fleetwatch.model.declarations import Invoice
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.store import Store
 

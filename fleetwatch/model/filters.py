@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from fleetwatch.model.control import Scope
 from fleetwatch.model.errors import UsageError
 
 V = TypeVar("V")
@@ -27,6 +28,17 @@ class Filters(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     finding: str | None = None
     fingerprint: str | None = None
     behind: str | None = None  # a metric: the runs that it counts
+
+    @property
+    def names(self) -> Scope:
+        """Whose work is asked for, labels aside."""
+        keys = ("agent", "deploy", "tenant", "model", "ticket")
+        return {key: value or None for key in keys if (value := getattr(self, key)) is not None}
+
+    @property
+    def scope(self) -> Scope:
+        """As holds and alerts name theirs."""
+        return self.names | {key: value or None for key, value in self.labels.items()}
 
 
 def each_once(pairs: Iterable[tuple[str, V]]) -> dict[str, V]:

@@ -1,7 +1,8 @@
 """What notifiers are sent, and how that went."""
 
+import hashlib
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
 
@@ -17,6 +18,11 @@ class Message(Struct, kw_only=True):
     alert: Alert
     brief: Brief
     test: bool = False
+
+    @classmethod
+    def of(cls, kind: Literal["fired", "resolved"], alert: Alert, brief: Brief, seq: int = 0) -> Self:
+        key = hashlib.sha256(f"{alert.id} {alert.fired_at} {kind} {seq}".encode()).hexdigest()[:32]
+        return cls(id=f"msg_{key}", kind=kind, alert=alert, brief=brief)
 
     @property
     def at(self) -> datetime:

@@ -3,6 +3,8 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+from fleetwatch.model.errors import UsageError
+
 EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 CLOCKS_SET_BY = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time is that of a clock that was never set
@@ -41,6 +43,10 @@ def iso_time(text: str) -> datetime:
     return parsed.astimezone(UTC)
 
 
+def iso_text(at: datetime) -> str:
+    return at.isoformat().replace("+00:00", "Z")
+
+
 def month(text: str) -> tuple[datetime, datetime]:
     """The start of a month such as 2026-11, and that of the next. A spreadsheet makes it the month's first day."""
     found = re.fullmatch(r"(\d{4})[-/](\d\d?)(?:[-/]0?1(?:[T ]00:00(?::00)?(?:Z|\+00:00)?)?)?", text.strip(), re.ASCII)
@@ -59,3 +65,11 @@ def moment(text: str, now: datetime) -> datetime:
         return iso_time(text.strip())
     except ValueError:
         raise ValueError(f"{text!r} is neither an ISO time (2026-12-01T09:00Z) nor an age (24h)") from None
+
+
+def moment_of(flag: str, text: str | None, now: datetime) -> datetime | None:
+    """The moment that a user gave, if any. A refusal names the flag."""
+    try:
+        return moment(text, now) if text else None
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None

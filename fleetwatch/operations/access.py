@@ -73,7 +73,7 @@ class Remote:
         if not valid:
             raise UsageError(f"--url takes an address such as http://127.0.0.1:4318, not {url!r}")
         self.url = url.rstrip("/")
-        self._direct = parts.hostname in ("127.0.0.1", "localhost", "::1")  # past any proxy
+        self._direct = is_loopback(parts.hostname)  # past any proxy
         self._token = (os.environ.get("FLEETWATCH_TOKEN", "") if token is None else token).strip()
         if db:
             self._take_local_token(address_file(db))
@@ -105,15 +105,15 @@ class Remote:
 
     def ingest(self, request: "IngestRequest", files: "list[Source]", advance: Callable[[int], None]) -> "LoadReport":
         from fleetwatch.ingest.loader import LoadReport
-        from fleetwatch.operations import uploads
+        from fleetwatch.operations import bundling
 
         params = msgspec.to_builtins(request)
         labels = [f"{key}={value}" for key, value in params.pop("labels", {}).items()]
         path = f"ingest?{urlencode({**params, 'label': labels}, doseq=True)}"
         report = LoadReport()
         ask = partial(self._unchanged, request)
-        for archive, size in uploads.bundles(uploads.changed(files, ask, report, advance), report):
-            report.add(self._post(path, archive, uploads.MEDIA_TYPE, LoadReport, _TIMEOUT_S))
+        for archive, size in bundling.bundles(bundling.changed(files, ask, report, advance), report):
+            report.add(self._post(path, archive, bundling.MEDIA_TYPE, LoadReport, _TIMEOUT_S))
             advance(size)
         return report
 

@@ -135,8 +135,7 @@ def _changes(store: Store, subject: Subject) -> tuple[set[int], list[str]]:
     pulls = {pull for url in urls if (pull := references.pull(url))}
     keys = {references.name(ticket).key for ticket in tickets}
     for change in store.changes.deliveries_under(keys):
-        written = [*change.closes, *change.mentions]
-        if not subject.runs or tickets.intersection(naming._tickets_named(store, written, change.repo)):
+        if not subject.runs or tickets.intersection(naming.tickets_of(store, change)):
             urls.add(change.url)
             pulls |= {references.Pull(change.repo, change.number)} if change.number else set()
     seen = [sighting.change for sighting in store.changes.sightings()]

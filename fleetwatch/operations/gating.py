@@ -10,7 +10,7 @@ from fleetwatch.alerts import probes
 from fleetwatch.model.control import Ask, AuditEntry, GateAnswer, Hold, IgnoredHold, Probe, Progress, Scope, overlap
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, each_once
-from fleetwatch.model.times import EARLIEST, LATEST, moment
+from fleetwatch.model.times import EARLIEST, LATEST, moment_of
 from fleetwatch.operations.service import Service, operation
 
 PROBE_PLACES = probes.PLACES
@@ -151,13 +151,8 @@ def audit(service: Service, request: AuditRequest) -> list[AuditEntry]:
         return service.store.audit.entries(request.limit)
     if unfit := [key for key in ("stop_reason", "finding", "fingerprint", "behind") if getattr(filters, key)]:
         raise UsageError(f"`{unfit[0]}` selects runs, and the audit log holds none")
-    try:
-        since = moment(filters.since, service.clock()) if filters.since else EARLIEST
-        until = moment(filters.until, service.clock()) if filters.until else LATEST
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    named = {key: getattr(filters, key) for key in ("agent", "deploy", "tenant", "model", "ticket")} | filters.labels
-    scope = {key: value or None for key, value in named.items() if value is not None}
+    now, scope = service.clock(), filters.scope
+    since, until = moment_of("since", filters.since, now) or EARLIEST, moment_of("until", filters.until, now) or LATEST
     found = [
         entry
         for entry in service.store.audit.entries()

@@ -59,19 +59,15 @@ def count(incident: Incident, excess: Excess) -> Line:
         alert.usual if alert and alert.hits is not None and excess.opens[:1] == (("behind", alert.metric),) else None
     )
     share = excess.before.share if learned is None else learned
-    known = Phrase(f"usual {_percent(share)}", _usual_page(incident)) if share is not None else None
+    known = Phrase(f"usual {display.rough_share(share)}", _usual_page(incident)) if share is not None else None
     return line(
         Phrase(f"{during.bad:,}", runs_page(incident, bad=True) if excess.opens else None),
         " of ",
         Phrase(display.counted(during.runs, "run"), runs_page(incident)),
-        f" {excess.did} ({_percent(during.share or 0)}; ",
+        f" {excess.did} ({display.rough_share(during.share or 0)}; ",
         known or "no usual known",
         ")",
     )
-
-
-def _percent(share: float) -> str:
-    return f"{share:.0%}" if 0.01 <= share <= 0.99 else display.share(share)
 
 
 def last_deploy(incident: Incident) -> Deploy | None:

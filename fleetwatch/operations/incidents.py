@@ -22,7 +22,7 @@ from fleetwatch.model.figures import Measure
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run
-from fleetwatch.model.times import moment
+from fleetwatch.model.times import iso_text, moment
 from fleetwatch.operations.phrases import Query
 from fleetwatch.operations.service import Service
 
@@ -108,17 +108,14 @@ def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> 
     service.select(filters)  # refuses what is wrong in them
     runs = replace(filters, behind=None, fingerprint=None, finding=None, stop_reason=None)
     during = service.select(runs)
-    first, last = service.store.db.rows(f"select min(placed_at), max(last_event_at) from {during.sql}", during.params)[
-        0
-    ]
+    sql = f"select min(placed_at), max(last_event_at) from {during.sql}"
+    [(first, last)] = service.store.db.rows(sql, during.params)
     if first is None:
         raise NotFound("no run matches these filters, so there is nothing to report")
     start = moment(filters.since, during.now) if filters.since else first
     latest = max(during.now, last)
     until = moment(filters.until, during.now) if filters.until else latest
-    keys = ("agent", "deploy", "tenant", "model", "ticket")
-    scope: Scope = {key: value or None for key in keys if (value := getattr(filters, key)) is not None}
-    scope |= {f"label.{key}": value or None for key, value in filters.labels.items()}
+    scope = filters.names | {f"label.{key}": value or None for key, value in filters.labels.items()}
     before = _before(service, during, _lasting(scope)).where(f"placed_at < {during.bind(start)}")
     metric = metric_named(filters.behind) if filters.behind else None
     if not isinstance(metric, Total):
@@ -128,9 +125,9 @@ def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> 
     symptom = symptom or next((_having(during, *pair) for pair in named.items()), FAILED)
     began = incidents.rise(cohort, symptom, cohort.tallies(symptom)[0])
     if began and began > start and cohort.usual_from is None:
-        return of_window(service, replace(filters, since=_iso(began)), narrowed=True)
+        return of_window(service, replace(filters, since=iso_text(began)), narrowed=True)
     # An age such as 24h would open other runs tomorrow.
-    window = (("since", _iso(start)), ("until", _iso(until)), *query(scope))
+    window = (("since", iso_text(start)), ("until", iso_text(until)), *query(scope))
     found = _studied(cohort, symptom, scope, window, None, hourly=isinstance(metric, Total), began=began)
     return replace(found, narrowed=narrowed)
 
@@ -142,10 +139,6 @@ def query(scope: Scope) -> Query:
         (key, value or "") if key in filters else ("label", f"{key.removeprefix('label.')}={value or ''}")
         for key, value in scope.items()
     )
-
-
-def _iso(at: datetime) -> str:
-    return at.isoformat().replace("+00:00", "Z")
 
 
 def _lasting(scope: Scope) -> Scope:
@@ -218,7 +211,7 @@ def _studied(
         examples = incidents.last_heard(cohort, _EXAMPLES)
     deploys = [d for d in incidents.deploys(cohort, scope.get("agent")) if d.deploy == scope.get("deploy", d.deploy)]
     earlier = sum(deploy.at < cohort.start for deploy in deploys)
-    usual = cohort.usual_from and (("since", _iso(cohort.usual_from)), ("until", _iso(cohort.start)))
+    usual = cohort.usual_from and (("since", iso_text(cohort.usual_from)), ("until", iso_text(cohort.start)))
     return Incident(
         alert=alert,
         scope=scope,

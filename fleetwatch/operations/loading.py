@@ -42,9 +42,12 @@ class IngestRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     def spelling(self) -> Spelling:
         return Spelling(self.date_order, self.decimal)
 
+    def _matches(self, pattern: str, path: str) -> Iterable[re.Match[str]]:
+        return re.finditer(pattern, path)
+
     def labels_for(self, path: str) -> Labels:
         ticket = None
-        for found in re.finditer(self.ticket_pattern, path) if self.ticket_pattern else ():
+        for found in self._matches(self.ticket_pattern, path) if self.ticket_pattern else ():
             ticket = next(filter(None, found.groups()), found[0]) or ticket  # the match nearest to the file
         return Labels(
             agent=self.agent or None,

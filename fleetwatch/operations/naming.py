@@ -7,6 +7,7 @@ from fleetwatch.ingest.changes import references
 from fleetwatch.ingest.changes.references import Pull
 from fleetwatch.metrics import listings
 from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.changes import Delivery
 from fleetwatch.model.errors import NotFound
 from fleetwatch.store.store import Store
 
@@ -59,7 +60,7 @@ def _by_pull_request(store: Store, name: str) -> Names:
     for change in store.changes.deliveries_under([asked.key]) if store.changes.has_deliveries() else ():
         pull = Pull(change.repo, asked.number)
         is_new = pull not in names and _is_meant(asked, pull)
-        if is_new and (tickets := _tickets_named(store, [*change.closes, *change.mentions], change.repo)):
+        if is_new and (tickets := tickets_of(store, change)):
             names[pull], urls[pull] = {("ticket_id", ticket) for ticket in tickets}, change.url
     if len({frozenset(found) for found in names.values()}) > 1:
         raise Ambiguous(f"{name} is one of several pull requests", sorted(urls.values()))
@@ -70,8 +71,9 @@ def _is_meant(asked: Pull, pull: Pull) -> bool:
     return asked.number == pull.number and (not asked.repo or references.same_repository(asked.repo, pull.repo or ""))
 
 
-def _tickets_named(store: Store, written: list[str], repo: str | None) -> list[str]:
-    wanted = [references.name(text) for text in written]
+def tickets_of(store: Store, change: Delivery) -> list[str]:
+    """The stored tickets that a change closes or mentions."""
+    wanted, repo = [references.name(text) for text in (*change.closes, *change.mentions)], change.repo
     return [
         ticket
         for ticket in (store.changes.tickets_with({references.token(name.key) for name in wanted}) if wanted else ())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fleetwatch import display
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.figures import Figures
+from fleetwatch.model.times import iso_text
 from fleetwatch.operations import cost_phrases
 from fleetwatch.operations.accounting import SPLIT
 from fleetwatch.operations.phrases import Document, Line, line, listed, quoted
@@ -20,7 +21,7 @@ _FURTHER = (
 def written(stated: Stated) -> str:
     found, out = stated.statement, Document("")
     out.heading(f"The fleet's cost in {found.month}", level=1)
-    as_of = found.as_of.isoformat().replace("+00:00", "Z")
+    as_of = iso_text(found.as_of)
     out.paragraph(
         f"Runs that started in that month (UTC), with tickets as they stood at {as_of}. ",
         None if found.complete else "The month had not ended. ",

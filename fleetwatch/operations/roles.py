@@ -131,7 +131,7 @@ def permitted(service: Service, caller: Caller, function: Callable[[Service, Q],
             raise Forbidden(f"`{name}` is about the whole fleet, and {caller.token} is bound to a tenant")
         labels = {key: value for key, value in asked.labels.items() if key != "tenant"}
         asked = replace(asked, tenant=caller.tenant, labels=labels)
-    if type(asked) is GateRequest and (caller.by_cookie or caller.role not in WRITE):
+    if isinstance(asked, GateRequest) and (caller.by_cookie or caller.role not in WRITE):
         asked = replace(asked, peek=True)  # a harness's asking bears on probes
     if isinstance(asked, StatementRequest) and caller.role not in CAUTION:
         asked = replace(asked, keep=False)

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import msgspec
 from msgspec import Struct
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
@@ -19,14 +18,15 @@ from starlette.routing import Route
 from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.model.access import Caller
 from fleetwatch.model.control import AuditEntry, GateAnswer
-from fleetwatch.model.errors import Failure, NotFound, TooLarge, UsageError
-from fleetwatch.model.filters import Filters, each_once, filters_from, label_pairs
+from fleetwatch.model.errors import Failure, NotFound, UsageError
+from fleetwatch.model.filters import Filters, each_once, filters_from
 from fleetwatch.model.runs import Run
-from fleetwatch.operations import gating, loading, paging, reading, roles, uploading, uploads
+from fleetwatch.operations import bundling, gating, loading, paging, reading, roles, uploading
+from fleetwatch.operations.gating import ChangeRequest, ClaimRequest, GateRequest, PauseRequest, Resumed
 from fleetwatch.operations.paging import Page, Paging, RunsPaging
 from fleetwatch.operations.service import Service, every_operation
 from fleetwatch.operations.tokens import SignInLink
-from fleetwatch.server import openapi
+from fleetwatch.server import openapi, parsing
 from fleetwatch.server.door import Door
 from fleetwatch.server.openapi import Described
 from fleetwatch.server.replies import error_response, json_response
@@ -36,7 +36,6 @@ T = TypeVar("T")
 P = TypeVar("P", bound=Paging)
 Handler = Callable[[Door, Request], Awaitable[object]]
 
-JSON_LIMIT = 2**20
 UPLOAD_LIMIT = 16 * 2**30
 _ANY_METHOD = "GET POST PUT PATCH DELETE OPTIONS"
 
@@ -87,83 +86,28 @@ def _table() -> list[tuple[Handler, Described]]:
         method, path = line.split()
         return handler, Described(method, path, summary, reply, query, body)
 
-    unders, anything, file = (
-        ("/api/v1", "/api/v1/gate"),
-        dict[str, Any],
-        ("application/octet-stream", uploads.MEDIA_TYPE),
-    )
+    def posted(function: Callable[[Service, T], object], path: str, summary: str, kind: type[T], reply: type) -> Any:
+        async def handler(door: Door, request: Request) -> object:
+            return await _called(door.service, request.user, function, await parsing.from_query_and_body(request, kind))
+
+        return row(handler, f"POST {path}", summary, reply, kind, body=kind)
+
+    both, anything = ("/api/v1", "/api/v1/gate"), dict[str, Any]
+    groups, file = list[dict[str, Any]], ("application/octet-stream", bundling.MEDIA_TYPE)
     return [
         row(_health, "GET /healthz", "Whether the server's own work goes on; 503 if not", Health),
-        row(_gate, "GET /api/v1/gate", "Ask the gate", GateAnswer, gating.GateRequest),
-        row(_claim, "POST /api/v1/gate/claim", "Ask to take a ticket", GateAnswer, body=gating.ClaimRequest),
-        *(
-            row(_pause, f"POST {at}/pause", "Put a hold on intake", GateAnswer, body=gating.PauseRequest)
-            for at in unders
-        ),
-        *(row(_resume, f"POST {at}/resume", "Lift holds", gating.Resumed, body=gating.ChangeRequest) for at in unders),
+        row(_gate, "GET /api/v1/gate", "Ask the gate", GateAnswer, GateRequest),
+        posted(gating.claim, "/api/v1/gate/claim", "Ask to take a ticket", ClaimRequest, GateAnswer),
+        *(posted(gating.pause, f"{at}/pause", "Put a hold on intake", PauseRequest, GateAnswer) for at in both),
+        *(posted(gating.resume, f"{at}/resume", "Lift holds", ChangeRequest, Resumed) for at in both),
         row(_audit, "GET /api/v1/audit", "Who changed what", list[AuditEntry], Filters, Paging),
         row(_runs, "GET /api/v1/runs", "List runs", list[Run], Filters, RunsPaging),
-        row(
-            _metrics,
-            "GET /api/v1/metrics",
-            "Each group's keys and metrics",
-            list[dict[str, Any]],
-            Filters,
-            Grouping,
-            Paging,
-        ),
+        row(_metrics, "GET /api/v1/metrics", "Each group's keys and metrics", groups, Filters, Grouping, Paging),
         row(_ingest, "POST /api/v1/ingest", "Load a file", LoadReport, loading.IngestRequest, Upload, body=file),
         row(_link, "POST /api/v1/sign-in-link", "A link that signs one browser in", SignInLink),
         *(row(_openapi, f"GET {at}/openapi.json", "This document", anything) for at in ("", "/api/v1")),
         row(_operation, "POST /api/v1/operations/{name}", "What commands use; it may change", Any, body=Any),
     ]
-
-
-def _params(request: Request, *without: str) -> dict[str, str]:
-    if "labels" in request.query_params:
-        raise UsageError("unknown parameter `labels`: give each as label=KEY=VALUE")
-    return each_once(pair for pair in request.query_params.multi_items() if pair[0] not in ("label", *without))
-
-
-def _parsed(fields: object, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise UsageError(str(error).replace("Object", "the request").replace("`$.", "`")) from None
-
-
-def _from_query(request: Request, *without: str) -> dict[str, object]:
-    return {**_params(request, *without), "labels": label_pairs(request.query_params.getlist("label"))}
-
-
-def _within(size: int | str, limit: int) -> None:
-    if int(size) > limit:
-        raise TooLarge(f"the body is larger than the limit of {limit // 2**20:,} MB")
-
-
-async def _json(request: Request) -> object:
-    _within(request.headers.get("content-length", 0), JSON_LIMIT)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _within(len(body), JSON_LIMIT)
-    try:
-        return msgspec.json.decode(body) if body else None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UsageError(f"the body is not JSON: {error}") from None
-
-
-async def _from_query_and_body(request: Request, kind: type[T]) -> T:
-    body = await _json(request)
-    if body is None:
-        return _parsed(_from_query(request), kind)
-    if not isinstance(body, dict):
-        raise UsageError("the body is not a JSON object")
-    if not isinstance(in_body := body.pop("labels", {}), dict):
-        raise UsageError("`labels` is an object of names and values")
-    in_query = label_pairs(request.query_params.getlist("label"))
-    fields = each_once([*_params(request).items(), *body.items()])
-    return _parsed({**fields, "labels": each_once([*in_query.items(), *in_body.items()])}, kind)
 
 
 async def _health(door: Door, request: Request) -> object:
@@ -186,20 +130,8 @@ async def _called(service: Service, caller: Caller, function: Callable[[Service,
 
 async def _gate(door: Door, request: Request) -> object:
     in_a_browser = "upgrade-insecure-requests" in request.headers  # sent when a person opens an address
-    asked = _parsed({"peek": in_a_browser, **_from_query(request)}, gating.GateRequest)
+    asked = parsing.converted({"peek": in_a_browser, **parsing.from_query(request)}, GateRequest)
     return await _called(door.service, request.user, gating.gate, asked)
-
-
-def _posted(function: Callable[[Service, T], object], kind: type[T]) -> Handler:
-    async def handler(door: Door, request: Request) -> object:
-        return await _called(door.service, request.user, function, await _from_query_and_body(request, kind))
-
-    return handler
-
-
-_claim = _posted(gating.claim, gating.ClaimRequest)
-_pause = _posted(gating.pause, gating.PauseRequest)
-_resume = _posted(gating.resume, gating.ChangeRequest)
 
 
 def _own_address(door: Door, request: Request) -> str:
@@ -213,8 +145,8 @@ async def _paged(
     door: Door, request: Request, kind: type[P], find: Callable[[Service, Filters, P], Page], *own: str
 ) -> Response:
     names = kind.__struct_fields__
-    filters = filters_from(_params(request, *names, *own), request.query_params.getlist("label"))
-    asked = _parsed(each_once(pair for pair in request.query_params.multi_items() if pair[0] in names), kind)
+    filters = filters_from(parsing.params(request, *names, *own), request.query_params.getlist("label"))
+    asked = parsing.converted(each_once(pair for pair in request.query_params.multi_items() if pair[0] in names), kind)
 
     def reply() -> Response:
         page = find(door.service, filters, asked)
@@ -259,19 +191,19 @@ async def _openapi(door: Door, request: Request) -> object:
 
 async def _ingest(door: Door, request: Request) -> object:
     service, caller = door.service, request.user
-    asked = _parsed(_from_query(request, "name"), loading.IngestRequest)
+    asked = parsing.converted(parsing.from_query(request, "name"), loading.IngestRequest)
     media_type = request.headers.get("content-type", "")
     if media_type.startswith("multipart/"):
         raise UsageError("send the file as the body, not as a form: curl --data-binary @FILE")
-    _within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
+    parsing.require_within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
     # Unmasked, so off the disk where it fits.
     with room_needed(), tempfile.SpooledTemporaryFile(16 * 2**20) as body:
         async for chunk in request.stream():
             body.write(chunk)
-            _within(body.tell(), UPLOAD_LIMIT)
+            parsing.require_within(body.tell(), UPLOAD_LIMIT)
         body.seek(0)
-        if media_type == uploads.MEDIA_TYPE:
-            return await run_in_threadpool(uploading.upload, service, caller, asked, uploads.unbundled(body))
+        if media_type == bundling.MEDIA_TYPE:
+            return await run_in_threadpool(uploading.upload, service, caller, asked, bundling.unbundled(body))
         file = Source(request.query_params.get("name", "upload"), lambda: nullcontext(body))
         report = await run_in_threadpool(uploading.upload, service, caller, asked, [file])
     if report.skipped:
@@ -283,7 +215,7 @@ async def _operation(door: Door, request: Request) -> object:
     if (operation := every_operation().get(request.path_params["name"])) is None:
         raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
     roles.require_operation(request.user, request.path_params["name"])
-    asked = _parsed(await _json(request), operation.request)
+    asked = parsing.converted(await parsing.json_body(request), operation.request)
     return await _called(door.service, request.user, operation.function, asked)
 
 

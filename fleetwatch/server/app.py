@@ -29,6 +29,7 @@ from fleetwatch.server import api, background, logs, otlp_http, prometheus, sign
 from fleetwatch.server.background import Job
 from fleetwatch.server.door import Door
 from fleetwatch.server.guard import Guard
+from fleetwatch.server.listening import bound, port_needed
 from fleetwatch.server.responsiveness import short_pauses
 from fleetwatch.store.files import Unwritable
 from fleetwatch.store.place import Place, place_of
@@ -110,7 +111,7 @@ class Server:
         """`advice` gets the server's address, and returns lines to print under it."""
         logs.set_up()
         with ExitStack() as stack:
-            listener = stack.enter_context(_bound(host, port))
+            listener = stack.enter_context(bound(host, port))
             port = listener.getsockname()[1]
             load_config_options({**_OPTIONS, "server.address": host, "server.port": port})
             url = stack.enter_context(self._owning(host, port, listener))
@@ -159,7 +160,7 @@ class Server:
             ):
                 self._door = door = _checked(Door(service, self._db.path, host), host)
                 if listener:  # only now, so that a server that is refused never takes a connection
-                    with _port_needed(host, port):
+                    with port_needed(host, port):
                         listener.listen(2048)
                 with suppress(Unwritable):  # ClickHouse is down; the gate must answer meanwhile
                     _ = service.lookout, service.deriver  # now, so that no request waits for their imports
@@ -202,26 +203,3 @@ def _grpc(receiver: Receiver, door: Door, host: str, port: int) -> AbstractConte
     except ModuleNotFoundError:
         raise UsageError("--grpc-port needs the extra `grpc`: pip install 'fleetwatch[grpc]'") from None
     return otlp_grpc.serving(receiver, door, host, port)
-
-
-@contextmanager
-def _bound(host: str, port: int) -> Iterator[socket.socket]:
-    with _port_needed(host, port):
-        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    with listener:
-        if os.name == "posix":  # on Windows it would let two servers share the port
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if ":" in host:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own sockets
-        with _port_needed(host, port):
-            listener.bind((host, port))
-        yield listener
-
-
-@contextmanager
-def _port_needed(host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, OverflowError) as error:
-        raise Failure(f"cannot listen on {host}:{port}: {error}. Choose another with --host or --port") from None

@@ -69,6 +69,7 @@ def _operation(route: Described, rule: roles.Rule, schemas: dict[Any, Json], com
         if name == "labels"
         else {"name": name, "in": "query", "schema": schema}
         for name, schema in fields.items()
+        if not (route.body in route.query and schema.get("type") == "array")  # only the body can hold a list
     ]
     if "{name}" in route.path:
         parameters.append({"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})

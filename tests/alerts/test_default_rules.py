@@ -13,7 +13,7 @@ from fleetwatch.cli.status_screen import screen
 from fleetwatch.config import Rule
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import alerting, explaining, gating, reading
+from fleetwatch.operations import alerting, backtesting, explaining, gating, reading, snoozing
 from harness import NOW, Fleet
 
 MINUTE = timedelta(minutes=1)
@@ -179,7 +179,7 @@ def test_outcomes_that_stop(fleet):
     records = runs(["completed"] * 240, gap=60)
     fleet.load(records, [{"ticket_id": r["ticket_id"], "status": "shipped", "at": r["ended_at"]} for r in records[:99]])
     assert fired(tick(fleet)) == [("outcomes-stopped",)]
-    assert fired(alerting.backtest(fleet.service, alerting.BacktestRequest()).alerts) == [("outcomes-stopped",)]
+    assert fired(backtesting.backtest(fleet.service, backtesting.BacktestRequest()).alerts) == [("outcomes-stopped",)]
 
 
 def test_a_cap_counts_running_runs_and_starts_again_at_a_resume(fleet):
@@ -210,7 +210,7 @@ def test_a_users_rule_joins_replaces_or_turns_off_a_default(fleet):
 def test_a_snooze_holds_back_page_and_pause_in_its_scope_until_it_expires(fleet):
     def snooze(**fields):
         request = {"rule": "turn-limit-share", "agent": "coder", "duration": "10m", "reason": "known"} | fields
-        return alerting.snooze(fleet.service, alerting.SnoozeRequest(**request))
+        return snoozing.snooze(fleet.service, snoozing.SnoozeRequest(**request))
 
     for wrong in ({"rule": "turn-limit"}, {"duration": "1y"}, {"duration": "31d"}, {"reason": " "}, {"tenant": "a"}):
         with pytest.raises(UsageError):
@@ -235,7 +235,7 @@ def test_a_snooze_holds_back_page_and_pause_in_its_scope_until_it_expires(fleet)
 def test_a_back_test_pauses_when_check_would_and_takes_no_evidence_from_the_pause(fleet, rules):
     end, ruleset = NOW - timedelta(days=3), alerting.RuleSet(rules, default_rules=not rules)
     fleet.load(runs([*HEALTHY, *["completed"] * 30, *["max_turns"] * 55, *["completed"] * 60], end))
-    found = alerting.backtest(fleet.service, alerting.BacktestRequest(rules=ruleset))
+    found = backtesting.backtest(fleet.service, backtesting.BacktestRequest(rules=ruleset))
     first, second = found.alerts
     for at, fires in ((first.fired_at, True), (first.fired_at - timedelta(seconds=1), False)):
         assert bool(alerting.check(fleet.service, alerting.CheckRequest(at.isoformat(), ruleset))) == fires
@@ -245,8 +245,10 @@ def test_a_back_test_pauses_when_check_would_and_takes_no_evidence_from_the_paus
     before = round((first.fired_at - (end - 115 * MINUTE)) / MINUTE)
     assert found.estimated_spend_saved_usd == 0.5 * (55 - before - second.n)
     assert fleet.service.store.alerts.history() == []
-    assert alerting.backtest(fleet.service, alerting.BacktestRequest(Filters(since="1d"), ruleset)).alerts == []
-    assert alerting.backtest(fleet.service, alerting.BacktestRequest(Filters(agent="other"), ruleset)).alerts == []
+    assert backtesting.backtest(fleet.service, backtesting.BacktestRequest(Filters(since="1d"), ruleset)).alerts == []
+    assert (
+        backtesting.backtest(fleet.service, backtesting.BacktestRequest(Filters(agent="other"), ruleset)).alerts == []
+    )
 
 
 def test_rules_take_named_metrics_and_those_of_steps(fleet):
@@ -289,6 +291,6 @@ def test_status_gives_a_count_once_and_fits_the_terminal(fleet):
 
 def test_a_back_test_does_not_learn_a_long_incident(fleet):
     fleet.load(runs([*HEALTHY, *["max_turns", "completed", "completed"] * 150]))
-    last = alerting.backtest(fleet.service, alerting.BacktestRequest()).alerts[-1]
+    last = backtesting.backtest(fleet.service, backtesting.BacktestRequest()).alerts[-1]
     assert last.fired_at > NOW - 90 * MINUTE
     assert last.usual < 0.06

@@ -20,6 +20,8 @@ from fleetwatch import display
         (1, "share", "100%"),
         (0, "number", "0"),
         (0.002, "number", "<0.01"),
+        (-0.002, "number", ">-0.01"),
+        (-1234.56, "number", "-1,234.6"),
         (1200, "count", "1,200"),
         (300, "seconds", "5 min"),
         (9000, "seconds", "2.5 h"),

@@ -24,7 +24,7 @@ from fleetwatch.alerts import notify
 from fleetwatch.config import Settings
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import delivering, explaining
+from fleetwatch.operations import explaining, rehearsing
 from harness import eventually, missing
 
 FIGURES = "14 of 31 runs hit max_turns (45%; usual 8%)"
@@ -220,9 +220,9 @@ def test_a_command_that_hangs_is_killed_with_its_children(post, tmp_path, ended_
 def test_a_request_can_only_name_a_notifier(post):
     post.configure(notifiers={"run": {"command": ["true"]}})
     with pytest.raises(msgspec.ValidationError):
-        msgspec.convert({"command": ["true"]}, delivering.PageRequest)
+        msgspec.convert({"command": ["true"]}, rehearsing.PageRequest)
     with pytest.raises(UsageError, match="did you mean `run`"):
-        delivering.send_test_page(post.service, delivering.PageRequest(("runs",)))
+        rehearsing.send_test_page(post.service, rehearsing.PageRequest(("runs",)))
 
 
 @pytest.mark.parametrize(

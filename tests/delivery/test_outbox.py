@@ -8,7 +8,7 @@ from email.utils import format_datetime
 import pytest
 
 from fleetwatch.alerts.notify import http
-from fleetwatch.operations import delivering, explaining, pages
+from fleetwatch.operations import delivering, explaining, pages, rehearsing
 from fleetwatch.operations.doctor import DoctorRequest, doctor
 from harness import eventually
 
@@ -161,7 +161,7 @@ def test_no_secret_reaches_a_log_a_page_or_the_database(post, receiver, caplog, 
     post.configure(notifiers=notifiers, heartbeat_url=receiver.url + "/${TOKEN}")
     post.service.lookout.evaluated_at = post.now
     post.fire("a"), post.deliver()
-    replies = delivering.send_test_page(post.service, delivering.PageRequest())
+    replies = rehearsing.send_test_page(post.service, rehearsing.PageRequest())
     found = doctor(post.service, DoctorRequest())
     assert [bool(channel.error) for channel in found.channels] == [True] * 8
     assert all(b"s3cr3t" in request.path.encode() + request.body for request in receiver.got)

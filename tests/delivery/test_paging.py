@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import httpx
 import pytest
 
-from fleetwatch.operations.delivering import PageRequest, send_test_page
+from fleetwatch.operations.rehearsing import PageRequest, send_test_page
 from harness import command, eventually, jsonl, serving
 
 SETTINGS = """

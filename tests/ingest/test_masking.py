@@ -20,7 +20,7 @@ from fleetwatch.ingest.masking_rules import MASK, masked
 from fleetwatch.ingest.otlp import rows as otlp_rows
 from fleetwatch.ingest.otlp.parser import Export
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import alerting, gating, reviewing, showing
+from fleetwatch.operations import gating, reviewing, showing, snoozing
 from fleetwatch.operations.keyring import new_secret
 from fleetwatch.operations.receiving import Receiver
 from tests import spans
@@ -198,7 +198,7 @@ def test_typed_reasons_and_notes_are_masked():
         assert f"{PLANTED} {MASK} {MASK}" in gating.pause(service, gating.PauseRequest(**said)).reasons[0]
         gating.resume(service, gating.ChangeRequest(**said, probe=1))
         gating.resume(service, gating.ChangeRequest(**said))
-        alerting.snooze(service, alerting.SnoozeRequest(**said, rule="error-rate", duration="1h"))
+        snoozing.snooze(service, snoozing.SnoozeRequest(**said, rule="error-rate", duration="1h"))
         reviewing.mark_run(service, reviewing.MarkRequest(id="r", mark=None, note=typed, by="ann"))
         assert leaked(stored(fleet), [SECRETS[0], own]) == []
 

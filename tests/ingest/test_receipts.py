@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest import loader, reading, spreading
 from fleetwatch.ingest.workers import Workers
 from fleetwatch.model.access import Caller
-from fleetwatch.operations import erasing, loading, uploading, uploads
+from fleetwatch.operations import bundling, erasing, loading, uploading
 from harness import Fleet, jsonl
 
 
@@ -157,10 +157,10 @@ def test_a_server_says_which_files_it_need_not_be_sent(fleet, tmp_path):
     (tmp_path / "one.jsonl").write_bytes(jsonl([run("f1")]))
     (tmp_path / "two.jsonl").write_bytes(jsonl([run("f2")]))
     request = loading.IngestRequest(agent="coder")
-    for archive, _ in uploads.bundles(loader.sources([str(tmp_path)]), loader.LoadReport()):
-        uploading.upload(fleet.service, Caller("ingest"), request, uploads.unbundled(archive))
+    for archive, _ in bundling.bundles(loader.sources([str(tmp_path)]), loader.LoadReport()):
+        uploading.upload(fleet.service, Caller("ingest"), request, bundling.unbundled(archive))
     grow(tmp_path / "two.jsonl", jsonl([run("f3")]))
-    offer = loading.Offer(request, [(uploads.name_of(s), s.stamp) for s in loader.sources([str(tmp_path)])])
+    offer = loading.Offer(request, [(bundling.name_of(s), s.stamp) for s in loader.sources([str(tmp_path)])])
     known = loading.unchanged_files(fleet.service, offer)
     assert (known.names, known.report.repeats) == ({str(tmp_path / "one.jsonl")}, 1)
     assert not loading.unchanged_files(fleet.service, replace(offer, request=loading.IngestRequest())).names

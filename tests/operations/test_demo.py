@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import alerting, capping, gating
+from fleetwatch.operations import alerting, backtesting, capping, gating
 from fleetwatch.operations.demo import fleet as simulation
 from fleetwatch.operations.demo import story
 from fleetwatch.operations.demo.traffic import SETTINGS, Traffic, send
@@ -125,7 +125,9 @@ def test_a_deploy_runs_into_the_turn_limit(month):
 
 
 def test_the_back_test_finds_the_incidents_of_the_month(month):
-    fired = {(a.rule, a.group["agent"]) for a in alerting.backtest(month.service, alerting.BacktestRequest()).alerts}
+    fired = {
+        (a.rule, a.group["agent"]) for a in backtesting.backtest(month.service, backtesting.BacktestRequest()).alerts
+    }
     assert fired >= {("turn-limit-share", "coder"), ("cache-hit-rate", "coder"), ("error-rate", "coder")}
     assert ("error-rate", "upgrader") not in fired
 

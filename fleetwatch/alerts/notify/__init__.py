@@ -15,6 +15,7 @@ from fleetwatch.alerts.notify.notifier import Misconfigured, Notifier
 from fleetwatch.alerts.notify.pagerduty import PagerDuty
 from fleetwatch.alerts.notify.webhook import Webhook
 from fleetwatch.config import Settings, suggestion
+from fleetwatch.config.section import VARIABLE, expanded
 from fleetwatch.model.errors import UsageError
 
 NOTIFIERS: dict[str, type[Notifier]] = {
@@ -26,7 +27,6 @@ NOTIFIERS: dict[str, type[Notifier]] = {
 }
 HEARTBEAT = "heartbeat_url"
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _EXPECTED = {
     "command": 'a list such as ["./page", "--loud"], since no shell is used',
     "labels": "a table of texts",
@@ -43,7 +43,8 @@ class Route(NamedTuple):
 
     def ready(self) -> Notifier:
         """Raises `Misconfigured` where this process cannot use it."""
-        notifier = _checked(msgspec.convert(_expanded(msgspec.to_builtins(self.written)), type(self.written)))
+        filled = expanded(msgspec.to_builtins(self.written), _variable)
+        notifier = _checked(msgspec.convert(filled, type(self.written)))
         notifier.prepare()
         return notifier
 
@@ -63,7 +64,7 @@ def validate(settings: Settings) -> None:
     """Refuses bad `[notifiers]`, and a rule that names none of them. It needs no secret to be set."""
     for channel, route in routes(settings).items():
         try:
-            if not _VARIABLE.search(repr(route.written)):
+            if not VARIABLE.search(repr(route.written)):
                 _checked(route.written)
         except Misconfigured as error:
             raise UsageError(f"[notifiers.{route.notifier}]: " * (channel != HEARTBEAT) + str(error)) from None
@@ -108,18 +109,7 @@ def _checked(notifier: Notifier) -> Notifier:
     return notifier
 
 
-def _expanded(value: object) -> object:
-    match value:
-        case str():
-            return _VARIABLE.sub(_variable, value)
-        case list() | tuple():
-            return list(map(_expanded, value))
-        case dict():
-            return {key: _expanded(item) for key, item in value.items()}
-    return value
-
-
-def _variable(found: re.Match[str]) -> str:
-    if value := os.environ.get(found[1], "").strip():  # a mounted secret often ends in a newline
+def _variable(name: str, key: str) -> str:
+    if value := os.environ.get(name, "").strip():  # a mounted secret often ends in a newline
         return value
-    raise Misconfigured(f"the environment variable {found[1]} is {'empty' if found[1] in os.environ else 'not set'}")
+    raise Misconfigured(f"the environment variable {name} is {'empty' if name in os.environ else 'not set'}")

@@ -23,8 +23,7 @@ _DOT_IN_A_HOST = re.compile(r"(?<=\S)[.\u3002\uff0e\uff61](?=[^\W\d_]{2})|(?<=\d
 
 
 def one_line(text: str, most: int = _LONGEST_LINE) -> str:
-    flat = display.printable(" ".join(text.split()))
-    return flat if len(flat) <= most else flat[: most - 1] + "…"
+    return display.one_line(text, most)
 
 
 def _widened(mark: re.Match[str]) -> str:

@@ -7,7 +7,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from fleetwatch.model.events import Declared, ToolCall
+from fleetwatch.model.declarations import Declared
+from fleetwatch.model.events import ToolCall
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.model.traits import Answered, Asked, Told

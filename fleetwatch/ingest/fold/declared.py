@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import Declared, Event, Labels, ModelCall, ToolCall
+from fleetwatch.model.declarations import Declared
+from fleetwatch.model.events import Event, Labels, ModelCall, ToolCall
 from fleetwatch.model.times import EARLIEST, LATEST
 
 # A harness often writes whole seconds.

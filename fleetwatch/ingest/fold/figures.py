@@ -13,7 +13,8 @@ from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.ingest.fold.spend import Bill, Charge, combined, spread
 from fleetwatch.ingest.fold.stops import Used
 from fleetwatch.ingest.fold.usage import known_sum, whole_sum
-from fleetwatch.model.events import Declared, Event, Usage
+from fleetwatch.model.declarations import Declared
+from fleetwatch.model.events import Event, Usage
 from fleetwatch.model.runs import Limits, RunRow
 
 T = TypeVar("T")

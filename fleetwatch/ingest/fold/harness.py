@@ -3,7 +3,7 @@
 from fleetwatch.ingest.fold.declared import Draft, has_ended, has_figures
 from fleetwatch.ingest.fold.episode import Ending
 from fleetwatch.ingest.fold.traces.endings import finish_of
-from fleetwatch.model.events import Declared
+from fleetwatch.model.declarations import Declared
 from fleetwatch.model.runs import StopReason
 
 

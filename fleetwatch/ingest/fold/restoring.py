@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.unit import Folded, fold
-from fleetwatch.model.events import Declared, Event, Outcome
+from fleetwatch.model.declarations import Declared, Outcome
+from fleetwatch.model.events import Event
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.model.times import EARLIEST, LATEST

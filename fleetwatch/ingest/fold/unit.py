@@ -26,7 +26,8 @@ from fleetwatch.ingest.fold.totals import accounts
 from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.changes import Change
-from fleetwatch.model.events import Declared, Deploy, Event, Exit, Invoice, Meter, ModelCall, Outcome, Result, Totals
+from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
+from fleetwatch.model.events import Event, Exit, Meter, ModelCall, Result, Totals
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow

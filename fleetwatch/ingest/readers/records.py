@@ -12,19 +12,8 @@ from fleetwatch.ingest.readers import exported, values
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
 from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
-from fleetwatch.model.events import (
-    AnyFact,
-    Declared,
-    Deploy,
-    Invoice,
-    Labels,
-    Marker,
-    ModelCall,
-    Outcome,
-    Reading,
-    ToolCall,
-    Usage,
-)
+from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
+from fleetwatch.model.events import AnyFact, Labels, Marker, ModelCall, Reading, ToolCall, Usage
 from fleetwatch.model.runs import BREACHES, HarnessExit, OutcomeStatus, Review, Scalar, Tests, ToolStatus
 from fleetwatch.model.times import month
 

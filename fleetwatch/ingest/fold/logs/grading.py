@@ -9,7 +9,8 @@ from fleetwatch.ingest.fold.declared import Draft, compatible
 from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.logs.episode import first_loaded, log_of, seen
 from fleetwatch.ingest.readers.logs.links import task_and_cost
-from fleetwatch.model.events import Declared, Event, Grade, Labels
+from fleetwatch.model.declarations import Declared
+from fleetwatch.model.events import Event, Grade, Labels
 from fleetwatch.model.runs import RunRow
 from fleetwatch.store.derived import OutcomeRow
 

@@ -4,7 +4,8 @@ from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part
 from fleetwatch.ingest.readers.logs.script import Script, log_format
-from fleetwatch.model.events import Context, Declared, Grade, Log, Usage
+from fleetwatch.model.declarations import Declared
+from fleetwatch.model.events import Context, Grade, Log, Usage
 from fleetwatch.model.runs import StopReason
 
 _EXCEPTIONS: dict[str, StopReason] = {

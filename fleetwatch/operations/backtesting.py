@@ -1,0 +1,78 @@
+"""What the rules would have done over history."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from fleetwatch.alerts import rules
+from fleetwatch.alerts.backtest import Backtest, Timeline
+from fleetwatch.metrics.watched import micros
+from fleetwatch.model.alerts import Alert
+from fleetwatch.model.errors import UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.model.times import moment_of
+from fleetwatch.operations.alerting import RuleSet, settings_with
+from fleetwatch.operations.service import Service, operation
+
+
+class BacktestRequest(Struct, frozen=True):
+    filters: Filters = Filters()
+    rules: RuleSet | None = None
+
+
+class Toll(Struct, kw_only=True):
+    """What some simulated alerts would have done. Time and runs that two pauses share count once."""
+
+    firings: int
+    minutes_paused: float
+    runs_held_back: int
+    spend_held_back_usd: float | None
+    estimated_spend_saved_usd: float | None  # on the runs held back that did not succeed
+
+
+class Backtested(Toll, kw_only=True):
+    since: datetime | None
+    until: datetime
+    alerts: list[Alert]
+    rules: dict[str, Toll]
+
+
+@operation
+def backtest(service: Service, request: BacktestRequest) -> Backtested:
+    settings, filters, now = settings_with(service, request.rules), request.filters, service.clock()
+    since, until = moment_of("since", filters.since, now), min(moment_of("until", filters.until, now) or now, now)
+    if since and since >= until:
+        raise UsageError("since: it is not before the end of the period")
+    timeline = Timeline(max(micros(since), 0) if since else 0, micros(until), service.lookout.control(until))
+    # The runs before the period are read too: the rules learn from them.
+    replay = Backtest(service.store.db, settings, service.select(replace(filters, since=None, until=None)), timeline)
+    alerts = replay.alerts()
+    held = {alert.id: replay.held_back(alert, until) for alert in alerts if alert.action == "pause"}
+
+    def toll(some: list[Alert]) -> Toll:
+        pauses = [alert for alert in some if alert.id in held]
+        runs = {run_id: (cost, succeeded) for alert in pauses for run_id, cost, succeeded in held[alert.id]}
+        priced = [run for run in runs.values() if run[0] is not None]
+        known = bool(priced or not runs)
+        return Toll(
+            firings=len(some),
+            minutes_paused=_minutes((alert.fired_at, alert.resolved_at or until) for alert in pauses),
+            runs_held_back=len(runs),
+            spend_held_back_usd=round(sum(cost for cost, _ in priced), 6) if known else None,
+            estimated_spend_saved_usd=round(sum(cost for cost, ok in priced if ok is False), 6) if known else None,
+        )
+
+    tolls = {rule.name: toll([a for a in alerts if a.rule == rule.name]) for rule in rules.active_rules(settings)}
+    return Backtested(since=since, until=until, alerts=alerts, rules=tolls, **asdict(toll(alerts)))
+
+
+def _minutes(periods: Iterable[tuple[datetime, datetime]]) -> float:
+    """Of periods in the order of their starts."""
+    total, reached = timedelta(), None
+    for start, end in periods:
+        start = max(start, reached or start)
+        reached = max(start, end)
+        total += reached - start
+    return round(total.total_seconds() / 60, 1)

@@ -1,0 +1,66 @@
+"""Keeping a rule quiet for a while."""
+
+import secrets
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from fleetwatch import display
+from fleetwatch.alerts import rules
+from fleetwatch.config import suggestion
+from fleetwatch.ingest.masking_rows import masked_text
+from fleetwatch.model.alerts import Snooze
+from fleetwatch.model.control import AuditEntry, inside
+from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.times import duration
+from fleetwatch.operations.gating import Scoped
+from fleetwatch.operations.service import Service, operation
+
+LONGEST_SNOOZE = timedelta(days=30)
+
+
+class SnoozeRequest(Scoped, frozen=True, kw_only=True):
+    rule: str
+    duration: str | None = None  # None ends the rule's snoozes inside the scope
+    reason: str = ""
+    by: str = "api"
+
+
+@operation
+def snooze(service: Service, request: SnoozeRequest) -> list[Snooze]:
+    """Returns the snoozes that are now in force."""
+    request = replace(request, reason=masked_text(request.reason, service.settings))
+    store, scope = service.store, request.scope
+    wanted = None if request.duration is None else _new_snooze(service, request, request.duration)
+    with service.gate.changing():
+        now = service.clock()
+        own = [old for old in store.alerts.snoozes(now) if old.rule == request.rule]
+        ended = [old for old in own if (old.scope == scope if wanted else inside(old.scope, scope))]
+        if not (wanted or ended):
+            raise NotFound(f"{request.rule} is not snoozed for {display.scope(scope)}")
+        for changed in (*(replace(old, until=now) for old in ended), *filter(None, [wanted])):
+            store.alerts.save_snooze(changed)
+        detail = f"{request.rule}, until {display.time(wanted.until)}" if wanted else request.rule
+        action = "snooze" if wanted else "unsnooze"
+        store.audit.add(
+            AuditEntry(at=now, by=request.by, action=action, scope=scope, reason=request.reason, detail=detail)
+        )
+    return store.alerts.snoozes(now)
+
+
+def _new_snooze(service: Service, request: SnoozeRequest, length: str) -> Snooze:
+    named, now = {rule.name: rule for rule in rules.active_rules(service.settings)}, service.clock()
+    if request.rule not in named:
+        raise UsageError(f"no rule is named `{request.rule}`{suggestion(request.rule, [*named])}")
+    keys = rules.group_keys(named[request.rule])
+    if other := next((key for key in request.scope if key not in keys), None):
+        raise UsageError(f"{request.rule} judges {' and '.join(keys) or 'the whole fleet'}, not each {other}")
+    if not (request.reason.strip() and request.by.strip()):
+        raise UsageError("a snooze needs a `reason`, and who it is `by`")
+    try:
+        if (lasts := duration(length)) > LONGEST_SNOOZE:
+            raise ValueError(f"a snooze lasts at most {LONGEST_SNOOZE.days} days; for longer, turn the rule off")
+    except ValueError as error:
+        raise UsageError(f"for: {error}") from None
+    said = {"rule": request.rule, "reason": request.reason, "by": request.by}
+    return Snooze(id=secrets.token_hex(5), scope=request.scope, at=now, until=now + lasts, **said)

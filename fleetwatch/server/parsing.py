@@ -1,0 +1,59 @@
+"""Reads a request's query and JSON body. What is wrong with either is a refusal that says so."""
+
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from fleetwatch.model.errors import TooLarge, UsageError
+from fleetwatch.model.filters import each_once, label_pairs
+
+T = TypeVar("T")
+JSON_LIMIT = 2**20
+
+
+def params(request: Request, *without: str) -> dict[str, str]:
+    if "labels" in request.query_params:
+        raise UsageError("unknown parameter `labels`: give each as label=KEY=VALUE")
+    return each_once(pair for pair in request.query_params.multi_items() if pair[0] not in ("label", *without))
+
+
+def converted(fields: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(str(error).replace("Object", "the request").replace("`$.", "`")) from None
+
+
+def from_query(request: Request, *without: str) -> dict[str, object]:
+    return {**params(request, *without), "labels": label_pairs(request.query_params.getlist("label"))}
+
+
+def require_within(size: int | str, limit: int) -> None:
+    if int(size) > limit:
+        raise TooLarge(f"the body is larger than the limit of {limit // 2**20:,} MB")
+
+
+async def json_body(request: Request) -> object:
+    require_within(request.headers.get("content-length", 0), JSON_LIMIT)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        require_within(len(body), JSON_LIMIT)
+    try:
+        return msgspec.json.decode(body) if body else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"the body is not JSON: {error}") from None
+
+
+async def from_query_and_body(request: Request, kind: type[T]) -> T:
+    body = await json_body(request)
+    if body is None:
+        return converted(from_query(request), kind)
+    if not isinstance(body, dict):
+        raise UsageError("the body is not a JSON object")
+    if not isinstance(in_body := body.pop("labels", {}), dict):
+        raise UsageError("`labels` is an object of names and values")
+    in_query = label_pairs(request.query_params.getlist("label"))
+    fields = each_once([*params(request).items(), *body.items()])
+    return converted({**fields, "labels": each_once([*in_query.items(), *in_body.items()])}, kind)
