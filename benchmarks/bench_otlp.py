@@ -13,7 +13,7 @@ from receiver import PROTOBUF, Requests, bare_insert, send
 from scoreboard import Absent, Row, Totals, against, agree, differences, figure, growth
 from servers import Fleetwatch, Mlflow, Phoenix, Server, serving
 
-SPANS, PHOENIX_SPANS, FIRST_RUN = 20_000, 2_000, 8
+SPANS, PHOENIX_SPANS, FIRST_RUN = 20_000, 1_024, 8
 CONNECTIONS, QUIET_S = 4, 3
 HEADERS = PROTOBUF | {"x-mlflow-experiment-id": "0"}  # MLflow needs it, and the others ignore it
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bench_transcripts import check_ours
 from make_transcripts import Generator
 from measuring import Cost, peak_memory, tree_cpu_s, until
-from scoreboard import Row, agree, growth
+from scoreboard import FLAT, Row, against, agree, growth
 from servers import Fleetwatch, ask, command, serving
 from session_page import transcript
 
@@ -106,7 +106,8 @@ def session(folder: Path, scale: float) -> Iterator[Row]:
     work = f"A session that grows to {10 * turns:,} turns"
     yield growth(f"{work}: the server's CPU", "s", tenth.cpu_s, whole.cpu_s)
     yield growth(f"{work}: the last line shows", "s", tenth.delay_s, whole.delay_s)
-    yield growth(f"{work}: one more turn shows", "s", tenth.later_delay_s, whole.later_delay_s)
+    before, after = tenth.later_delay_s, whole.later_delay_s  # the same work at either size
+    yield against(f"{work}: one more turn shows", "s", after, "a tenth of it", before, at_most=FLAT)
     yield growth(f"{work}: peak memory", "MB", tenth.peak_mb, whole.peak_mb)
     shown = [
         command(folder / name, "show", f"session-of-{times * turns + LATER_TURNS}")

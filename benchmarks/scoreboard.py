@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 HEADER = ["Work", "fleetwatch", "Against", "Ratio", "Goal", "Result"]
-FLAT = 1.5  # memory is called flat while ten times the work takes at most this many times as much
+FLAT = 1.5  # a cost is called flat while ten times the work takes at most this many times as much
 TIMES = "\N{MULTIPLICATION SIGN}"
 Row = list[str]
 Totals = Mapping[str, float]
