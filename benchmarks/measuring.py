@@ -77,7 +77,8 @@ def peak_memory(pid: int) -> Iterator[Callable[[], float]]:
 @contextmanager
 def started(*argv: str | Path, **options: Any) -> Iterator[subprocess.Popen[str]]:
     """A process that is asked to stop when the block ends. Whatever is then left of its tree is killed."""
-    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, text=True, start_new_session=True, **options) as process:
+    options.setdefault("start_new_session", True)
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, text=True, **options) as process:
         try:
             yield process
         finally:
@@ -96,7 +97,8 @@ def started(*argv: str | Path, **options: Any) -> Iterator[subprocess.Popen[str]
 def served(folder: Path, command: str = "serve") -> Iterator[tuple[str, int]]:
     """The URL and pid of fleetwatch on the database in this folder, where its `server.log` is kept too."""
     argv, log = (*FLEETWATCH, command, "--port", "0"), folder / "server.log"
-    with log.open("w") as file, started(*argv, stderr=file, **fresh_home(folder, OURS)) as server:
+    options = fresh_home(folder, OURS) | {"start_new_session": False}  # so that `timeout` ends it too
+    with log.open("w") as file, started(*argv, stderr=file, **options) as server:
         while not (found := re.search(r" at (http://[\d.:]+)", log.read_text())):
             if server.poll() is not None:
                 raise SystemExit(f"The server did not start:\n{log.read_text()}")
