@@ -150,7 +150,7 @@ def data_times(db: str, since: str | None = None, rounds: int = 3, only: Collect
         for name, page in pages_of(service, since).items():
             if name in (only or [name]) and (page.filtered or not since):
                 if name == "Alerts":
-                    page.data()  # a server's first pass, which rule_speed.py times
+                    page.data()  # a server's first pass, which bench_fleet.py times
                 found[name] = timed(lambda page=page: whole(page), rounds)  # type: ignore[misc]
         return found
 
