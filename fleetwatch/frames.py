@@ -1,4 +1,4 @@
-"""The Python API: Polars frames for notebooks. docs/python.md describes it."""
+"""The Python API: Polars frames for notebooks. docs/sql.md describes it."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

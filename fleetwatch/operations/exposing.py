@@ -1,4 +1,4 @@
-"""The figures that Prometheus scrapes. docs/prometheus.md lists them.
+"""The figures that Prometheus scrapes. docs/http.md lists them.
 
 Figures of runs are gauges: a late record turns `lost` into `completed` and corrects a cost, and retention removes
 runs, and Prometheus would read each such fall of a counter as a restart.

@@ -104,4 +104,4 @@ def test_every_series_is_documented(busy):
     declared = "|".join(exposing._series_name(metric) for metric in METRICS.values() if metric.key != "runs")
     names = set(re.findall(r"(?m)^# TYPE (\w+)", busy[1]))
     own = {name for name in names if not re.fullmatch(rf"fleetwatch_(agent_|deploy_)?({declared})", name)}
-    assert own <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "prometheus.md").read_text()))
+    assert own <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "http.md").read_text()))
