@@ -1,11 +1,12 @@
 """What the real CLI wrote against a scripted model, from each view alone and from all together."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from captures import FIXTURES, expected, scenarios, streams, to_four_decimals, totals, transcripts
-from harness import SAMPLES, SHARED, needs_shared
+from harness import SAMPLES, SHARED, Fleet, needs_shared
 
 each_scenario = pytest.mark.parametrize("folder", scenarios("claude"))
 
@@ -23,41 +24,40 @@ def assert_true_or_unknown(runs, truth, may_lack=()):
 
 
 @each_scenario
-def test_all_views_together(fleet, folder):
-    report = fleet.load(*streams(folder), *transcripts(folder), *folder.glob("sdk_messages*"))
-    assert report.errors == []
-    assert_true_or_unknown(fleet.runs(), expected(folder)["totals"])
+def test_all_views_together(captured, folder):
+    assert_true_or_unknown(captured(folder, "streams", "transcripts", "sdk").runs, expected(folder)["totals"])
 
 
 @each_scenario
-def test_streams_alone(fleet, folder):
-    fleet.load(*streams(folder))
-    about = expected(folder)
-    assert_true_or_unknown(fleet.runs(), about["totals"], about.get("stream_alone_cannot_show", ()))
+def test_streams_alone(captured, folder):
+    runs, about = captured(folder, "streams").runs, expected(folder)
+    assert_true_or_unknown(runs, about["totals"], about.get("stream_alone_cannot_show", ()))
 
 
 @each_scenario
-def test_transcripts_alone(fleet, folder):
-    truth, may_lack = expected(folder)["totals"], ()
-    fleet.configure(limits={"claude-code": OLD_LIMITS.get(folder.name, {})})
-    fleet.load(*transcripts(folder))
+def test_transcripts_alone(captured, folder):
+    runs, truth, may_lack = captured(folder, "transcripts").runs, expected(folder)["totals"], ()
+    if folder.name in OLD_LIMITS:
+        with closing(Fleet(limits={"claude-code": OLD_LIMITS[folder.name]})) as fleet:
+            fleet.load(*transcripts(folder))
+            runs = fleet.runs()
     if folder.name == "stale_resume":
-        assert fleet.runs() == []  # the CLI wrote no transcript
+        assert runs == []  # the CLI wrote no transcript
         return
     if folder.name.startswith("old_"):
         # With no total from the CLI, calls are priced at the list price, which it gets wrong for one-hour writes.
         del truth["cost_usd"]
         may_lack = ["output_tokens"]
-        assert {run.cost_source for run in fleet.runs()} <= {"priced", "partial"}
+        assert {run.cost_source for run in runs} <= {"priced", "partial"}
     if folder.name == "old_max_budget":
         truth["stop_reasons"] = ["lost"]  # the call that broke the budget has only a placeholder count
-    assert_true_or_unknown(fleet.runs(), truth, may_lack)
+    assert_true_or_unknown(runs, truth, may_lack)
 
 
 @each_scenario
-def test_steps_add_up_to_their_run(fleet, folder):
-    fleet.load(*streams(folder), *transcripts(folder))
-    for run in fleet.runs():
+def test_steps_add_up_to_their_run(captured, folder):
+    runs, fleet = captured(folder, "streams", "transcripts")
+    for run in runs:
         steps = fleet.show(run.run_id).steps
         assert sum(step.cost_usd or 0 for step in steps) == pytest.approx(run.cost_usd or 0)
         assert sum(step.turn is not None for step in steps) == run.turns

@@ -2,7 +2,7 @@
 
 import pytest
 
-from captures import expected, scenarios, streams, telemetry, to_four_decimals, totals, transcripts
+from captures import expected, scenarios, telemetry, to_four_decimals, totals
 from harness import SHARED, needs_shared
 
 # What Claude Code's telemetry does not say, as the figures that come out in place of the true ones.
@@ -48,25 +48,23 @@ def test_frameworks(fleet, folder):
 
 
 @claude_scenarios()
-def test_a_run_that_arrives_as_stream_transcript_and_telemetry_is_one_run(fleet, folder):
-    assert fleet.load(*telemetry(folder), *streams(folder), *transcripts(folder)).errors == []
-    assert_as_expected(fleet.runs(), expected(folder)["totals"])
-    for run in fleet.runs():
+def test_a_run_that_arrives_as_stream_transcript_and_telemetry_is_one_run(captured, folder):
+    runs, fleet = captured(folder, "telemetry", "streams", "transcripts")
+    assert_as_expected(runs, expected(folder)["totals"])
+    for run in runs:
         assert sum(step.cost_usd or 0 for step in fleet.show(run.run_id).steps) == pytest.approx(run.cost_usd or 0)
 
 
 @claude_scenarios(without=["sigkill_then_resume"])
-def test_log_events_fill_the_gaps_of_a_stream(fleet, folder):
-    fleet.load(*telemetry(folder, "logs"), *streams(folder))
-    assert_as_expected(fleet.runs(), expected(folder)["totals"])
+def test_log_events_fill_the_gaps_of_a_stream(captured, folder):
+    assert_as_expected(captured(folder, "logs", "streams").runs, expected(folder)["totals"])
 
 
 @claude_scenarios(without=UNSENT)
-def test_metrics_alone_give_the_spend(fleet, folder):
-    fleet.load(*telemetry(folder, "metrics"))
-    truth = expected(folder)["totals"]
-    assert_as_expected(fleet.runs(), {key: truth[key] for key in truth if key.endswith(("_tokens", "_usd"))})
-    assert {(run.stop_reason, run.turns) for run in fleet.runs()} == {("unknown", None)}
+def test_metrics_alone_give_the_spend(captured, folder):
+    runs, truth = captured(folder, "metrics").runs, expected(folder)["totals"]
+    assert_as_expected(runs, {key: truth[key] for key in truth if key.endswith(("_tokens", "_usd"))})
+    assert {(run.stop_reason, run.turns) for run in runs} == {("unknown", None)}
 
 
 @needs_shared
@@ -91,9 +89,8 @@ def test_the_specification_s_own_examples_load_and_are_no_runs(fleet):
     assert (report.files, report.events, report.rejected, fleet.runs()) == (3, 2, 0, [])
 
 
-@pytest.mark.parametrize("signals", ["*", "logs", "traces"])
+@pytest.mark.parametrize("signals", ["telemetry", "logs", "traces"])
 @claude_scenarios(without=UNSENT)
-def test_claude_code_s_telemetry_alone(fleet, folder, signals):
-    fleet.load(*telemetry(folder, signals))
+def test_claude_code_s_telemetry_alone(captured, folder, signals):
     untold = (UNTOLD | UNTOLD_BY_SPANS if signals == "traces" else UNTOLD).get(folder.name, {})
-    assert_as_expected(fleet.runs(), expected(folder)["totals"] | untold)
+    assert_as_expected(captured(folder, signals).runs, expected(folder)["totals"] | untold)
