@@ -139,6 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--spans", type=int, default=400_000)
     parser.add_argument("--connections", type=int, default=4)
+    parser.add_argument("--rest", type=int, default=65, help="seconds of idleness before memory and disk are read")
     args = parser.parse_args()
     fleet = Fleet(1, time.time_ns() - 3 * 3600 * 10**9)
     requests = list(build_requests(fleet.spans(args.spans)))
@@ -159,7 +160,8 @@ def main() -> None:
             waits, peak = watching.result()
             check_totals(address, fleet)
             shows = [seconds_to_show(address, seed) for seed in range(2, 12)]
-            time.sleep(3)
+            time.sleep(args.rest)
+            rested = resident_mb(pid)
             disk = sum(file.stat().st_size for file in Path(scratch).rglob("*") if "fleet.duckdb" in str(file))
     rows = [
         ["Acknowledged", f"{args.spans / acknowledged:,.0f} spans a second"],
@@ -169,6 +171,7 @@ def main() -> None:
         ["The gate, until all is folded", f"p50 {median(waits):.0f} ms, p99 {quantiles(waits, n=100)[98]:.0f} ms"],
         ["Memory before the first request", f"{idle:.0f} MB"],
         ["Peak memory, with child processes", f"{peak:.0f} MB"],
+        ["Memory once idle again", f"{rested:.0f} MB"],
         ["Disk once idle, with the log and the spool", f"{disk / args.spans:.0f} B a span"],
         ["A new run shows, after the burst", f"median {median(shows):.2f} s, slowest {max(shows):.2f} s"],
     ]
