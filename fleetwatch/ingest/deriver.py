@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import msgspec
 
@@ -245,11 +245,12 @@ class Deriver:
         if workers.count < 2 or events < (_WORTH_HANDING_OUT if workers.running else _WORTH_STARTING):
             return [run for chunk in chunks for run in self._fold_or_isolate(chunk, extents, basis)]
         runs: list[RunRow] = []
-        results = (self._hand_out(chunk, extents, basis) for chunk in chunks)
-        # The next chunk is handed out first, so the children fold it while this one is stored.
-        for chunk, (result, _) in zip(chunks, pairwise(chain(results, [lambda: None])), strict=True):
+        result = self._hand_out(chunks[0], extents, basis)
+        for chunk, later in pairwise(chunks):
+            coming = self._hand_out(later, extents, basis)  # the children fold it while this one is stored
             runs += self._keep(chunk, result(), extents, basis)
-        return runs
+            result = coming
+        return runs + self._keep(chunks[-1], result(), extents, basis)
 
     def _hand_out(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> Callable[[], Folded | None]:
         self._go_on()

@@ -5,7 +5,7 @@ from functools import lru_cache
 import msgspec
 
 from fleetwatch.ingest.otlp.items import Attributes, Item, text
-from fleetwatch.ingest.readers.records import LABEL_CHARS, MOST_LABELS
+from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.model.events import NO_LABELS, AnyFact, Labels, Reading
 
 _LABEL = "fleetwatch.label."
