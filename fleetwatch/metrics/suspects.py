@@ -67,9 +67,9 @@ class Counts(NamedTuple):
 
 def chance(worse: Tally, other: Tally, repeats: float = 1) -> float:
     """That `worse` would hold so many of the bad runs if the two were alike: Fisher's exact test, one-sided."""
-    bad, good, other_bad, other_good = (
-        round(count / repeats) for count in (worse.bad, worse.runs - worse.bad, other.bad, other.runs - other.bad)
-    )
+    counts = (worse.bad, worse.runs - worse.bad, other.bad, other.runs - other.bad)
+    # A value's runs are counted after the window's, so on a live server the rest can come out below zero.
+    bad, good, other_bad, other_good = (round(max(count, 0) / repeats) for count in counts)
     if bad * other_good <= good * other_bad:
         return 1
     term = exp(_log_ways(bad, good) + _log_ways(other_bad, other_good) - _log_ways(bad + other_bad, good + other_good))

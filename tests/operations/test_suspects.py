@@ -17,6 +17,12 @@ def test_chance_is_the_hypergeometric_tail():
     assert chance(Tally(1, 16), Tally(13, 15)) == chance(Tally(3, 3), Tally()) == 1
 
 
+def test_a_run_that_settles_between_the_two_counts_does_not_break_the_table():
+    window, counted_later = Tally(72, 100), Level("v42", Tally(73, 99))
+    [factor] = ranked([Factor(key="deploy", levels=[counted_later], values=2)], Counts(window, Tally(30, 1000)))
+    assert factor.verdict == "stands_out"
+
+
 def test_a_repository_that_was_always_as_bad_explains_nothing():
     others = Level("b", Tally(12, 60), Tally(0, 300))
     assert verdict(Level("a", Tally(16, 20), Tally(80, 100)), others) is None
