@@ -236,7 +236,7 @@ def test_provider_errors_are_probed_unasked_with_a_wait_that_grows(desk):
 def test_no_other_hold_is_probed_unasked(desk, cause):
     desk.ran("x", **OVERLOADED)
     if cause == "our own errors":
-        desk.ran("y", "z", stop_reason="error", stop_detail="KeyError: 'branch'")
+        desk.ran("y", stop_reason="error", stop_detail="KeyError: 'branch'")  # exactly half is not most
     if cause != "a person":
         desk.fire("max_turns_share" if cause == "another rule" else "error_rate")
     if "person" in cause:

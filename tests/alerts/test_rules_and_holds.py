@@ -6,7 +6,7 @@ import pytest
 
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import alerting, explaining, gating
+from fleetwatch.operations import alerting, explaining, gating, snoozing
 from fleetwatch.operations.phrases import plain
 from fleetwatch.store.files import Unwritable
 from harness import NOW, Fleet
@@ -289,3 +289,17 @@ def test_a_pause_that_cannot_be_stored_holds_and_is_stored_once_there_is_room(fl
     assert (service.store.control.holds(), len(service.warnings())) == ([], 1)
     service.gate.tend(service.settings)
     assert (service.store.control.holds(), gate(fleet).holds, service.warnings()) == ([hold], [hold], [])
+
+
+def test_a_snooze_of_the_whole_fleet_covers_each_agent(fleet):
+    fleet.configure(rules=[RULE])
+    snoozing.snooze(fleet.service, snoozing.SnoozeRequest(rule=RULE["name"], duration="1h", reason="known"))
+    runs(fleet, "max_turns", "max_turns")
+    assert (tick(fleet), gate(fleet).open) == ([], True)
+
+
+def test_too_few_runs_to_tell_resolve_nothing(tripped):
+    tripped.now += timedelta(hours=1)
+    runs(tripped, "completed")
+    tick(tripped)
+    assert len(firing(tripped)) == 1

@@ -115,7 +115,8 @@ def test_every_route_and_operation_with_every_role(ask):
     def last_words(lines):
         return {line.rpartition("/")[2] for line in lines}
 
-    assert last_words(let_in["ingest"] - let_in["viewer"]) == {"traces", "logs", "metrics", "ingest", "claim"}
+    sending = {"traces", "logs", "metrics", "ingest", "unchanged_files", "claim"}
+    assert last_words(let_in["ingest"] - let_in["viewer"]) == sending
     assert last_words((let_in["ingest"] & let_in["viewer"]) - let_in[None]) == {"gate", "openapi.json"}
     changes = {"pause", "resume", "snooze", "mark_run", "rebuild", "create_token", "revoke_token", "sign-in-link"}
     assert changes.isdisjoint(last_words(let_in["viewer"]))
