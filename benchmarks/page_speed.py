@@ -97,7 +97,7 @@ def pages_of(service: Service, since: str | None = None) -> dict[str, Page]:
     def rules() -> object:
         nonlocal now
         now += timedelta(seconds=6)  # a server's own passes go on, and this is the dearest moment: one is due
-        s.lookout.verdicts(s.settings, s.lookout.control(now), now)
+        s.lookout.verdicts(s.settings, s.lookout.interventions(now), now)
         return alerting.list_alerts(s, alerting.AlertsRequest(firing=True)), s.store.alerts.snoozes(now)
 
     return {

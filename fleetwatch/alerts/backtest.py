@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 
 from fleetwatch.alerts import thresholds, trends
-from fleetwatch.alerts.evaluator import Control, guarded, is_news, sharing_keys
+from fleetwatch.alerts.evaluator import Interventions, guarded, is_news, sharing_keys
 from fleetwatch.alerts.replay import BEGINNING, Replay, Values, is_tracked
 from fleetwatch.alerts.rhythm import Rhythm
 from fleetwatch.alerts.rules import active_rules, is_trend
@@ -26,8 +26,8 @@ _TICKS_IN_A_WINDOW, _TICKS_AT_ONCE = 15, 720
 class Timeline:
     """The alerts that verdicts give, as time goes on."""
 
-    def __init__(self, since: int, until: int, control: Control | None = None) -> None:
-        self.since, self.until, self.control = since, until, control or Control([], [], [])
+    def __init__(self, since: int, until: int, interventions: Interventions | None = None) -> None:
+        self.since, self.until, self.interventions = since, until, interventions or Interventions([], [], [])
         self.alerts: list[Alert] = []
         self.open: dict[Key, Alert] = {}
 
@@ -64,7 +64,7 @@ class Timeline:
 
     def silence(self, rule: Rule, group: Scope, track: Track, until: int, running: Sequence[Row]) -> None:
         """What was said of a silence that lasted to this time. Real pauses excuse it."""
-        for reading in track.judge(until, Present(running, self.control.excused_until(group, until))):
+        for reading in track.judge(until, Present(running, self.interventions.excused_until(group, until))):
             if reading.result == "breached":
                 self.note(Verdict(rule, group, reading), reading.at)
 

@@ -24,7 +24,9 @@ _OUTCOMES_EVERY = 10 * MINUTE
 _SILENCE_FRESH = 6 * HOUR
 
 
-class Control(NamedTuple):
+class Interventions(NamedTuple):
+    """What was done about the fleet, which its runs do not show."""
+
     resumes: list[Resume]
     holds: list[Hold]
     snoozes: list[Snooze]
@@ -58,29 +60,32 @@ class Evaluator:
         self._checkpoints: dict[object, Checkpoints] = {}
         self._slow: dict[Rule, tuple[int, list[Verdict]]] = {}
 
-    def verdicts(self, settings: Settings, control: Control, now: datetime) -> list[Verdict]:
+    def verdicts(self, settings: Settings, interventions: Interventions, now: datetime) -> list[Verdict]:
         rules, found = active_rules(settings), []
         sets = {(together, settings.silence): together for together in sharing_keys(rules)}
         self._checkpoints = {key: self._checkpoints.get(key) or Checkpoints(sets[key]) for key in sets}
         for key, together in sets.items():
-            found += guarded(together, partial(self._tracked, self._checkpoints[key], settings, control, now))
+            found += guarded(together, partial(self._tracked, self._checkpoints[key], settings, interventions, now))
         for rule in rules:
             if rule.test == "threshold":
                 runs, ticks = Windows(settings, now), range(micros(now), micros(now) + 1)
-                found += guarded([rule], partial(thresholds.verdicts, self._db, rule, runs, control.resumes, ticks))
+                judge = partial(thresholds.verdicts, self._db, rule, runs, interventions.resumes, ticks)
+                found += guarded([rule], judge)
             elif not is_tracked(rule):
                 found += guarded([rule], partial(self._on_outcomes, rule, settings, now))
         return found
 
-    def _tracked(self, kept: Checkpoints, settings: Settings, control: Control, now: datetime) -> Iterator[Verdict]:
+    def _tracked(
+        self, kept: Checkpoints, settings: Settings, interventions: Interventions, now: datetime
+    ) -> Iterator[Verdict]:
         at, running = micros(now), defaultdict(list)
         with self._db.transaction():
-            replay = kept.replayed(self._db, partial(Watched, settings, now), control.resumes, at)
+            replay = kept.replayed(self._db, partial(Watched, settings, now), interventions.resumes, at)
             for row in watched.under_way(self._db, Watched(settings, now), replay.keys, at):
                 running[row[3:]].append(row[:3])
         for values in sorted(replay.tracks, key=repr):
             group = replay.group(values)
-            present = Present(running[values], control.excused_until(group, at))
+            present = Present(running[values], interventions.excused_until(group, at))
             for rule, track in zip(replay.rules, replay.tracks[values], strict=True):
                 try:
                     if rule.name not in replay.errors:

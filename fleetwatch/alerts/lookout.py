@@ -4,11 +4,12 @@ import threading
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from fleetwatch.alerts.evaluator import Control, Evaluator, changes
+from fleetwatch.alerts.evaluator import Evaluator, Interventions, changes
 from fleetwatch.alerts.evidence import for_provider_errors
 from fleetwatch.alerts.gate import Gate
 from fleetwatch.alerts.verdicts import Key, Verdict, key_of
 from fleetwatch.config import Settings
+from fleetwatch.ingest.watermark import WATERMARK
 from fleetwatch.metrics.watched import micros
 from fleetwatch.model.alerts import Alert
 from fleetwatch.store.store import Store
@@ -28,33 +29,35 @@ class Lookout:
         self._watched_from: dict[Key, int] = {}  # when each group's silence was last seen not to be a breach
         self.evaluated_at: datetime | None = None  # the end of the last pass
 
-    def control(self, now: datetime) -> Control:
-        return Control(self._store.control.resumes(), self._gate.state.holds, self._store.alerts.snoozes(now))
+    def interventions(self, now: datetime) -> Interventions:
+        return Interventions(self._store.control.resumes(), self._gate.state.holds, self._store.alerts.snoozes(now))
 
-    def verdicts(self, settings: Settings, control: Control, now: datetime) -> list[Verdict]:
+    def verdicts(self, settings: Settings, interventions: Interventions, now: datetime) -> list[Verdict]:
         with self._reading:
-            inputs = settings, control, self._store.db.counter("folded_batch")
+            inputs = settings, interventions, self._store.db.counter(WATERMARK)
             if not (self._last and self._last[0] == inputs and timedelta() <= now - self._last[1] < _IDLE):
-                self._last = inputs, now, self._evaluator.verdicts(settings, control, now)
+                self._last = inputs, now, self._evaluator.verdicts(settings, interventions, now)
             return self._last[2]
 
     def evaluate(self, settings: Settings) -> list[Alert]:
         """One pass of the rules. Returns the alerts that began."""
         now, begun = self._clock(), []
-        control = self.control(now)
-        verdicts = self.verdicts(settings, control, now)
+        interventions = self.interventions(now)
+        verdicts = self.verdicts(settings, interventions, now)
         if verdicts is not self._applied:
             with self._gate.changing():
-                if self.control(self._clock()) != control:  # a resume or a snooze came meanwhile: the next pass has it
-                    return []
-                begun = self._apply(settings, verdicts, control, now)
+                if self.interventions(self._clock()) != interventions:
+                    return []  # a resume or a snooze came meanwhile: the next pass has it
+                begun = self._apply(settings, verdicts, interventions, now)
             self._applied = verdicts
         self.evaluated_at = now
         return begun
 
-    def _apply(self, settings: Settings, verdicts: list[Verdict], control: Control, now: datetime) -> list[Alert]:
+    def _apply(
+        self, settings: Settings, verdicts: list[Verdict], interventions: Interventions, now: datetime
+    ) -> list[Alert]:
         firing = self._store.alerts.firing()
-        found = changes(settings, verdicts, firing, control.snoozes, now)
+        found = changes(settings, verdicts, firing, interventions.snoozes, now)
         unwatched = self._unwatched(verdicts, now)
         begun = [alert for alert in found.begun if key_of(alert) not in unwatched]
         for alert in (*found.resolved, *(alert for alert in found.going_on if alert not in firing), *begun):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from fleetwatch.alerts import rules
-from fleetwatch.alerts.evaluator import Control, Evaluator, changes, is_news
+from fleetwatch.alerts.evaluator import Evaluator, Interventions, changes, is_news
 from fleetwatch.alerts.verdicts import Verdict
 from fleetwatch.config import Rule, Settings
 from fleetwatch.metrics.watched import micros
@@ -39,25 +39,25 @@ def settings_with(service: Service, wanted: RuleSet | None) -> Settings:
     return settings
 
 
-def _verdicts(service: Service, request: CheckRequest) -> tuple[Settings, datetime, Control, list[Verdict]]:
+def _verdicts(service: Service, request: CheckRequest) -> tuple[Settings, datetime, Interventions, list[Verdict]]:
     settings, present = settings_with(service, request.rules), service.clock()
     now = moment_of("at", request.at, present) or present
-    control = service.lookout.control(now)
+    interventions = service.lookout.interventions(now)
     if request.at:
-        control = control._replace(resumes=[resume for resume in control.resumes if resume.at <= now])
+        interventions = interventions._replace(resumes=[resume for resume in interventions.resumes if resume.at <= now])
     elif settings == service.settings:
-        return settings, now, control, service.lookout.verdicts(settings, control, now)
-    return settings, now, control, Evaluator(service.store.db).verdicts(settings, control, now)
+        return settings, now, interventions, service.lookout.verdicts(settings, interventions, now)
+    return settings, now, interventions, Evaluator(service.store.db).verdicts(settings, interventions, now)
 
 
 @operation
 def check(service: Service, request: CheckRequest) -> list[Alert]:
     """The alerts that would be firing after a pass of the live loop."""
-    settings, now, control, verdicts = _verdicts(service, request)
+    settings, now, interventions, verdicts = _verdicts(service, request)
     # A stored alert says nothing of another rule that has its name.
     same = {rule.name for rule in rules.active_rules(settings) if rule in rules.active_rules(service.settings)}
     firing = [alert for alert in service.store.alerts.firing() if alert.fired_at <= now and alert.rule in same]
-    found = changes(settings, verdicts, firing, control.snoozes, now)
+    found = changes(settings, verdicts, firing, interventions.snoozes, now)
     return [*found.going_on, *found.begun]
 
 
@@ -79,7 +79,7 @@ class RuleState(Struct, kw_only=True):
 
 @operation
 def list_rules(service: Service, request: CheckRequest) -> list[RuleState]:
-    settings, now, control, verdicts = _verdicts(service, request)
+    settings, now, interventions, verdicts = _verdicts(service, request)
     found = []
     for rule in rules.active_rules(settings):
         groups: dict[str, GroupResult] = {}
@@ -97,7 +97,7 @@ def list_rules(service: Service, request: CheckRequest) -> list[RuleState]:
             sentence=rules.sentence(rule),
             result=ranked[0].result if ranked else "too_little_data",
             groups=ranked,
-            snoozes=[snooze for snooze in control.snoozes if snooze.rule == rule.name],
+            snoozes=[snooze for snooze in interventions.snoozes if snooze.rule == rule.name],
         )
         found.append(state)
     return found

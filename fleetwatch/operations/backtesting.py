@@ -45,7 +45,7 @@ def backtest(service: Service, request: BacktestRequest) -> Backtested:
     since, until = moment_of("since", filters.since, now), min(moment_of("until", filters.until, now) or now, now)
     if since and since >= until:
         raise UsageError("since: it is not before the end of the period")
-    timeline = Timeline(max(micros(since), 0) if since else 0, micros(until), service.lookout.control(until))
+    timeline = Timeline(max(micros(since), 0) if since else 0, micros(until), service.lookout.interventions(until))
     # The runs before the period are read too: the rules learn from them.
     replay = Backtest(service.store.db, settings, service.select(replace(filters, since=None, until=None)), timeline)
     alerts = replay.alerts()

@@ -273,6 +273,12 @@ def ended(run: Run) -> Line:
     )
 
 
+def source_says(run: Run) -> Line:
+    if run.stop_detail is None or run.stop_detail == run.stop_reason:
+        return []
+    return line("; its source says ", quoted(run.stop_detail, most=300))
+
+
 def step(run_id: str, seq: int) -> Phrase:
     return Phrase(f"step {seq}", page("session", id=run_id, step=seq))
 

@@ -1,4 +1,4 @@
-"""Listings, a page at a time."""
+"""The API's listings, by limit and offset."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -24,24 +24,24 @@ class RunsPaging(Paging, frozen=True, kw_only=True):
     order: Order = "oldest"
 
 
-class Page(NamedTuple):
+class Part(NamedTuple):
     rows: Sequence[object]
     more: bool
 
 
-def of(rows: Sequence[object], paging: Paging) -> Page:
+def of(rows: Sequence[object], paging: Paging) -> Part:
     end = len(rows) if paging.limit is None else paging.offset + paging.limit
-    return Page(rows[paging.offset : end], end < len(rows))
+    return Part(rows[paging.offset : end], end < len(rows))
 
 
-def runs(service: Service, filters: Filters, paging: RunsPaging) -> Page:
+def runs(service: Service, filters: Filters, paging: RunsPaging) -> Part:
     limit = (_MOST if paging.offset else None) if paging.limit is None else paging.limit + 1
     found = listings.runs(service.store.db, service.select(filters), paging.order, limit, paging.offset)
     return of(found, Paging(limit=paging.limit))
 
 
-def audit(service: Service, filters: Filters, paging: Paging) -> Page:
+def audit(service: Service, filters: Filters, paging: Paging) -> Part:
     """Pages go back from the newest entry, and each lists its oldest first."""
     limit = None if paging.limit is None else paging.offset + paging.limit + 1
     page = of(gating.audit(service, gating.AuditRequest(filters, limit))[::-1], paging)
-    return Page(page.rows[::-1], page.more)
+    return Part(page.rows[::-1], page.more)

@@ -45,12 +45,7 @@ def written(incident: Incident, timeline: Timeline, base: str, now: datetime) ->
     if incident.examples:
         out.heading("Sessions to read" if excess else "The last runs heard from")
         for run in incident.examples:
-            said = (
-                line("; its source says ", quoted(run.stop_detail, most=300))
-                if run.stop_detail not in (None, run.stop_reason)
-                else None
-            )
-            out.paragraph("Run ", words.session(run), ": ", words.ended(run), said)
+            out.paragraph("Run ", words.session(run), ": ", words.ended(run), words.source_says(run))
             out.bullets(words.finding(found) for found in incident.findings if found.run_id == run.run_id)
     if excess and excess.hit.listed:
         _tickets(out, incident, excess)

@@ -60,9 +60,7 @@ def _facts(run: Run, shown: Shown) -> Iterator[Line]:
         "Stop: ",
         Phrase(run.stop_reason, page("session", id=run.run_id, records=1)),
         " (inferred)" if run.stop_inferred else None,
-        line("; its source says ", quoted(run.stop_detail, most=300))
-        if run.stop_detail not in (None, run.stop_reason)
-        else None,
+        words.source_says(run),
     )
     cost = Phrase(display.run_cost(run.cost_usd, run.cost_source), page("session", id=run.run_id))
     yield line(

@@ -49,26 +49,11 @@ def of(service: Service, incident: Incident) -> Timeline:
     entries = _entries(service, incident, scope, alerts)
     moments = [*_deploys(incident)]
     if first and began:
-        moments.append(
-            Moment(
-                began,
-                "first_bad_run",
-                line("First bad run started: ", words.session(first), " (", words.ended(first), ")"),
-            )
-        )
-    for alert in alerts:
-        name = line("Alert ", quoted(alert.rule, page("alert", id=alert.id)))
-        moments.append(Moment(alert.fired_at, "alert", line(name, " fired for ", words.scope(alert.group))))
+        what = line("First bad run started: ", words.session(first), " (", words.ended(first), ")")
+        moments.append(Moment(began, "first_bad_run", what))
+    moments += (Moment(a.fired_at, "alert", line(_alert(a), " fired for ", words.scope(a.group))) for a in alerts)
     moments += map(_moment, entries)
-    for alert in alerts:
-        if alert.resolved_at:
-            moments.append(
-                Moment(
-                    alert.resolved_at,
-                    "resolved",
-                    line("Alert ", quoted(alert.rule, page("alert", id=alert.id)), " resolved"),
-                )
-            )
+    moments += (Moment(a.resolved_at, "resolved", line(_alert(a), " resolved")) for a in alerts if a.resolved_at)
     fired = next((alert.fired_at for alert in alerts if began and alert.fired_at >= began), None)
     pause = next((entry for entry in entries if entry.action == "pause" and began and entry.at >= began), None)
     lifts = (e.at for e in entries if pause and e.action in _LIFTS and e.at >= pause.at and e.scope == pause.scope)
@@ -89,6 +74,10 @@ def of(service: Service, incident: Incident) -> Timeline:
         time_paused_s=_seconds(pause.at if pause else None, resumed),
         missing=[text for text, holds in gaps.items() if holds],
     )
+
+
+def _alert(alert: Alert) -> Line:
+    return line("Alert ", quoted(alert.rule, page("alert", id=alert.id)))
 
 
 def _seconds(start: datetime | None, end: datetime | None) -> float | None:

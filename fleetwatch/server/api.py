@@ -23,7 +23,7 @@ from fleetwatch.model.filters import Filters, each_once, filters_from
 from fleetwatch.model.runs import Run
 from fleetwatch.operations import bundling, gating, loading, paging, reading, roles, uploading
 from fleetwatch.operations.gating import ChangeRequest, ClaimRequest, GateRequest, PauseRequest, Resumed
-from fleetwatch.operations.paging import Page, Paging, RunsPaging
+from fleetwatch.operations.paging import Paging, Part, RunsPaging
 from fleetwatch.operations.service import Service, every_operation
 from fleetwatch.operations.tokens import SignInLink
 from fleetwatch.server import openapi, parsing
@@ -142,7 +142,7 @@ def _own_address(door: Door, request: Request) -> str:
 
 
 async def _paged(
-    door: Door, request: Request, kind: type[P], find: Callable[[Service, Filters, P], Page], *own: str
+    door: Door, request: Request, kind: type[P], find: Callable[[Service, Filters, P], Part], *own: str
 ) -> Response:
     names = kind.__struct_fields__
     filters = filters_from(parsing.params(request, *names, *own), request.query_params.getlist("label"))
@@ -170,7 +170,7 @@ async def _runs(door: Door, request: Request) -> object:
 async def _metrics(door: Door, request: Request) -> object:
     by = tuple(key.strip() for keys in request.query_params.getlist("by") for key in keys.split(",") if key.strip())
 
-    def groups(service: Service, filters: Filters, asked: Paging) -> Page:
+    def groups(service: Service, filters: Filters, asked: Paging) -> Part:
         return paging.of([each.flat() for each in reading.metrics(service, reading.MetricsRequest(filters, by))], asked)
 
     return await _paged(door, request, Paging, groups, "by")

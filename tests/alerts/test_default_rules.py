@@ -146,7 +146,7 @@ def test_the_cache_gives_what_a_fresh_start_does_however_runs_arrive(fleet):
         fleet.now += 11 * MINUTE
         if step == 1:
             resume(fleet)
-        asked = fleet.service.settings, lookout.control(fleet.now), fleet.now
+        asked = fleet.service.settings, lookout.interventions(fleet.now), fleet.now
         assert lookout.verdicts(*asked) == Evaluator(fleet.service.store.db).verdicts(*asked)
     assert ("lost-runs", "coder") in fired(check(fleet))
 

@@ -178,7 +178,7 @@ def test_steps_that_arrive_later_change_no_figure(monkeypatch):
         assert all(step.output for step in shown.steps)
 
 
-def test_workers_obey_the_gate_and_a_resume_brings_the_rollback(monkeypatch):
+def test_workers_obey_the_gate_and_a_probe_or_a_resume_brings_the_rollback(monkeypatch):
     monkeypatch.setattr(story, "_USUAL_TICKETS_AN_HOUR", 0.5)
     with simulated() as fleet:
         service = fleet.service
@@ -192,6 +192,8 @@ def test_workers_obey_the_gate_and_a_resume_brings_the_rollback(monkeypatch):
         assert running.isdisjoint(run.run_id for run in fleet.runs(stop_reason="running"))
         assert fleet.metric("shipped_tickets") > shipped
 
+        gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back", probe=True))
+        assert [run.deploy for run in live(fleet, 4) if run.agent == "coder"] == ["coder-v43"] * 3
         gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back"))
         assert {run.deploy for run in live(fleet, 20) if run.agent == "coder"} == {"coder-v43"}
         rollback = fleet.metrics(deploy="coder-v43")
@@ -202,15 +204,6 @@ def test_workers_obey_the_gate_and_a_resume_brings_the_rollback(monkeypatch):
         gating.pause(service, gating.PauseRequest(labels={"repo": "payments"}, reason="a freeze"))
         assert {run.labels["repo"] for run in live(fleet, 10)} == {"storefront", "search", "notifications"}
         assert service.store.events.rejected_count() == 0
-
-
-def test_a_probe_tries_the_rollback_on_its_own_few_tickets(monkeypatch):
-    monkeypatch.setattr("fleetwatch.operations.demo.story._USUAL_TICKETS_AN_HOUR", 0.2)
-    with simulated() as fleet:
-        service = fleet.service
-        live(fleet, 4)
-        gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back", probe=True))
-        assert [run.deploy for run in live(fleet, 4) if run.agent == "coder"] == ["coder-v43"] * 3
 
 
 def get(url):
