@@ -43,8 +43,9 @@ class Checkpoints:
             self._merged, self._merged_at = batch, time.monotonic()
             db.checkpoint(_MERGES)
         elif is_quiet and batch != self._tried and db.log_bytes > _LOG_LEFT_BYTES:
-            self._tried = batch  # on a full disk, each try has the database opened again
+            self._tried = batch  # stays if it fails: on a full disk, each try has the database opened again
             db.checkpoint(merges=0)
+            self._tried = -1  # it may have given way to a write
 
 
 def standard_jobs(service: Service, config: Path | None) -> list[Job]:
