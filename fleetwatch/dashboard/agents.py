@@ -24,7 +24,7 @@ def render(service: Service, at: Address) -> None:
         for name, by in (("Agent", None), ("Agent and tenant", "tenant"))
     )
     who = tag("th", "Agent and tenant" if by_tenant else "Agent")
-    pages = found.page and pager(found.page, "row" if by_tenant else "agent", at, AGENTS)
+    pages = pager(found.page, "row" if by_tenant else "agent", at, AGENTS) if found.page else None
     at = at.scope()
     named = [(figures, metric_named(key)) for figures in found.agents for key in figures.measures if key not in METRICS]
     return show(

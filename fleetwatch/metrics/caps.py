@@ -81,7 +81,8 @@ def caps(
         tried: dict[str | None, tuple[Cap, list[float]]] = {}
         for agent, measures in measured.items():
             p90, most, hit = (measures[metric.key] for metric in _evidence(setting))
-            today, capped = getattr(set_limits.get(agent, Limits()), setting), int(hit.value or 0)
+            today = None if agent is None else getattr(set_limits.get(agent, Limits()), setting)
+            capped = int(hit.value or 0)
             cap = Cap(
                 setting=setting,
                 today=stated.get(agent) if today is None else today,

@@ -58,7 +58,7 @@ def measure(
         if caches:
             each = f"(select *, unnest(map_keys(cache_lookups)) as cache from {runs} where settled)"
             sums = ["cache", "coalesce(sum(cache_hits[cache]), 0)", "sum(cache_lookups[cache])"]
-            for group, (name, hits, n) in sorted(grouping.rows(each, sums, 1), key=lambda found: found[1]):
+            for group, (name, hits, n) in sorted(grouping.rows(each, sums, 1), key=lambda found: found[1][0]):
                 figures_of(group).named_caches[name] = Measure(hits / n, n, *intervals.wilson(hits / n, n))
     return [groups[group] for group in sorted(groups, key=lambda row: [(v is None, v) for v in row])]
 
