@@ -17,9 +17,9 @@ _made = []
 
 
 @cache
-def _folder():
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="fleetwatch-chdb-"), ignore_errors=True)
-    return folder
+def folder():
+    atexit.register(shutil.rmtree, made := tempfile.mkdtemp(prefix="fleetwatch-chdb-"), ignore_errors=True)
+    return made
 
 
 @cache
@@ -37,9 +37,9 @@ def clickhouse_url():
     name = f"fleetwatch_test_{secrets.token_hex(6)}"
     if server := os.environ.get("FLEETWATCH_TEST_CLICKHOUSE"):
         base, _, options = server.partition("?")
-        url, keeper = f"{base.rstrip('/')}/{name}?control={_folder()}/{name}.duckdb&{options}", server
+        url, keeper = f"{base.rstrip('/')}/{name}?control={folder()}/{name}.duckdb&{options}", server
     else:
-        url, keeper = f"chdb://{_folder()}?database={name}", f"chdb://{_folder()}"
+        url, keeper = f"chdb://{folder()}?database={name}", f"chdb://{folder()}"
     _made.append((_keeper(place_of(keeper).clickhouse), name))
     return url
 

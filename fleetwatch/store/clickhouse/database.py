@@ -147,11 +147,10 @@ class ClickHouseDatabase(Database):
         super().try_writing()
 
     def rewrite(self) -> None:
-        self._versions()
+        self._versions().publish()  # so that it lists the transactions that have failed
+        super().rewrite()  # which also waits for every reader of an earlier commit
         assert self._joined
-        with self._sharing.alone():
-            self._joined[1].clear_out()
-            super().rewrite()
+        self._joined[1].clear_out()
 
     def back_up_into(self, catalog: str) -> None:
         """The copy is a whole DuckDB database, which needs no ClickHouse."""

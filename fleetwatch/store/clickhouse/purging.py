@@ -35,19 +35,19 @@ class Purger:
                 self._purging.release()
 
     def clear_out(self) -> None:
-        """For an erasure, with no transaction open: returns when no file of ClickHouse's holds a deleted row."""
+        """For an erasure whose earlier readers have ended: returns when no file of ClickHouse's holds its rows."""
         with self._purging:
             self._drop_marks()
-            self._versions.publish()
             self._purge()
             parts = f"from system.parts where database = '{self._database}'"
             for table in self._column(f"select distinct table {parts} and active and has_lightweight_delete"):
                 self._connections.command(f"alter table `{self._database}`.{table} apply deleted mask")
-            deadline = time.monotonic() + _CLEARING_S
-            while tables := self._column(f"select distinct table {parts} and not active and _state != ''"):
-                if time.monotonic() > deadline:
-                    raise Unreachable(f"ClickHouse still keeps old parts of {', '.join(tables)}")
-                time.sleep(0.2)
+        replaced = f"select concat(table, '/', name) {parts} and not active and _state != ''"
+        deadline, left = time.monotonic() + _CLEARING_S, set(self._column(replaced))
+        while left := left.intersection(self._column(replaced)):
+            if time.monotonic() > deadline:
+                raise Unreachable(f"ClickHouse still keeps the old part {min(left)}")
+            time.sleep(0.2)
 
     def _column(self, sql: str) -> list[str]:
         return list(self._connections.query(sql).column(0).to_pylist())

@@ -51,7 +51,12 @@ _OWN = {
     DEAD: ({"_row": "Int64", "owner": "LowCardinality(String)", "dead": "Int64"}, Layout("owner, dead")),
     COMMITS: ({"_row": "Int64", "state": "String"}, Layout("_row")),
 }
-_SETTINGS = "fsync_after_insert = 1, fsync_part_directory = 1, old_parts_lifetime = 1"
+_SETTINGS = (
+    "fsync_after_insert = 1, fsync_part_directory = 1, "
+    # An erasure waits until the parts that it replaced are off the disk.
+    "old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 5, "
+    "cleanup_delay_period_random_add = 0"
+)
 
 
 def type_of(kind: str, nullable: bool = False) -> str:

@@ -17,18 +17,18 @@ class Front(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         settings = dict(parse_qsl(urlsplit(self.path).query))
-        sql = settings.pop("query", None)
+        if sql := settings.pop("query", None):
+            body = f"{sql}\n".encode() + body
         settings.pop("client_protocol_version", None)
+        self.server.answering.wait()
         if self.server.down:
             return self.hang_up()
         engine = clickhouse_connect.get_client(interface="chdb", path=self.server.folder, settings=settings)
         try:
-            if insert := re.match(r"INSERT INTO (.*) FORMAT (\w+)", sql or ""):
-                engine.raw_insert(insert[1], None, body, fmt=insert[2])
-                if self.server.lose_reply(insert[1]):
-                    return self.hang_up()
+            if insert := re.match(rb"INSERT INTO (.*?) FORMAT (\w+)\s", body):
+                engine.raw_insert(insert[1].decode(), None, body[insert.end() :], fmt=insert[2].decode())
                 return self.reply(200, b"")
-            return self.reply(200, engine.raw_query(sql or body.decode()))
+            return self.reply(200, engine.raw_query(body.decode()))
         except DatabaseError as error:
             return self.reply(500, str(error).encode(), {"X-ClickHouse-Exception-Code": error.code})
         finally:
@@ -54,8 +54,12 @@ class Front(BaseHTTPRequestHandler):
 @contextmanager
 def fronting(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Front) as server:
-        server.folder, server.down, server.lose_reply = str(folder), False, lambda table: False
+        server.folder, server.down, server.answering = str(folder), False, threading.Event()
+        server.answering.set()
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.answering.set()
+            server.shutdown()

@@ -1,0 +1,199 @@
+"""Where ClickHouse differs from DuckDB: it has no transactions, may be sent an insert twice, and deletes lazily."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import engines
+from claude_lines import prompt, said, transcript
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import gating
+from fleetwatch.operations.erasing import EraseRequest, erase
+from fleetwatch.operations.migrating import table_definitions
+from fleetwatch.operations.querying import SqlRequest, sql
+from fleetwatch.store.clickhouse import purging
+from fleetwatch.store.clickhouse.connections import Connections, Unreachable
+from fleetwatch.store.place import Place, place_of
+from harness import Fleet
+
+
+@pytest.fixture
+def place():
+    return place_of(engines.clickhouse_url())
+
+
+@pytest.fixture
+def fleet(place):
+    with closing(Fleet(place)) as fleet:
+        yield fleet
+
+
+def turns(fleet):
+    return [run.turns for run in fleet.runs()]
+
+
+def stored(fleet, table):
+    """The rows that ClickHouse holds, whether they count or not."""
+    db = fleet.service.store.db
+    return db.connections.query(f"select count() from {db.address.database}.{table}").column(0)[0].as_py()
+
+
+def after_each_insert(monkeypatch, then):
+    def insert(connections, table, rows, token, real=Connections.insert):
+        real(connections, table, rows, token)
+        then(table.rpartition(".")[2])
+
+    monkeypatch.setattr(Connections, "insert", insert)
+
+
+def test_a_run_that_is_being_replaced_is_seen_once_at_every_moment(fleet, monkeypatch):
+    fleet.load([prompt(0), said(1, "m1", tool="t1")])
+    db, seen = fleet.service.store.db, []
+    both = "select (select list(turns) from run_rows), (select count(*) from step_rows where type = 'model_call')"
+    with ThreadPoolExecutor(1) as reader:
+        after_each_insert(monkeypatch, lambda table: seen.append((table, *reader.submit(db.rows, both).result()[0])))
+        fleet.load([said(2, "m2")])
+    assert {"dead_rows", "run_rows", "step_rows"} <= {table for table, *_ in seen}
+    assert {(*runs, calls) for _, runs, calls in seen} == {(1, 1), (2, 2)}
+
+
+def test_a_reader_keeps_its_moment_through_a_purge(fleet, monkeypatch):
+    monkeypatch.setattr(purging, "MOST_DEAD", 0)
+    fleet.load([prompt(0), said(1, "m1", tool="t1")])
+    db = fleet.service.store.db
+    with db.transaction(), ThreadPoolExecutor(1) as writer:
+        assert db.column("select turns from run_rows") == [1]
+        writer.submit(fleet.load, [said(2, "m2", tool="t2")]).result()
+        assert db.column("select turns from run_rows") == [1]
+    fleet.load([said(3, "m3")])
+    assert (turns(fleet), stored(fleet, "run_rows"), stored(fleet, "dead_rows")) == ([3], 1, 0)
+
+
+@pytest.mark.parametrize("cut_after", ["events", "dead_rows", "run_rows", "commits"])
+def test_a_writer_that_dies_between_inserts_loses_and_doubles_nothing(place, monkeypatch, cut_after):
+    def die(table):
+        if table == cut_after:
+            patch.setattr(Connections, "insert", lambda *_: pytest.fail("a dead process wrote"))
+            patch.setattr("fleetwatch.store.clickhouse.versions.Versions.close", lambda _: None)
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, closing(Fleet(place)) as fleet:
+        fleet.load([prompt(0), said(1, "m1", tool="t1")])
+        after_each_insert(patch, die)
+        with pytest.raises(KeyboardInterrupt):
+            fleet.load([said(2, "m2")])
+    with closing(Fleet(place)) as fleet:
+        assert turns(fleet) == [1]
+        fleet.load([said(2, "m2")])  # never acknowledged, so sent again
+        assert (turns(fleet), fleet.service.store.db.value("select count(*) from events")) == ([2], 3)
+
+
+def test_an_insert_that_is_sent_twice_is_stored_once(fleet, monkeypatch):
+    real = Connections.insert
+    monkeypatch.setattr(Connections, "insert", lambda *given: [real(*given), real(*given)])
+    fleet.load([prompt(0), said(1, "m1")])
+    assert (turns(fleet), stored(fleet, "events"), stored(fleet, "run_rows")) == ([1], 2, 1)
+
+
+@pytest.mark.parametrize("unanswered", ["events", "commits"])
+def test_a_write_whose_reply_is_lost_does_not_count_twice(fleet, monkeypatch, unanswered):
+    def lose(table):
+        if table == unanswered:
+            raise Unreachable("no reply")
+
+    with monkeypatch.context() as patch:
+        after_each_insert(patch, lose)
+        with pytest.raises(Unreachable):
+            fleet.load([prompt(0), said(1, "m1")])
+    assert (stored(fleet, "events"), turns(fleet)) == (2, [])
+    fleet.load([prompt(0), said(1, "m1")])
+    assert (turns(fleet), fleet.service.store.db.value("select count(*) from events")) == ([1], 2)
+
+
+def test_of_two_changes_to_one_row_the_second_is_undone(fleet):
+    fleet.load([{"run_id": "r1", "turns": 3}])
+    db = fleet.service.store.db
+    with db.transaction(), ThreadPoolExecutor(1) as other:
+        db.execute("update run_rows set turns = 4")
+        with pytest.raises(Unreachable, match="try it again"):
+            other.submit(db.execute, "update run_rows set turns = 5").result()
+    assert turns(fleet) == [4]
+
+
+def test_percentiles_are_exact_and_interpolated_past_the_size_at_which_clickhouse_samples(fleet):
+    db = fleet.service.store.db
+    db.insert("links", {"key": [n**2 for n in range(20_000)], "scope": [0] * 20_000})
+    [found] = db.rows("select quantile_cont(key, 0.5), quantile_cont(key, 0.9) from links")
+    assert found == pytest.approx(((9999**2 + 10_000**2) / 2, 0.9 * 17_999**2 + 0.1 * 18_000**2), rel=1e-12)
+    nothing = "select count(*), sum(key), max(key), quantile_cont(key, 0.5) from links where scope = 1"
+    assert db.rows(nothing) == [(0, None, None, None)]
+
+
+def test_text_from_traces_stays_text(fleet):
+    odd = "o'hare\\'); drop table events; -- {x:String} $1 %s \0 ☃"
+    fleet.load([{"run_id": "r1", "turns": 3, "deploy": odd}, {"run_id": "r2", "turns": 4}])
+    [deploy] = {run.deploy for run in fleet.runs()} - {None}
+    assert "drop table events" in deploy
+    assert [run.run_id for run in fleet.runs(deploy=deploy)] == ["r1"]
+
+
+@pytest.mark.parametrize("query", ["select * from system.tables", "select * from numbers(3)", "drop table runs"])
+def test_a_user_s_sql_never_reaches_clickhouse(fleet, monkeypatch, query):
+    sent, real = [], Connections.query
+    monkeypatch.setattr(Connections, "query", lambda connections, text: real(connections, sent.append(text) or text))
+    with pytest.raises(Failure):
+        sql(fleet.service, SqlRequest(query=query))
+    assert not any(query in text for text in sent)
+
+
+@pytest.mark.skipif("FLEETWATCH_TEST_CLICKHOUSE" in os.environ, reason="it reads the engine's own files")
+def test_an_erasure_leaves_no_file_that_holds_the_text(fleet, place):
+    def holds(word):
+        """Every part on the disk is in use, and is read past its mask of deleted rows."""
+        parts = ask(f"select path from system.parts where database = '{name}' and table = 'events' and active")
+        assert set(Path(parts[0]).parent.glob("*all_*")) == set(map(Path, parts))
+        return bool(ask(f"select 1 from {name}.events where body like '%{word}%' settings apply_deleted_mask = 0"))
+
+    def ask(text):
+        return fleet.service.store.db.connections.query(text).column(0).to_pylist()
+
+    name = place.clickhouse.database
+    words = {"s1": "zebraquartz", "s2": "walrusviolet"}
+    for session, word in words.items():
+        fleet.load([transcript("user", 0, {"role": "user", "content": word}, session), said(1, session, session)])
+    erase(fleet.service, EraseRequest(kind="session", id="s1"))
+    assert (holds("zebraquartz"), holds("walrusviolet")) == (False, True)
+    assert [run.session_id for run in fleet.runs()] == ["s2"]
+
+
+def test_a_second_writer_is_refused_until_it_takes_over_and_then_the_first_is(fleet, place, tmp_path):
+    fleet.load([{"run_id": "r1", "turns": 3}])
+    second = replace(place, path=tmp_path / "second.duckdb")
+    with pytest.raises(Failure, match=f"has one writer, whose control file is {place.path}"):
+        Fleet(second)
+    with closing(Fleet(replace(second, clickhouse=replace(place.clickhouse, takeover=True)))) as heir:
+        with pytest.raises(Failure, match="is now written by"):
+            fleet.load([{"run_id": "r2", "turns": 4}])
+        heir.load([{"run_id": "r3", "turns": 5}])
+        assert sorted(turns(heir)) == [3, 5]
+
+
+def test_the_control_file_is_not_taken_for_an_empty_history(place):
+    with closing(Fleet(place)) as fleet:
+        gating.pause(fleet.service, gating.PauseRequest(reason="v42 loops"))
+    with pytest.raises(Failure, match="holds only control state"):
+        Fleet(Place(place.path))
+    with pytest.raises(Failure, match="is empty, but"):
+        Fleet(replace(place_of(engines.clickhouse_url()), path=place.path))
+
+
+def test_the_replicated_definitions_parse(fleet):
+    statements = table_definitions(place_of("clickhouse://db.example/fleet?cluster=main"))
+    assert all("on cluster `main`" in text for text in statements)
+    assert all("ReplicatedMergeTree" in text for text in statements[1:])
+    for text in statements:
+        assert fleet.service.store.db.connections.query(f"select formatQuery(unhex('{text.encode().hex()}'))")

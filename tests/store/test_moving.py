@@ -1,0 +1,135 @@
+"""`migrate`, and the figures on the far side."""
+
+import json
+from contextlib import closing
+
+import msgspec
+import pyarrow.compute as pc
+import pytest
+from metrics.fleets import PRICES, generate
+
+import engines
+from fleetwatch.config import Settings
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import gating, pages, recovering, roles
+from fleetwatch.operations.migrating import migrate
+from fleetwatch.operations.service import every_operation
+from fleetwatch.store.clickhouse.connections import Connections
+from fleetwatch.store.place import Place, place_of
+from harness import SAMPLES, Fleet, command
+
+FAILING = [
+    {"run_id": f"bad{n}", "ticket_id": f"B-{n}", "agent": "coder", "deploy": "v2", "stop_reason": "max_turns"}
+    | {"turns": 30, "cost_usd": 2, "started_at": "2026-12-31T23:00:00Z", "ended_at": f"2026-12-31T23:{20 + n}:00Z"}
+    for n in range(30)
+]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    with closing(Fleet(path := tmp_path_factory.mktemp("source") / "fleet.duckdb", prices=PRICES)) as fleet:
+        fleet.load(SAMPLES, generate(1, 60), FAILING)
+        assert fleet.service.lookout.evaluate(fleet.service.settings)
+    return Place(path)
+
+
+@pytest.fixture(scope="module")
+def both(source):
+    migrate(source, target := place_of(engines.clickhouse_url()), msgspec.convert({"prices": PRICES}, Settings))
+    with closing(Fleet(source, prices=PRICES)) as old, closing(Fleet(target, prices=PRICES)) as new:
+        yield old, new
+
+
+def plain(reply):
+    """Sums differ in their last digits with the order of their terms."""
+    text = msgspec.json.encode(reply, enc_hook=vars)
+    return json.loads(text, parse_float=lambda number: float(f"{float(number):.9g}"))
+
+
+def requests(fleet):
+    run = fleet.service.store.db.value("select min(run_id) from step_rows where type = 'tool_call'")
+    alert = fleet.service.store.db.value("select min(id) from alert_rows")
+    return {
+        "statement": {"month": "2026-12", "keep": False},
+        "compare": {"before": "v1", "after": "v2"},
+        "costs": {"before": "v1", "after": "v2"},
+        "explain": {"alert": alert},
+        "report": {"id": alert},
+        "show": {"id": run},
+        "open_step": {"run_id": run, "seq": 1},
+        "export": {"id": run},
+        "reviewed": {"id": run},
+        "metrics": {"by": ["deploy", "team"]},
+        "sql": {
+            "query": "select * from runs left join steps using (run_id) order by run_id, seq"
+        },
+    }
+
+
+@pytest.mark.parametrize("name", [name for name, rule in roles.OPERATIONS.items() if "viewer" in rule])
+def test_every_question_has_the_same_answer_on_both_engines(both, name):
+    function, request, _ = every_operation()[name]
+    given = None if request is type(None) else msgspec.convert(requests(both[0]).get(name, {}), request)
+    old, new = (plain(function(fleet.service, given)) for fleet in both)
+    assert new == old
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pages.choices,
+        lambda service: pages.overview(service, pages.View(), every_figure=True),
+        lambda service: pages.deploys(service, pages.View(), 1),
+        lambda service: pages.runs(service, pages.View(behind=("error_rate",), turns="1..9"), "dearest", 1),
+    ],
+    ids=["choices", "fleet", "deploys", "runs"],
+)
+def test_pages_show_the_same_on_both_engines(both, page):
+    old, new = (plain(page(fleet.service)) for fleet in both)
+    assert old
+    assert new == old
+
+
+def test_a_backup_from_clickhouse_is_a_duckdb_history_and_restores_to_clickhouse(both, tmp_path):
+    old, new = both
+    recovering.backup(new.service, recovering.BackupRequest(str(kept := tmp_path / "kept")))
+    for place in (Place(tmp_path / "back.duckdb"), place_of(engines.clickhouse_url())):
+        recovering.restore(kept, place, old.service.settings, lambda found: None)
+        with closing(Fleet(place, prices=PRICES)) as restored:
+            assert restored.runs() == old.runs()
+            assert restored.service.gate.state.holds == old.service.gate.state.holds != []
+
+
+@pytest.fixture
+def small(tmp_path):
+    with closing(Fleet(path := tmp_path / "small.duckdb")) as fleet:
+        fleet.load([{"run_id": "r1", "turns": 3}])
+        gating.pause(fleet.service, gating.PauseRequest(reason="v42 loops"))
+    return Place(path)
+
+
+def test_a_copy_that_differs_is_not_kept_and_a_used_target_is_refused(small, monkeypatch):
+    def spoil(connections, table, rows, token, real=Connections.insert):
+        if table.endswith(".run_rows"):
+            rows = rows.set_column(rows.column_names.index("turns"), "turns", pc.add(rows["turns"], 1))
+        real(connections, table, rows, token)
+
+    target = place_of(engines.clickhouse_url())
+    with monkeypatch.context() as patch:
+        patch.setattr(Connections, "insert", spoil)
+        with pytest.raises(Failure, match="the copy of `run_rows` differs"):
+            migrate(small, target, Settings())
+    assert migrate(small, target, Settings()).runs == 1
+    with pytest.raises(Failure, match="holds a history already"):
+        migrate(small, target, Settings())
+    with closing(Fleet(target)) as fleet:
+        assert fleet.load([{"run_id": "r1", "turns": 3}, {"run_id": "r2", "turns": 4}]).new == 1
+        assert sorted(run.turns for run in fleet.runs()) == [3, 4]
+
+
+def test_the_command_moves_runs_and_holds(small, tmp_path):
+    moved = command("migrate", "chdb://history", "--db", small.path, cwd=tmp_path)
+    assert "Copied 1 run and 1 event to chdb://" in moved.stdout, moved.stderr
+    status = command("status", "--db", "chdb://history", cwd=tmp_path).stdout
+    assert "PAUSED" in status
+    assert "v42 loops" in status

@@ -1,0 +1,46 @@
+import pytest
+
+from fleetwatch.model.errors import UsageError
+from fleetwatch.store.place import place_of
+
+
+@pytest.mark.parametrize(
+    ("written", "port", "secure", "database"),
+    [
+        ("clickhouse://db.example", 8123, False, "fleetwatch"),
+        ("CLICKHOUSE://db.example:9999/fleet/", 9999, False, "fleet"),
+        ("clickhouse://db.example:8443/fleet", 8443, True, "fleet"),
+        ("clickhouses://db.example/fleet?cluster=main", 8443, True, "fleet"),
+    ],
+)
+def test_a_server(written, port, secure, database):
+    place = place_of(written)
+    at = place.clickhouse
+    assert (at.host, at.port, at.secure, at.database) == ("db.example", port, secure, database)
+    assert place.path.name == f"{database}.control.duckdb"
+
+
+def test_a_password_comes_from_the_address_or_the_environment_and_is_never_shown(monkeypatch):
+    monkeypatch.setenv("CLICKHOUSE_PASSWORD", "from-outside")
+    assert place_of("clickhouse://me@db.example").clickhouse.password == "from-outside"
+    place = place_of("clickhouse://me:s%40id@db.example")
+    assert place.clickhouse.password == "s@id"
+    assert "s@id" not in f"{place} {place!r}"
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ("postgres://me:sesame@db.example", "not postgres://"),
+        ("clickhouse://me:ses/ame@db.example/fleet", "percent-encoded"),
+        ("clickhouse://me:ses#ame@db.example/fleet", "percent-encoded"),
+        ("clickhouse://me:x?sesame=1@db.example/fleet", "an option that clickhouse:// lacks"),
+        ("clickhouse://db.example/a`b", "must be a name"),
+        ("clickhouse://db.example/fleet?secure=maybe", "true or false"),
+        ("chdb://", "the path of a folder"),
+    ],
+)
+def test_a_bad_address_is_refused_without_its_password(written, cause):
+    with pytest.raises(UsageError, match=cause) as refusal:
+        place_of(written)
+    assert "ses" not in str(refusal.value).replace("house", "")
