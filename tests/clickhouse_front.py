@@ -3,7 +3,7 @@
 import re
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
@@ -23,16 +23,15 @@ class Front(BaseHTTPRequestHandler):
         self.server.answering.wait()
         if self.server.down:
             return self.hang_up()
-        engine = clickhouse_connect.get_client(interface="chdb", path=self.server.folder, settings=settings)
+        engine = self.server.engine
         try:
-            if insert := re.match(rb"INSERT INTO (.*?) FORMAT (\w+)\s", body):
-                engine.raw_insert(insert[1].decode(), None, body[insert.end() :], fmt=insert[2].decode())
-                return self.reply(200, b"")
-            return self.reply(200, engine.raw_query(body.decode()))
+            with self.server.one_at_a_time:
+                if insert := re.match(rb"INSERT INTO (.*?) FORMAT (\w+)\s", body):
+                    engine.raw_insert(insert[1].decode(), None, body[insert.end() :], settings, insert[2].decode())
+                    return self.reply(200, b"")
+                return self.reply(200, engine.raw_query(body.decode(), settings=settings))
         except DatabaseError as error:
             return self.reply(500, str(error).encode(), {"X-ClickHouse-Exception-Code": error.code})
-        finally:
-            engine.close()
 
     do_GET = do_POST
 
@@ -53,8 +52,10 @@ class Front(BaseHTTPRequestHandler):
 
 @contextmanager
 def fronting(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Front) as server:
-        server.folder, server.down, server.answering = str(folder), False, threading.Event()
+    engine = clickhouse_connect.get_client(interface="chdb", path=str(folder))
+    with closing(engine), ThreadingHTTPServer(("127.0.0.1", 0), Front) as server:
+        server.engine, server.one_at_a_time = engine, threading.Lock()
+        server.down, server.answering = False, threading.Event()
         server.answering.set()
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()

@@ -10,10 +10,10 @@ import shutil
 import tempfile
 from functools import cache
 
-from fleetwatch.store.place import place_of
+from fleetwatch.store.place import Place, place_of
 
 chosen = "duckdb"
-_made = []
+_made, _by_path = [], {}
 
 
 @cache
@@ -45,7 +45,14 @@ def clickhouse_url():
 
 
 def place(db):
-    return place_of(clickhouse_url()) if db == ":memory:" and chosen == "clickhouse" else db
+    """On ClickHouse a path is the control file, so that a test can open its database again."""
+    if chosen == "duckdb" or isinstance(db, Place):
+        return db
+    if db == ":memory:":
+        return place_of(clickhouse_url())
+    if db not in _by_path:
+        _by_path[db] = Place(db, place_of(clickhouse_url()).clickhouse)
+    return _by_path[db]
 
 
 def drop_databases():

@@ -55,17 +55,17 @@ class Service:
         self.stalls = Stalls(self.problems)
         self.gate = Gate(self.store, clock)
         self._making = threading.Lock()  # guards the making of the next two
-        self._deriver: Deriver | None = None
+        self.made_deriver: Deriver | None = None  # making it reads the history, which may be out of reach
         self._lookout: Lookout | None = None
 
     @property
     def deriver(self) -> "Deriver":
-        if self._deriver is None:
+        if self.made_deriver is None:
             from fleetwatch.ingest.deriver import Deriver
 
             with self._making:
-                self._deriver = self._deriver or Deriver(self.store)
-        return self._deriver
+                self.made_deriver = self.made_deriver or Deriver(self.store)
+        return self.made_deriver
 
     @property
     def lookout(self) -> "Lookout":
@@ -87,7 +87,7 @@ class Service:
         return select(self.store, self.settings, self.clock(), filters)
 
     def fold(self) -> None:
-        if self._deriver or is_behind(self.store):
+        if self.made_deriver or is_behind(self.store):
             self.deriver.catch_up(self.settings, self.progress)
 
     def catch_up(self) -> None:
@@ -101,8 +101,8 @@ class Service:
 
     def lag(self, noticeable_s: float = 0) -> Lag:
         spooled = self.store.spool.waiting()
-        folded = self._deriver.watermark if self._deriver else self.store.db.counter(WATERMARK)
-        put_off = self._deriver.put_off.scopes if self._deriver else {}
+        folded = self.made_deriver.watermark if self.made_deriver else self.store.db.counter(WATERMARK)
+        put_off = self.made_deriver.put_off.scopes if self.made_deriver else {}
         oldest = min([folded, *(batch - 1 for batch in put_off.values())])
         times = [self.store.events.waiting_since(oldest), spooled[0].written_ns / 1e9 if spooled else None]
         if (behind := time.time() - min(filter(None, times), default=inf)) < noticeable_s:
@@ -125,7 +125,7 @@ class Service:
                 f"The figures and the rules are {display.span(lag.seconds)} behind: "
                 f"{display.counted(lag.records, 'record')} stored and not yet counted."
             )
-        faulted = self._deriver.faulted if self._deriver else self.store.db.counter(FAULTED)
+        faulted = self.made_deriver.faulted if self.made_deriver else self.store.db.counter(FAULTED)
         if faulted or self.store.spool.unreadable():
             found.append(
                 "Some runs are missing or out of date, by a fault in fleetwatch. Their records are kept: "
@@ -143,8 +143,8 @@ class Service:
         return found
 
     def close(self) -> None:
-        if self._deriver:
-            self._deriver.workers.close()
+        if self.made_deriver:
+            self.made_deriver.workers.close()
         self.store.close()
 
 

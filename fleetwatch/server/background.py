@@ -75,7 +75,7 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
         nonlocal swapped_at
         if service.store.db.is_rewriting:  # all wait for it, and a restart would only begin it again
             swapped_at = time.monotonic()
-        service.stalls.check({"fold": service.deriver.moved_at}, swapped_at)
+        service.stalls.check({"fold": service.made_deriver.moved_at} if service.made_deriver else {}, swapped_at)
 
     jobs = [Job("spool", 0.05, spool), Job("fold", 0.1, lambda: service.deriver.keep_up(service.settings))]
     jobs += [Job("large sessions", 0.2, lambda: service.deriver.fold_put_off(service.settings))]
@@ -98,7 +98,8 @@ def running(service: Service, jobs: list[Job]) -> Iterator[None]:
         yield
     finally:
         stopping.set()
-        service.deriver.stopping = True
+        if service.made_deriver:
+            service.made_deriver.stopping = True
         deadline = time.monotonic() + _LAST_WAIT_S
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))

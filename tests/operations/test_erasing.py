@@ -26,10 +26,10 @@ SECRET, OTHER = "zebraquartz", "walrusviolet"
 ZSTD = re.compile(rb"\x28\xb5\x2f\xfd")
 
 
-def in_bytes(folder):
+def in_bytes(folder, pattern="f.duckdb*"):
     """Every file's bytes, with each zstd frame in them unpacked, whether or not its block is in use."""
     found = []
-    for path in filter(os.path.isfile, folder.rglob("f.duckdb*")):
+    for path in filter(os.path.isfile, folder.rglob(pattern)):
         found.append(raw := subprocess.check_output(["cat", path]))  # closing it here would drop DuckDB's lock
         for frame in ZSTD.finditer(raw):
             stream = pa.CompressedInputStream(pa.BufferReader(raw[frame.start() : frame.start() + 2**18]), "zstd")

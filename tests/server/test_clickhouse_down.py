@@ -30,7 +30,7 @@ def test_with_clickhouse_down_figures_give_503_and_the_gate_still_answers(tmp_pa
             front.down = True
             assert (runs(), send("second")) == (503, 503)
             assert http.post("/api/v1/ingest", content=jsonl([{"run_id": "r", "turns": 1}])).status_code == 503
-            assert "ClickHouse" in http.get("/api/v1/metrics").json()["error"]["message"]
+            assert "ClickHouse" in http.get("/api/v1/metrics").text
             eventually(lambda: http.get("/healthz").status_code == 503)
             assert not http.post("/api/v1/pause", json={"reason": "flying blind"}).json()["open"]
 

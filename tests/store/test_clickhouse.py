@@ -19,6 +19,7 @@ from fleetwatch.store.clickhouse import purging
 from fleetwatch.store.clickhouse.connections import Connections, Unreachable
 from fleetwatch.store.place import Place, place_of
 from harness import Fleet
+from operations.test_erasing import in_bytes
 
 
 @pytest.fixture
@@ -152,22 +153,15 @@ def test_a_user_s_sql_never_reaches_clickhouse(fleet, monkeypatch, query):
 
 @pytest.mark.skipif("FLEETWATCH_TEST_CLICKHOUSE" in os.environ, reason="it reads the engine's own files")
 def test_an_erasure_leaves_no_file_that_holds_the_text(fleet, place):
-    def holds(word):
-        """Every part on the disk is in use, and is read past its mask of deleted rows."""
-        parts = ask(f"select path from system.parts where database = '{name}' and table = 'events' and active")
-        assert set(Path(parts[0]).parent.glob("*all_*")) == set(map(Path, parts))
-        return bool(ask(f"select 1 from {name}.events where body like '%{word}%' settings apply_deleted_mask = 0"))
-
-    def ask(text):
-        return fleet.service.store.db.connections.query(text).column(0).to_pylist()
-
-    name = place.clickhouse.database
     words = {"s1": "zebraquartz", "s2": "walrusviolet"}
     for session, word in words.items():
         fleet.load([transcript("user", 0, {"role": "user", "content": word}, session), said(1, session, session)])
     erase(fleet.service, EraseRequest(kind="session", id="s1"))
-    assert (holds("zebraquartz"), holds("walrusviolet")) == (False, True)
-    assert [run.session_id for run in fleet.runs()] == ["s2"]
+    listed = f"select arrayJoin(data_paths) from system.tables where database = '{place.clickhouse.database}'"
+    folders = fleet.service.store.db.connections.query(listed).column(0).to_pylist()
+    kept = "".join(in_bytes(Path(folder), "data*.bin") for folder in folders)
+    assert ("zebraquartz" in kept, "walrusviolet" in kept) == (False, True)
+    assert turns(fleet) == [1, 1]
 
 
 def test_a_second_writer_is_refused_until_it_takes_over_and_then_the_first_is(fleet, place, tmp_path):

@@ -40,10 +40,17 @@ def both(source):
         yield old, new
 
 
-def plain(reply):
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {name: leaf for key, part in parts for name, leaf in leaves(part, f"{path}/{key}").items()}
+
+
+def assert_same(old, new):
     """Sums differ in their last digits with the order of their terms."""
-    text = msgspec.json.encode(reply, enc_hook=vars)
-    return json.loads(text, parse_float=lambda number: float(f"{float(number):.9g}"))
+    old, new = (leaves(json.loads(msgspec.json.encode(reply, enc_hook=vars))) for reply in (old, new))
+    assert new == pytest.approx(old, rel=1e-9)
 
 
 def requests(fleet):
@@ -51,10 +58,11 @@ def requests(fleet):
     alert = fleet.service.store.db.value("select min(id) from alert_rows")
     return {
         "statement": {"month": "2026-12", "keep": False},
+        "backtest": {"filters": {"since": "3h"}},
         "compare": {"before": "v1", "after": "v2"},
         "costs": {"before": "v1", "after": "v2"},
         "explain": {"alert": alert},
-        "report": {"id": alert},
+        "report": {"filters": {"alert": alert}},
         "show": {"id": run},
         "open_step": {"run_id": run, "seq": 1},
         "export": {"id": run},
@@ -70,8 +78,7 @@ def requests(fleet):
 def test_every_question_has_the_same_answer_on_both_engines(both, name):
     function, request, _ = every_operation()[name]
     given = None if request is type(None) else msgspec.convert(requests(both[0]).get(name, {}), request)
-    old, new = (plain(function(fleet.service, given)) for fleet in both)
-    assert new == old
+    assert_same(*(function(fleet.service, given) for fleet in both))
 
 
 @pytest.mark.parametrize(
@@ -85,9 +92,9 @@ def test_every_question_has_the_same_answer_on_both_engines(both, name):
     ids=["choices", "fleet", "deploys", "runs"],
 )
 def test_pages_show_the_same_on_both_engines(both, page):
-    old, new = (plain(page(fleet.service)) for fleet in both)
+    old, new = (page(fleet.service) for fleet in both)
     assert old
-    assert new == old
+    assert_same(old, new)
 
 
 def test_a_backup_from_clickhouse_is_a_duckdb_history_and_restores_to_clickhouse(both, tmp_path):
@@ -123,7 +130,7 @@ def test_a_copy_that_differs_is_not_kept_and_a_used_target_is_refused(small, mon
     with pytest.raises(Failure, match="holds a history already"):
         migrate(small, target, Settings())
     with closing(Fleet(target)) as fleet:
-        assert fleet.load([{"run_id": "r1", "turns": 3}, {"run_id": "r2", "turns": 4}]).new == 1
+        assert fleet.load([{"run_id": "r1", "turns": 3}, {"run_id": "r2", "turns": 4}]).events == 1
         assert sorted(run.turns for run in fleet.runs()) == [3, 4]
 
 

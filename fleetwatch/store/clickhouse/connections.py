@@ -3,13 +3,14 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
 from clickhouse_connect import get_client
 from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import Error
+from urllib3 import Timeout
 from urllib3.exceptions import HTTPError
 
 from fleetwatch.model.errors import Failure
@@ -17,7 +18,7 @@ from fleetwatch.store.files import Unwritable
 from fleetwatch.store.place import ClickHouse
 
 OLDEST_VERSION = (26, 11)
-_CONNECT_S, _REPLY_S = 3, 300
+_CONNECT_S, _REPLY_S = 5, 300
 _SETTINGS: dict[str, Any] = {
     # Standard SQL, where ClickHouse's own default differs.
     "aggregate_functions_null_for_empty": 1,
@@ -71,9 +72,10 @@ class Connections:
             password=at.password,
             ca_cert=at.ca_cert,
             connect_timeout=_CONNECT_S,
-            send_receive_timeout=_REPLY_S,
+            send_receive_timeout=_CONNECT_S,  # for the greeting, so that a silent server does not hold up a start
             autogenerate_session_id=False,
         )
+        client.timeout = Timeout(connect=_CONNECT_S, read=_REPLY_S)  # type: ignore[attr-defined]
         if not client.min_version(oldest := ".".join(map(str, OLDEST_VERSION))):
             raise Failure(f"{at} runs ClickHouse {client.server_version}, and fleetwatch needs {oldest} or later")
         for name, value in (_SETTINGS | ({"insert_quorum": "auto"} if at.cluster else {})).items():
@@ -84,11 +86,9 @@ class Connections:
     def _client(self) -> Iterator[Client]:
         client = None
         try:
-            try:
+            with suppress(IndexError):
                 client = self._idle.pop()
-            except IndexError:
-                client = self._connect()
-            yield client
+            yield (client := client or self._connect())
         except (Error, HTTPError, OSError, pa.ArrowInvalid) as error:
             if _BAD_QUERY.search(getattr(error, "name", None) or ""):
                 raise

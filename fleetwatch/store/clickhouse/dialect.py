@@ -48,6 +48,7 @@ _FUNCTIONS = {
     "lower": "lowerUTF8({0})",
     "md5": "lower(hex(MD5({0})))",
     "md5_number_upper": "reinterpretAsUInt64(MD5({0}))",
+    "md5_number_upper": "reinterpretAsUInt64(MD5({0}))",
     "hash": "cityHash64(toString(tuple({all})))",
     "regexp_extract": "regexpExtract({all})",
     "regexp_extract_all": "extractAll(assumeNotNull({0}), {1})",
@@ -229,6 +230,10 @@ def _cast(node: exp.Expr) -> str:
     value = _sql(node.this)
     if isinstance(node, exp.TryCast):
         return f"accurateCastOrNull(trimBoth({value}), '{kind}')"
+    if kind.startswith("Map"):
+        return value
+    if kind.startswith("Int") and isinstance(node.this, exp.Nullif):  # a plain cast looks at what lies under a null
+        return f"accurateCastOrNull(round({value}), '{kind}')"
     if kind.startswith("Array"):
         return f"cast({value} as Array(Nullable{kind.removeprefix('Array')}))"
     return f"cast({value} as Nullable({kind}))"

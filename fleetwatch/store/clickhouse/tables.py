@@ -45,6 +45,7 @@ _SCALARS = {
     "DOUBLE": "Float64",
     "UUID": "UUID",
     "BLOB": "String",
+    "DATE": "Date32",
     "TIMESTAMP": "DateTime64(6, 'UTC')",
 }
 _OWN = {
