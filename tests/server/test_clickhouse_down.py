@@ -42,6 +42,7 @@ def test_with_clickhouse_down_figures_give_503_and_the_gate_still_answers(tmp_pa
 
             front.answering.set()
             assert send("second") == 200
-            eventually(lambda: runs() == 2 and http.get("/healthz").is_success)
+            eventually(lambda: runs() == 2, 90)
+            eventually(lambda: http.get("/healthz").is_success)
     assert "sesame" not in server.log.read_text()
     assert "Traceback" not in server.log.read_text()

@@ -50,7 +50,8 @@ def leaves(value, path=""):
 def assert_same(old, new):
     """Sums differ in their last digits with the order of their terms."""
     old, new = (leaves(json.loads(msgspec.json.encode(reply, enc_hook=vars))) for reply in (old, new))
-    assert new == pytest.approx(old, rel=1e-9)
+    near = {path: pytest.approx(leaf, rel=1e-9) if isinstance(leaf, float) else leaf for path, leaf in old.items()}
+    assert [(path, near.get(path), new.get(path)) for path in near | new if near.get(path) != new.get(path)] == []
 
 
 def requests(fleet):
