@@ -19,6 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import bench_clickhouse
 import bench_fleet
 import bench_otlp
 import bench_shapes
@@ -54,6 +55,8 @@ def parts(scratch: Path, args: argparse.Namespace) -> dict[str, Callable[[], Ite
         "result": partial(bench_shapes.result, scratch / "result", args.scale),
         "session": partial(bench_shapes.session, scratch / "session", args.scale),
         "files": partial(bench_shapes.files, scratch / "files", args.scale),
+        "chdb-ingest": partial(bench_clickhouse.ingest, scratch / "chdb-ingest", args.scale, args.public),
+        "chdb-pages": partial(bench_clickhouse.pages, scratch / "chdb-pages", fleets),
     }
 
 
@@ -67,7 +70,9 @@ def machine() -> str:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     names = list(parts(Path(), argparse.Namespace(scale=1, fleet=None, public=None)))
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; all by default")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; by default all but those of chdb"
+    )
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size; the goals are meant for 1")
     parser.add_argument("--public", type=Path, default=ROOT.parent / "shared/public", help="a folder of real logs")
     parser.add_argument("--fleet", type=Path, metavar="DB", help="made by large_fleet.py; a copy of it is used")
@@ -81,7 +86,7 @@ def arguments() -> argparse.Namespace:
         parser.error(f"--fleet: there is no file {args.fleet}")
     if sys.platform != "linux":
         parser.error("this needs Linux, since it reads the memory of process trees from /proc")
-    args.parts = list(dict.fromkeys(args.parts or names))
+    args.parts = list(dict.fromkeys(args.parts or (name for name in names if not name.startswith("chdb"))))
     return args
 
 

@@ -60,17 +60,17 @@ class Fleets:
         return db
 
 
-def _page_ms(db: Path) -> dict[str, float]:
+def page_ms(db: Path | str) -> dict[str, float]:
     with closing(service := opened(str(db))):
         names = [name for name, page in pages_of(service).items() if page.path is not None]
     return {name: 1000 * spent.wall_s for name, spent in data_times(str(db), rounds=ROUNDS, only=names).items()}
 
 
 def pages(fleets: Fleets) -> Iterator[Row]:
-    tenth = _page_ms(fleets.tenth)
-    for name, spent in _page_ms(fleets.whole).items():
+    tenth = page_ms(fleets.tenth)
+    for name, spent in page_ms(fleets.whole).items():
         yield growth(f"{fleets.title}, a page's data: {name}", "ms", tenth[name], spent, limit=PAGE_MS)
-    many = _page_ms(fleets.deployed)
+    many = page_ms(fleets.deployed)
     for name in dict.fromkeys([*DEPLOY_PAGES, max(many, key=many.__getitem__)]):
         work = f"{fleets.deployed_title}, a page's data: {name}"
         yield against(work, "ms", many[name], "10 deploys", tenth[name], limit=PAGE_MS)

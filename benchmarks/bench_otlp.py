@@ -101,13 +101,13 @@ def _sizes(scale: float) -> tuple[int, int]:
     return max(50, round(PHOENIX_SPANS * scale)), max(100, round(SPANS * scale))
 
 
-def _hours_ago() -> int:
+def hours_ago() -> int:
     return time.time_ns() - 3 * 3600 * 10**9
 
 
 def generated(folder: Path, scale: float) -> Iterator[Row]:
     few, spans = _sizes(scale)
-    first, prefix, load, tenfold = prefixes(Fleet(1, _hours_ago()), few, spans, 10 * spans)
+    first, prefix, load, tenfold = prefixes(Fleet(1, hours_ago()), few, spans, 10 * spans)
     small, bare = burst(Fleetwatch(folder / "one"), first, load), bare_insert(tenfold.requests, folder)
     peers = _peers(folder, first, prefix, load)
     yield from _compared(f"OTLP, {spans:,} spans", small, peers, "MLflow", bare)
@@ -122,6 +122,6 @@ def generated(folder: Path, scale: float) -> Iterator[Row]:
 
 def real(folder: Path, scale: float, reels: tuple[Reel, Reel]) -> Iterator[Row]:
     few, spans = _sizes(scale)
-    first, prefix, load = prefixes(RealSpans(1, _hours_ago(), reels), few, spans)
+    first, prefix, load = prefixes(RealSpans(1, hours_ago(), reels), few, spans)
     ours, bare = burst(Fleetwatch(folder / "one"), first, load), bare_insert(load.requests, folder)
     yield from _compared(f"Real text, {spans:,} spans", ours, _peers(folder, first, prefix, load), "MLflow", bare)

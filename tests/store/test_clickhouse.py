@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from operations.test_erasing import in_bytes
 
 import engines
 from claude_lines import prompt, said, transcript
@@ -19,7 +20,6 @@ from fleetwatch.store.clickhouse import purging
 from fleetwatch.store.clickhouse.connections import Connections, Unreachable
 from fleetwatch.store.place import Place, place_of
 from harness import Fleet
-from operations.test_erasing import in_bytes
 
 
 @pytest.fixture

@@ -69,9 +69,7 @@ def requests(fleet):
         "export": {"id": run},
         "reviewed": {"id": run},
         "metrics": {"by": ["deploy", "team"]},
-        "sql": {
-            "query": "select * from runs left join steps using (run_id) order by run_id, seq"
-        },
+        "sql": {"query": "select * from runs left join steps using (run_id) order by run_id, seq"},
     }
 
 

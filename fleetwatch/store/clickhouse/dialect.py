@@ -48,7 +48,6 @@ _FUNCTIONS = {
     "lower": "lowerUTF8({0})",
     "md5": "lower(hex(MD5({0})))",
     "md5_number_upper": "reinterpretAsUInt64(MD5({0}))",
-    "md5_number_upper": "reinterpretAsUInt64(MD5({0}))",
     "hash": "cityHash64(toString(tuple({all})))",
     "regexp_extract": "regexpExtract({all})",
     "regexp_extract_all": "extractAll(assumeNotNull({0}), {1})",
