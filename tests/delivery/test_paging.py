@@ -76,7 +76,7 @@ def test_a_test_page_is_resolved_at_once_or_by_the_server(post, receiver, monkey
     post.notify(hook=receiver.webhook, other={"command": ["false"]})
     [paged] = send_test_page(post.service, PageRequest(("hook",), resolve=True))
     assert (paged.resolved_at, [kind for kind, _ in receiver.events()]) == (post.now, ["fired", "resolved"])
-    monkeypatch.setattr(post.service.store.outbox, "served", True)
+    monkeypatch.setattr(post.service.store, "served", True)
     send_test_page(post.service, PageRequest(("hook",)))
     post.deliver(119)
     assert len(receiver.got) == 3
