@@ -12,6 +12,7 @@ from harness import SAMPLES, as_operator, command, jsonl, missing, serving
 
 START = datetime(2025, 3, 3, 9, tzinfo=UTC)
 PATIENCE_MS = 60_000
+VIEWPORT = {"width": 1440, "height": 900}
 
 
 @pytest.fixture(scope="session")
@@ -78,24 +79,35 @@ def context():
         # A request for another host is seen by `page`, and goes nowhere.
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=program, args=[only_loopback])
-        context = browser.new_context(viewport={"width": 1440, "height": 900}, timezone_id="Asia/Kolkata")
+        context = browser.new_context(viewport=VIEWPORT, timezone_id="Asia/Kolkata")
         context.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
         yield context
         browser.close()
 
 
+@pytest.fixture(scope="package")
+def _tab(context):
+    """Tests that `visit` share it, since starting Streamlit's scripts takes Chromium several seconds."""
+    return context.new_page()
+
+
 @pytest.fixture
-def page(context):
+def page(context, request):
     """Whatever a test does with it, it must ask no other host for anything, and obey no text from a trace."""
-    page = context.new_page()
+    is_shared = "visit" in request.fixturenames
+    page = request.getfixturevalue("_tab") if is_shared else context.new_page()
     asked, errors = [], []
-    page.on("request", lambda request: asked.append(urlsplit(request.url)))
-    page.on("websocket", lambda socket: asked.append(urlsplit(socket.url)))
-    page.on("pageerror", lambda error: errors.append(error))
+    listeners = dict.fromkeys(("request", "websocket"), lambda sent: asked.append(urlsplit(sent.url)))
+    listeners["pageerror"] = lambda error: errors.append(error)
+    for event, listener in listeners.items():
+        page.on(event, listener)
     yield page
-    page.close()
-    assert {url.hostname for url in asked if url.scheme not in ("data", "blob")} == {"127.0.0.1"}
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
+    if not is_shared:
+        page.close()
+    assert {url.hostname for url in asked if url.scheme not in ("data", "blob")} <= {"127.0.0.1"}
     assert [url.path for url in asked if "planted" in url.path] == []
     assert errors == []
 
@@ -111,11 +123,23 @@ def operator(context, server):
 def visit(page, server, operator):
     """Opens an address as a pasted link does the first time, and as Back and Forward do after that."""
 
+    def push(path):
+        page.evaluate("to => { history.pushState({}, '', to); dispatchEvent(new PopStateEvent('popstate')) }", path)
+
     def visit(path):
         if page.url == "about:blank":
             page.goto(server.url + path)
         else:
-            page.evaluate("to => { history.pushState({}, '', to); dispatchEvent(new PopStateEvent('popstate')) }", path)
+            push(path)
+        expect(between_tests).to_have_count(0)
         expect(page.locator(".gate")).to_be_visible()
 
+    between_tests = page.locator(".failure", has_text="unknown parameter between")
+    if page.url != "about:blank":  # a refusal takes the last test's content away, so that none of it can pass this one
+        page.set_viewport_size(VIEWPORT)
+        page.mouse.move(0, 0)
+        page.keyboard.press("Escape")
+        push("/runs?between=tests")
+        expect(between_tests).to_be_visible()
+        expect(page.locator(".stApp")).to_have_attribute("data-test-script-state", "notRunning")
     return visit
