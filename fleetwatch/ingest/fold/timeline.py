@@ -70,9 +70,9 @@ def in_order(events: Iterable[Event]) -> list[Seen]:
             known = [at or then for at, then in zip(known, arrived, strict=True)]
         place = next(filter(None, known), LATEST)
         written = min(event.seen_at for _, event, _ in facts) if place == LATEST else LATEST
-        for number, ((fact, event, session), at) in enumerate(zip(facts, known, strict=True)):
+        for number, ((said, event, session), at) in enumerate(zip(facts, known, strict=True)):
             place = at or place
-            seen.append(Seen(fact, event, session, at, (place, written, thread, event.position, number)))
+            seen.append(Seen(said, event, session, at, (place, written, thread, event.position, number)))
     return sorted(seen, key=by_order)
 
 
