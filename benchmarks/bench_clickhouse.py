@@ -1,16 +1,23 @@
 """ClickHouse, embedded as chdb, beside DuckDB: the figures of docs/clickhouse.md."""
 
+import io
 import json
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from uuid import uuid4
 
 import real_text
 from bench_fleet import Fleets, page_ms
 from bench_otlp import SPANS, burst, hours_ago, prefixes
 from otlp_load import Fleet
+from page_speed import opened, timed
 from scoreboard import Row, against, agree, remark
 from servers import Fleetwatch, command
+
+from fleetwatch.ingest.loader import Source
+from fleetwatch.operations import loading
 
 _MERGING_S = 6  # by then the parts that were merged are off the disk
 
@@ -45,12 +52,24 @@ def ingest(folder: Path, scale: float, public: Path) -> Iterator[Row]:
             )
 
 
+def _adding_ms(db: str) -> float:
+    def add() -> None:
+        records = "".join(f'{{"run_id": "{uuid4()}", "turns": 1}}\n' for _ in range(1000)).encode()
+        report = loading.ingest(service, loading.IngestRequest(), [Source("new", lambda: io.BytesIO(records))])
+        agree(db, {"new runs": report.runs}, {"new runs": 1000})
+
+    with closing(service := opened(db)):
+        return 1000 * timed(add, 3).wall_s
+
+
 def pages(folder: Path, fleets: Fleets) -> Iterator[Row]:
     cost = command(folder, "migrate", target := f"chdb://{folder}/history", "--db", fleets.whole, "--json")
     moved = json.loads(cost.output)
     agree("migrate", {"runs": moved["runs"]}, {"runs": fleets.runs})
     rows = sum(moved["rows"].values())
     yield remark(f"`migrate`, {fleets.title}", f"{rows:,} rows in {cost.wall_s:.0f} s and {cost.peak_mb:,.0f} MB")
+    ours, theirs = _adding_ms(target), _adding_ms(str(fleets.whole))
+    yield against(f"chdb, {fleets.title}: 1,000 more runs stored and folded", "ms", ours, "DuckDB", theirs)
     base = page_ms(fleets.whole)
     for name, spent in page_ms(target).items():
         yield against(f"chdb, {fleets.title}, a page's data: {name}", "ms", spent, "DuckDB", base[name])

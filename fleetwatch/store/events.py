@@ -127,12 +127,10 @@ class EventLog:
         with self.appending:
             batch = self.last_batch + 1
             with self._db.transaction():
-                with self._db.staged("offered", {"event_id": list(unique)}):
-                    stored = "select event_id from events" + dated * " where seen_at between $first and $last"
-                    seen = [row.seen_at for row in unique.values()]
-                    known = f"select event_id from offered where event_id::uuid in ({stored})"
-                    for event_id in self._db.column(known, {"first": min(seen), "last": max(seen)}):
-                        del unique[event_id]
+                seen = [row.seen_at for row in unique.values()]
+                where = "seen_at between $first and $last" if dated else "true"
+                for event_id in self._known(list(unique), where, {"first": min(seen), "last": max(seen)}):
+                    del unique[event_id]
                 new = self._sifted(offered, unique)
                 self._tally(offered, new)
                 if not dated:
@@ -149,11 +147,13 @@ class EventLog:
 
     def absent(self, event_ids: Sequence[str]) -> set[str]:
         """Those that are not stored, or only as the steps of a sealed run."""
-        if not event_ids:
-            return set()
-        with self._db.staged("offered", {"event_id": event_ids}):
-            sql = "select event_id from offered where event_id::uuid in (select event_id from events where scope >= -1)"
-            return set(event_ids).difference(self._db.column(sql))
+        return set(event_ids) - self._known(event_ids, "scope >= -1", {}) if event_ids else set()
+
+    def _known(self, event_ids: Sequence[str], where: str, params: dict[str, object]) -> set[str]:
+        """The few stand right of `in`, since ClickHouse holds that side in memory."""
+        with self._db.staged("offered", {"id": event_ids}):
+            sql = f"select event_id::varchar from events where {where} and event_id in (select id::uuid from offered)"
+            return {found.replace("-", "") for found in self._db.column(sql, params)}
 
     def skip_batch(self) -> None:
         with self.appending:
