@@ -17,8 +17,10 @@ from page_speed import data_times, opened, pages_of, paint_times, timed
 from scoreboard import Row, against, agree, growth
 from servers import Fleetwatch, command, serving
 
+from fleetwatch.dashboard.filters import WINDOWS
 from fleetwatch.ingest.loader import Source
 from fleetwatch.operations import backtesting, loading
+from fleetwatch.operations.pages import opening_window
 
 RUNS, DEPLOYS, ROUNDS = 1_000_000, 1000, 3
 PAGE_MS, PAINT_S, PAUSED = 300, 2, 75
@@ -60,16 +62,20 @@ class Fleets:
         return db
 
 
-def page_ms(db: Path | str) -> dict[str, float]:
+def page_ms(db: Path | str, *, all_data: bool = False) -> dict[str, float]:
     with closing(service := opened(str(db))):
         names = [name for name, page in pages_of(service).items() if page.path is not None]
-    return {name: 1000 * spent.wall_s for name, spent in data_times(str(db), rounds=ROUNDS, only=names).items()}
+        window = None if all_data else opening_window(service, [*WINDOWS])
+    return {name: 1000 * spent.wall_s for name, spent in data_times(str(db), window, ROUNDS, names).items()}
 
 
 def pages(fleets: Fleets) -> Iterator[Row]:
-    tenth = page_ms(fleets.tenth)
-    for name, spent in page_ms(fleets.whole).items():
-        yield growth(f"{fleets.title}, a page's data: {name}", "ms", tenth[name], spent, limit=PAGE_MS)
+    tenth, opening = page_ms(fleets.tenth, all_data=True), page_ms(fleets.whole)
+    whole = page_ms(fleets.whole, all_data=True)
+    for name, spent in opening.items():
+        yield against(f"{fleets.title}, as it opens: {name}", "ms", spent, "all data", whole[name], limit=PAGE_MS)
+    for name, spent in whole.items():
+        yield growth(f"{fleets.title}, on all data: {name}", "ms", tenth[name], spent, limit=PAGE_MS)
     many = page_ms(fleets.deployed)
     for name in dict.fromkeys([*DEPLOY_PAGES, max(many, key=many.__getitem__)]):
         work = f"{fleets.deployed_title}, a page's data: {name}"

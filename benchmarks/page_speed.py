@@ -3,7 +3,7 @@
     python benchmarks/page_speed.py [--runs 1000000] [--db DB] [--paint] [--only Fleet ...]
 
 The fleet is simulated, by large_fleet.py, unless `--db` names one. A page's data is all that it asks for, with its
-first line and its filter boxes, worked out afresh each time. Pages open on all the data, which is their widest window.
+first line and its filter boxes, worked out afresh each time.
 """
 
 import argparse
@@ -135,7 +135,7 @@ def pages_of(service: Service, since: str | None = None) -> dict[str, Page]:
 
 
 def data_times(db: str, since: str | None = None, rounds: int = 3, only: Collection[str] = ()) -> dict[str, Timing]:
-    """`db` is as `--db` takes it. With a window, only the pages that take one."""
+    """`db` is as `--db` takes it."""
 
     def whole(page: Page) -> None:
         if page.path is not None:
@@ -148,7 +148,7 @@ def data_times(db: str, since: str | None = None, rounds: int = 3, only: Collect
     with closing(service := opened(db)):
         found = {}
         for name, page in pages_of(service, since).items():
-            if name in (only or [name]) and (page.filtered or not since):
+            if name in (only or [name]):
                 if name == "Alerts":
                     page.data()  # a server's first pass, which bench_fleet.py times
                 found[name] = timed(lambda page=page: whole(page), rounds)  # type: ignore[misc]

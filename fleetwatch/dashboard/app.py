@@ -73,7 +73,7 @@ def _page(service: Service, path: str) -> None:
     st.set_page_config(page_title=f"{TITLES[path]} · fleetwatch", layout="wide")
     st.html(STYLE)
     # Read once for the whole page: a refresh that was asked for just before a filter changed has the old URL.
-    at = Address.current()
+    at = filters.open_on_a_window(service, Address.current())
     health.render(service, path, at)
     st.fragment(_body, run_every=_PAGES[path].refresh_s)(service, path, at)
     signed_in.footer(path, at)

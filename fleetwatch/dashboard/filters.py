@@ -1,6 +1,7 @@
 """The filter bar. The URL is the truth: widgets show it, and write to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Literal
 
 import streamlit as st
@@ -10,9 +11,12 @@ from fleetwatch.dashboard.markup import Html, link, show, tag
 from fleetwatch.dashboard.parts import words
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import find_metric
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import pages
 from fleetwatch.operations.failures import class_names
+from fleetwatch.operations.service import Service
 
-_WINDOWS = {"1h": "Last hour", "6h": "Last 6 hours", "24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days"}
+WINDOWS = {"1h": "Last hour", "6h": "Last 6 hours", "24h": "Last 24 hours", "7d": "Last 7 days", "30d": "Last 30 days"}
 _GAPS = {
     "cost_compared": "Has a reported and a priced cost",
     "cost_differs": "Reported and priced cost differ",
@@ -28,7 +32,7 @@ _WIDTH = 190
 
 def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
     with st.container(horizontal=True, vertical_alignment="center", key="filters"):
-        _choice(at, "since", "Window", "All data", [*_WINDOWS], lambda text: _WINDOWS.get(text, f"Since {text}"))
+        _choice(at, "since", "Window", "All data", [*WINDOWS], lambda text: WINDOWS.get(text, f"Since {text}"))
         for key in ("agent", "deploy", "model"):
             _choice(at, key, key.capitalize(), f"All {key}s", choices[key], _namer(key))
         with st.popover("More filters", key="more"):
@@ -42,6 +46,17 @@ def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
         if active := at.filters().pairs:
             chips = (_chip(at, path, key, value) for key, value in active if key not in _IN_THE_BAR)
             show(tag("div.chips", chips, link(path, "Clear filters")))
+
+
+def open_on_a_window(service: Service, at: Address) -> Address:
+    """A visit to a large fleet begins on its recent runs. Any link with filters, and any later view, is as it says."""
+    if "visited" not in st.session_state:
+        st.session_state["visited"] = True
+        with suppress(Failure):  # the page says why
+            if not at.pairs and (window := pages.opening_window(service, [*WINDOWS])):
+                st.query_params["since"] = window
+                return at.and_(since=window)
+    return at
 
 
 def _namer(key: str) -> Callable[[str], str]:

@@ -23,6 +23,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run
+from fleetwatch.model.times import moment
 from fleetwatch.operations import doctor
 from fleetwatch.operations.doctor import Diagnosis, DoctorRequest, Problem
 from fleetwatch.operations.service import NOTICEABLE_LAG_S, Service
@@ -111,6 +112,19 @@ def has_runs(service: Service) -> bool:
 
 def has_events(service: Service) -> bool:
     return service.store.events.last_batch > 0
+
+
+def opening_window(service: Service, windows: Sequence[str]) -> str | None:
+    """The widest of `windows`, which widen, that has some runs and not many. None if all the data is no more."""
+    now, db = service.clock(), service.store.db
+    if db.value("select count(*) from run_rows") <= MANY_RUNS:
+        return None
+    starts = {f"from{number}": moment(window, now) for number, window in enumerate(windows)}
+    [counts] = db.rows(
+        f"select {', '.join(f'count_if(placed_at >= ${name})' for name in starts)} from run_rows", starts
+    )
+    filled = {window: count for window, count in zip(windows, counts, strict=True) if count}
+    return next((window for window in reversed(filled) if filled[window] <= MANY_RUNS), next(iter(filled), None))
 
 
 def choices(service: Service) -> dict[str, list[str]]:

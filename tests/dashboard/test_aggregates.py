@@ -159,3 +159,10 @@ def test_the_command_that_lifts_a_hold_is_safe_to_paste(scope, flags, wider):
 
 def test_each_stop_reason_has_a_colour_of_its_own():
     assert len({STOPS[reason].colour for reason in STOP_REASONS}) == len(STOP_REASONS)
+
+
+@pytest.mark.parametrize(("many", "window"), [(4, None), (3, "7d"), (2, "24h"), (1, "6h")])
+def test_a_large_fleet_opens_on_the_widest_window_with_few_runs(fleet, monkeypatch, many, window):
+    monkeypatch.setattr(pages, "MANY_RUNS", many)
+    fleet.load([run(name, hours) for name, hours in enumerate([2, 3, 30, 300])])
+    assert pages.opening_window(fleet.service, ["1h", "6h", "24h", "7d", "30d"]) == window
