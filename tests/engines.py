@@ -9,10 +9,14 @@ import secrets
 import shutil
 import tempfile
 from functools import cache
+from pathlib import Path
+
+import pytest
 
 from fleetwatch.store.place import Place, place_of
 
 chosen = "duckdb"
+duckdb_only = pytest.mark.duckdb_only  # it is about DuckDB's file, or gives that file to a command
 _made, _by_path = [], {}
 
 
@@ -53,6 +57,16 @@ def place(db):
     if db not in _by_path:
         _by_path[db] = Place(db, place_of(clickhouse_url()).clickhouse)
     return _by_path[db]
+
+
+def files(folder):
+    """The data files of the ClickHouse databases whose control files are in this folder."""
+    for place in (place for path, place in _by_path.items() if folder in Path(path).parents):
+        if not (at := place.clickhouse).folder:
+            pytest.skip("it reads the engine's own files")
+        listed = f"select arrayJoin(data_paths) from system.tables where database = '{at.database}'"
+        for table in _keeper(place_of(f"chdb://{at.folder}").clickhouse).query(listed).column(0).to_pylist():
+            yield from Path(table).rglob("*.bin")
 
 
 def drop_databases():

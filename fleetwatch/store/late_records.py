@@ -15,7 +15,7 @@ _SPEND = ("cost_usd", "cost_source", "reported_cost_usd")
 def apart_from_sealed(db: Database, runs: Sequence[RunRow], parts: Sequence[Step | Finding]) -> list[RunRow]:
     """A late record amends the sealed run. Further steps are a run of their own, whose id ends in `+`."""
     with db.staged("wanted", {"run_id": [run.run_id for run in runs]}, like="run_rows"):
-        rows = db.rows(f"""select run_id, run_id, stop is null, cost_usd from run_rows
+        rows = db.rows(f"""select run_id as asked, run_id, stop is null, cost_usd from run_rows
                 where {SEALED} and run_id in (from wanted)
             union all select alias, run_id, stop is null, cost_usd from run_aliases a join run_rows using (run_id)
                 where a.{SEALED} and alias in (from wanted)""")

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from msgspec.structs import replace
 
+import engines
 import spans
 from captures import FIXTURES, streams, telemetry, transcripts
 from claude_lines import at, prompt, said, transcript
@@ -26,10 +27,10 @@ SECRET, OTHER = "zebraquartz", "walrusviolet"
 ZSTD = re.compile(rb"\x28\xb5\x2f\xfd")
 
 
-def in_bytes(folder, pattern="f.duckdb*"):
+def in_bytes(folder):
     """Every file's bytes, with each zstd frame in them unpacked, whether or not its block is in use."""
     found = []
-    for path in filter(os.path.isfile, folder.rglob(pattern)):
+    for path in filter(os.path.isfile, [*folder.rglob("f.duckdb*"), *engines.files(folder)]):
         found.append(raw := subprocess.check_output(["cat", path]))  # closing it here would drop DuckDB's lock
         for frame in ZSTD.finditer(raw):
             stream = pa.CompressedInputStream(pa.BufferReader(raw[frame.start() : frame.start() + 2**18]), "zstd")
@@ -42,7 +43,7 @@ def in_bytes(folder, pattern="f.duckdb*"):
 def in_tables(fleet):
     db = fleet.service.store.db
     tables = db.column("select table_name from duckdb_tables() where not temporary")
-    return " ".join(db.column(" union all ".join(f"select t::varchar from {name} t" for name in tables)))
+    return str([db.rows(f"select * from {name}") for name in tables])
 
 
 def work(name, word, day="2026-12-01", **labels):
@@ -147,6 +148,7 @@ def test_labels_that_are_text_go_and_the_others_stay(fleet):
     assert (SECRET in in_tables(fleet), fleet.run().labels) == (False, {"team": "Data Platform"})
 
 
+@engines.duckdb_only
 def test_a_kill_during_the_swap_is_finished_at_the_next_open(tmp_path):
     with contextlib.closing(Fleet(tmp_path / "f.duckdb")) as fleet:
         fleet.load(work("a", SECRET))
@@ -245,6 +247,7 @@ def test_pull_requests_go_and_their_ticket_stays_shipped(fleet):
     assert [ticket.status for ticket in fleet.tickets().values()] == ["shipped", "shipped"]
 
 
+@engines.duckdb_only
 def test_the_command_asks_first(tmp_path):
     with contextlib.closing(Fleet(tmp_path / "fleetwatch.duckdb")) as fleet:
         fleet.load(jsonl([prompt(0), said(1, "m1")]))

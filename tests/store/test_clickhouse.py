@@ -1,19 +1,15 @@
 """Where ClickHouse differs from DuckDB: it has no transactions, may be sent an insert twice, and deletes lazily."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from operations.test_erasing import in_bytes
 
 import engines
-from claude_lines import prompt, said, transcript
+from claude_lines import prompt, said
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating
-from fleetwatch.operations.erasing import EraseRequest, erase
 from fleetwatch.operations.migrating import table_definitions
 from fleetwatch.operations.querying import SqlRequest, sql
 from fleetwatch.store.clickhouse import purging
@@ -149,19 +145,6 @@ def test_a_user_s_sql_never_reaches_clickhouse(fleet, monkeypatch, query):
     with pytest.raises(Failure):
         sql(fleet.service, SqlRequest(query=query))
     assert not any(query in text for text in sent)
-
-
-@pytest.mark.skipif("FLEETWATCH_TEST_CLICKHOUSE" in os.environ, reason="it reads the engine's own files")
-def test_an_erasure_leaves_no_file_that_holds_the_text(fleet, place):
-    words = {"s1": "zebraquartz", "s2": "walrusviolet"}
-    for session, word in words.items():
-        fleet.load([transcript("user", 0, {"role": "user", "content": word}, session), said(1, session, session)])
-    erase(fleet.service, EraseRequest(kind="session", id="s1"))
-    listed = f"select arrayJoin(data_paths) from system.tables where database = '{place.clickhouse.database}'"
-    folders = fleet.service.store.db.connections.query(listed).column(0).to_pylist()
-    kept = "".join(in_bytes(Path(folder), "data*.bin") for folder in folders)
-    assert ("zebraquartz" in kept, "walrusviolet" in kept) == (False, True)
-    assert turns(fleet) == [1, 1]
 
 
 def test_a_second_writer_is_refused_until_it_takes_over_and_then_the_first_is(fleet, place, tmp_path):

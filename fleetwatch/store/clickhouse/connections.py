@@ -40,7 +40,7 @@ _SETTINGS: dict[str, Any] = {
     "log_queries": 0,
 }
 _BAD_QUERY = re.compile(
-    r"SYNTAX_ERROR|ILLEGAL_|UNKNOWN_(?!TABLE|DATABASE)|NO_COMMON_TYPE|NOT_AN_AGG|CANNOT_(PARSE|CONVERT)"
+    r"SYNTAX_ERROR|AMBIGUOUS|ILLEGAL_|UNKNOWN_(?!TABLE|DATABASE)|NO_COMMON_TYPE|NOT_AN_AGG|CANNOT_(PARSE|CONVERT)"
 )
 
 logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)  # it logs what it then raises

@@ -38,7 +38,12 @@ def literal(value: object) -> str:
 
 def inline(rows: pa.Table) -> str:
     """A small table, as a part of the query: that needs no session, and chdb takes no external data."""
-    return f"format(ArrowStream, {_encoded(as_stream(storable(rows)))})"
+    typed = storable(rows.drop_columns(untyped := [f.name for f in rows.schema if pa.types.is_null(f.type)]))
+    table = f"format(ArrowStream, {_encoded(as_stream(typed))})" if typed.num_columns else f"numbers({len(rows)})"
+    if not untyped:  # ClickHouse cannot read the type that a column with no value has
+        return table
+    columns = (f"NULL as `{name}`" if name in untyped else f"`{name}`" for name in rows.column_names)
+    return f"(select {', '.join(columns)} from {table})"
 
 
 def _encoded(content: bytes) -> str:
