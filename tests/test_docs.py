@@ -118,6 +118,7 @@ def test_defaults_of_settings(title):
 def test_variables():
     read = set(re.findall(r"\bFLEETWATCH_[A-Z_]*[A-Z]\b", "".join(source("fleetwatch", "client"))))
     read |= {f"FLEETWATCH_{role}_TOKEN" for role in ("INGEST", "VIEWER", "OPERATOR")}  # put together in the code
+    read |= set(re.findall(r"FLEETWATCH_TEST_[A-Z]+", "".join(source("tests"))))
     assert set(re.findall(r"\bFLEETWATCH_[A-Z_]*[A-Z]\b", "".join(PAGES.values()))) == read
 
 
@@ -155,3 +156,9 @@ def test_links_lead_somewhere():
 def test_the_index_lists_every_page():
     listed = {file.name for file, _ in links("docs/README.md")}
     assert {page.removeprefix("docs/") for page in PAGES if page.startswith("docs/")} - listed == {"README.md"}
+
+
+def test_pages_that_the_code_names_exist():
+    named = set(re.findall(r"docs/[\w-]+\.md", "".join(source("fleetwatch", "client", "benchmarks", "examples"))))
+    assert named
+    assert named - set(PAGES) == set()
