@@ -103,9 +103,8 @@ def _deliver(service: Service, dispatcher: Dispatcher, stopping: threading.Event
             service.problems.pop("delivery", None)
         except Exception as error:
             more, problem = False, f"The server's delivery job is failing: {error}"
-            if service.problems.get("delivery") != problem:
+            if service.note_problem("delivery", problem):
                 log.exception(problem)
-            service.problems["delivery"] = problem
         courier.woken.wait(0 if more else _EVERY_S)
     try:
         courier.settle(_LAST_WAIT_S)

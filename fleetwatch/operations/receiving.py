@@ -161,9 +161,8 @@ class Receiver:
             service.store.events.append(rows, service.settings.caps, dated=True)
         except Exception as error:
             problem = f"The server cannot store traces: {error}"
-            if service.problems.get("receiver") != problem:
+            if service.note_problem("receiver", problem):
                 log.error(problem)
-            service.problems["receiver"] = problem
             for request in group:
                 request.reply.set_exception(Overloaded(problem))
             return

@@ -112,6 +112,11 @@ class Service:
         waiting += self.store.events.count(put_off, folded) if put_off else 0
         return Lag(round(behind, 3), waiting) if waiting else Lag()
 
+    def note_problem(self, name: str, problem: str) -> bool:
+        """True if it is news, so that work which keeps failing is logged once."""
+        before, self.problems[name] = self.problems.get(name), problem
+        return problem != before
+
     def warnings(self) -> list[str]:
         """What makes the figures less than current."""
         found = list(self.problems.values())

@@ -77,12 +77,17 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
             swapped_at = time.monotonic()
         service.stalls.check({"fold": service.made_deriver.moved_at} if service.made_deriver else {}, swapped_at)
 
-    jobs = [Job("spool", 0.05, spool), Job("fold", 0.1, lambda: service.deriver.keep_up(service.settings))]
-    jobs += [Job("large sessions", 0.2, lambda: service.deriver.fold_put_off(service.settings))]
-    jobs += [Job("rules", 1, rules), Job("checkpoint", 1, Checkpoints(service).step)]
-    jobs += [Job("writer", 1, writer), Job("watchdog", 0.5, watchdog)]
-    jobs.append(Job("retention", 5, Sweeper(service).step))
-    jobs.append(Job("probes", 1, lambda: service.gate.tend(service.settings)))
+    jobs = [
+        Job("spool", 0.05, spool),
+        Job("fold", 0.1, lambda: service.deriver.keep_up(service.settings)),
+        Job("large sessions", 0.2, lambda: service.deriver.fold_put_off(service.settings)),
+        Job("rules", 1, rules),
+        Job("checkpoint", 1, Checkpoints(service).step),
+        Job("writer", 1, writer),
+        Job("watchdog", 0.5, watchdog),
+        Job("retention", 5, Sweeper(service).step),
+        Job("probes", 1, lambda: service.gate.tend(service.settings)),
+    ]
     return [*jobs, Job("settings", 2, settings)] if config else jobs
 
 
@@ -115,7 +120,6 @@ def _repeat(job: Job, service: Service, stopping: threading.Event) -> None:
             service.problems.pop(job.name, None)
         except Exception as error:
             problem = f"The server's {job.name} job is failing: {error}"
-            if service.problems.get(job.name) != problem and not stopping.is_set():
+            if service.note_problem(job.name, problem) and not stopping.is_set():
                 log.error(problem, exc_info=not isinstance(error, Failure))
-            service.problems[job.name] = problem
         stopping.wait(0 if more else job.every_s)
