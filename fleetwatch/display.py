@@ -13,17 +13,21 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def money(usd: float | None, places: int | None = None) -> str:
-    """With `places`, it matches the amounts beside it: see `money_places`."""
+    """In cents, unless it is under one. With `places`, it matches the amounts beside it: see `money_places`."""
     if usd is None or not isfinite(usd):
         return UNKNOWN
     if usd < 0:
         return f"-{money(-usd, places)}" if usd < -1e-9 else money(0, places)
-    places = places or money_places([usd])
+    places = places or _places_alone(usd)
     return f"<${10**-places:.{places}f}" if 0 < usd < 10**-places / 2 else f"${usd:z,.{places}f}"
 
 
+def _places_alone(usd: float | None) -> int:
+    return 4 if usd and round(abs(usd), 4) < 0.01 else 2
+
+
 def money_places(amounts: Iterable[float | None]) -> int:
-    """The decimals for amounts that stand together: cents, unless most are under ten of them."""
+    """The decimals for a column or a comparison: cents, unless most of its amounts are under ten of them."""
     sizes = sorted(abs(usd) for usd in amounts if usd)
     return 4 if sizes and sizes[len(sizes) // 2] < 0.1 else 2
 
@@ -70,7 +74,12 @@ def age(then: datetime, now: datetime) -> str:
 
 
 def time(at: datetime | None) -> str:
-    return UNKNOWN if at is None else f"{at:%Y-%m-%d %H:%M} UTC"
+    return UNKNOWN if at is None else f"{stamp(at)} UTC"
+
+
+def stamp(at: datetime | None, *, seconds: bool = False) -> str:
+    """For a column whose title says UTC."""
+    return UNKNOWN if at is None else at.strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
 
 
 def figure(value: float | None, unit: Unit, places: int | None = None) -> str:
@@ -100,12 +109,16 @@ def one_line(text: str, most: int = 1000) -> str:
 
 
 def interval(low: float | None, high: float | None, unit: Unit, places: int | None = None) -> str:
-    places = places or money_places([low or high])
+    places = places or _places_alone(low or high)
     least, most = figure(low, unit, places), figure(high, unit, places)
     if low is None:
         return "" if high is None else f"at most {most}"
     return f"at least {least}" if high is None else f"{least} to {most}"
 
 
-def run_cost(usd: float | None, source: str) -> str:
-    return f"≥{money(usd)}" if source == "partial" else money(usd)
+def run_cost(usd: float | None, source: str, places: int | None = None) -> str:
+    return f"{'≥' if source == 'partial' else ''}{money(usd, places)}"
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")

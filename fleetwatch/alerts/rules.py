@@ -88,7 +88,7 @@ def sentence(rule: Rule) -> str:
 def _condition(rule: Rule) -> str:
     if rule.test == "threshold":
         metric, window = metric_named(rule.metric or ""), display.span(duration(rule.window).total_seconds())
-        limit = display.figure(threshold(rule), metric.unit)
+        limit = display.figure(threshold(rule), metric.unit, display.money_places([threshold(rule)]))
         if is_cap(rule):
             again = "; a resume starts the count again" if rule.action == "pause" else ""
             return f"spend in the last {window}, running runs included, passes {limit}{again}"

@@ -52,8 +52,9 @@ def _reading(rule: Rule, metric: Metric, figures: Figures, at: int, window: int)
     runs = f", over {display.counted(n, 'run')}"
     if metric.key in WORDS and metric.worse == "higher":
         runs = f": {hits:,} of {display.counted(n, 'run')} {WORDS[metric.key]}"
+    places, side = display.money_places([min(value, limit)]), "above" if rule.above is not None else "below"
     message = (
-        f"{metric.title} is {display.figure(value, metric.unit)}, {'above' if rule.above is not None else 'below'} "
-        f"{display.figure(limit, metric.unit)}{runs} in {display.span(window / SECOND)}"
+        f"{metric.title} is {display.figure(value, metric.unit, places)}, {side} "
+        f"{display.figure(limit, metric.unit, places)}{runs} in {display.span(window / SECOND)}"
     )
     return Reading("breached", message, at - window, at, found.value, limit, n, hits)

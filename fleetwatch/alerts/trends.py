@@ -46,9 +46,10 @@ def _cost(hours: list[int], sums: list[list[float]], end: int) -> Reading:
     recent, usual = between(split, end), between(first, split)
     if not (recent.value and usual.value):
         return Reading("too_little_data", "the tickets cost nothing", at=at)
+    places = display.money_places([recent.value, usual.value])
     message = (
-        f"The last {recent.n:,} shipped tickets cost {display.money(recent.value)} each, "
-        f"failed work included (usual {display.money(usual.value)})"
+        f"The last {recent.n:,} shipped tickets cost {display.money(recent.value, places)} each, "
+        f"failed work included (usual {display.money(usual.value, places)})"
     )
     # It is looked at every hour, so the two intervals must be well apart.
     apart = (recent.low or recent.value) > _RECOVERED * (usual.high or usual.value)

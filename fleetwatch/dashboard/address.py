@@ -8,6 +8,7 @@ from urllib.parse import urlencode, urlsplit
 
 import streamlit as st
 
+from fleetwatch.model.control import Scope
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import filters_from
 from fleetwatch.model.times import moment, now
@@ -17,6 +18,7 @@ FLEET, DEPLOYS, RUNS, SESSION, DATA = "./", "deploys", "runs", "session", "data"
 ALERTS, ALERT, RUNNING, FAILURES, REVIEW = "alerts", "alert", "running", "failures", "review"
 TICKETS, BUDGETS, AGENTS, GATE = "tickets", "budgets", "agents", "gate"
 
+_COLUMNS = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason", "fingerprint")  # any other key is a label
 _REPEATED = ("label", "behind", "lacks", "gap")
 # Where on a page, not which runs.
 _PLACE = ("order", "page", "id", "run", "runs_page", "step", "records", "before", "after", "tab", "by", "days", "open")
@@ -73,6 +75,13 @@ class Address:
         kept = self.without([key for key, value in changes.items() if value is None or key not in _REPEATED])
         added = ((key, str(value)) for key, value in changes.items() if value is not None)
         return Address(tuple(dict.fromkeys((*kept.pairs, *added))))
+
+    def within(self, scope: Scope) -> "Address":
+        """The runs of a hold, an alert or a row of a table."""
+        at = self
+        for key, value in scope.items():
+            at = at.and_(**({key: value or ""} if key in _COLUMNS else {"label": f"{key}={value or ''}"}))
+        return at
 
     def during(self, start: datetime, end: datetime) -> "Address":
         """The part of a period that lies in the window, since the first and last bars are cut by it."""

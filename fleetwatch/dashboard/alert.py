@@ -1,13 +1,12 @@
 """The one-alert page: is it real, how bad, why, and which sessions to read."""
 
-import streamlit as st
-
 from fleetwatch import display
-from fleetwatch.dashboard.address import ALERTS, DEPLOYS, FAILURES, NOWHERE, Address, server_url
-from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
+from fleetwatch.dashboard import postmortem
+from fleetwatch.dashboard.address import ALERTS, DEPLOYS, FAILURES, NOWHERE, Address
+from fleetwatch.dashboard.markup import Html, defining, joined, link, show, table, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import explaining, reporting
+from fleetwatch.operations import explaining
 from fleetwatch.operations.explaining import Example, Explanation
 from fleetwatch.operations.incident_words import FACTOR_HEAD, FactorRow, explained_share
 from fleetwatch.operations.phrases import Line
@@ -22,15 +21,7 @@ def render(service: Service, at: Address) -> None:
     show(_sessions(found))
     if found.factors:
         show(_factors(found))
-    request = reporting.ReportRequest(filters=Filters(alert=found.alert.id), server=server_url())
-    st.download_button(
-        "Download the postmortem",
-        lambda: reporting.report(service, request).markdown,
-        file_name=reporting.file_name(found.alert.id),
-        mime="text/markdown",
-        on_click="ignore",
-        icon=":material/download:",
-    )
+    postmortem.download(service, found.alert.id, filters=Filters(alert=found.alert.id))
     return None
 
 
@@ -74,7 +65,8 @@ def _example(example: Example) -> Html:
 
 
 def _factors(found: Explanation) -> Html:
-    head = (tag("th.number" if name == "Explains" else "th", name) for name in FACTOR_HEAD)
+    explains = "The share of the bad runs above the usual that this factor's worst value accounts for."
+    head = (tag("th.number", defining(t, explains)) if t == "Explains" else tag("th", t) for t in FACTOR_HEAD)
     return joined(
         heading("What explains the excess", "each factor's worst value, against the other runs"),
         table("factors", head, map(_factor, found.factors)),

@@ -1,4 +1,4 @@
-"""Navigation between the pages, and what they all do: the first line, the filters, and saying what went wrong."""
+"""Navigation between the pages, and what they all do: the first line and the filters."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,13 +25,13 @@ from fleetwatch.dashboard import (
     session,
     signed_in,
     tickets,
+    trouble,
 )
 from fleetwatch.dashboard.address import DATA, FLEET, Address, server_url
-from fleetwatch.dashboard.markup import link, show, tag, with_code
+from fleetwatch.dashboard.markup import link, show, tag
 from fleetwatch.dashboard.navigation import TITLES
 from fleetwatch.dashboard.parts import notice
 from fleetwatch.dashboard.theme import SCRIPT, STYLE
-from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.operations import pages
 from fleetwatch.operations.service import Service
 
@@ -47,7 +47,7 @@ _PAGES = {
     to.FLEET: _Page(fleet.render, 10),
     to.ALERTS: _Page(alerts.render, filtered=False, needs_runs=False),
     to.ALERT: _Page(alert.render, 30, filtered=False, needs_runs=False),
-    to.GATE: _Page(gate.render, filtered=False, needs_runs=False),
+    to.GATE: _Page(gate.render, 3, filtered=False, needs_runs=False),
     to.RUNNING: _Page(running.render, 5),
     to.DATA: _Page(data.render, 30, filtered=False),
     to.FAILURES: _Page(failures.render),
@@ -81,18 +81,13 @@ def _page(service: Service, path: str) -> None:
 
 
 def _body(service: Service, path: str, at: Address) -> None:
-    try:
+    with trouble.explained(path):
         # Records that made no run are just what the Data page is for.
         if _PAGES[path].needs_runs and not (pages.has_runs(service) or (path == DATA and pages.has_events(service))):
             return _first_steps(stored=pages.has_events(service))
         if _PAGES[path].filtered:
             filters.render(at, path, pages.choices(service))
         _PAGES[path].body(service, at)
-    except Failure as error:
-        asked_wrongly = isinstance(error, UsageError | NotFound)
-        title = "This view cannot be opened: " if asked_wrongly else "The figures cannot be read: "
-        again = link(path, "Start again")
-        show(notice(tag("b", title), with_code(str(error).rstrip(".")), " · ", again, kind="bad.failure"))
     return None
 
 

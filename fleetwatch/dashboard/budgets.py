@@ -7,8 +7,8 @@ from fleetwatch import display
 from fleetwatch.dashboard.address import BUDGETS as PAGE
 from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address
 from fleetwatch.dashboard.charts import DOLLARS, INK, chart_of, draw, tips
-from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import heading, notice, pager, swatch
+from fleetwatch.dashboard.markup import Content, Html, joined, link, listing, numbers, show, tag, with_code
+from fleetwatch.dashboard.parts import heading, legend, no_match, notice, pager
 from fleetwatch.dashboard.theme import AMBER, BLUE
 from fleetwatch.metrics.caps import BUDGETS, Cap
 from fleetwatch.metrics.tool_lists import Tools
@@ -17,57 +17,64 @@ from fleetwatch.operations.capping import Advice
 from fleetwatch.operations.service import Service
 
 _BANDS = {"max_turns": "turns", "max_budget_usd": "cost"}  # what the Runs page can narrow by
+_MEANINGS = {
+    "Today": "The cap in force.",
+    "p90 of successes": "Nine in ten successful runs needed no more than this.",
+    "Successes cut": "Successful runs that the proposed cap would have stopped.",
+    "Saved": "An estimate of what the runs spent after the point where the proposed cap would have stopped them.",
+}
 
 
 def render(service: Service, at: Address) -> None:
     found, page = capping.page_of_caps(service, at.view().filters, at.number("page") or 1)
     if not (found or page.previous or page.next):
-        return show(notice("No settled run matches these filters. ", link(PAGE, "Show all data")))
+        return show(no_match(PAGE, "settled run"))
     how = f"each proposal is the p90 of successful runs plus {display.share(capping.MARGIN)}"
     whose = "fleetwatch judges caps, and your harness enforces them"
-    show(heading("Budgets", pager(page, "agent", at, PAGE), how, "savings are estimates", whose))
+    show(heading("Budgets", how, "savings are estimates", whose, aside=pager(page, "agent", at, PAGE)))
     for advice in found:
         own = at.scope().and_(agent=advice.agent or "")
         show(tag("div.agent", heading(link(own.to(PAGE), advice.agent or "(no agent)")), _summary(advice, own)))
         if curves := [cap for cap in advice.caps if cap.curve]:
             for column, cap in zip(st.columns(len(BUDGETS)), curves, strict=False):
                 with column:
-                    keys = (swatch(AMBER), "successes cut off, solid"), (swatch(BLUE), "dollars saved, dashed")
-                    show(heading(f"{BUDGETS[cap.setting].title} cap", *keys))
+                    show(heading(f"{BUDGETS[cap.setting].title} cap"))
                     _trade_off(cap, own)
+            show(legend({"Successes cut off: solid, left axis": AMBER, "Dollars saved: dashed, right axis": BLUE}))
     return None
 
 
 def _summary(advice: Advice, at: Address) -> Html:
-    numbers = ("Today", "Runs that hit it", "p90 of successes", "Proposed", "Successes cut", "Saved")
-    head = (tag("th", "Cap"), (tag("th.number", name) for name in numbers), tag("th", "Read first"))
+    columns = {
+        "Cap": "",
+        **numbers("Today", "Runs that hit it", "p90 of successes", "Proposed", "Successes cut", "Saved"),
+    }
     settings = (heading("Settings to paste"), tag("pre", tag("code.command", advice.settings)))
     return joined(
-        table("caps", head, (_row(cap, at) for cap in advice.caps)),
+        listing("caps", columns | {"Read first": "name"}, (_row(cap, at) for cap in advice.caps), meanings=_MEANINGS),
         (notice(note) for note in advice.notes),
         tag("div.beside", tag("div", settings if advice.settings else None), tag("div", _tools(advice.tools, at))),
     )
 
 
-def _row(cap: Cap, at: Address) -> Html:
+def _row(cap: Cap, at: Address) -> tuple[Content, ...]:
     budget, point, p90 = BUDGETS[cap.setting], cap.at_proposed, cap.p90
-    certainty = joined(f"n={p90.n:,}", display.interval(p90.low, p90.high, budget.unit), between=" · ")
-    cut = point and f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})"
-    failures = point and point.saved_usd and f" {display.money(point.saved_on_failures_usd)} on failed runs"
-    cells = (
-        display.figure(cap.today, budget.unit),
+    unit, places = budget.unit, display.money_places([cap.today, p90.value, cap.proposed])
+    certainty = joined(f"n={p90.n:,}", display.interval(p90.low, p90.high, unit, places), between=" · ")
+    failures = point and point.saved_usd and f"{display.money(point.saved_on_failures_usd)} on failed runs"
+    return (
+        tag("b", budget.title),
+        display.figure(cap.today, unit, places),
         link(at.to(RUNS, behind=f"{budget.breach}_breach_rate"), f"{cap.capped_runs:,}"),
         (
-            link(at.to(RUNS, behind="success_rate"), display.figure(p90.value, budget.unit)),
-            " ",
+            link(at.to(RUNS, behind="success_rate"), display.figure(p90.value, unit, places)),
             tag("small.dim", certainty),
         ),
-        tag("b", display.figure(cap.proposed, budget.unit)),
-        cut or display.UNKNOWN,
+        tag("b", display.figure(cap.proposed, unit, places)),
+        f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})" if point else display.UNKNOWN,
         (display.money(point.saved_usd if point else None), tag("small.dim", failures or None)),
+        joined(*(link(NOWHERE.to(SESSION, id=run), run) for run in cap.read_first), between=", "),
     )
-    reading = joined(*(link(NOWHERE.to(SESSION, id=run), run) for run in cap.read_first), between=", ")
-    return tag("tr", tag("td", budget.title), (tag("td.number", cell) for cell in cells), tag("td.name", reading))
 
 
 def _tools(tools: Tools, at: Address) -> Html:
@@ -92,12 +99,13 @@ def _tools(tools: Tools, at: Address) -> Html:
 
 def _trade_off(cap: Cap, at: Address) -> None:
     budget, band = BUDGETS[cap.setting], _BANDS.get(cap.setting)
+    places = display.money_places(point.cap for point in cap.curve)
     rows = [
         {
             "cap": float(point.cap),
             "cut": point.successes_cut_share,
             "saved": point.saved_usd,
-            "Cap": display.figure(point.cap, budget.unit),
+            "Cap": display.figure(point.cap, budget.unit, places),
             "Successes cut off": f"{point.successes_cut:,} ({display.share(point.successes_cut_share)})",
             "Saved": display.money(point.saved_usd),
             "Of that on failed runs": display.money(point.saved_on_failures_usd),

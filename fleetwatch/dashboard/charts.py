@@ -18,6 +18,8 @@ from fleetwatch.model.figures import Figures
 INK = "currentColor"  # the page's own text colour, light or dark
 _LANE_HEIGHTS = (-7, -19)
 DOLLARS = "format(datum.value, abs(datum.value * 100 - round(datum.value * 100)) < 1e-9 ? '$,.2f' : '$.6~f')"
+_TIME = "utchours(datum.value) || utcminutes(datum.value) ? '%H:%M' : '%b %-d'"
+TIMES = alt.Axis(labelExpr=f"utcseconds(datum.value) ? '' : utcFormat(datum.value, {_TIME})", tickCount=7, grid=False)
 
 
 def chart_of(rows: Sequence[Mapping[str, object]]) -> alt.Chart:
@@ -105,18 +107,19 @@ def cache_hit_rate(timeline: Timeline, at: Address) -> None:
     draw([_time_axis(timeline), *layers, *_deploys(timeline, at)], 235, "Cache hit rate over time, with deploys marked")
 
 
-def distribution(bins: list[Bin], figures: Figures, kind: str, at: Address) -> None:
-    """`kind` is `turns` or `cost`."""
+def distribution(bins: list[Bin], figures: Figures, kind: str, at: Address, places: int | None = None) -> None:
+    """`kind` is `turns` or `cost`; `places` is for its percentiles."""
     unit = METRICS[f"{kind}_p50"].unit
+    fine = 4 if round(bins[0].high - bins[0].low, 4) < 0.01 else 2  # so that no two edges read alike
     rows = [
         {
             "low": low,
             "high": high,
             "count": runs,
-            "From": display.figure(low, unit),
-            "To under": "no limit" if open_ended else display.figure(high, unit),
+            "From": display.figure(low, unit, fine),
+            "To under": "no limit" if open_ended else display.figure(high, unit, fine),
             "Runs": f"{runs:,}",
-            "tail": f"{display.figure(low, unit)}+" if open_ended else "",
+            "tail": f"{display.figure(low, unit, fine)}+" if open_ended else "",
             "href": at.to(RUNS, **{kind: f"{_plain(low)}..{'' if open_ended else _plain(high)}"}),
         }
         for low, high, runs, open_ended in bins
@@ -133,7 +136,7 @@ def distribution(bins: list[Bin], figures: Figures, kind: str, at: Address) -> N
     ]
     for name, align in (("p50", "right"), ("p90", "left")):
         value = figures.measures[f"{kind}_{name}"].value
-        mark = chart_of([{"low": value, "text": f"{name} {display.figure(value, unit)}"}]).encode(x=x)
+        mark = chart_of([{"low": value, "text": f"{name} {display.figure(value, unit, places)}"}]).encode(x=x)
         layers += [
             mark.mark_rule(color=INK, strokeDash=[4, 3], aria=False),
             mark.mark_text(color=INK, align=align, y=-7, aria=False).encode(text="text:N"),  # type: ignore[arg-type]
@@ -147,25 +150,22 @@ def _plain(amount: float) -> str:
 
 def _when(period: Period) -> dict[str, object]:
     return {
-        "start": _instant(period.start),
-        "end": _instant(period.end),
+        "start": instant(period.start),
+        "end": instant(period.end),
         "From": display.time(period.start),
         "To": display.time(period.end),
     }
 
 
-def _instant(at: datetime) -> float:
+def instant(at: datetime) -> float:
     """As a number, since Streamlit moves a column of times into the browser's zone."""
     return at.timestamp() * 1000
 
 
 def _time_axis(timeline: Timeline) -> alt.Chart:
     """An unseen layer that spans the window. A stated domain on a layered time scale comes out as NaN."""
-    form = "utchours(datum.value) || utcminutes(datum.value) ? '%H:%M' : '%b %-d'"
-    label = f"utcseconds(datum.value) ? '' : utcFormat(datum.value, {form})"
-    axis = alt.Axis(labelExpr=label, tickCount=7, grid=False)
-    x = alt.X("at:T", title=None, scale=alt.Scale(type="utc", nice=False, padding=0), axis=axis)
-    ends = chart_of([{"at": _instant(timeline.start)}, {"at": _instant(timeline.end)}])
+    x = alt.X("at:T", title=None, scale=alt.Scale(type="utc", nice=False, padding=0), axis=TIMES)
+    ends = chart_of([{"at": instant(timeline.start)}, {"at": instant(timeline.end)}])
     layer: alt.Chart = ends.mark_rule(opacity=0, aria=False).encode(x=x)
     return layer
 
@@ -173,7 +173,7 @@ def _time_axis(timeline: Timeline) -> alt.Chart:
 def _deploys(timeline: Timeline, at: Address) -> list[Any]:
     rows = [
         {
-            "at": _instant(mark.at),
+            "at": instant(mark.at),
             "height": _LANE_HEIGHTS[mark.lane or 0],
             "name": "" if mark.lane is None else display.printable(mark.deploy),
             "Deploy": display.printable(mark.deploy),

@@ -3,11 +3,10 @@
 import streamlit as st
 
 from fleetwatch import display
-from fleetwatch.dashboard import roll_out
+from fleetwatch.dashboard import filters, roll_out
 from fleetwatch.dashboard.address import DEPLOYS, RUNS, TICKETS, Address
-from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag
-from fleetwatch.dashboard.parts import defined, heading, notice, stop
-from fleetwatch.dashboard.theme import STOPS
+from fleetwatch.dashboard.markup import Html, defining, joined, link, show, table, tag
+from fleetwatch.dashboard.parts import defined, heading, notice, stop_counts, stop_mix
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.verdicts import wording
 from fleetwatch.metrics.verdicts.judged import RARE_STOPS, SHIP_RATE, TICKET_COST, TYPICAL_COST
@@ -25,33 +24,12 @@ _MOST_OFFERS = 12
 
 def choose(service: Service, at: Address) -> None:
     deploys = pages.choices(service)["deploy"]
-    with st.container(horizontal=True, vertical_alignment="center"):
-        for key, prompt in (("before", "Compare: the deploy before"), ("after", "and the deploy after")):
-            chosen, widget = at.get(key) or None, f"compare-{key}"
-            if st.session_state.get(widget) != chosen:  # the URL is the truth
-                st.session_state[widget] = chosen
-            st.selectbox(
-                key.capitalize(),
-                deploys if chosen is None or chosen in deploys else [chosen, *deploys],
-                index=None,
-                key=widget,
-                placeholder=prompt,
-                label_visibility="collapsed",
-                width=260,
-                on_change=_chosen,
-                args=(key, widget),
-            )
+    with st.container(horizontal=True, gap="xsmall", key="sides"):
+        for key in ("before", "after"):
+            filters.choice(at, key, key.capitalize(), "Choose a deploy", deploys, display.printable)
 
 
-def _chosen(key: str, widget: str) -> None:
-    if st.session_state[widget] is None:
-        st.query_params.pop(key, None)
-    else:
-        st.query_params[key] = st.session_state[widget]
-    st.rerun()  # the whole page, which reads the URL once
-
-
-def offers(service: Service, at: Address) -> Html | None:
+def offers(service: Service, at: Address) -> Html:
     pairs = comparing.successions(service, at.view().filters)
     links = (
         tag(
@@ -62,8 +40,12 @@ def offers(service: Service, at: Address) -> Html | None:
         )
         for pair in pairs[:_MOST_OFFERS]
     )
-    title = heading("Keep or roll back?", "each deploy against its agent's previous one, newest first")
-    return joined(title, tag("div.chips.offers", links)) if pairs else None
+    how = (
+        "each deploy against its agent's previous one, newest first; or choose any two"
+        if pairs
+        else "choose two deploys"
+    )
+    return joined(heading("Keep or roll back?", how), tag("div.chips.offers", links))
 
 
 def render(service: Service, at: Address, before: str, after: str) -> None:
@@ -109,18 +91,19 @@ def render(service: Service, at: Address, before: str, after: str) -> None:
 
 
 def _word(verdict: str) -> str:
-    return verdict.replace("_", " ").capitalize()
+    return display.words(verdict).capitalize()
 
 
 def _row(change: Change, sides: tuple[Address, Address]) -> Html:
+    places = display.money_places([change.before, change.after])
     figures = (
-        tag("td.number", _figure(change, value, at), tag("small.dim", f" n={n:,}"))
+        tag("td.number", _figure(change, value, at, places), tag("small.dim.n", f" n={n:,}"))
         for value, n, at in ((change.before, change.n_before, sides[0]), (change.after, change.n_after, sides[1]))
     )
     title = (
         defined(change.title, change.metric)
         if change.metric in METRICS
-        else tag("span", change.title, title=_MEANINGS[change.metric])
+        else defining(change.title, _MEANINGS[change.metric])
     )
     if change.judged_as:
         return tag("tr", tag("th", title, scope="row"), figures, tag("td.dim.prose", change.note, colspan="4"))
@@ -142,14 +125,14 @@ def _row(change: Change, sides: tuple[Address, Address]) -> Html:
     )
 
 
-def _figure(change: Change, value: float | None, at: Address) -> Html:
+def _figure(change: Change, value: float | None, at: Address, places: int) -> Html:
     if value is None:
         return tag("span.dim", display.UNKNOWN)
     if change.metric in _REASONS:
         href = at.to(RUNS, stop_reason=_REASONS[change.metric])
     else:
         href = at.to(RUNS, behind=_OPENS_AS.get(change.metric, change.metric))
-    return link(href, display.figure(value, change.unit))
+    return link(href, display.figure(value, change.unit, places))
 
 
 def _whisker(change: Change) -> Html | None:
@@ -165,12 +148,6 @@ def _whisker(change: Change) -> Html | None:
 
 
 def _side(side: Side, at: Address) -> Html:
-    counts = side.stop_reasons.items()
-    bars = (
-        tag("a", href=at.to(RUNS, stop_reason=r), title=STOPS[r].name, style=f"flex-grow:{n};background:{look.colour}")
-        for r, look in STOPS.items()
-        if (n := side.stop_reasons.get(r))
-    )
     spend = (
         (link(at.to(RUNS, behind=f"{kind}_cost_usd"), display.money(usd)), f" {kind}")
         for kind, usd in (("pending", side.pending_cost_usd), ("unattributed", side.unattributed_cost_usd))
@@ -181,6 +158,6 @@ def _side(side: Side, at: Address) -> Html:
             "p",
             joined(tag("b", side.deploy), link(at.to(RUNS), display.counted(side.runs, "run")), *spend, between=" · "),
         ),
-        tag("div.mix", bars),
-        tag("div.legend", (link(at.to(RUNS, stop_reason=r), stop(r), " ", tag("b", f"{n:,}")) for r, n in counts)),
+        stop_mix(side.stop_reasons, at),
+        stop_counts(side.stop_reasons, at),
     )

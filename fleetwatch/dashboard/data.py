@@ -1,12 +1,11 @@
 """The Data page: can these numbers be trusted?"""
 
-from collections.abc import Iterable
 from datetime import datetime
 
 from fleetwatch import display
 from fleetwatch.dashboard import gaps
 from fleetwatch.dashboard.address import DATA, NOWHERE, RUNS, Address
-from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag, with_code
+from fleetwatch.dashboard.markup import Content, Html, defining, joined, link, listing, numbers, show, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice, pager, tile
 from fleetwatch.operations import pages
 from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis
@@ -14,6 +13,19 @@ from fleetwatch.operations.pages import Page
 from fleetwatch.operations.service import Service
 
 _ROWS = 50
+_MEANINGS = {
+    "Runs": "All stored runs, running ones too.",
+    "Newest data": "The newest time in any run's records. Times in the future are ignored.",
+    "Last outcome": "When a ticket was last said to be shipped, rejected, reverted or open.",
+    "Figures and rules": "Whether every stored record has been counted.",
+    "Rules last evaluated": "The server's last pass over the rules, which needs no open page.",
+    "Last event": "The newest time in its records, not when its file was written.",
+    "Lag": "How old the newest record of the last delivery was when it was stored.",
+    "Repeats dropped": "Records that were stored already. They change no figure.",
+    "Rejected": "Records that could not be read.",
+    "Longest pause": "Its longest silence in the 30 days before its last event.",
+    "Gap": "The reported cost less the priced, as a share of the priced.",
+}
 
 
 def render(service: Service, at: Address) -> None:
@@ -34,14 +46,12 @@ def _runs(count: int, **query: str) -> Html:
     return link(NOWHERE.to(RUNS, **query), f"{count:,}") if count else tag("span.dim", "0")
 
 
-def _table(name: str, head: dict[str, str], rows: Iterable[Iterable[Content]]) -> Html:
-    """`head` gives each column's title its class."""
-    cells = ((tag(f"td.{kind}", cell) for kind, cell in zip(head.values(), row, strict=True)) for row in rows)
-    return table(name, (tag(f"th.{kind}", title) for title, kind in head.items()), (tag("tr", row) for row in cells))
-
-
 def _some(shown: int, total: int) -> str | None:
     return f"{shown:,} of {total:,}; fleetwatch doctor --limit lists more" if total > shown else None
+
+
+def _tile(title: str, *lines: Content) -> Html:
+    return tile(defining(title, _MEANINGS[title]), *lines)
 
 
 def _tiles(found: Diagnosis) -> Html:
@@ -49,13 +59,13 @@ def _tiles(found: Diagnosis) -> Html:
     waiting = link(NOWHERE.to(RUNS, **outcomes.query), display.counted(outcomes.runs_since, "run"))
     return tag(
         "div.tiles",
-        tile("Runs", _runs(found.runs), f"from {display.counted(len(found.sources), 'source')}"),
-        tile(
+        _tile("Runs", _runs(found.runs), f"from {display.counted(len(found.sources), 'source')}"),
+        _tile(
             "Newest data",
             _age(found.last_event_at, found),
             display.time(found.last_event_at) if found.last_event_at else None,
         ),
-        tile(
+        _tile(
             "Last outcome",
             tag(
                 "span.warn" if outcomes.warning else "span", _age(outcomes.last_at, found) if outcomes.count else "none"
@@ -67,12 +77,12 @@ def _tiles(found: Diagnosis) -> Html:
                 between=" · ",
             ),
         ),
-        tile(
+        _tile(
             "Figures and rules",
             f"{display.span(lag.seconds)} behind" if lag.records else "up to date",
             f"{display.counted(lag.records, 'record')} not yet counted" if lag.records else "no record is waiting",
         ),
-        tile(
+        _tile(
             "Rules last evaluated",
             _age(found.rules_evaluated_at, found) if found.rules_evaluated_at else "not yet",
             display.time(found.rules_evaluated_at) if found.rules_evaluated_at else None,
@@ -92,7 +102,7 @@ def _findings(found: Diagnosis) -> Html:
 
 
 def _sources(found: Diagnosis) -> Html:
-    numbers = ("Events", "Last event", "Last received", "Lag", "Repeats dropped", "Rejected")
+    counts = numbers("Events", "Last event", "Last received", "Lag", "Repeats dropped", "Rejected")
     rows = (
         (
             source.format,
@@ -107,8 +117,8 @@ def _sources(found: Diagnosis) -> Html:
         for source in found.sources
     )
     return joined(
-        heading("Sources", "lag is the age of the newest record when it was stored", "a repeat changes no figure"),
-        _table("sources", {"Format": "name", "Came by": ""} | dict.fromkeys(numbers, "number"), rows),
+        heading("Sources"),
+        listing("sources", {"Format": "name", "Came by": ""} | counts, rows, meanings=_MEANINGS),
     )
 
 
@@ -124,14 +134,14 @@ def _channels(found: Diagnosis) -> Html:
             _age(channel.failed_at, found) if channel.failed_at else tag("span.dim", "never"),
             f"{channel.waiting:,}",
             tag("b.bad", f"{channel.dropped:,}") if channel.dropped else "0",
-            tag("span.bad", with_code(channel.error)) if channel.error else None,
+            tag("b.bad", with_code(channel.error)) if channel.error else None,
         )
         for channel in found.channels
     )
-    numbers = dict.fromkeys(("Last delivery", "Last failure", "Waiting", "Dropped"), "number")
+    counts = numbers("Last delivery", "Last failure", "Waiting", "Dropped")
     return joined(
         heading("Delivery", with_code("`fleetwatch test-page` tries each notifier")),
-        _table("channels", {"Channel": "name", "Kind": ""} | numbers | {"Trouble": "prose"}, rows),
+        listing("channels", {"Channel": "name", "Kind": ""} | counts | {"Trouble": "prose"}, rows),
     )
 
 
@@ -145,41 +155,49 @@ def _agents(found: Diagnosis) -> Html | None:
         )
         for agent in found.agents[:_ROWS]
     ]
-    head = {"Agent": "name"} | dict.fromkeys(("Runs", "Last event", "Longest pause"), "number")
+    head = {"Agent": "name"} | numbers("Runs", "Last event", "Longest pause")
+    title = heading("Agents", _some(len(rows), len(found.agents)))
     return (
-        joined(heading("Agents", _some(len(rows), len(found.agents))), _table("agents", head, rows)) if rows else None
+        joined(title, listing("agents", head, rows, meanings={"Longest pause": _MEANINGS["Longest pause"]}))
+        if rows
+        else None
     )
 
 
 def _costs(found: Diagnosis) -> Html | None:
+    places = display.money_places(check.priced_cost_usd for check in found.costs)
     rows = [
         (
             check.model or "(no model)",
             _runs(check.runs, model=check.model or "", gap="cost_compared"),
-            display.money(check.reported_cost_usd),
-            display.money(check.priced_cost_usd),
+            display.money(check.reported_cost_usd, places),
+            display.money(check.priced_cost_usd, places),
             tag("b.warn", check.signed_gap) if check.flagged else check.signed_gap,
             _runs(check.differing_runs, model=check.model or "", gap="cost_differs"),
         )
         for check in found.costs[:_ROWS]
     ]
-    head = {"Model": "name"} | dict.fromkeys(("Runs", "Reported", "Priced", "Gap", "Runs that differ"), "number")
+    head = {"Model": "name"} | numbers("Runs", "Reported", "Priced", "Gap", "Runs that differ")
     unchecked = tag("p.dim", "No settled run has both its source's cost and priced tokens, so neither is checked.")
     title = heading("Reported against priced cost", _some(len(rows), len(found.costs)))
-    return joined(title, _table("costs", head, rows) if rows else unchecked) if found.runs else None
+    return (
+        joined(title, listing("costs", head, rows, meanings={"Gap": _MEANINGS["Gap"]}) if rows else unchecked)
+        if found.runs
+        else None
+    )
 
 
 def _unpriced(found: Diagnosis) -> Html | None:
     rows = [(each.model, _runs(each.runs, unpriced=each.model)) for each in found.unpriced_models[:_ROWS]]
     title = heading("Models with no price", _some(len(rows), len(found.unpriced_models)))
-    return joined(title, _table("unpriced", {"Model": "name", "Runs": "number"}, rows)) if rows else None
+    return joined(title, listing("unpriced", {"Model": "name", "Runs": "number"}, rows)) if rows else None
 
 
 def _faults(found: Diagnosis) -> Html | None:
     rows = [(fault.file, None if fault.line is None else str(fault.line), fault.cause) for fault in found.faults]
     head = {"File or route": "prose.place", "Line": "number", "Cause": "prose"}
     title = heading("Records that fleetwatch failed on", _some(len(rows), found.fault_count))
-    return joined(title, _table("faults", head, rows)) if rows else None
+    return joined(title, listing("faults", head, rows)) if rows else None
 
 
 def _rejected(found: Diagnosis, page: Page, at: Address) -> Html | None:
@@ -188,8 +206,8 @@ def _rejected(found: Diagnosis, page: Page, at: Address) -> Html | None:
         for line in found.rejected_lines
     ]
     head = {"File or route": "prose.place", "Line": "number", "Format": "", "Cause": "prose"}
-    title = heading("Rejected lines", pager(page, "line", at, DATA), "the latest load first")
-    return joined(title, _table("rejected", head, rows)) if rows else None
+    title = heading("Rejected lines", "the latest load first", aside=pager(page, "line", at, DATA))
+    return joined(title, listing("rejected", head, rows)) if rows else None
 
 
 def _unmatched(found: Diagnosis) -> Html | None:
@@ -197,4 +215,4 @@ def _unmatched(found: Diagnosis) -> Html | None:
     rows = [(change.url, change.title, change.state, change.why) for change in found.unmatched_changes]
     head = {"Change": "prose.place", "Title": "name", "State": "", "Why": "prose"}
     title = heading("Pull requests and other changes that match no ticket", _some(len(rows), found.unmatched))
-    return joined(title, _table("unmatched", head, rows)) if rows else None
+    return joined(title, listing("unmatched", head, rows)) if rows else None

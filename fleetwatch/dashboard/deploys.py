@@ -2,12 +2,11 @@
 
 from fleetwatch import display
 from fleetwatch.dashboard import comparison
-from fleetwatch.dashboard.address import DEPLOYS, FLEET, RUNS, Address
+from fleetwatch.dashboard.address import DEPLOYS, FLEET, Address
 from fleetwatch.dashboard.markup import Html, link, show, table, tag
-from fleetwatch.dashboard.parts import bounds, defined, figure, heading, notice, pager, stop
+from fleetwatch.dashboard.parts import defined, figure, heading, no_match, pager, stacked, stop, stop_mix
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
-from fleetwatch.model.figures import Figures
 from fleetwatch.operations import pages
 from fleetwatch.operations.pages import DEPLOY_COLUMNS, DEPLOY_SPEND, Deploy
 from fleetwatch.operations.service import Service
@@ -20,8 +19,10 @@ def render(service: Service, at: Address) -> None:
         return comparison.render(service, at, before, after)
     deploys, page = pages.deploys(service, at.view(), at.number("page") or 1)
     if not deploys:
-        return show(notice("No run matches these filters. ", link(DEPLOYS, "Show all data")))
+        return show(no_match(DEPLOYS))
+    show(comparison.offers(service, at))
     comparison.choose(service, at)
+    places = display.money_places(deploy.figures.measures["cost_p50"].value for deploy in deploys)
     head = (
         tag("th", "Deploy"),
         tag("th", "Runs and their stop reasons"),
@@ -30,12 +31,14 @@ def render(service: Service, at: Address) -> None:
     )
     reasons = (reason for reason in STOPS if any(reason in deploy.figures.stop_reasons for deploy in deploys))
     return show(
-        comparison.offers(service, at),
         heading(
-            "Deploys", pager(page, "deploy", at, DEPLOYS), "newest first", "under each figure: its 95% interval and n"
+            "Deploys",
+            "newest first",
+            "under each figure: its 95% interval and n",
+            aside=pager(page, "deploy", at, DEPLOYS),
         ),
         tag("div.legend", map(stop, reasons)),
-        table("deploys", head, (_row(deploy, at.filters().and_(deploy=deploy.name or "")) for deploy in deploys)),
+        table("deploys", head, (_row(d, at.filters().and_(deploy=d.name or ""), places) for d in deploys)),
         tag(
             "p.dim",
             "Deploys of different agents do different work: choose an agent to compare like with like. "
@@ -44,19 +47,11 @@ def render(service: Service, at: Address) -> None:
     )
 
 
-def _row(deploy: Deploy, at: Address) -> Html:
+def _row(deploy: Deploy, at: Address, places: int) -> Html:
     figures = deploy.figures
     unpriced = figures.measures["unpriced_runs"].value
-    mix = (
-        tag(
-            "a",
-            href=at.to(RUNS, stop_reason=reason),
-            title=f"{look.name}: {display.counted(count, 'run')}",
-            style=f"flex-grow:{count};background:{look.colour}",
-        )
-        for reason, look in STOPS.items()
-        if (count := figures.stop_reasons.get(reason))
-    )
+    short = {reason: n for reason, n in figures.stop_reasons.items() if reason not in ("completed", "running")}
+    commonest = max(short, key=short.__getitem__, default=None)
     return tag(
         "tr",
         tag(
@@ -70,25 +65,15 @@ def _row(deploy: Deploy, at: Address) -> Html:
         tag(
             "td",
             figure(figures, "runs", at),
-            tag("div.mix", mix),
+            stop_mix(figures.stop_reasons, at),
+            tag("small.dim", stop(commonest), f" {short[commonest]:,}") if commonest else None,
             tag("small.warn", figure(figures, "unpriced_runs", at), " not fully priced") if unpriced else None,
         ),
-        (tag("td", _cell(figures, key, at)) for key in DEPLOY_COLUMNS),
+        (tag("td", stacked(figures, key, at, places)) for key in DEPLOY_COLUMNS),
         tag(
             "td",
-            _cell(figures, DEPLOY_SPEND[0], at),
-            tag("small.dim", figure(figures, "pending_cost_usd", at), " pending"),
-            tag("small.dim", figure(figures, "unattributed_cost_usd", at), " unattributed"),
+            stacked(figures, DEPLOY_SPEND[0], at, places),
+            tag("small.dim", figure(figures, "pending_cost_usd", at, places), " pending"),
+            tag("small.dim", figure(figures, "unattributed_cost_usd", at, places), " unattributed"),
         ),
-    )
-
-
-def _cell(figures: Figures, key: str, at: Address) -> tuple[Html | None, ...]:
-    measure = figures.measures[key]
-    drawn = METRICS[key].unit == "share" and measure.low is not None
-    return (
-        figure(figures, key, at),
-        tag("div.range", tag("i", style=f"--low:{measure.low};--high:{measure.high}")) if drawn else None,
-        tag("small.dim", bounds(figures, key)),
-        tag("small.dim", f"n={measure.n:,}"),
     )

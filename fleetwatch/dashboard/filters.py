@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal
 
 import streamlit as st
 
-from fleetwatch.dashboard.address import Address
+from fleetwatch import display
+from fleetwatch.dashboard.address import DEPLOYS, Address
 from fleetwatch.dashboard.markup import Html, link, show, tag
-from fleetwatch.dashboard.parts import words
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import find_metric
 from fleetwatch.model.errors import Failure
@@ -28,21 +27,30 @@ _GAPS = {
 }
 _IN_THE_BAR = ("since", "agent", "deploy", "model")
 _WIDTH = 190
+_UNSET = "\0"  # the option that clears a box
 
 
 def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
-    with st.container(horizontal=True, vertical_alignment="center", key="filters"):
-        _choice(at, "since", "Window", "All data", [*WINDOWS], lambda text: WINDOWS.get(text, f"Since {text}"))
-        for key in ("agent", "deploy", "model"):
-            _choice(at, key, key.capitalize(), f"All {key}s", choices[key], _namer(key))
+    comparing = path == DEPLOYS and at.get("before") and at.get("after")  # which names its own deploys
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall", key="filters"):
+        choice(at, "since", "Window", "All data", [*WINDOWS], lambda text: WINDOWS.get(text, f"Since {text}"))
+        for key in ("agent", "model") if comparing else ("agent", "deploy", "model"):
+            choice(at, key, key.capitalize(), f"All {key}s", choices[key], _namer(key))
         with st.popover("More filters", key="more"):
             text_box(at, "since", "Since", "24h or 2026-12-01T09:00Z")
             text_box(at, "until", "Until", "1h or 2026-12-02")
             text_box(at, "ticket", "Ticket", "Its whole id")
             st.text_input("Add a label", key="label", placeholder="KEY=VALUE", on_change=_add_label)
-            _choice(at, "tenant", "Tenant", "All tenants", choices["tenant"], _namer("tenant"))
-            _choice(at, "stop_reason", "Stop reason", "All stop reasons", [*STOPS], _stop_name)
-            _choice(at, "finding", "Finding", "All findings", class_names(), lambda name: words(name) or "(no finding)")
+            choice(at, "tenant", "Tenant", "All tenants", choices["tenant"], _namer("tenant"))
+            choice(at, "stop_reason", "Stop reason", "All stop reasons", [*STOPS], _stop_name)
+            choice(
+                at,
+                "finding",
+                "Finding",
+                "All findings",
+                class_names(),
+                lambda name: display.words(name) or "(no finding)",
+            )
         if active := at.filters().pairs:
             chips = (_chip(at, path, key, value) for key, value in active if key not in _IN_THE_BAR)
             show(tag("div.chips", chips, link(path, "Clear filters")))
@@ -67,38 +75,55 @@ def _stop_name(reason: str) -> str:
     return STOPS[reason].name if reason in STOPS else reason
 
 
-def _choice(at: Address, key: str, label: str, unset: str, values: Sequence[str], name: Callable[[str], str]) -> None:
+def choice(at: Address, key: str, label: str, unset: str, values: Sequence[str], name: Callable[[str], str]) -> None:
     """Options are the one place where Streamlit shows a string as plain text."""
     chosen, widget = at.get(key), f"choose-{key}"
+    options = [*values] if chosen is None else [*dict.fromkeys((_UNSET, *values, chosen))]
+
+    def changed() -> None:
+        value = st.session_state[widget]
+        _write(Address.current().and_(**{key: None if value == _UNSET else value}, page=None))
+
     _follow(widget, chosen)
     st.selectbox(
         label,
-        values if chosen is None or chosen in values else [chosen, *values],
-        index=None,
-        format_func=name,
+        options,
+        index=None if chosen is None else options.index(chosen),
+        format_func=lambda value: unset if value == _UNSET else name(value),
         key=widget,
         placeholder=unset,
-        label_visibility="collapsed",
+        label_visibility="collapsed" if key in _IN_THE_BAR else "visible",
         width=_WIDTH if key in _IN_THE_BAR else "stretch",
-        on_change=lambda: _write(Address.current().and_(**{key: st.session_state[widget]}, page=None)),
+        on_change=changed,
     )
 
 
 def text_box(at: Address, key: str, label: str, example: str, *, alone: bool = False) -> None:
     """With `alone`, a new value starts the page afresh."""
-    widget = f"type-{key}"
+    text, widget = at.get(key) or "", f"type-{key}"
 
     def changed() -> None:
         rest = Address.current().scope() if alone else Address.current()
         _write(rest.and_(**{key: st.session_state[widget].strip() or None}, page=None))
 
-    _follow(widget, at.get(key) or "")
-    shown: Literal["collapsed", "visible"] = "collapsed" if alone else "visible"
-    st.text_input(label, key=widget, placeholder=example, on_change=changed, label_visibility=shown)
+    _follow(widget, text)
+    st.text_input(
+        label,
+        text,
+        key=widget,
+        placeholder=example,
+        on_change=changed,
+        label_visibility="collapsed" if alone else "visible",
+        icon=":material/search:" if alone else None,
+    )
 
 
 def _follow(widget: str, value: str | None) -> None:
-    # Setting it on every refresh would wipe what is being typed.
+    """Only on a change, or each refresh would wipe what is being typed.
+
+    Streamlit 1.69 sends such a value once, and a widget whose script is still loading misses it. So the value must be
+    the widget's default too.
+    """
     if st.session_state.get(widget) != value:
         st.session_state[widget] = value
 
@@ -118,11 +143,11 @@ def _write(at: Address) -> None:
 
 
 def _chip(at: Address, path: str, key: str, value: str) -> Html:
-    title = metric.title if (metric := find_metric(value)) else words(value)
+    title = metric.title if (metric := find_metric(value)) else display.words(value)
     low, _, high = value.partition("..")
     named = {
         "behind": f"Behind: {title}",
-        "finding": f"Finding: {words(value)}" if value else "No finding",
+        "finding": f"Finding: {display.words(value)}" if value else "No finding",
         "fingerprint": f"Error: {value}" if value else "No error",
         "lacks": f"Cannot tell: {title}",
         "gap": _GAPS.get(value, value),

@@ -7,8 +7,19 @@ import streamlit as st
 from fleetwatch import display
 from fleetwatch.dashboard import charts, gaps
 from fleetwatch.dashboard.address import DATA, FLEET, NOWHERE, RUNS, Address
-from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import BREACHES, bounds, certainty, defined, figure, heading, notice, stop_counts, tile
+from fleetwatch.dashboard.markup import Html, joined, link, listing, numbers, show, tag, with_code
+from fleetwatch.dashboard.parts import (
+    BREACHES,
+    bounds,
+    certainty,
+    defined,
+    figure,
+    heading,
+    no_match,
+    notice,
+    stop_counts,
+    tile,
+)
 from fleetwatch.metrics import HEADLINE, METRICS
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.figures import Figures
@@ -23,20 +34,20 @@ _STALE = {"stopped": "outcomes have stopped", "never": "no outcome has come"}
 def render(service: Service, at: Address) -> None:
     found = pages.overview(service, at.view(), every_figure=at.get("open") == "figures")
     if found is None:
-        return show(notice("No run matches these filters. ", link(FLEET, "Show all data")))
+        return show(no_match(FLEET))
     at, figures, timeline = at.filters(), found.figures, found.timeline
     unseen = list(_gaps(found, at))
     show(_tiles(figures, found.outcomes, at), _stale_outcomes(found.outcomes))
 
-    each = f"per {display.span(timeline.period.total_seconds()).replace('.0 ', ' ')}"
+    each = f"per {display.span(timeline.period.total_seconds())}"
     stops, cache = st.columns([3, 2])
     with stops:
-        window = f"{display.time(timeline.start).removesuffix(' UTC')} to {display.time(timeline.end)}"
+        window = f"{display.stamp(timeline.start)} to {display.time(timeline.end)}"
         show(heading("Stop reasons", each, window, "dashed lines are deploys" if timeline.deploys else None))
         charts.stop_reasons(timeline, at)
-        show(stop_counts(figures, at))
+        show(stop_counts(figures.stop_reasons, at))
     with cache:
-        show(heading(defined("Cache hit rate", "cache_hit_rate"), each, "with its 95% interval"))
+        show(heading(defined("Cache hit rate", "cache_hit_rate"), f"{each}, UTC", "with its 95% interval"))
         if figures.measures["cache_hit_rate"].value is None:
             show(notice("No settled run here reports cache tokens."))
         else:
@@ -46,10 +57,13 @@ def render(service: Service, at: Address) -> None:
     for column, kind, title, bins in ((turns, "turns", "Turns", found.turns), (cost, "cost", "Cost", found.costs)):
         with column:
             keys = (f"{kind}_p50", f"{kind}_p90")
-            marks = (joined(k[-3:], " ", figure(figures, k, at), _bracketed(bounds(figures, k))) for k in keys)
+            places = display.money_places(figures.measures[key].value for key in keys)
+            marks = (
+                (k[-3:], " ", figure(figures, k, at, places), _bracketed(bounds(figures, k, places))) for k in keys
+            )
             show(heading(defined(f"{title} per run", *keys), f"n={figures.measures[keys[0]].n:,}", *marks))
             if bins and figures.measures[keys[0]].value is not None:
-                charts.distribution(bins, figures, kind, at)
+                charts.distribution(bins, figures, kind, at, places)
             else:
                 show(notice(f"No settled run here tells its {kind}."))
     with breaches:
@@ -124,7 +138,7 @@ def _breaches(figures: Figures, at: Address) -> Html:
         )
         for key in keys
     )
-    return tag("table.breaches", tag("tbody", rows))
+    return tag("div.scroll", tag("table.breaches", tag("tbody", rows)))
 
 
 def _gaps(found: Overview, at: Address) -> Iterator[Html]:
@@ -137,7 +151,6 @@ def _gaps(found: Overview, at: Address) -> Iterator[Html]:
 
 
 def _every_figure(figures: Figures, at: Address) -> Html:
-    head = (tag("th", "Figure"), tag("th.number", "Value"), tag("th.number", "n"), tag("th", "Interval"))
     lines = [
         (metric.title, figure(figures, key, at), figures.measures[key], metric.unit, metric.meaning)
         for key, metric in HEADLINE.items()
@@ -147,14 +160,9 @@ def _every_figure(figures: Figures, at: Address) -> Html:
         for name, measure in list(figures.named_caches.items())[:20]
     ]
     rows = (
-        tag(
-            "tr",
-            tag("td.name", title),
-            tag("td.number", value),
-            tag("td.number", f"{measure.n:,}"),
-            tag("td", display.interval(measure.low, measure.high, unit)),
-            tag("td.dim.prose", meaning),
-        )
+        (title, value, f"{measure.n:,}", display.interval(measure.low, measure.high, unit), meaning)
         for title, value, measure, unit, meaning in lines
     )
-    return table("figures", (*head, tag("th", "Definition")), rows)
+    return listing(
+        "figures", {"Figure": "name", **numbers("Value", "n"), "Interval": "", "Definition": "dim.prose"}, rows
+    )

@@ -8,24 +8,22 @@ import streamlit as st
 from fleetwatch import display
 from fleetwatch.dashboard import signed_in
 from fleetwatch.dashboard.address import ALERT, GATE, NOWHERE, SESSION, Address
-from fleetwatch.dashboard.health import hold_links, ignored
-from fleetwatch.dashboard.markup import Html, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import heading, notice, words
+from fleetwatch.dashboard.health import alert_links, ignored
+from fleetwatch.dashboard.markup import Content, Html, link, listing, show, tag, with_code
+from fleetwatch.dashboard.parts import heading, notice
 from fleetwatch.model.control import AuditEntry, Hold, Place, Probe, Progress
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.filters import label_pairs
-from fleetwatch.operations import gating
+from fleetwatch.operations import gating, pages
 from fleetwatch.operations.service import Service
 
-_REFRESH_S = 3
 _BY = "dashboard"
 _SCOPES_SHOWN = 20
 _ENTRIES_SHOWN = 100
 
 
-@st.fragment(run_every=_REFRESH_S)
 def render(service: Service, at: Address) -> None:
-    now, activity, held = service.clock(), gating.activity(service), gating.held(service)
+    now, activity, held = service.clock(), pages.activity(service), gating.held(service)
     left, right = st.columns([3, 2], gap="large")
     with left:
         warnings = map(ignored, activity.ignored, activity.lines[1:])
@@ -36,10 +34,11 @@ def render(service: Service, at: Address) -> None:
             signed_in.invite(gating.resume, "Resuming", GATE)
         for each in held[:_SCOPES_SHOWN]:
             _resume_form(service, each, now)
+        show(heading("Last asked", "by each agent's harness"), _asks(activity, now))
     with right:
+        show(heading("Pause intake", "with no field filled, the whole fleet's"))
         signed_in.invite(gating.pause, "Pausing", GATE)
         _pause_form(service)
-        show(heading("Last asked", "by each agent's harness"), _asks(activity, now))
     entries = gating.audit(service, gating.AuditRequest(limit=_ENTRIES_SHOWN))
     whole = (
         with_code(f"the last {_ENTRIES_SHOWN}; `fleetwatch audit` has all") if entries[_ENTRIES_SHOWN - 1 :] else None
@@ -77,7 +76,7 @@ def _pause_form(service: Service) -> None:
 
     keys = ("agent", "deploy", "tenant", "label")
     with st.form("pause", enter_to_submit=False):
-        show(heading("Pause intake", "with no field filled, the whole fleet's"), _refusal("pause"))
+        show(_refusal("pause"))
         for column, key in zip(st.columns(len(keys)), keys, strict=True):
             column.text_input(
                 key.capitalize(), key=f"pause-{key}", placeholder="KEY=VALUE" if key == "label" else "any"
@@ -103,7 +102,9 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
         show(tag("h2", display.scope(held.scope)), holds, _trial(held, now), _refusal(form))
         with st.container(horizontal=True, vertical_alignment="bottom"):
             st.text_input("Why it is safe to go on", key=f"{form}-note", placeholder="Required")
-            st.number_input("Tickets", 1, gating.MOST_PLACES, gating.PROBE_PLACES, key=f"{form}-places", width=70)
+            st.number_input(
+                "Tickets to probe", 1, gating.MOST_PLACES, gating.PROBE_PLACES, key=f"{form}-places", width=110
+            )
             st.form_submit_button("Probe first", type="primary", on_click=_press, args=(form, probe))
             st.form_submit_button("Resume", on_click=_press, args=(form, resume))
 
@@ -111,7 +112,7 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
 def _hold(hold: Hold, *, probed: bool) -> Html:
     who = tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})")
     abort = tag("b", " Running work is asked to stop.") if hold.abort and not probed else None
-    return notice(hold.reason, " ", who, abort, " ", hold_links(hold), kind="bad.hold")
+    return notice(hold.reason, " ", who, abort, " ", alert_links(hold.alert_id), kind="bad.hold")
 
 
 def _trial(held: gating.Held, now: datetime) -> Html | None:
@@ -129,18 +130,17 @@ def _trial(held: gating.Held, now: datetime) -> Html | None:
 def _probe(probe: Probe, progress: Progress, now: datetime) -> Html:
     free = display.counted(progress.free, "place")
     about = f" · {free} free · by {probe.by}, {display.age(probe.at, now)}: {probe.reason}"
-    head = (tag("th", name) for name in ("Ticket", "Let through", "State", "Run"))
-    places = table("places", head, (_place(place, now) for place in probe.places[-30:])) if probe.places else None
+    columns = {"Ticket": "name", "Let through": "", "State": "", "Run": "name"}
+    places = listing("places", columns, (_place(place, now) for place in probe.places[-30:])) if probe.places else None
     return notice(tag("b", f"Probing: {progress}"), tag("span.dim", about), places, kind="warn.progress")
 
 
-def _place(place: Place, now: datetime) -> Html:
-    return tag(
-        "tr",
-        tag("td.name", place.ticket or tag("span.dim", "none named")),
-        tag("td", display.age(place.at, now)),
-        tag("td", place.state, place.why and tag("span.dim", f" · {place.why}")),
-        tag("td.name", place.run_id and link(NOWHERE.to(SESSION, id=place.run_id), place.run_id)),
+def _place(place: Place, now: datetime) -> tuple[Content, ...]:
+    return (
+        place.ticket or tag("span.dim", "none named"),
+        display.age(place.at, now),
+        (place.state, place.why and tag("span.dim", f" · {place.why}")),
+        place.run_id and link(NOWHERE.to(SESSION, id=place.run_id), place.run_id),
     )
 
 
@@ -149,29 +149,27 @@ def _asks(activity: gating.Activity, now: datetime) -> Html:
         advice = "A pause stops nothing until each worker runs `fleetwatch gate --claim TICKET` before it starts one."
         return notice(activity.lines[0], " ", with_code(advice), kind="warn.asked")
     rows = (
-        tag(
-            "tr",
-            tag("td.prose", display.scope(ask.scope)),
-            tag("td", display.age(ask.at, now), title=display.time(ask.at)),
-            tag("td", "open" if ask.open else "paused"),
+        (
+            display.scope(ask.scope),
+            tag("span", display.age(ask.at, now), title=display.time(ask.at)),
+            "open" if ask.open else tag("b", "paused"),
         )
         for ask in activity.asks
     )
-    return tag("div.listed", table("asked", (tag("th", name) for name in ("For", "When", "Was told")), rows))
+    return tag("div.listed", listing("asked", {"For": "prose", "When": "", "Was told": ""}, rows))
 
 
 def _audit(entries: list[AuditEntry]) -> Html:
     rows = (
-        tag(
-            "tr",
-            tag("td", f"{entry.at:%Y-%m-%d %H:%M:%S}"),
-            tag("td", words(entry.action)),
-            tag("td.name", display.scope(entry.scope), title=display.scope(entry.scope)),
-            tag("td.name", entry.by),
-            tag("td.prose", entry.reason, entry.detail and tag("span.dim", f" ({entry.detail})")),
-            tag("td", entry.alert_id and link(NOWHERE.to(ALERT, id=entry.alert_id), entry.alert_id)),
+        (
+            display.stamp(entry.at, seconds=True),
+            display.words(entry.action),
+            display.scope(entry.scope),
+            entry.by,
+            (entry.reason, entry.detail and tag("span.dim", f" ({entry.detail})")),
+            entry.alert_id and link(NOWHERE.to(ALERT, id=entry.alert_id), entry.alert_id),
         )
         for entry in reversed(entries)
     )
-    head = (tag("th", name) for name in ("When (UTC)", "What", "Scope", "Who", "Why", "Alert"))
-    return table("audit", head, rows) if entries else notice("Nobody has moved the gate yet.")
+    columns = {"When (UTC)": "", "What": "", "Scope": "name", "Who": "name", "Why": "prose", "Alert": ""}
+    return listing("audit", columns, rows) if entries else notice("Nobody has moved the gate yet.")

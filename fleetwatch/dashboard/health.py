@@ -20,9 +20,9 @@ from fleetwatch.dashboard.address import (
 from fleetwatch.dashboard.markup import Html, joined, link, show, tag, with_code
 from fleetwatch.dashboard.navigation import tabs
 from fleetwatch.dashboard.parts import notice
+from fleetwatch.dashboard.trouble import explained
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import GateAnswer, Hold, IgnoredHold
-from fleetwatch.model.errors import Failure
+from fleetwatch.model.control import Hold, IgnoredHold
 from fleetwatch.operations import gating, pages
 from fleetwatch.operations.pages import Health
 from fleetwatch.operations.service import Service
@@ -32,46 +32,51 @@ _REFRESH_S = 3
 
 @st.fragment(run_every=_REFRESH_S)
 def render(service: Service, path: str, at: Address) -> None:
-    try:
-        health = pages.health(service)
-        activity = gating.activity(service) if path == FLEET and health.gate.holds else None
-    except Failure as error:
-        return show(notice("The gate cannot be read: ", with_code(str(error)), kind="bad"))
     # Each is an element of its own, so that a changing age does not undo the selection of a command.
-    with st.container(key="health", gap=None):
-        with st.container(horizontal=True, vertical_alignment="center"):
+    with explained(path), st.container(key="health", gap=None):
+        health = pages.health(service)
+        with st.container(horizontal=True, vertical_alignment="center", key="top"):
             show(_state(health))
             show(tabs(path, at))
         if path == FLEET:
-            show(tag("div.listed", (_hold(hold, health.gate) for hold in health.gate.holds)))
-            show(_heeded(activity) if activity else None)
-            show(tag("div.listed", map(_alert, health.alerts)))
-        show(notice(with_code(problem), kind="warn") for problem in health.problems)
-    return None
+            holding = {hold.alert_id for hold in health.gate.holds}
+            show(tag("div.listed", (_hold(hold, health) for hold in health.gate.holds)))
+            show(tag("div.listed", (firing(alert) for alert in health.alerts if alert.id not in holding)))
+            show(_heeded(pages.activity(service)) if holding else None)
+        show((notice(with_code(problem), kind="warn") for problem in health.problems), _unreadable(health))
 
 
 def _state(health: Health) -> Html:
-    last = health.last_event_at
-    fresh = f"newest data {display.age(last, health.now)}" if last else "no data yet"
+    word = "open" if health.gate.open else "paused"
+    meaning = "Every harness may take a ticket" if health.gate.open else "A hold stops some or all intake"
     if health.alerts:
         alerts = tag("a.bad", f"{display.counted(len(health.alerts), 'alert')} firing", href=ALERTS)
     else:
         alerts = tag("span.dim", "no alert firing" if health.rules else "no rule is set")
     return tag(
         "div.state",
-        tag("strong.gate.open", "OPEN") if health.gate.open else tag("strong.gate.paused", "PAUSED"),
+        tag(f"a.gate.{word}", word.upper(), href=GATE, title=meaning),
         tag("a.probing", "probing", href=GATE) if health.gate.probes else None,
-        tag(
-            "span.warn.stale" if health.stale else "span",
-            fresh,
-            " (stale)" if health.stale else None,
-            title=display.time(last) if last else None,
-        ),
+        _freshness(health),
         tag("strong.warn.behind", "figures behind") if health.behind else None,
-        alerts,
+        alerts if health.readable or health.alerts else None,
         tag("span.dim.clock", f"{health.now:%H:%M:%S} UTC"),
         tag("strong.bad.offline", "Not connected: this page is out of date"),
     )
+
+
+def _freshness(health: Health) -> Html:
+    if not health.readable:
+        return tag("strong.bad.stale", "data cannot be read")
+    if not (last := health.last_event_at):
+        return tag("span", "no data yet")
+    fresh = f"newest data {display.age(last, health.now)}{' (stale)' * health.stale}"
+    return tag("span.warn.stale" if health.stale else "span", fresh, title=display.time(last))
+
+
+def _unreadable(health: Health) -> Html | None:
+    by_hand = ("The gate still answers, and you can ", link(GATE, "pause intake by hand"), ".")
+    return None if health.readable else notice("No rule can fire while the data cannot be read. ", by_hand, kind="warn")
 
 
 def _heeded(activity: gating.Activity) -> Html:
@@ -85,52 +90,45 @@ def _heeded(activity: gating.Activity) -> Html:
 
 
 def ignored(found: IgnoredHold, warning: str) -> Html:
-    named = {key: value or "" for key, value in found.hold.scope.items()}
-    pairs = [
-        (k, v) if k in ("agent", "deploy", "tenant", "model", "ticket") else ("label", f"{k}={v}")
-        for k, v in named.items()
-    ]
     return notice(
         tag("b", warning),
         " Some harness does not ask the gate, or does not heed it. ",
-        link(Address(tuple(pairs)).to(RUNS, since=found.since.isoformat()), "Runs since the first"),
+        link(NOWHERE.within(found.hold.scope).to(RUNS, since=found.since.isoformat()), "Runs since the first"),
         " · ",
         link(NOWHERE.to(SESSION, id=found.last_run_id), "The last"),
         kind="warn.ignored",
     )
 
 
-def hold_links(hold: Hold) -> Html | None:
-    if not hold.alert_id:
-        return None
-    return joined(
-        link(NOWHERE.to(ALERT, id=hold.alert_id), "Why it fired"),
-        link(NOWHERE.to(RUNS, alert=hold.alert_id), "Its runs"),
-        between=" · ",
-    )
+def alert_links(alert_id: str | None) -> Html | None:
+    views = (("Why it fired", ALERT, "id"), ("Its runs", RUNS, "alert"), ("By deploy", DEPLOYS, "alert"))
+    links = (link(NOWHERE.to(path, **{key: alert_id}), name) for name, path, key in views)
+    return joined(*links, between=" · ") if alert_id else None
 
 
-def _hold(hold: Hold, gate: GateAnswer) -> Html:
-    probe = next((probe for probe in gate.probes if probe.scope == hold.scope), None)
+def _hold(hold: Hold, health: Health) -> Html:
+    """While its alert fires, the hold speaks for both, with the alert's latest count."""
+    probe = next((probe for probe in health.gate.probes if probe.scope == hold.scope), None)
+    alert = next((alert for alert in health.alerts if alert.id == hold.alert_id), None)
     command, wider = resume_command(hold, server_url())
     return notice(
         tag(
             "div",
             (link(GATE, tag("b.progress", f"Probing: {probe}")), " · ") if probe else None,
             tag("b", f"Hold on {display.scope(hold.scope)}: "),
-            hold.reason,
+            alert.message if alert else hold.reason,
             " ",
             tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})"),
             " ",
-            hold_links(hold),
+            alert_links(hold.alert_id),
         ),
         tag("div.progress", "Its last ", hold.last_probe) if hold.last_probe and not probe else None,
         tag(
-            "div",
+            "div.lift",
             "To lift it and every other hold in its scope: " if wider else "To lift it: ",
             tag("code.command", command),
         ),
-        kind="bad.hold",
+        kind="bad.hold.alert" if alert else "bad.hold",
     )
 
 
@@ -145,16 +143,12 @@ def resume_command(hold: Hold, url: str) -> tuple[str, bool]:
     return command, not (hold.scope and all(hold.scope.values()))
 
 
-def _alert(alert: Alert) -> Html:
+def firing(alert: Alert) -> Html:
     return notice(
         tag("b", f"Alert {alert.rule} for {display.scope(alert.group)}: "),
         f"{alert.message} ",
         tag("span.dim", f"(fired {display.time(alert.fired_at)})"),
         " ",
-        link(NOWHERE.to(ALERT, id=alert.id), "Why it fired"),
-        " · ",
-        link(NOWHERE.to(RUNS, alert=alert.id), "Its runs"),
-        " · ",
-        link(NOWHERE.to(DEPLOYS, alert=alert.id), "By deploy"),
-        kind="warn.alert",
+        alert_links(alert.id),
+        kind="bad.alert" if alert.action == "pause" or alert.broken else "warn.alert",
     )

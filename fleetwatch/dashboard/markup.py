@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import streamlit as st
@@ -52,6 +52,42 @@ def with_code(text: str) -> Html:
 
 def table(name: str, head: Iterable[Content], rows: Iterable[Content]) -> Html:
     return tag("div.scroll", tag(f"table.{name}", tag("thead", tag("tr", head)), tag("tbody", rows)))
+
+
+def defining(title: Content, *meanings: Content) -> Html:
+    """A title whose definition shows on hover, on focus and on a tap."""
+    definition = tag("span.definition", (tag("span", meaning) for meaning in meanings), role="tooltip")
+    return tag("span.defined", title, definition, tabindex="0")
+
+
+def listing(
+    name: str,
+    columns: Mapping[str, str],
+    rows: Iterable[Iterable[Content]],
+    *,
+    meanings: Mapping[str, str] = {},
+    current: int | None = None,
+) -> Html:
+    """A table whose rows become cards on a phone. `columns` gives each title its class; `current` is a row's place."""
+
+    def cell(title: str, content: Content) -> Html:
+        whole = content if "name" in columns[title] and type(content) is str else None  # it may be cut short
+        return tag(f"td.{columns[title]}", content, data_label=title, title=whole)
+
+    head = (tag(f"th.{kind}", defining(t, meanings[t]) if t in meanings else t) for t, kind in columns.items())
+    lines = (
+        tag(
+            "tr",
+            (cell(*pair) for pair in zip(columns, row, strict=True)),
+            aria_current="true" if i == current else None,
+        )
+        for i, row in enumerate(rows)
+    )
+    return table(f"{name}.cards", head, lines)
+
+
+def numbers(*titles: str) -> dict[str, str]:
+    return dict.fromkeys(titles, "number")
 
 
 def show(*content: Content) -> None:

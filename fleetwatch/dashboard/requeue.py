@@ -2,7 +2,7 @@
 
 from fleetwatch import display
 from fleetwatch.dashboard.address import FAILURES, RUNS, SESSION, Address
-from fleetwatch.dashboard.markup import Content, Html, link, table, tag
+from fleetwatch.dashboard.markup import Content, link, listing, numbers, tag
 from fleetwatch.dashboard.parts import causes, heading, one_of, pager, stop, switch
 from fleetwatch.metrics.requeue import FATES, HitTicket
 from fleetwatch.operations import failures
@@ -21,30 +21,28 @@ def section(service: Service, at: Address) -> Content:
         for key, name in FATES.items()
     )
     ticketless = link(hit.to(RUNS, ticket=""), display.counted(found.runs_without_ticket, "run"))
-    head = (
-        (tag("th", name) for name in ("Ticket", "Status", "Last hit (UTC)", "Agent", "Deploy", "Stop", "Cause")),
-        (tag("th.number", name) for name in ("Runs hit", "Their cost")),
-    )
+    columns = {"Ticket": "name", "Status": "", "Last hit (UTC)": "", "Agent": "name", "Deploy": "name", "Stop": ""}
+    columns |= {"Cause": "causes", **numbers("Runs hit", "Their cost")}
+    places, turning = display.money_places(t.cost_usd for t in found.tickets), pager(found.page, "ticket", at, FAILURES)
     return (
-        heading("Tickets hit", switch(*fates)),
+        heading("Tickets hit", aside=switch(*fates)),
         tag("p.warn", ticketless, " with no ticket cannot be listed.") if found.runs_without_ticket else None,
-        table("requeue", head, (_row(ticket, hit) for ticket in found.tickets)) if found.tickets else None,
-        tag("p", pager(found.page, "ticket", at, FAILURES)),
+        listing("requeue", columns, (_row(t, hit, places) for t in found.tickets)) if found.tickets else None,
+        tag("p.turning", turning),
         tag("p.dim", "The CSV holds only the tickets to requeue. A ticket whose change was reverted is among them."),
     )
 
 
-def _row(ticket: HitTicket, at: Address) -> Html:
+def _row(ticket: HitTicket, at: Address, places: int) -> tuple[Content, ...]:
     runs = at.to(RUNS, ticket=ticket.ticket_id)
-    return tag(
-        "tr",
-        tag("td.name", link(at.scope().to(SESSION, id=ticket.ticket_id), ticket.ticket_id, title=ticket.ticket_id)),
-        tag("td", ticket.status),
-        tag("td", link(at.scope().to(SESSION, id=ticket.last_run_id), f"{ticket.last_run_at:%Y-%m-%d %H:%M}")),
-        tag("td.name", ticket.agent, title=ticket.agent),
-        tag("td.name", ticket.deploy, title=ticket.deploy),
-        tag("td", stop(ticket.stop_reason)),
-        tag("td.causes", causes(ticket.findings, ticket.error_fingerprint, at)),
-        tag("td.number", link(runs, f"{ticket.runs:,}")),
-        tag("td.number", link(runs, display.money(ticket.cost_usd))),
+    return (
+        link(at.scope().to(SESSION, id=ticket.ticket_id), ticket.ticket_id, title=ticket.ticket_id),
+        ticket.status,
+        link(at.scope().to(SESSION, id=ticket.last_run_id), display.stamp(ticket.last_run_at)),
+        ticket.agent,
+        ticket.deploy,
+        stop(ticket.stop_reason),
+        causes(ticket.findings, ticket.error_fingerprint, at),
+        link(runs, f"{ticket.runs:,}"),
+        link(runs, display.money(ticket.cost_usd, places)),
     )

@@ -5,8 +5,8 @@ import streamlit as st
 from fleetwatch import display
 from fleetwatch.dashboard import signed_in
 from fleetwatch.dashboard.address import REVIEW, SESSION, Address
-from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag
-from fleetwatch.dashboard.parts import causes, heading, notice, one_of, pager, runs_table, stop, switch, tile, words
+from fleetwatch.dashboard.markup import Content, Html, defining, joined, link, listing, show, tag
+from fleetwatch.dashboard.parts import causes, heading, notice, one_of, pager, runs_table, stop, switch, tile
 from fleetwatch.metrics.review_queue import REASONS, QueuedRun, Reason, State, Tally
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.findings import Finding
@@ -17,13 +17,13 @@ from fleetwatch.operations.reviewing import MarkRequest, Queue, QueueRequest, Re
 from fleetwatch.operations.service import Service
 
 _STATES: dict[State, str] = {"unread": "To read", "read": "Read", "all": "All"}
-_REASONS: dict[Reason | None, str] = {
-    None: "Whole queue",
-    "denied": "Denied",
-    "capped": "Capped",
-    "flagged": "Flagged",
-    "sample": "Clean, at random",
-    "picked": "Picked by hand",
+_REASONS: dict[Reason | None, tuple[str, str]] = {
+    None: ("Whole queue", "Each run counts once here, though it may have several reasons."),
+    "denied": ("Denied", "Runs that had a tool call denied, or that a guard ended."),
+    "capped": ("Capped", "Runs that a limit stopped, or that went past one."),
+    "flagged": ("Flagged", "Runs with a finding."),
+    "sample": ("Clean, at random", "A few of the other runs, to catch what no detector sees."),
+    "picked": ("Picked by hand", "Other runs that somebody marked or wrote a note on."),
 }
 _BUTTONS: dict[Mark | None, str] = {
     "fine": "Fine",
@@ -48,15 +48,18 @@ def render(service: Service, at: Address) -> None:
             _form(service, reviewed)
     tallies: dict[Reason | None, Tally] = {None: queue.whole}
     tallies.update(queue.reasons.items())
-    listing = at.without(("id", "page"))
-    states = switch(*((listing.to(REVIEW, tab=key), name, key == state) for key, name in _STATES.items()))
+    whole = at.without(("id", "page"))
+    states = switch(*((whole.to(REVIEW, tab=key), name, key == state) for key, name in _STATES.items()))
     week = f"since {display.time(queue.since)}" if queue.since else None
-    head = ("Mark", "Started (UTC)", "Run", "Ticket", "Agent", "Stop", "Why it is here", "Latest note")
-    rows = [_row(run, at, chosen) for run in queue.runs]
+    columns = {"Mark": "", "Started (UTC)": "", "Run": "name", "Ticket": "name", "Agent": "name", "Stop": ""}
+    columns |= {"Why it is here": "prose", "Latest note": "name", "Cost": "number"}
+    places = display.money_places(run.cost_usd for run in queue.runs)
+    rows = [_row(run, at, places) for run in queue.runs]
+    current = next((place for place, run in enumerate(queue.runs) if run.run_id == chosen), None)
     show(
-        tag("div.tiles", (_tile(key, tally, listing, key == reason) for key, tally in tallies.items())),
-        heading("Review queue", states, pager(queue.page, "run", at, REVIEW), week),
-        table("review", ((tag("th", name) for name in head), tag("th.number", "Cost")), rows)
+        tag("div.tiles", (_tile(key, tally, whole, key == reason) for key, tally in tallies.items())),
+        heading("Review queue", week, aside=(states, pager(queue.page, "run", at, REVIEW))),
+        listing("review", columns, rows, current=current)
         if rows
         else notice("Nothing is left to read here." if state == "unread" else "No run here has a mark."),
     )
@@ -67,10 +70,10 @@ def _tile(reason: Reason | None, tally: Tally, at: Address, current: bool) -> Ht
         return None
     unread = link(at.to(REVIEW, by=reason, tab=None), f"{tally.unread:,}", tag("small", " to read"))
     read = link(at.to(REVIEW, by=reason, tab="read"), f"{tally.read:,} read")
-    return tile(_REASONS[reason], unread, read, kind="current" if current else "")
+    return tile(defining(*_REASONS[reason]), unread, read, kind="current" if current else "")
 
 
-def _row(run: QueuedRun, at: Address, chosen: str | None) -> Html:
+def _row(run: QueuedRun, at: Address, places: int) -> tuple[Content, ...]:
     why: dict[Reason, str] = {
         "denied": display.counted(run.denials, "denial") if run.denials else "blocked",
         "capped": f"capped: {', '.join(run.breaches)}" if run.breaches else "capped",
@@ -79,23 +82,21 @@ def _row(run: QueuedRun, at: Address, chosen: str | None) -> Html:
         "picked": "picked by hand",
     }
     note = next((remark.note for remark in reversed(run.remarks) if remark.note), None)
-    return tag(
-        "tr",
-        tag("td", link(at.to(REVIEW, id=run.run_id), "Mark…" if run.mark == "unread" else _mark(run.mark))),
-        tag("td", f"{run.started_at:%Y-%m-%d %H:%M}" if run.started_at else display.UNKNOWN),
-        tag("td.name", link(at.scope().to(SESSION, id=run.run_id), run.run_id, title=run.run_id)),
-        tag("td.name", run.ticket_id, title=run.ticket_id),
-        tag("td.name", run.agent, title=run.agent),
-        tag("td", stop(run.stop_reason)),
-        tag("td.prose", joined(*(why[reason] for reason in run.reasons), between=" · ")),
-        tag("td.name", note, title=note),
-        tag("td.number", display.run_cost(run.cost_usd, run.cost_source)),
-        aria_current="true" if run.run_id == chosen else None,
+    return (
+        link(at.to(REVIEW, id=run.run_id), "Mark…" if run.mark == "unread" else _mark(run.mark)),
+        display.stamp(run.started_at),
+        link(at.scope().to(SESSION, id=run.run_id), run.run_id, title=run.run_id),
+        run.ticket_id,
+        run.agent,
+        stop(run.stop_reason),
+        joined(*(why[reason] for reason in run.reasons), between=" · "),
+        note,
+        display.run_cost(run.cost_usd, run.cost_source, places),
     )
 
 
 def _mark(mark: Mark) -> Html:
-    return tag("b.bad" if mark == "problem" else "b", words(mark))
+    return tag("b.bad" if mark == "problem" else "b", display.words(mark))
 
 
 def _run(reviewed: Reviewed, queue: Queue, at: Address) -> Html:
@@ -116,7 +117,7 @@ def _run(reviewed: Reviewed, queue: Queue, at: Address) -> Html:
 
 def _finding(finding: Finding, at: Address) -> Html:
     href = at.to(SESSION, id=finding.run_id, step=next(iter(finding.steps), None))
-    return tag("p", link(href, words(finding.kind)), ": ", finding.tell)
+    return tag("p", link(href, display.words(finding.kind)), ": ", finding.tell)
 
 
 def _remark(remark: Remark) -> Html:

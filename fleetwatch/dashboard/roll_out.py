@@ -3,10 +3,10 @@
 import altair as alt
 
 from fleetwatch import display
-from fleetwatch.dashboard.address import RUNS, SESSION, Address
+from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address
 from fleetwatch.dashboard.charts import INK, chart_of, draw, tips
 from fleetwatch.dashboard.markup import joined, link, show, tag
-from fleetwatch.dashboard.parts import heading
+from fleetwatch.dashboard.parts import defined, heading
 from fleetwatch.dashboard.theme import BLUE
 from fleetwatch.metrics.verdicts import wording
 from fleetwatch.metrics.verdicts.results import CacheCourse, RollOut
@@ -16,14 +16,14 @@ _TICKS = (0, 5, 15, 30, 60, 120, 360, 1440, 5760, 23_040, 92_160)
 
 def render(rolled: RollOut, before: str, at: Address) -> None:
     flight = rolled.in_flight
-    lost = joined(*(link(Address().to(SESSION, id=run), run) for run in flight.lost_run_ids), between=", ")
+    lost = joined(*(link(NOWHERE.to(SESSION, id=run), run) for run in flight.lost_run_ids), between=", ")
     show(
         heading("The roll-out", display.time(rolled.at), None if rolled.recorded else "by its first run"),
         tag("p.in-flight", wording.in_flight(flight), " ", lost),
         (tag("p.cache-course", line) for line in wording.cache(rolled.cache)),
-        heading("Cache hit rate", f"dashed: {before} on the same mix") if rolled.cache.points else None,
     )
     if rolled.cache.points:
+        show(heading(defined("Cache hit rate", "cache_hit_rate"), f"dashed: {before} on the same mix"))
         _chart(rolled.cache, at)
 
 

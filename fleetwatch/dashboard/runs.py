@@ -1,8 +1,8 @@
 """The Runs page: the runs behind a number."""
 
 from fleetwatch.dashboard.address import FAILURES, RUNS, Address
-from fleetwatch.dashboard.markup import joined, link, show, tag
-from fleetwatch.dashboard.parts import heading, notice, one_of, pager, runs_table, switch
+from fleetwatch.dashboard.markup import link, show, tag
+from fleetwatch.dashboard.parts import heading, no_match, one_of, pager, runs_table, switch
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.listings import Order
 from fleetwatch.operations import pages
@@ -15,7 +15,7 @@ def render(service: Service, at: Address) -> None:
     view, order = at.view(), one_of(at, "order", _ORDERS, "newest")
     runs, page = pages.runs(service, view, order, at.number("page") or 1)
     if not runs:
-        return show(notice("No run matches these filters. ", link(RUNS, "Show all runs")))
+        return show(no_match(RUNS))
     orders = switch(*((at.to(RUNS, order=key, page=None), name, key == order) for key, name in _ORDERS.items()))
     turning = pager(page, "run", at, RUNS)
     onward = (
@@ -23,8 +23,8 @@ def render(service: Service, at: Address) -> None:
         link(at.filters().to(FAILURES, tab="requeue"), "Tickets to requeue"),
     )
     return show(
-        heading("Runs", turning, joined("Order: ", orders), *onward),
+        heading("Runs", *onward, aside=(orders, turning)),
         (tag("p.dim", tag("b", metric_named(key).title, ": "), metric_named(key).meaning) for key in view.behind),
         runs_table(runs, at.scope()),
-        tag("p", turning) if page.next or page.previous else None,
+        tag("p.turning", turning) if page.next or page.previous else None,
     )

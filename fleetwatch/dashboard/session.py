@@ -4,11 +4,11 @@ import streamlit as st
 
 from fleetwatch import display
 from fleetwatch.dashboard import filters, postmortem, steps, turn_charts
-from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address, server_url
-from fleetwatch.dashboard.markup import Content, Html, joined, link, show, tag
-from fleetwatch.dashboard.parts import breached, heading, notice, pager, runs_table, stop, words
+from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, Address
+from fleetwatch.dashboard.markup import Content, Html, defining, joined, link, show, tag
+from fleetwatch.dashboard.parts import OF_A_RUN, breached, heading, notice, pager, runs_table, stop, tile
 from fleetwatch.model.runs import Run
-from fleetwatch.operations import reporting, session_page, showing
+from fleetwatch.operations import session_page, showing
 from fleetwatch.operations.naming import Ambiguous
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.session_page import Session
@@ -20,12 +20,18 @@ _COST_SOURCES = {
     "partial": "only partly known",
     "unknown": "the source does not tell",
 }
+_MEANINGS = OF_A_RUN | {
+    "Tool calls": "Those of the main agent and of its subagents.",
+    "Tokens": "Four kinds that do not overlap, with the subagents'. Output holds reasoning.",
+}
 _MOST_FILES = 20
 _MOST_OUTCOMES = 6
 
 
 def render(service: Service, at: Address) -> None:
-    filters.text_box(at, "id", "Session, run or ticket", "A session, run, ticket or pull request", alone=True)
+    top = st.container(horizontal=True, vertical_alignment="center")
+    with top:
+        filters.text_box(at, "id", "Session, run or ticket", "A session, run, ticket or pull request", alone=True)
     if not (name := at.get("id")):
         return show(notice("Paste an id above, or choose one of the ", link(at.scope().to(RUNS), "runs"), "."))
     seq = at.number("step")
@@ -43,16 +49,9 @@ def render(service: Service, at: Address) -> None:
     if at.get("page") and found.steps:  # a reader who turns the pages wants the steps, without scrolling to them
         back = link(here.to(SESSION), "← Back to the run")
         return show(heading(f"Run {found.run.run_id}", back), steps.timeline(found, here))
-    _overview(found, named, here)
-    request = reporting.ReportRequest(id=found.run.run_id, server=server_url())
-    st.download_button(
-        "Download the postmortem",
-        lambda: reporting.report(service, request).markdown,
-        file_name=reporting.file_name(found.run.run_id),
-        mime="text/markdown",
-        on_click="ignore",
-    )
-    return None
+    with top:
+        postmortem.download(service, found.run.run_id, run_id=found.run.run_id)
+    return _overview(found, named, here)
 
 
 def _overview(found: Session, named: Address, here: Address) -> None:
@@ -61,7 +60,7 @@ def _overview(found: Session, named: Address, here: Address) -> None:
         one_ticket = run.ticket_id and all(other.ticket_id == run.ticket_id for other in found.runs)
         title = f"Attempts at {run.ticket_id}" if one_ticket else "Related runs"
         turning = pager(found.runs_page, "run", here, SESSION, "runs_page")
-        attempts = heading(title, turning), runs_table(found.runs, named, chosen=run.run_id)
+        attempts = heading(title, aside=turning), runs_table(found.runs, named, chosen=run.run_id)
     show(
         heading(f"Run {run.run_id}", link(here.to(SESSION, records=1), "Source records")),
         _tiles(run, found.budgets),
@@ -87,20 +86,25 @@ def _overview(found: Session, named: Address, here: Address) -> None:
 
 
 def _used(budget: Budget) -> str:
-    limit = display.figure(budget.limit, BUDGET_UNITS[budget.kind])
+    limit = display.figure(budget.limit, BUDGET_UNITS[budget.kind], display.money_places([budget.limit]))
     return f"limit {limit}" if budget.share is None else f"{display.share(budget.share)} of the limit of {limit}"
 
 
 def _tiles(run: Run, budgets: list[Budget]) -> Html:
     used = {budget.kind: _used(budget) for budget in budgets}
     detail = run.stop_detail if run.stop_detail != run.stop_reason else None
-    number = display.number
+    how = "inferred" if run.stop_inferred or run.stop_reason == "lost" else "reported"
+    number, places = display.number, display.money_places([run.cost_usd])
     tiles: dict[str, tuple[Content, ...]] = {
-        "Stop": (stop(run.stop_reason), "inferred" if run.stop_inferred else None, detail and f"source: {detail}"),
+        "Stop": (
+            stop(run.stop_reason),
+            None if run.stop_reason in ("running", "unknown") else how,
+            detail and tag("div.clamped", "source: ", tag("code", detail)),
+        ),
         "Cost": (
-            display.run_cost(run.cost_usd, run.cost_source),
+            display.run_cost(run.cost_usd, run.cost_source, places),
             _COST_SOURCES[run.cost_source],
-            f"subagents {display.money(run.subagent_cost_usd)}" if run.subagent_cost_usd else None,
+            f"subagents {display.money(run.subagent_cost_usd, places)}" if run.subagent_cost_usd else None,
             used.get("cost"),
         ),
         "Turns": (
@@ -117,13 +121,7 @@ def _tiles(run: Run, budgets: list[Budget]) -> Html:
             used.get("tokens"),
         ),
     }
-    return tag(
-        "div.tiles",
-        (
-            tag("div.tile", title, tag("div.value", value), (tag("div.dim.clamped", line) for line in lines if line))
-            for title, (value, *lines) in tiles.items()
-        ),
-    )
+    return tag("div.tiles", (tile(defining(title, _MEANINGS[title]), *lines) for title, lines in tiles.items()))
 
 
 def _facts(run: Run, outcomes: list[TicketOutcome]) -> Html:
@@ -142,7 +140,7 @@ def _facts(run: Run, outcomes: list[TicketOutcome]) -> Html:
         ("Tenant", others("tenant", run.tenant)),
         ("Breached", breached(run)),
         ("Outcome", "; ".join(map(_outcome, outcomes[-_MOST_OUTCOMES:]))),
-        ("Tests", words(run.tests or "not reported")),
+        ("Tests", display.words(run.tests or "not reported")),
         ("Review", run.review),
         ("No price for", ", ".join(run.unpriced_models)),
         ("Files changed", "cannot tell" if run.files_changed is None else _files(run.files_changed) or "none"),

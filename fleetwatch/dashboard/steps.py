@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fleetwatch import display
 from fleetwatch.dashboard import postmortem
 from fleetwatch.dashboard.address import SESSION, Address
-from fleetwatch.dashboard.markup import Content, Html, joined, link, show, table, tag
-from fleetwatch.dashboard.parts import heading, notice, pager, stop, words
+from fleetwatch.dashboard.markup import Content, Html, defining, joined, link, show, table, tag
+from fleetwatch.dashboard.parts import heading, notice, pager, stop
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics.marks import Mark, MarkKind
 from fleetwatch.model.runs import ShownStep
@@ -16,6 +16,11 @@ from fleetwatch.operations.session_page import Session
 from fleetwatch.operations.showing import NO_TEXT, OpenedStep, SourceRecord
 
 _TOOL_STATUS = {"ok": None, "error": "failed", "denied": "denied", None: "no result"}
+_NUMBERS = {
+    "Context": "The tokens that the model read: uncached, read from the cache and written to it.",
+    "Output": "The tokens that it wrote, with its reasoning.",
+    "Cost": "Of this call alone.",
+}
 _MOST_CHARS = 100_000  # of one text; a browser stalls on megabytes
 _GIST_CHARS = 200
 _MOST_OF_A_KIND = 8
@@ -24,14 +29,14 @@ _NO_TEXT = NO_TEXT.replace("`", "")
 
 def timeline(session: Session, at: Address, opened: int | None = None) -> Html:
     turning = pager(session.steps_page, "step", at, SESSION)
-    numbers = (tag("th.number", title) for title in ("Context", "Output", "Cost"))
-    head = (tag("th.number", "Step"), tag("th", "UTC"), tag("th"), tag("th", "What"), numbers, tag("th", "Source"))
+    numbers = (tag("th.number", defining(title, meaning)) for title, meaning in _NUMBERS.items())
+    head = (tag("th.number", "Step"), tag("th", "UTC"), tag("th", "What", colspan="2"), numbers, tag("th", "Source"))
     return joined(
-        heading("Timeline", turning),
+        heading("Timeline", aside=turning),
         None if all(step.text_stored for step in session.steps) else tag("p.dim", _NO_TEXT),
         _moments(session.marks, at),
         table("steps", head, _rows(session, at, opened)),
-        tag("p", turning) if session.steps_page.next else None,
+        tag("p.turning", turning) if session.steps_page.next else None,
     )
 
 
@@ -65,7 +70,7 @@ def records(found: list[SourceRecord], page: Page, at: Address) -> None:
 
 
 def _badge(kind: MarkKind, note: str | None = None) -> Html:
-    return tag(f"span.mark.{kind}", words(kind), title=note)
+    return tag(f"span.mark.{kind}", display.words(kind), title=note)
 
 
 def _moments(marks: list[Mark], at: Address) -> Html:
@@ -88,24 +93,24 @@ def _rows(session: Session, at: Address, opened: int | None) -> Iterator[Html]:
     for finding in session.findings:
         for seq in finding.steps:
             cited[seq].append(finding.kind)
-    subagent = None
+    subagent, places = None, display.money_places(step.cost_usd for step in session.steps)
     for step in session.steps:
         if step.subagent and step.subagent != subagent:
             whole = session.subagents.get(step.subagent)
-            sums = f"{display.counted(whole.turns, 'turn')}, {display.money(whole.cost_usd)} in all" if whole else None
+            sums = whole and f"{display.counted(whole.turns, 'turn')}, {display.money(whole.cost_usd, places)} in all"
             title = tag("td.what", tag("b", "Subagent ", step.subagent), " ", tag("span.dim", sums), colspan="6")
-            yield tag("tr.inner", tag("td", colspan="2"), title)
+            yield tag("tr.inner.subagent", tag("td", colspan="2"), title)
         subagent = step.subagent
         own = marks[step.seq]
-        classes = (tag("span.mark.cited", words(kind)) for kind in dict.fromkeys(cited[step.seq]))
+        classes = (tag("span.mark.cited", display.words(kind)) for kind in dict.fromkeys(cited[step.seq]))
         badges = joined((_badge(mark.kind, mark.note) for mark in own), classes)
         kind = f"tr{'.inner' * bool(step.subagent)}{'.marked' * bool(own)}"
-        yield tag(kind, _cells(step, badges, at), aria_current="true" if step.seq == opened else None)
+        yield tag(kind, _cells(step, badges, at, places), aria_current="true" if step.seq == opened else None)
 
 
-def _cells(step: ShownStep, badges: Html, at: Address) -> Html:
+def _cells(step: ShownStep, badges: Html, at: Address, places: int) -> Html:
     call = step.type == "model_call"
-    fields = ", ".join(f"{words(key)}: {value}" for key, value in step.fields.items())
+    fields = ", ".join(f"{display.words(key)}: {value}" for key, value in step.fields.items())
     gist = ((step.output or step.model) if call else (step.input or fields or step.output or step.model)) or ""
     what = joined(badges, tag("span.gist", gist[:_GIST_CHARS]))
     nesting = (".nested" if step.subagent else "") + (".tool" if step.type == "tool_call" else "")
@@ -116,7 +121,7 @@ def _cells(step: ShownStep, badges: Html, at: Address) -> Html:
         tag("td.what", tag("details", tag("summary", what), _texts(step)) if step.input or step.output else what),
         tag("td.number", display.number(step.context_tokens) if call else None),
         tag("td.number", display.number(step.output_tokens) if call else None),
-        tag("td.number", display.money(step.cost_usd) if call or step.cost_usd is not None else None),
+        tag("td.number", display.money(step.cost_usd, places) if call or step.cost_usd is not None else None),
         tag("td", link(at.to(SESSION, step=step.seq), "records") if step.event_ids else None),
     )
 
@@ -127,7 +132,7 @@ def _title(step: ShownStep) -> Content:
     if step.type == "tool_call":
         trouble = _TOOL_STATUS.get(step.status, step.status)
         return joined(step.name or "Tool call", trouble and tag("b.bad", trouble), between=" ")
-    return stop(step.status) if step.status in STOPS else words(step.name or "marker").capitalize()
+    return stop(step.status) if step.status in STOPS else display.words(step.name or "marker").capitalize()
 
 
 def _texts(step: ShownStep) -> Html:

@@ -10,18 +10,20 @@ STREAMLIT_OPTIONS: dict[str, object] = {
     "client.showErrorLinks": False,
     # A full collection after each refresh would stall the gate and the fold, which share the interpreter.
     "runner.postScriptGC": False,
-    "logger.enableRich": False,
+    "global.disableWidgetStateDuplicationWarning": True,  # `filters` gives a value both ways, on purpose
     "theme.light.primaryColor": "#1f66c1",
     "theme.dark.primaryColor": "#6aa9f4",
 }
 
 _FILES = resources.files("fleetwatch.dashboard")
-_SHEETS = sorted((_FILES / "styles").iterdir(), key=lambda sheet: (sheet.name != "base.css", sheet.name))
+_ORDER = {"base.css": -1, "phone.css": 1}
+_SHEETS = sorted((_FILES / "styles").iterdir(), key=lambda sheet: (_ORDER.get(sheet.name, 0), sheet.name))
 STYLE = f"<style>{''.join(sheet.read_text(encoding='utf-8') for sheet in _SHEETS)}</style>"
 SCRIPT = f"<script>{(_FILES / 'links.js').read_text(encoding='utf-8')}</script>"
 
 # Middle tones, which read on a light and on a dark page alike.
 BLUE, AMBER, GREY = "#4c86d1", "#dd9a1f", "#8a909a"
+RED, TEAL, VIOLET, BROWN = "#d6353f", "#58b0a2", "#8a5cd6", "#9c6644"
 
 
 class Look(NamedTuple):
@@ -32,15 +34,15 @@ class Look(NamedTuple):
 # In stacking order: failures sit on the axis, where their heights can be compared.
 STOPS = {
     "max_turns": Look("Turn limit", "#ee8a12"),
-    "error": Look("Error", "#d6353f"),
-    "lost": Look("Lost", "#8a5cd6"),
+    "error": Look("Error", RED),
+    "lost": Look("Lost", VIOLET),
     "max_budget": Look("Cost limit", "#d9c22b"),
-    "max_tokens": Look("Out of tokens", "#9c6644"),
+    "max_tokens": Look("Out of tokens", BROWN),
     "deadline": Look("Deadline", "#ef8fc0"),
     "refusal": Look("Refusal", "#b02a86"),
     "blocked": Look("Blocked", "#2f55c9"),
     "interrupted": Look("Interrupted", "#86993a"),
     "unknown": Look("Unknown", GREY),
-    "completed": Look("Completed", "#58b0a2"),
+    "completed": Look("Completed", TEAL),
     "running": Look("Running", "#7cc0f5"),
 }

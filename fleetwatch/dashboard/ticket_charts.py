@@ -6,14 +6,15 @@ from fleetwatch import display
 from fleetwatch.dashboard.address import RUNS, Address
 from fleetwatch.dashboard.charts import DOLLARS, chart_of, draw, tips
 from fleetwatch.dashboard.markup import show
-from fleetwatch.dashboard.parts import notice
-from fleetwatch.dashboard.theme import AMBER, BLUE, GREY
+from fleetwatch.dashboard.parts import legend, notice
+from fleetwatch.dashboard.theme import AMBER, BLUE, GREY, RED, TEAL
 from fleetwatch.metrics import METRICS
 from fleetwatch.operations.accounting import SPLIT, Period
 
-COLOURS = dict(zip(SPLIT, ("#58b0a2", AMBER, "#d6353f", BLUE, GREY), strict=True))
+COLOURS = dict(zip(SPLIT, (TEAL, AMBER, RED, BLUE, GREY), strict=True))
 _HEIGHT = 200
-_X = alt.X("From:O", title=None, axis=alt.Axis(labelAngle=0, labelOverlap=True, labelExpr="slice(datum.value, 5)"))
+_DAY = "utcFormat(toDate(datum.value), '%b %-d')"
+_X = alt.X("From:O", title=None, axis=alt.Axis(labelAngle=0, labelOverlap=True, labelFlush=False, labelExpr=_DAY))
 
 
 def _when(period: Period) -> dict[str, object]:
@@ -29,16 +30,20 @@ def _when(period: Period) -> dict[str, object]:
 def trend(periods: list[Period], key: str, spread: str, at: Address) -> None:
     """`spread` names the percentiles that the tooltip adds."""
     metric = METRICS[key]
+    places = display.money_places(period.figures.measures[key].value for period in periods)
     rows = [
         {
             **_when(period),
             "value": found.value,
             "low": found.low,
             "high": found.high,
-            "Value": display.figure(found.value, metric.unit),
-            "95% interval": display.interval(found.low, found.high, metric.unit) or display.UNKNOWN,
+            "Value": display.figure(found.value, metric.unit, places),
+            "95% interval": display.interval(found.low, found.high, metric.unit, places) or display.UNKNOWN,
             "Shipped": f"{found.n:,}",
-            **{p: display.figure(period.figures.measures[f"{spread}_{p}"].value, metric.unit) for p in ("p50", "p90")},
+            **{
+                p: display.figure(period.figures.measures[f"{spread}_{p}"].value, metric.unit, places)
+                for p in ("p50", "p90")
+            },
             "href": at.during(period.start, period.end).to(RUNS, behind=key),
         }
         for period in periods
@@ -93,4 +98,5 @@ def spend(periods: list[Period], at: Address) -> None:
             **tips("Tickets", "Spend", "From", "To", "State"),
         )
     )
-    return draw([bars], _HEIGHT, "Spend over time, by what became of its tickets")
+    draw([bars], _HEIGHT, "Spend over time, by what became of its tickets")
+    return show(legend({title: COLOURS[key] for key, title in SPLIT.items()}))

@@ -5,8 +5,20 @@ import streamlit as st
 from fleetwatch import display
 from fleetwatch.dashboard import ticket_charts
 from fleetwatch.dashboard.address import NOWHERE, RUNS, SESSION, TICKETS, Address
-from fleetwatch.dashboard.markup import Html, joined, link, show, table, tag, with_code
-from fleetwatch.dashboard.parts import certainty, defined, figure, heading, notice, swatch, tile
+from fleetwatch.dashboard.markup import (
+    Content,
+    Html,
+    defining,
+    joined,
+    link,
+    listing,
+    numbers,
+    show,
+    table,
+    tag,
+    with_code,
+)
+from fleetwatch.dashboard.parts import certainty, defined, figure, heading, no_match, notice, swatch, switch, tile
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.drivers import Change
 from fleetwatch.metrics.worth import Worth
@@ -14,9 +26,16 @@ from fleetwatch.model.figures import Figures
 from fleetwatch.model.runs import Ticket
 from fleetwatch.operations import accounting, cost_phrases, pages
 from fleetwatch.operations.accounting import Costs
+from fleetwatch.operations.failures import at_least
 from fleetwatch.operations.service import Service
 
 _SETTLED, _TURNS = "settled_cost_per_shipped_ticket", "turns_per_shipped_ticket"
+_IMMATURE = defining("immature", "The period's tickets may yet ship, be rejected or be reverted.")
+_WORTH = {
+    "Value": "What the shipped tickets are worth, by the settings or their runs' labels.",
+    "Review": "The review time that outcomes report, at the settings' rate.",
+    "Net": "The value, less spend and review.",
+}
 _MOST_LABELS = 8
 
 
@@ -25,7 +44,7 @@ def render(service: Service, at: Address) -> None:
     found = accounting.costs(service, request)
     figures, scope = found.figures, at.scope()
     if not figures.measures["runs"].value:
-        return show(notice("No run matches these filters. ", link(TICKETS, "Show all data")))
+        return show(no_match(TICKETS))
     unpriced = cost_phrases.too_low(figures.measures["unpriced_runs"].value)
     show(
         _tiles(figures, scope),
@@ -37,20 +56,21 @@ def render(service: Service, at: Address) -> None:
     cost, turns, spend = st.columns(3)
     for column, key, kind in ((cost, _SETTLED, "cost"), (turns, _TURNS, "turns")):
         with column:
-            show(heading(defined(METRICS[key].title, key), "hollow: immature"))
+            show(heading(defined(METRICS[key].title, key), "UTC", ("hollow: ", _IMMATURE)))
             ticket_charts.trend(found.periods, key, f"ticket_{kind}", scope)
     with spend:
-        show(heading("Spend", "by its runs' start, UTC", "pale: immature"))
+        show(heading(defined("Spend", "cost_usd"), "by its runs' start, UTC", ("pale: ", _IMMATURE)))
         ticket_charts.spend(found.periods, scope)
-    change, split = st.columns([3, 2])
+    change, split = st.columns(2, gap="medium")
     with change:
         show(heading("Why the cost moved", "the parts sum to the change"))
         _choose_sides(found, pages.choices(service)["deploy"])
         show(_change(found.change) if found.change else notice("Choose two deploys or periods to compare."))
     with split:
         show(
-            heading("Where the spend went", f"priced by {found.prices} where no cost is reported"),
+            heading("Where the spend went"),
             _split(figures, scope),
+            tag("p.dim", f"Where a source reports no cost, tokens are priced by {found.prices}."),
         )
         show(notice(cost_phrases.explained(bill)) for bill in found.bills)
     return show(tag("div.beside", tag("div", _dearest(found.dearest)), tag("div", _pays(found, request.by, at))))
@@ -60,8 +80,9 @@ def _tiles(figures: Figures, at: Address) -> Html:
     def of(key: str) -> Html:
         return figure(figures, key, at)
 
-    def plain(key: str, *more: Html) -> Html:
-        return tile(defined(METRICS[key].title, key), of(key), certainty(figures, key), *more)
+    def plain(key: str, more: Html | None = None) -> Html:
+        title = defined(METRICS[key].title, key)
+        return tile(title, of(key), certainty(figures, key), more, kind="broad" if more else "")
 
     def spread(kind: str) -> Html:
         return joined("each: p50 ", of(f"ticket_{kind}_p50"), ", p90 ", of(f"ticket_{kind}_p90"))
@@ -79,11 +100,13 @@ def _tiles(figures: Figures, at: Address) -> Html:
 def _choose_sides(found: Costs, deploys: list[str]) -> None:
     periods = [f"{period.start:%Y-%m-%d}..{period.end:%Y-%m-%d}" for period in reversed(found.periods)]
     options = list(dict.fromkeys([*(found.sides or ()), *periods, *deploys]))
+
+    def name(side: str) -> str:
+        return side.replace("..", " to ") if side in periods else display.printable(side)
+
     shown = found.sides or (None, None)
     before, after = (
-        column.selectbox(
-            title, options, options.index(side) if side else None, format_func=display.printable, key=f"{title}{shown}"
-        )
+        column.selectbox(title, options, options.index(side) if side else None, format_func=name, key=f"{title}{shown}")
         for column, title, side in zip(st.columns(2), ("Before", "After"), shown, strict=True)
     )
     if before and after and (before, after) != shown:
@@ -93,12 +116,13 @@ def _choose_sides(found: Costs, deploys: list[str]) -> None:
 
 def _change(change: Change) -> Html:
     head = (tag("th", "Because of"), (tag("th.number", name) for name in ("Before", "After", "Change")))
+    places = display.money_places([change.before.value, change.after.value])
     rows = [
         tag(
             "tr",
-            tag("td", driver.title),
+            tag("td.prose", driver.title),
             (tag("td.number", display.figure(value, driver.unit)) for value in (driver.before, driver.after)),
-            tag("td.number", tag("b", display.money_change(driver.usd))),
+            tag("td.number", tag("b", display.money_change(driver.usd, places))),
         )
         for driver in change.drivers
     ]
@@ -106,8 +130,10 @@ def _change(change: Change) -> Html:
 
 
 def _split(figures: Figures, at: Address) -> Html:
+    places = display.money_places([figures.measures["cost_usd"].value])
+
     def row(name: Html, key: str, part: str) -> Html:
-        return tag("tr", tag("td", name), tag("td.number", figure(figures, key, at)), tag("td.number", part))
+        return tag("tr", tag("td", name), tag("td.number", figure(figures, key, at, places)), tag("td.number", part))
 
     rows = [
         row(joined(swatch(ticket_charts.COLOURS[key]), defined(title, key)), key, display.share(part))
@@ -119,15 +145,15 @@ def _split(figures: Figures, at: Address) -> Html:
 
 def _dearest(tickets: list[Ticket]) -> Html:
     head = (tag("th", "Ticket"), tag("th", "Status"), (tag("th.number", name) for name in ("Runs", "Turns", "Cost")))
+    places = display.money_places(ticket.cost_usd for ticket in tickets)
     rows = (
         tag(
             "tr",
             tag("td.name", link(NOWHERE.to(SESSION, id=ticket.ticket_id), ticket.ticket_id)),
             tag("td", ticket.status),
-            (
-                tag("td.number", n)
-                for n in (f"{ticket.runs:,}", display.number(ticket.turns), display.money(ticket.cost_usd))
-            ),
+            tag("td.number", f"{ticket.runs:,}"),
+            tag("td.number", display.number(ticket.turns)),
+            tag("td.number", display.money(ticket.cost_usd, places)),
         )
         for ticket in tickets
     )
@@ -142,32 +168,22 @@ def _pays(found: Costs, by: str, at: Address) -> Html:
         hint = "Set `ticket_value_usd`, in the settings or as a label on runs, to see it by agent and label."
         return joined(heading("Where the fleet pays"), notice(with_code(hint)))
     keys = ("agent", "tenant", "model", *(f"label.{label}" for label in found.labels[:_MOST_LABELS]))
-    cuts = (
-        tag("a", key.removeprefix("label."), href=at.to(TICKETS, by=key), aria_current="true" if key == by else None)
-        for key in keys
-    )
-    numbers = ("Shipped", "Value", "Spend", "Review", "Net")
-    head = (tag("th", by.removeprefix("label.").capitalize()), (tag("th.number", name) for name in numbers))
+    cuts = switch(*((at.to(TICKETS, by=key), key.removeprefix("label."), key == by) for key in keys))
+    columns = {f"By {by.removeprefix('label.')}": "name"} | numbers("Shipped", "Value", "Spend", "Review", "Net")
     return joined(
-        heading("Where the fleet pays", "open tickets aside", tag("span.orders", "By:", cuts)),
-        table("pays", head, (_pays_row(group, by, at.scope()) for group in found.groups)),
+        heading("Where the fleet pays", "open tickets aside", aside=cuts),
+        listing("pays", columns, (_pays_row(group, by, at.scope()) for group in found.groups), meanings=_WORTH),
     )
 
 
-def _pays_row(group: Worth, by: str, at: Address) -> Html:
+def _pays_row(group: Worth, by: str, at: Address) -> tuple[Content, ...]:
     name = group.group[by]
-    own = (
-        {by: name or ""}
-        if by in ("agent", "tenant", "model", "deploy")
-        else {"label": f"{by.removeprefix('label.')}={name or ''}"}
-    )
-    net = f"{group.unvalued:,} with no value" if group.unvalued else display.money_change(group.net_usd)
-    return tag(
-        "tr",
-        tag("td.name", link(at.to(RUNS, **own), name or "(none)")),
-        tag("td.number", f"{group.shipped:,}"),
-        tag("td.number", display.money(group.value_usd)),
-        tag("td.number", "≥" if group.unpriced_runs else None, display.money(group.spend_usd)),
-        tag("td.number", display.money(group.review_usd)),
-        tag("td.number", tag("b.bad" if (group.net_usd or 0) < 0 else "b", net)),
+    net = f"{group.unvalued:,} with no value" if group.unvalued else display.money_change(group.net_usd, 2)
+    return (
+        link(at.within({by.removeprefix("label."): name}).to(RUNS), name or "(none)"),
+        f"{group.shipped:,}",
+        display.money(group.value_usd, 2),
+        at_least(group.spend_usd, group.unpriced_runs, 2),
+        display.money(group.review_usd, 2),
+        tag("b.bad" if (group.net_usd or 0) < 0 else "b", net),
     )

@@ -7,18 +7,17 @@ import altair as alt
 
 from fleetwatch import display
 from fleetwatch.dashboard.address import SESSION, Address
-from fleetwatch.dashboard.charts import DOLLARS, chart_of, draw, tips
-from fleetwatch.dashboard.markup import show, tag
-from fleetwatch.dashboard.parts import heading, notice, swatch, words
+from fleetwatch.dashboard.charts import DOLLARS, INK, chart_of, draw, tips
+from fleetwatch.dashboard.markup import show
+from fleetwatch.dashboard.parts import heading, legend, notice
 from fleetwatch.dashboard.theme import AMBER, BLUE, GREY
 from fleetwatch.metrics.charts import TurnBar
 from fleetwatch.operations.session_page import Session
 
 _COSTS = {"Main agent": BLUE, "Subagents and side calls": AMBER}
 _TOKENS = {"Cache read": BLUE, "Cache write": AMBER, "Uncached": GREY}
-_MARKS = {"first_error": "#d6353f", "loop_start": "#b02a86", "compaction": "#58b0a2", "cache_break": "#9c6644"}
 _MOST_MARKS = 50  # of a kind
-_HEIGHT = 170
+_HEIGHT = 190
 
 Rows = list[dict[str, object]]
 
@@ -28,8 +27,9 @@ def cost(session: Session, at: Address) -> None:
     unknown = any(bar.cost_usd is None or bar.other_cost_usd is None for bar in session.bars)
     remarks = (_grouping(session, "their sum"), unlisted or None, "unknown costs have no bar" if unknown else None)
     show(heading("Cost per turn", *remarks))
+    places = display.money_places(bar.cost_usd for bar in session.bars)
     rows = [
-        {**_turns(bar, at), "Part": part, "place": place, "amount": usd, "Amount": display.money(usd)}
+        {**_turns(bar, at), "Part": part, "place": place, "amount": usd, "Amount": display.money(usd, places)}
         for bar in session.bars
         for place, (part, usd) in enumerate(zip(_COSTS, (bar.cost_usd, bar.other_cost_usd), strict=True))
         if usd
@@ -71,12 +71,14 @@ def _marks(session: Session, at: Address, *kinds: str) -> Rows:
     return [
         {
             "turn": mark.turn or 1,
-            "Part": words(kind).capitalize(),
+            "Mark": display.words(kind).capitalize(),
+            "name": "" if place else display.words(kind),
+            "height": -7 - 12 * lane,
             "Step": str(mark.seq),
             "href": at.to(SESSION, step=mark.seq),
         }
-        for kind in kinds
-        for mark in [mark for mark in session.marks if mark.kind == kind][:_MOST_MARKS]
+        for lane, kind in enumerate(kinds)
+        for place, mark in enumerate([mark for mark in session.marks if mark.kind == kind][:_MOST_MARKS])
     ]
 
 
@@ -93,7 +95,6 @@ def _turns(bar: TurnBar, at: Address) -> dict[str, object]:
 def _stacked(rows: Rows, parts: Mapping[str, str], session: Session, form: str, what: str, marks: Rows) -> None:
     if not rows:
         return show(notice(f"The source does not tell the {what} of its turns."))
-    parts = {**parts, **{words(kind).capitalize(): colour for kind, colour in _MARKS.items()}}
     colour = alt.Color("Part:N", scale=alt.Scale(domain=[*parts], range=[*parts.values()]), legend=None)
     turns = alt.Scale(domain=[0.5, session.bars[-1].last + 0.5], nice=False, zero=False)
     bars = (
@@ -112,8 +113,11 @@ def _stacked(rows: Rows, parts: Mapping[str, str], session: Session, form: str, 
     )
     layers: list[Any] = [bars]
     if marks:
-        rules = chart_of(marks).mark_rule(strokeWidth=2, strokeDash=[4, 3])
-        layers.append(rules.encode(x=alt.X("turn:Q", title="Turn"), color=colour, **tips("Part", "Step")))
+        marked = chart_of(marks).encode(x=alt.X("turn:Q", title="Turn"), **tips("Mark", "Step"))
+        layers += [
+            marked.mark_rule(color=INK, strokeWidth=1.5, strokeDash=[4, 3]),
+            marked.mark_text(color=INK, fontSize=11, y=alt.ExprRef("datum.height")).encode(text="name:N"),
+        ]
     draw(layers, _HEIGHT, f"The {what} of each turn")
-    used = {row["Part"] for row in (*rows, *marks)}
-    return show(tag("div.legend", (tag("span", swatch(ink), p) for p, ink in parts.items() if p in used)))
+    used = {row["Part"] for row in rows}
+    return show(legend({part: colour for part, colour in parts.items() if part in used}))

@@ -98,7 +98,9 @@ def costs(service: Service, request: CostsRequest) -> Costs:
 def price_table() -> str:
     from importlib.metadata import version
 
-    return f"genai-prices {version('genai-prices')}"
+    # The package carries no date, so this is the day on which the oldest release that we accept was published.
+    installed = version("genai-prices")
+    return f"genai-prices {installed} of 2026-12-16{'' if installed == '0.4.0' else ' or later'}"
 
 
 def side(service: Service, filters: Filters, name: str) -> Filters:

@@ -37,15 +37,17 @@ def with_reviews(whole: Worth, usd_per_hour: float | None) -> str:
 def moved(change: Change) -> str:
     if change.usd is None:
         return "The change cannot be told: each side needs a shipped ticket with a known cost."
+    places = display.money_places([change.before.value, change.after.value])
+    moved_by = display.money_change(change.usd, places)
     sides = (
-        f"{display.money(side.value)} (n={side.n:,}"
-        f"{'; ' * bool(side.low)}{display.interval(side.low, side.high, 'usd')})"
+        f"{display.money(side.value, places)} (n={side.n:,}"
+        f"{'; ' * bool(side.low)}{display.interval(side.low, side.high, 'usd', places)})"
         for side in (change.before, change.after)
     )
     caching = " to ".join(map(display.share, change.cache_hit_rate))
     return " ".join(
         [
-            f"The settled cost per shipped ticket went from {' to '.join(sides)}: {display.money_change(change.usd)}.",
+            f"The settled cost per shipped ticket went from {' to '.join(sides)}: {moved_by}.",
             "" if None in change.cache_hit_rate else f"The cache hit rate went from {caching}.",
             too_low(change.unpriced_runs),
         ]

@@ -63,9 +63,9 @@ class Running(Struct):
     page: Page
 
 
-def at_least(usd: float | None, unpriced: int) -> str:
+def at_least(usd: float | None, unpriced: int, places: int | None = None) -> str:
     """A sum of money, of which the cost of so many runs is not fully known."""
-    return display.run_cost(usd, "partial" if unpriced and usd is not None else "")
+    return display.run_cost(usd, "partial" if unpriced and usd is not None else "", places)
 
 
 def class_names() -> list[str]:

@@ -178,12 +178,12 @@ def held(service: Service) -> list[Held]:
     return found
 
 
-def activity(service: Service) -> Activity:
+def activity(service: Service, *, with_runs: bool = True) -> Activity:
     """When harnesses last asked, and the runs that started in spite of a hold."""
     from fleetwatch.metrics import intake
 
     now, asks, ignored = service.clock(), service.gate.asks.latest(), []
-    groups = probes.by_scope(service.gate.state.holds)
+    groups = probes.by_scope(service.gate.state.holds) if with_runs else []
     tried = service.store.control.probes(now - _IGNORED_FOR) if groups else []
     for hold, *_ in groups:
         since = max(hold.at + intake.GRACE, now - _IGNORED_FOR)

@@ -288,7 +288,7 @@ def finding(found: Finding) -> Line:
     more = f" and {len(found.steps) - _STEPS_CITED:,} more" if len(found.steps) > _STEPS_CITED else None
     cited = line(" See ", steps, more, ".") if steps else None
     return line(
-        f"{found.kind}: {display.one_line(found.tell, 300)}",
+        f"{display.words(found.kind).capitalize()}: {display.one_line(found.tell, 300)}",
         cited,
         found.fix and f" Usual fix: {display.one_line(found.fix, 300)}",
     )
@@ -297,7 +297,7 @@ def finding(found: Finding) -> Line:
 def classes(incident: Incident, excess: Excess) -> Line:
     return listed(
         Phrase(
-            f"{kind} in {runs:,}",
+            f"{display.words(kind)} in {runs:,}",
             page("runs", tuple(dict.fromkeys((*incident.window, *excess.opens, ("finding", kind))))),
         )
         for kind, runs in excess.classes.items()

@@ -19,12 +19,12 @@ from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import GateAnswer
-from fleetwatch.model.errors import UsageError
+from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run
 from fleetwatch.model.times import moment
-from fleetwatch.operations import doctor
+from fleetwatch.operations import doctor, gating
 from fleetwatch.operations.doctor import Diagnosis, DoctorRequest, Problem
 from fleetwatch.operations.service import NOTICEABLE_LAG_S, Service
 
@@ -69,12 +69,13 @@ class Page(Struct, frozen=True):
 class Health(Struct):
     now: datetime
     gate: GateAnswer
-    alerts: list[Alert]
     rules: int
-    last_event_at: datetime | None
-    stale: bool  # silent for as long as makes a run lost
-    problems: list[str]
-    behind: bool  # the fold lags noticeably
+    alerts: list[Alert] = []
+    last_event_at: datetime | None = None
+    stale: bool = False  # silent for as long as makes a run lost
+    problems: list[str] = []
+    behind: bool = False  # the fold lags noticeably
+    readable: bool = True
 
 
 class Overview(Struct):
@@ -97,13 +98,25 @@ class Deploy(Struct):
 
 
 def health(service: Service) -> Health:
-    now, settings = service.clock(), service.settings
-    problems = service.warnings()
-    last = listings.last_event_at(service.store.db, now)
-    stale = last is not None and now - last > settings.silence
-    alerts = service.store.alerts.firing()
-    behind = bool(problems and service.lag(NOTICEABLE_LAG_S).records)
-    return Health(now, service.gate.ask({}), alerts, len(active_rules(settings)), last, stale, problems, behind)
+    """The gate answers from memory, so it is known even when the store fails."""
+    found = Health(service.clock(), service.gate.ask({}), len(active_rules(service.settings)))
+    try:
+        found.alerts = service.store.alerts.firing()
+        found.last_event_at = last = listings.last_event_at(service.store.db, found.now)
+        found.stale = last is not None and found.now - last > service.settings.silence
+        found.problems = service.warnings()
+        found.behind = bool(found.problems and service.lag(NOTICEABLE_LAG_S).records)
+    except Failure:
+        found.readable = False
+    return found
+
+
+def activity(service: Service) -> gating.Activity:
+    """A store that fails must not keep on-call from the gate."""
+    try:
+        return gating.activity(service)
+    except Failure:
+        return gating.activity(service, with_runs=False)
 
 
 def has_runs(service: Service) -> bool:

@@ -7,6 +7,7 @@ def test_a_deploy_is_offered_against_the_previous_one_and_judged(page, visit):
     visit("/deploys?agent=coder")
     page.locator(".offers a").click()
     expect(page.locator(".verdict")).to_contain_text("Regressed v2 against v1")
+    expect(page.get_by_role("combobox", name="Deploy")).to_have_count(0)
     row = page.locator("[data-change=max_turns_share]")
     expect(row).to_have_attribute("data-verdict", "regressed")
     page.set_viewport_size({"width": 390, "height": 2000})

@@ -34,9 +34,9 @@ def summary(verdict: Verdict, changes: Sequence[Change], runs_needed: int | None
     return f"No change is shown, and one that matters is not ruled out.{wanted}"
 
 
-def _signed(amount: float | None, change: Change, unbounded: str) -> str:
+def _signed(amount: float | None, change: Change) -> str:
     if amount is None:
-        return unbounded
+        return ""
     if change.unit == "share":
         return f"{amount * 100:+z.1f}"
     return f"{amount:+z,.0%}"
@@ -44,15 +44,16 @@ def _signed(amount: float | None, change: Change, unbounded: str) -> str:
 
 def moved(change: Change) -> str:
     if change.unit == "share":
-        return "" if change.change is None else f"{_signed(change.change, change, '')} pt"
-    return _signed(change.relative_change, change, "")
+        return "" if change.change is None else f"{_signed(change.change, change)} pt"
+    return _signed(change.relative_change, change)
 
 
 def interval(change: Change) -> str:
     low, high = (change.low, change.high) if change.unit == "share" else (change.relative_low, change.relative_high)
     if low is None and high is None:
         return ""
-    return f"{_signed(low, change, '?')} to {_signed(high, change, '?')}"
+    least, most = _signed(low, change), _signed(high, change)
+    return f"{least} to {most}" if least and most else f"{least} or more" if least else f"{most} or less"
 
 
 def margin(change: Change) -> str:
@@ -62,7 +63,8 @@ def margin(change: Change) -> str:
 def remarks(change: Change) -> list[str]:
     found = [change.note] if change.note else []
     if change.adjusted and (alike := change.like_for_like):
-        before, after = (display.figure(value, change.unit) for value in (alike.before, alike.after))
+        places = display.money_places([change.before, change.after])
+        before, after = (display.figure(value, change.unit, places) for value in (alike.before, alike.after))
         found.append(f"Like for like: {before} to {after}.")
     return found
 

@@ -1,0 +1,29 @@
+"""A table of alerts, stored or simulated."""
+
+from collections.abc import Sequence
+
+from fleetwatch import display
+from fleetwatch.dashboard.address import ALERT, NOWHERE, RUNS
+from fleetwatch.dashboard.markup import Content, Html, link, listing, tag
+from fleetwatch.model.alerts import Alert
+
+LISTED = 200
+
+
+def how_many(alerts: Sequence[Alert]) -> str:
+    return f"the newest {LISTED} of {len(alerts):,}" if alerts[LISTED:] else f"{len(alerts):,}, newest first"
+
+
+def evidence(alert: Alert) -> str:
+    """A simulated alert has no page, so it opens onto the runs that started in its time."""
+    return NOWHERE.within(alert.group).during(alert.since, alert.resolved_at or alert.fired_at).to(RUNS)
+
+
+def alerts_table(alerts: Sequence[Alert], *, stored: bool) -> Html:
+    def row(alert: Alert) -> tuple[Content, ...]:
+        fired = link(NOWHERE.to(ALERT, id=alert.id) if stored else evidence(alert), display.stamp(alert.fired_at))
+        ended = display.stamp(alert.resolved_at) if alert.resolved_at else tag("b.bad", "firing")
+        return fired, ended, alert.rule, alert.action, display.scope(alert.group), alert.message
+
+    columns = dict.fromkeys(("Fired (UTC)", "Ended (UTC)", "Rule", "Action"), "")
+    return listing("alerts", columns | {"Scope": "name", "What it saw": "prose"}, map(row, reversed(alerts[-LISTED:])))

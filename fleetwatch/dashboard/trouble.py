@@ -1,0 +1,29 @@
+"""What a page says in place of whatever it could not draw."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fleetwatch.dashboard.markup import link, show, tag, with_code
+from fleetwatch.dashboard.parts import notice
+from fleetwatch.model.errors import Failure, NotFound, UsageError
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Each part that refreshes by itself needs its own, since it runs outside the page's."""
+    try:
+        yield
+    except (UsageError, NotFound) as error:
+        _say("This view cannot be opened: ", str(error), path)
+    except Failure as error:
+        _say("The figures cannot be read: ", str(error), path)
+    except Exception:
+        log.exception("the page %s failed", path)
+        _say("This page failed: ", "the fault is fleetwatch's, and the server's log has the details", path)
+
+
+def _say(title: str, cause: str, path: str) -> None:
+    show(notice(tag("b", title), with_code(cause.rstrip(".")), " · ", link(path, "Start again"), kind="bad.failure"))
