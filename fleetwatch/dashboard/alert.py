@@ -65,7 +65,7 @@ def _example(example: Example) -> Html:
 
 
 def _factors(found: Explanation) -> Html:
-    explains = "The share of the bad runs above the usual that this factor's worst value accounts for."
+    explains = "The part of the bad runs beyond the usual that this factor's worst value has. Factors overlap."
     head = (tag("th.number", defining(t, explains)) if t == "Explains" else tag("th", t) for t in FACTOR_HEAD)
     return joined(
         heading("What explains the excess", "each factor's worst value, against the other runs"),

@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-RAW = re.compile(r"\b(None|NaN|nan|null|undefined|Traceback|\w+_(rate|share|p50|p90))\b")
+from .house_rules import keeps_the_rules
 
 
 def tile(page, key):
@@ -17,12 +17,6 @@ def listed(page, text):
 
 def charts(page, count):
     expect(page.locator("[data-testid=stVegaLiteChart] svg.marks")).to_have_count(count)
-
-
-def nothing_raw(page):
-    labels = page.eval_on_selector_all("svg [aria-label]", "all => all.map(e => e.getAttribute('aria-label'))")
-    raw = [line for line in (*page.inner_text("body").splitlines(), *labels) if RAW.search(line)]
-    assert raw == []
 
 
 def test_the_first_screen_answers_for_year_old_data(page, visit):
@@ -54,7 +48,6 @@ def test_the_first_screen_answers_for_year_old_data(page, visit):
     assert abs(first.bounding_box()["x"] - stops.locator(".role-axis-grid line").first.bounding_box()["x"]) < 3
     points = [point.bounding_box()["x"] for point in cache.locator(".mark-symbol path").all()]
     assert max(points) - min(points) > cache.bounding_box()["width"] / 2
-    nothing_raw(page)
 
 
 def test_a_number_opens_onto_its_runs_and_a_run_onto_its_record(page, visit):
@@ -62,7 +55,6 @@ def test_a_number_opens_onto_its_runs_and_a_run_onto_its_record(page, visit):
     tile(page, "max_turns_share").click()
     listed(page, "10 runs")
     assert page.url.endswith("/runs?agent=coder&behind=max_turns_share")
-    nothing_raw(page)
     page.get_by_role("link", name="r55", exact=True).click()
     expect(page.locator(".tile").first).to_contain_text("Turn limit")
     page.get_by_role("link", name="Source records").click()
@@ -124,7 +116,6 @@ def test_deploys_stand_side_by_side(page, visit):
     expect(page.locator("[data-metric=max_turns_share]")).to_have_text(["50%", "0%"])
     expect(page.locator("[data-metric=cost_per_shipped_ticket]")).to_have_text(["n/a", "$1.00"])
     expect(page.locator("[data-metric=pending_cost_usd]")).to_have_text(["$0.00", "$2.00"])
-    nothing_raw(page)
     page.locator("[data-metric=success_rate]").first.click()
     listed(page, "10 runs")
 
@@ -135,14 +126,14 @@ def test_what_is_unknown_is_said_and_never_shown_as_zero(page, visit):
         expect(tile(page, key)).to_have_text("n/a")
     expect(page.locator(".gaps")).to_contain_text("1 run not fully priced, so spend is too low. Send cost_usd")
     expect(page.locator(".gaps")).to_contain_text("1 record in this database could not be read")
-    nothing_raw(page)
+    keeps_the_rules(page, charts=1)
     visit("/")
     expect(tile(page, "cost_usd")).to_contain_text("≥$30.")
     page.locator(".gaps li", has_text="2 runs with no deploy").get_by_role("link").click()
     listed(page, "2 runs")
     page.get_by_role("link", name="bare").click()
     expect(page.get_by_text("Its source lists no steps")).to_be_visible()
-    nothing_raw(page)
+    keeps_the_rules(page)
 
 
 def test_a_real_transcript_opens_turn_by_turn(page, visit):
@@ -152,7 +143,6 @@ def test_a_real_transcript_opens_turn_by_turn(page, visit):
     expect(page.locator("[data-part=subagents]")).not_to_have_text("$0.00")
     expect(page.locator(".findings .untold")).to_contain_text("Cannot tell")
     expect(page.get_by_role("link", name="Mark it")).to_have_attribute("href", re.compile(r"^review\?id=run-"))
-    nothing_raw(page)
     expect(page.locator(".steps")).to_contain_text("Subagent turn")
     expect(page.locator('path[aria-label*="Subagents and side calls"]').first).to_be_visible()
     page.locator(".steps tr", has_text="Turn 1").first.get_by_role("link", name="records").click()

@@ -13,6 +13,8 @@ from playwright.sync_api import expect
 
 from harness import ROOT, command, environment, eventually, jsonl
 
+from .house_rules import keeps_the_rules
+
 RULE = """[[rules]]
 name = "errors"
 metric = "error_rate"
@@ -57,6 +59,8 @@ def test_an_open_page_follows_the_fleet(page, app, tmp_path):
         run = {"run_id": name, "agent": "night shift", "started_at": now, "ended_at": now, "stop_reason": stop_reason}
         urllib.request.urlopen(f"{app.url}/api/v1/ingest", jsonl([run])).close()
 
+    late = []  # as on a slow line, the filter boxes' script comes only after the page has refreshed
+    page.route("**/Selectbox.*.js", lambda route: late.append(route))
     page.goto(f"{app.url}/?since=1h")
     expect(page.locator(".state")).to_contain_text("OPENno data yet")
     expect(page.locator(".empty")).to_contain_text(f"fleetwatch ingest PATH --url {app.url}")
@@ -71,6 +75,8 @@ def test_an_open_page_follows_the_fleet(page, app, tmp_path):
     send("third", "error")
     expect(runs).to_have_text("3")
     expect(ticket).to_have_value("half typed")
+    [script] = late
+    script.continue_()
     expect(page.get_by_role("combobox", name="Window")).to_have_value("Last hour")
     ticket.fill("")
     page.keyboard.press("Escape")
@@ -79,7 +85,15 @@ def test_an_open_page_follows_the_fleet(page, app, tmp_path):
     expect(page.locator(".hold")).to_contain_text("by rule errors")
     expect(page.locator(".alert")).to_contain_text("Error rate is 66.7%, above 50%")
     _, *lift = shlex.split(page.locator(".hold .command").inner_text())
-    page.locator(".alert").get_by_role("link", name="Its runs").click()
+    page.locator(".alert").get_by_role("link", name="Why it fired").click()
+    expect(page.locator(".incident")).to_contain_text("errors for agent=night shiftFiring")
+    expect(page.locator(".incident-facts")).to_contain_text("PAUSED for agent=night shift")
+    assert sorted(page.locator(".example .name").all_inner_texts()) == ["second", "third"]
+    keeps_the_rules(page)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download the postmortem").click()
+    assert "Error rate is 66.7%" in download.value.path().read_text()
+    page.locator(".incident").get_by_role("link", name="Its runs").click()
     expect(page.locator("table.runs tbody tr")).to_have_count(3)
     assert command(*lift, cwd=tmp_path).returncode == 0
     expect(page.locator(".gate")).to_have_text("OPEN")
