@@ -97,7 +97,11 @@ def _rows(session: Session, at: Address, opened: int | None) -> Iterator[Html]:
     for step in session.steps:
         if step.subagent and step.subagent != subagent:
             whole = session.subagents.get(step.subagent)
-            sums = whole and f"{display.counted(whole.turns, 'turn')}, {display.money(whole.cost_usd, places)} in all"
+            sums = (
+                f"{display.counted(whole.turns, 'turn')}, {display.money(whole.cost_usd, places)} in all"
+                if whole
+                else None
+            )
             title = tag("td.what", tag("b", "Subagent ", step.subagent), " ", tag("span.dim", sums), colspan="6")
             yield tag("tr.inner.subagent", tag("td", colspan="2"), title)
         subagent = step.subagent

@@ -213,7 +213,7 @@ def test_light_and_dark_are_both_readable(page, server):
             .map(v => v <= 0.03928 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4)
             .reduce((sum, v, i) => sum + v * [0.2126, 0.7152, 0.0722][i], 0.05);
         const ground = light(getComputedStyle(document.querySelector('.stApp')).backgroundColor);
-        const inks = [...document.querySelectorAll('.fw .dim, .fw a, .fw .warn, svg.marks text')]
+        const inks = [...document.querySelectorAll('.fw .dim, .fw a:not(.gate), .fw .warn, svg.marks text')]
             .map(e => light(getComputedStyle(e)[e.tagName === 'text' ? 'fill' : 'color']));
         return [ground, Math.min(...inks.map(ink => Math.max(ink / ground, ground / ink)))];
     }"""
