@@ -30,7 +30,7 @@ def test_tickets_budgets_and_agents(page, visit, hostile):
 
     visit("/agents?by=tenant")
     expect(page.locator(".agents tr", has_text="coder").locator("[data-metric=completion_rate]")).to_have_text("83.3%")
-    expect(page.locator(".tools td.name", has_text=hostile)).to_be_visible()
+    expect(page.locator(".tools [data-label=Tool]", has_text=hostile)).to_be_visible()
     page.locator(".named tr", has_text=hostile).get_by_role("link").click()
     expect(page.locator(".pager").first).to_have_text("1 run")
     assert page.locator("#planted").count() == 0
