@@ -20,7 +20,7 @@ from fleetwatch.cli.output import (
 )
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import alerting, backtesting, snoozing
+from fleetwatch.operations import alerting, backtesting, leads, snoozing
 
 RULE_FIRES = 3
 _LISTED_GROUPS = 5
@@ -89,7 +89,21 @@ def backtest(*, json: Json = False, which: Which = EVERYTHING, where: Where = HE
         for name, t in (*found.rules.items(), ("All", found))
     ]
     print_table(("Rule", "Firings", "Min paused", "Runs held", "Saved (estimate)"), rows, 1)
-    return say("The estimate is the cost of the runs held back that did not succeed.")
+    say("The estimate is the cost of the runs held back that did not succeed.")
+    for name, tried in found.trials.items():
+        _print_trial(name, tried, found.rules[name])
+    return None
+
+
+def _print_trial(name: str, tried: leads.Trial, toll: backtesting.Toll) -> None:
+    say()
+    paragraph(f"{name}:" if toll.firings else f"{name} would not have fired.")
+    for lead in tried.leads:
+        indented(leads.sentence(lead))
+    if toll.firings:
+        firings = display.counted(tried.other_firings, "other firing" if tried.leads else "firing")
+        saved = display.money(toll.estimated_spend_saved_usd)
+        indented(f"{firings}; {toll.minutes_paused:,.0f} min paused in all; an estimated {saved} saved.")
 
 
 def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:

@@ -68,7 +68,8 @@ def costs(
     say()
     unpriced = cost_phrases.too_low(found.figures.measures["unpriced_runs"].value)
     reviews = cost_phrases.with_reviews(found.whole, found.review_usd_per_hour)
-    for line in filter(None, (unpriced, reviews, *map(cost_phrases.explained, found.bills[:3]))):
+    priced = f"Where no cost is reported, tokens are priced by {found.prices}."
+    for line in filter(None, (unpriced, priced, reviews, *map(cost_phrases.explained, found.bills[:3]))):
         paragraph(line)
     return None
 

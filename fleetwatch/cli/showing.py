@@ -70,7 +70,7 @@ def _some(names: list[str]) -> str:
 def _header(run: Run, shown: Shown) -> Iterator[str]:
     named = {"session": run.session_id, "ticket": run.ticket_id, "agent": run.agent, "deploy": run.deploy}
     named |= {"model": run.model, "tests": run.tests, "review": run.review, "breaches": ", ".join(run.breaches)}
-    how = " (inferred)" if run.stop_inferred else ""
+    how = " (inferred)" if run.stop_inferred else "" if run.stop_reason in ("running", "unknown") else " (reported)"
     detail = f": {run.stop_detail}" if run.stop_detail not in (None, run.stop_reason) else ""
     yield f"Run {run.run_id} · {run.stop_reason}{how}{detail}"
     yield " · ".join(f"{key} {value}" for key, value in (*named.items(), *run.labels.items()) if value)

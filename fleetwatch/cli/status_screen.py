@@ -55,8 +55,10 @@ def _blocks(found: Status) -> Iterator[_Block]:
     alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts if a.id not in said]
     stale = found.outcomes.warning  # said beside the figure that it spoils
     notes = [warning for warning in found.warnings if warning != stale]
+    told = plain(found.explained.facts.get("Harness", [])) if found.explained else ""
+    intake = [text for text in found.intake if text not in told]
     most = _LISTED - bool(shown)
-    for kind, lines in (("Hold", holds), ("Gate", found.intake), ("Alert", alerts), ("Note", notes)):
+    for kind, lines in (("Hold", holds), ("Gate", intake), ("Alert", alerts), ("Note", notes)):
         some = lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
         yield from ((_LISTING, _wrapped(_abridged(one_line(text, len(text))), None, f"{kind}: ")) for text in some)
     if not found.metrics.stop_reasons:

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fleetwatch.display import Unit
+from fleetwatch.ingest.prices import Prices
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Ratio
 from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.events import Usage
 from fleetwatch.model.figures import Measure
 from fleetwatch.store.database import Database
 
@@ -53,7 +55,7 @@ class _Factor(NamedTuple):
     power: int = 1
 
 
-def change(db: Database, before: Selection, after: Selection) -> Change:
+def change(db: Database, before: Selection, after: Selection, prices: Prices) -> Change:
     """The cost is a product of factors, so the logarithmic mean (Ang's LMDI) splits its change with nothing left."""
     wanted = [*map(METRICS.__getitem__, _KEYS), _PRICE]
     old, new = (measure(db, selection, wanted, {})[0].measures for selection in (before, after))
@@ -67,12 +69,36 @@ def change(db: Database, before: Selection, after: Selection) -> Change:
         found.usd = now - was
         mean = was if isclose(was, now) else (now - was) / log(now / was)
         tokens = bool(old["price"].value and new["price"].value)
-        for a, b in zip(_factors(old, tokens=tokens), _factors(new, tokens=tokens), strict=True):
-            found.drivers.append(Driver(*a[:3], a.value, b.value, mean * a.power * log(b.value / a.value)))
+        paid = [_part_paid(db, selection, prices) if tokens else None for selection in (before, after)]
+        paid = paid if all(paid) else [None, None]
+        for a, b in zip(_factors(old, paid[0], tokens=tokens), _factors(new, paid[1], tokens=tokens), strict=True):
+            first, second = (round(factor.value) if factor.unit == "count" else factor.value for factor in (a, b))
+            found.drivers.append(Driver(*a[:3], first, second, mean * a.power * log(b.value / a.value)))
     return found
 
 
-def _factors(side: dict[str, Measure], *, tokens: bool) -> list[_Factor]:
+def _part_paid(db: Database, runs: Selection, prices: Prices) -> float | None:
+    """Of what the same tokens would have cost with no cache. None if the price table knows under half of the spend."""
+    kinds = ", ".join(f"coalesce(sum({kind}_tokens), 0)" for kind in ("input", "cache_read", "cache_write", "output"))
+    sql = f"select model, max(placed_at), sum(cost_usd), {kinds} from {runs.sql} where {_PRICE.among} group by model"
+    paid = uncached = unlisted = 0.0
+    for model, at, cost, sent, read, written, output in db.rows(sql, runs.params):
+        proportion = 1.0  # all that the table gives, so that a reported cost stands
+        if read or written:
+            usages = (
+                Usage(input=sent, cache_read=read, cache_write=written, output=output),
+                Usage(input=sent + read + written, output=output),
+            )
+            listed, in_full = (prices.cost(model, usage, at, one_call=False) for usage in usages)
+            if not (listed and in_full):
+                unlisted += cost
+                continue
+            proportion = in_full / listed
+        paid, uncached = paid + cost, uncached + cost * proportion
+    return paid / uncached if paid > unlisted else None
+
+
+def _factors(side: dict[str, Measure], part_paid: float | None, *, tokens: bool) -> list[_Factor]:
     cost, ships, attempts, price = (side[key].value or 0 for key in (*_KEYS[:3], "price"))
     per_attempt = cost * ships / attempts
     factors = [
@@ -82,8 +108,11 @@ def _factors(side: dict[str, Measure], *, tokens: bool) -> list[_Factor]:
     if not tokens:
         return [*factors, _Factor("attempt_cost", "Cost per attempt (tokens are unknown)", "usd", per_attempt)]
     # A run with a cost and no token counts is taken to have paid the others' price.
+    factors.append(_Factor("tokens", "Tokens per attempt", "count", per_attempt / price * 1e6))
+    if part_paid is None:
+        return [*factors, _Factor("price", "Price of a million tokens, with caching", "usd", price)]
     return [
         *factors,
-        _Factor("tokens", "Tokens per attempt", "count", per_attempt / price * 1e6),
-        _Factor("price", "Price of a million tokens, with caching", "usd", price),
+        _Factor("cache", "Cache: part of the full price paid", "share", part_paid),
+        _Factor("price", "Full price of a million tokens", "usd", price / part_paid),
     ]

@@ -8,7 +8,7 @@ from typing import Self
 from fleetwatch.config import Settings, suggestion
 from fleetwatch.metrics import metric_named
 from fleetwatch.model.control import Resume, Scope
-from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.model.times import MOST_AHEAD, duration, moment
@@ -147,8 +147,7 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
     if filters.behind:
         selection.where(metric_named(filters.behind).behind)
     if filters.alert:
-        if (alert := store.alerts.named(filters.alert)) is None:
-            raise NotFound(f"no alert has the id {filters.alert}; `status` lists those that fire")
+        alert = store.alerts.meant(filters.alert)
         selection.where(selection.matching(alert.group))
         since, until = selection.bind(alert.since), selection.bind(alert.resolved_at or now)
         # As the rules read them. A stored column lets the engine skip the older runs.

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.config import suggestion
+from fleetwatch.ingest.prices import Prices
 from fleetwatch.metrics import METRICS, drivers, listings
 from fleetwatch.metrics.bills import Bill, bills
 from fleetwatch.metrics.charts import period_of, period_start
@@ -85,7 +86,7 @@ def costs(service: Service, request: CostsRequest) -> Costs:
             periods=periods,
             dearest=listings.tickets(db, selection, _DEAREST),
             sides=sides,
-            change=drivers.change(db, *selections) if sides else None,
+            change=drivers.change(db, selections[0], selections[1], Prices(settings.prices)) if sides else None,
             whole=whole,
             groups=worth(db, selection, settings, {request.by: selection.column(request.by)}) if valued else [],
             labels=[label for label in labels if label != VALUE_LABEL],

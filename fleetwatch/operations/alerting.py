@@ -116,12 +116,13 @@ def list_alerts(service: Service, request: AlertsRequest) -> list[Alert]:
     since, until = moment_of("since", filters.since, now), moment_of("until", filters.until, now)
     if unfit := next((key for key in ("stop_reason", "finding", "behind") if getattr(filters, key)), None):
         raise UsageError(f"`{unfit}` selects runs, not alerts")
+    wanted = service.store.alerts.meant(filters.alert).id if filters.alert else None
     return [
         alert
         for alert in (service.store.alerts.firing() if request.firing else service.store.alerts.history())
         if overlap(filters.scope, alert.group)
         and request.rule in (None, alert.rule)
-        and filters.alert in (None, alert.id)
+        and wanted in (None, alert.id)
         and filters.fingerprint in (None, alert.fingerprint)
         and not (since and alert.resolved_at and alert.resolved_at < since)
         and not (until and alert.fired_at >= until)

@@ -14,6 +14,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.times import moment_of
 from fleetwatch.operations.alerting import RuleSet, settings_with
+from fleetwatch.operations.leads import Trial, trial
 from fleetwatch.operations.service import Service, operation
 
 
@@ -37,6 +38,7 @@ class Backtested(Toll, kw_only=True):
     until: datetime
     alerts: list[Alert]
     rules: dict[str, Toll]
+    trials: dict[str, Trial]  # of the request's own rules
 
 
 @operation
@@ -65,7 +67,16 @@ def backtest(service: Service, request: BacktestRequest) -> Backtested:
         )
 
     tolls = {rule.name: toll([a for a in alerts if a.rule == rule.name]) for rule in rules.active_rules(settings)}
-    return Backtested(since=since, until=until, alerts=alerts, rules=tolls, **asdict(toll(alerts)))
+    tried = _on_trial(service, request.rules)
+    stored = [alert for alert in service.store.alerts.history() if alert.fired_at <= until] if tried else []
+    trials = {name: trial(name, alerts, stored, tried, until) for name in tried}
+    return Backtested(since=since, until=until, alerts=alerts, rules=tolls, trials=trials, **asdict(toll(alerts)))
+
+
+def _on_trial(service: Service, wanted: RuleSet | None) -> list[str]:
+    """Those that the server lacks. With no server, the file is the settings too, so all of its rules."""
+    own = [rule for rule in wanted.rules if rule.enabled] if wanted else []
+    return [rule.name for rule in [rule for rule in own if rule not in service.settings.rules] or own]
 
 
 def _minutes(periods: Iterable[tuple[datetime, datetime]]) -> float:

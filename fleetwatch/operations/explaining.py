@@ -8,11 +8,10 @@ from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.alerts.probes import next_automatic
-from fleetwatch.config import suggestion
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.control import inside, overlap
-from fleetwatch.model.errors import Failure, NotFound
+from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating, incidents
 from fleetwatch.operations import incident_words as words
 from fleetwatch.operations.incident_words import FactorRow
@@ -21,8 +20,6 @@ from fleetwatch.operations.phrases import Line, Phrase, address, line, listed, p
 from fleetwatch.operations.service import Service, operation
 
 Intake = Literal["paused", "partly_paused", "open"]
-
-_SHORTEST_PREFIX = 4
 
 
 class ExplainRequest(Struct, frozen=True):
@@ -55,24 +52,7 @@ class Explanation(Struct, kw_only=True):
 
 @operation
 def explain(service: Service, request: ExplainRequest) -> Explanation:
-    return explained(service, named(service, request.alert), request.server)
-
-
-def named(service: Service, name: str) -> Alert:
-    if alert := service.store.alerts.named(name := name.strip()):
-        return alert
-    history = service.store.alerts.history()
-    if of_rule := [alert for alert in history if alert.rule == name]:
-        found = [alert for alert in of_rule if not alert.resolved_at] or of_rule[-1:]
-    else:
-        found = [alert for alert in history if len(name) >= _SHORTEST_PREFIX and alert.id.startswith(name)]
-    if len(found) > 1:
-        some = ", ".join(f"{alert.id} ({display.scope(alert.group)})" for alert in found[:5])
-        raise NotFound(f"{name} names several alerts: {some}")
-    if not found:
-        hint = suggestion(name, [alert.rule for alert in history]) or "; `status` lists those that fire"
-        raise NotFound(f"no alert has the id {name}{hint}")
-    return found[0]
+    return explained(service, service.store.alerts.meant(request.alert), request.server)
 
 
 def explained(service: Service, alert: Alert, server: str | None = None) -> Explanation:
@@ -168,6 +148,7 @@ def _intake(service: Service, alert: Alert) -> tuple[Intake, Line]:
         line(", by ", quoted(hold.by)) if hold.alert_id != alert.id else None,
         "; running work was asked to stop" if any(held.abort for held in whole or [hold]) else None,
         *(f"; probing, {progress}" for progress in answer.probes[:1]),
+        f"; {display.one_line(hold.last_probe, 200)}" if hold.last_probe and not answer.probes else None,
         f"; next probe {_clock(probe_at, service.clock())}" if probe_at else None,
     )
 

@@ -153,10 +153,11 @@ def audit(service: Service, request: AuditRequest) -> list[AuditEntry]:
         raise UsageError(f"`{unfit[0]}` selects runs, and the audit log holds none")
     now, scope = service.clock(), filters.scope
     since, until = moment_of("since", filters.since, now) or EARLIEST, moment_of("until", filters.until, now) or LATEST
+    alert = service.store.alerts.meant(filters.alert).id if filters.alert else None
     found = [
         entry
         for entry in service.store.audit.entries()
-        if since <= entry.at < until and overlap(entry.scope, scope) and filters.alert in (None, entry.alert_id)
+        if since <= entry.at < until and overlap(entry.scope, scope) and alert in (None, entry.alert_id)
     ]
     return found if request.limit is None else found[max(0, len(found) - request.limit) :]
 

@@ -87,10 +87,10 @@ def deployed(incident: Incident) -> Line:
         return line("none known; send deploy records, or label runs with their deploy")
     first = incident.excess and incident.excess.first
     began, what = (
-        (first.started_at, "the first bad run") if first and first.started_at else (incident.start, "it began")
+        (first.started_at, "the first bad run began") if first and first.started_at else (incident.start, "it began")
     )
     gap = (began - deploy.at).total_seconds()
-    when = f"{display.span(abs(gap))} {'before' if gap > 0 else 'after'} {what}" if gap else f"with {what}"
+    when = f"{display.span(abs(gap))} {'before' if gap > 0 else 'after'} {what}" if gap else f"as {what}"
     how = "at" if deploy.recorded else "first seen"
     note = line(": ", quoted(deploy.note)) if deploy.note else None
     return line(deploy_name(deploy, incident), f" {how} {display.time(deploy.at)}, {when}", note)
@@ -167,10 +167,16 @@ def _common_error(excess: Excess) -> Line:
     return []
 
 
+def _is_constant(excess: Excess, factor: Factor) -> bool:
+    return (factor.levels[0].during, factor.levels[0].before) == (excess.during, excess.before)
+
+
 def _unremarkable(excess: Excess, factor: Factor) -> str:
     level = factor.levels[0]
     if factor.key == FINGERPRINT:
         return "not a new error" if level.before.bad else "could be chance"
+    if _is_constant(excess, factor) and excess.before.runs:
+        return "did not change"
     return "in every run of the window" if level.during == excess.during else "could be chance"
 
 
@@ -229,11 +235,10 @@ def _shown(factor: Factor, most: int) -> list[Level]:
 
 
 def factor_rows(incident: Incident, excess: Excess) -> list[FactorRow]:
-    """Without those that are the same in every run, now and before."""
+    """Of those that are the same in every run, now and before, only deploy and model: the first two suspects."""
     rows = []
     for factor in excess.factors:
-        level = factor.levels[0]
-        if factor.key != FINGERPRINT and (level.during, level.before) == (excess.during, excess.before):
+        if factor.key not in (FINGERPRINT, "deploy", "model") and _is_constant(excess, factor):
             continue
         verdict = {
             "stands_out": line("stands out", ", against the runs before" if factor.against_before else None),

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
@@ -99,6 +100,8 @@ def _status(service: Service, request: Filters, figures: Figures) -> Status:
         warnings.append(outcomes.warning)
     last = listings.last_event_at(service.store.db, now)
     alerts = service.store.alerts.firing()
+    if request.alert:
+        request = replace(request, alert=service.store.alerts.meant(request.alert).id)
     pressing = explained(service, _most_pressing(alerts, request)) if alerts else None
     gate = service.gate.ask({})
     intake = gating.activity(service).lines if any(not hold.alert_id for hold in gate.holds) else []

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import explaining, incidents, report_incident, report_session, showing, timelines
+from fleetwatch.operations import incidents, report_incident, report_session, showing, timelines
 from fleetwatch.operations.phrases import address
 from fleetwatch.operations.service import Service, operation
 from fleetwatch.operations.timelines import Timeline
@@ -43,7 +43,7 @@ def report(service: Service, request: ReportRequest) -> Report:
     if filters.alert is None:
         incident = incidents.of_window(service, filters)
     elif filters == Filters(alert=filters.alert):
-        incident = incidents.of_alert(service, explaining.named(service, filters.alert))
+        incident = incidents.of_alert(service, service.store.alerts.meant(filters.alert))
     else:
         raise UsageError("--alert has its own window and scope, so it takes no other filter")
     timeline, excess = timelines.of(service, incident), incident.excess

@@ -4,10 +4,14 @@ from datetime import datetime
 
 import msgspec
 
+from fleetwatch import display
+from fleetwatch.config import suggestion
 from fleetwatch.model.alerts import Alert, AlertChange, Snooze
+from fleetwatch.model.errors import NotFound
 from fleetwatch.store.database import Database
 from fleetwatch.store.events import as_json
 
+_SHORTEST_PREFIX = 4
 _alert = msgspec.json.Decoder(Alert).decode
 
 
@@ -22,6 +26,23 @@ class Alerts:
     def named(self, alert_id: str) -> Alert | None:
         row = self._db.value("select alert from alert_rows where id = $id", {"id": alert_id})
         return _alert(row) if row else None
+
+    def meant(self, name: str) -> Alert:
+        """By its id, the start of that, or its rule's name for the one that fires, else the latest."""
+        if alert := self.named(name := name.strip()):
+            return alert
+        history = self.history()
+        if of_rule := [alert for alert in history if alert.rule == name]:
+            found = [alert for alert in of_rule if not alert.resolved_at] or of_rule[-1:]
+        else:
+            found = [alert for alert in history if len(name) >= _SHORTEST_PREFIX and alert.id.startswith(name)]
+        if len(found) > 1:
+            some = ", ".join(f"{alert.id} ({display.scope(alert.group)})" for alert in found[:5])
+            raise NotFound(f"{name} names several alerts: {some}")
+        if not found:
+            hint = suggestion(name, [alert.rule for alert in history]) or "; `status` lists those that fire"
+            raise NotFound(f"no alert has the id {name}{hint}")
+        return found[0]
 
     def history(self) -> list[Alert]:
         """All of them, the oldest first."""

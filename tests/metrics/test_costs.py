@@ -38,7 +38,7 @@ def test_the_parts_sum_to_the_whole():
             assert sum(parts) == pytest.approx(figures.measures["cost_usd"].value)
         assert all(found.figures.measures[key].value for key in accounting.SPLIT)
         before, after = (fleet.metric("settled_cost_per_shipped_ticket", deploy=name) for name in ("v1", "v2"))
-        assert [driver.name for driver in found.change.drivers] == ["ship_rate", "attempts", "tokens", "price"]
+        assert [driver.name for driver in found.change.drivers] == ["ship_rate", "attempts", "tokens", "cache", "price"]
         assert sum(driver.usd for driver in found.change.drivers) == pytest.approx(after - before)
         assert found.change.usd == pytest.approx(after - before)
 
@@ -68,6 +68,23 @@ def test_a_change_goes_to_its_one_cause(fleet):
     assert costs(fleet, before="2026-11", after="2026-11-01..2026-11-05").change.usd == 0
     with pytest.raises(NotFound, match="did you mean `base`"):
         costs(fleet, before="bass", after="none")
+
+
+def test_a_lost_cache_is_told_from_a_higher_price(fleet):
+    fleet.configure(prices={"m": {"input": 10, "output": 10, "cache_read": 0}})
+    half_cached = {"input_tokens": 400_000, "cache_read_tokens": 500_000}
+    sides = {"warm": (5, "m", half_cached), "cold": (10, "m", {}), "dear": (10, "m", half_cached)}
+    sides["unlisted"] = (10, "x", half_cached)
+    runs = [run(name, name, "11-02", cost, deploy=name, model=m, **more) for name, (cost, m, more) in sides.items()]
+    fleet.load([*runs, *(outcome(name, "shipped", "11-03") for name in sides)])
+
+    def moved(after):
+        drivers = costs(fleet, before="warm", after=after).change.drivers
+        return [(d.title, d.before, d.after, round(d.usd, 9)) for d in drivers if abs(d.usd) > 1e-9]
+
+    assert moved("cold") == [("Cache: part of the full price paid", 0.5, 1, 5)]
+    assert moved("dear") == [("Full price of a million tokens", 10, 20, 5)]
+    assert moved("unlisted") == [("Price of a million tokens, with caching", 5, 10, 5)]
 
 
 def test_reviews_and_value(fleet):
@@ -147,7 +164,7 @@ def test_a_late_outcome_that_only_moves_spend_is_restated(fleet):
 def test_a_factor_that_did_not_move_has_no_sign(fleet):
     fleet.load([run("a", "A", "10-02", 1), run("b", "B", "11-02", 2), *(outcome(t, "shipped", "11-03") for t in "AB")])
     drivers = costs(fleet, before="2026-10", after="2026-11").change.drivers
-    assert [display.money_change(driver.usd) for driver in drivers] == ["$0.00", "$0.00", "$0.00", "+$1.00"]
+    assert [display.money_change(driver.usd) for driver in drivers] == ["$0.00"] * 4 + ["+$1.00"]
 
 
 def test_a_bill_shows_the_spend_that_no_trace_explains(fleet):

@@ -141,7 +141,7 @@ def test_a_bad_deploy_beside_a_good_one(fleet):
     found = explain(fleet, "canary")
     assert {title: plain(fact) for title, fact in found.facts.items() if title != "Findings"} == {
         "Since": "2026-12-31 22:00 UTC (2 h ago); fired 22:35",
-        "Last deploy": "v42 at 2026-12-31 21:56 UTC, 5 min before the first bad run: shorter prompt",
+        "Last deploy": "v42 at 2026-12-31 21:56 UTC, 5 min before the first bad run began: shorter prompt",
         "Lost": "$79.00, the cost of the 14 bad runs",
         "Intake": "PAUSED for agent=canary since 2026-12-31 22:35 UTC",
         "Harness": "No harness has asked the gate.",
