@@ -94,7 +94,7 @@ class Deriver:
             put_off.put_back()  # if the last try failed
             if not (rested := put_off.rested()):
                 return False
-            began, units = time.monotonic(), events.units(rested)
+            began, units = time.monotonic(), self._store.links.units(rested)
             extents = events.extents({scope for unit in units for scope in unit})
             basis = self._basis(settings, self.watermark)
             # After a restart there are small ones among them.
@@ -222,7 +222,7 @@ class Deriver:
     def _refold(self, scopes: list[int], basis: Basis, through: int, target: int, *, patient: bool = False) -> None:
         if not (scopes := [scope for scope in scopes if not (patient and scope in self.put_off.waiting)]):
             return
-        units = self._store.events.units(scopes)
+        units = self._store.links.units(scopes)
         extents = self._store.events.extents({scope for unit in units for scope in unit})
         due: list[set[int]] = []
         settled: set[int] = set()
@@ -276,8 +276,8 @@ class Deriver:
         """Only once a run is folded is it known that a record names it by the id drawn for it."""
         drawn = [run for run in runs if run.run_id.startswith("run-")]
         together = self._store.derived.namesakes(drawn) + effects.scopes_sharing_one(self._store.db, runs)
-        if apart := [s for s in together if len(self._store.events.units(s)) > 1]:
-            self._store.events.link((scope, key("namesakes", min(s))) for s in apart for scope in s)
+        if apart := [s for s in together if len(self._store.links.units(s)) > 1]:
+            self._store.links.add((scope, key("namesakes", min(s))) for s in apart for scope in s)
             self._refold([scopes[0] for scopes in apart], basis, target, target)
 
     def _fold_or_isolate(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> list[RunRow]:

@@ -16,7 +16,8 @@ from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
 from fleetwatch.model.events import Context, ModelCall, Reading, Span, ToolCall
 from fleetwatch.store import faults
-from fleetwatch.store.events import EventRow, Link, as_json
+from fleetwatch.store.events import EventRow, as_json
+from fleetwatch.store.links import Link
 
 # Two spans of one call end at nearly the same time, so they share one of the stretches that these ends touch.
 _STRETCH_S, _NEAR_S = 600, 15

@@ -98,7 +98,7 @@ class Receipts:
         with self._store.events.appending, self._store.db.transaction():  # no erasure comes in between
             kept = {key: r if self.may_quote or not r.quotes else Receipt() for key, r in self._new.items()}
             self._loaded.save([(key, _encode(r).decode(), r.quotes) for key, r in kept.items()])
-            self._loaded.tally(self._repeats)
+            self._store.tallies.add_unread(self._repeats)
         self._new.clear()
         self._repeats.clear()
 

@@ -13,9 +13,9 @@ from fleetwatch.ingest.fold.usage import total
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
 from fleetwatch.model.events import Exit, Meter, ModelCall, Prompt, Reading, Result, Span, ToolCall
-from fleetwatch.model.times import EARLIEST, LATEST
+from fleetwatch.model.times import CLOCKS_SET_BY, EARLIEST, LATEST
 from fleetwatch.store.events import EventRow
-from fleetwatch.store.seals import BELIEVED_FROM, NO_UNIT, SUBAGENTS_FOLDER, Seals, Tombstone, seal_of
+from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER, Seals, Tombstone, seal_of
 from fleetwatch.store.store import Store
 
 _SLACK = timedelta(seconds=2)  # how far apart two views may put the same moment
@@ -131,11 +131,11 @@ def sift(seals: Seals, rows: list[EventRow]) -> list[EventRow]:
         for offer, gone in zip(thread, _by_neighbours(thread, verdicts) if scope else verdicts, strict=True):
             if gone is None:
                 may_be_new = not cover or (offer.row.reading and not (cover.erased or offer.at))
-                gone = not may_be_new or BELIEVED_FROM <= offer.row.seen_at < runs_from
+                gone = not may_be_new or CLOCKS_SET_BY <= offer.row.seen_at < runs_from
             if gone:
                 dropped.add(offer.row.event_id)
     return [
-        offer.row._replace(body="") if offer.at and BELIEVED_FROM <= offer.at < bodies_from else offer.row
+        offer.row._replace(body="") if offer.at and CLOCKS_SET_BY <= offer.at < bodies_from else offer.row
         for offer in offers
         if offer.row.event_id not in dropped
     ]
@@ -173,7 +173,7 @@ def _is_gone(offer: _Offer, marked: set[int], cover: Tombstone | None, runs_from
     if offer.at and cover and offer.at - _SLACK <= cover.until:
         return True if offer.at <= cover.until else False if is_new_call else None
     if offer.at:
-        return BELIEVED_FROM <= offer.at < runs_from
+        return CLOCKS_SET_BY <= offer.at < runs_from
     return False if is_new_call and cover and not cover.erased else None
 
 

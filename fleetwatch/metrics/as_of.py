@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.metrics.selection import Selection
-from fleetwatch.store.database import columns_of
 from fleetwatch.store.derived import Standing
+from fleetwatch.store.engine import columns_of
 from fleetwatch.store.store import Store
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import Hold, IgnoredHold, Probe, Scope
+from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.database import Database
 
 GRACE = timedelta(seconds=10)  # between a harness's asking and its run's start, clocks' differences included
@@ -66,7 +67,7 @@ def ignoring(
 ) -> IgnoredHold | None:
     """The runs inside a hold that started after a time, other than those that its probes let through."""
     selection.where(f"started_at > {selection.bind(since)} and not fragment").where(selection.matching(hold.scope))
-    selection.where(f"started_at <= {selection.bind(selection.now + timedelta(minutes=5))}")
+    selection.where(f"started_at <= {selection.bind(selection.now + CLOCK_SKEW)}")
     for probe in probes:
         let_through = [f"started_at >= {selection.bind(probe.at - GRACE)}"]
         if probe.ended_at:

@@ -1,11 +1,12 @@
 """Runs, tickets and steps as lists."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, Literal
 
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.runs import Run, ShownStep, Ticket
+from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import RESOLVED_OUTCOMES, OutcomeRow, resolved_outcomes
 
@@ -18,7 +19,6 @@ _ORDERS: dict[Order, str] = {
     "longest": "turns desc nulls last",
 }
 _RUN_COLUMNS = ", ".join(Run.__struct_fields__)
-_CLOCK_SKEW = timedelta(minutes=5)
 _SHORTEST_PREFIX = 4
 
 
@@ -115,7 +115,7 @@ def named(db: Database, name: str) -> list[tuple[str, str]]:
 def last_event_at(db: Database, now: datetime) -> datetime | None:
     """A record dated in the future does not make the data look fresh."""
     sql = "select max(last_event_at) from run_rows where last_event_at <= $latest"
-    latest: datetime | None = db.value(sql, {"latest": now + _CLOCK_SKEW})
+    latest: datetime | None = db.value(sql, {"latest": now + CLOCK_SKEW})
     return latest
 
 

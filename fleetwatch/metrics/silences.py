@@ -11,8 +11,8 @@ from msgspec import Struct
 from fleetwatch import display
 from fleetwatch.metrics import gaps
 from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.database import Database
-from fleetwatch.store.events import CLOCK_SKEW
 
 _HOUR = timedelta(hours=1)
 _HISTORY = timedelta(days=30)  # an old outage must not excuse every later one

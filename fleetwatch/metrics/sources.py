@@ -5,7 +5,8 @@ from datetime import datetime
 from msgspec import Struct
 
 from fleetwatch.store.database import Database
-from fleetwatch.store.events import RECEIVED, REJECTED, TALLIES, VIA, Via
+from fleetwatch.store.events import REJECTED
+from fleetwatch.store.tallies import RECEIVED, TALLIES, VIA, Via
 
 
 class Source(Struct):

@@ -12,7 +12,7 @@ from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run, Step, Ticket
-from fleetwatch.store.database import Params, columns_of
+from fleetwatch.store.engine import Params, columns_of
 from fleetwatch.store.sandbox import Schema
 from fleetwatch.store.store import Store
 

@@ -8,6 +8,7 @@ from fleetwatch.model.errors import UsageError
 EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
 LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 CLOCKS_SET_BY = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time is that of a clock that was never set
+CLOCK_SKEW = timedelta(minutes=5)  # how far ahead a sound clock may be
 MOST_AHEAD = timedelta(days=1)  # a time further ahead is that of a wrong clock
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}

@@ -48,7 +48,7 @@ class Service:
         self.settings = settings
         self.clock = clock
         self.store = Store(db, settings.memory_limit_mb or MEMORY_MB)
-        self.store.events.clock = clock
+        self.store.tallies.clock = clock
         self.store.events.sift = self._sift
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name

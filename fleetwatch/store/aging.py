@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
+from fleetwatch.model.times import CLOCKS_SET_BY
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import RESOLVED_OUTCOMES
-from fleetwatch.store.events import VIA
-from fleetwatch.store.seals import BELIEVED_FROM, SEALED
+from fleetwatch.store.seals import SEALED
+from fleetwatch.store.tallies import VIA
 
 _SWEEPS_APART = timedelta(minutes=5)
 _FORGOTTEN = "select unnest($runs::varchar[])"
@@ -61,7 +62,7 @@ class Older:
     def __init__(self, db: Database, cutoff: datetime) -> None:
         self._db = db
         self.cutoff = cutoff
-        self._params: dict[str, object] = {"cutoff": cutoff, "believed": BELIEVED_FROM, "came": came_by(db, cutoff)}
+        self._params: dict[str, object] = {"cutoff": cutoff, "believed": CLOCKS_SET_BY, "came": came_by(db, cutoff)}
 
     def bodies(self) -> list[tuple[int, int]]:
         """Batches, each with its count of them."""

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import msgspec
 
 from fleetwatch.model.changes import Delivery, Sighting
-from fleetwatch.store.database import Database, columns_of
+from fleetwatch.store.database import Database
 from fleetwatch.store.derived import MATCHED, RESOLVED_OUTCOMES, OutcomeRow
+from fleetwatch.store.engine import columns_of
 from fleetwatch.store.events import as_json
 
 _sighting = msgspec.json.Decoder(Sighting).decode

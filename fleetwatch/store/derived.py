@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import OutcomeStatus, RunRow, Step
-from fleetwatch.store.database import Database, columns_of
+from fleetwatch.store.database import Database
+from fleetwatch.store.engine import columns_of
 from fleetwatch.store.late_records import apart_from_sealed
 from fleetwatch.store.seals import Seals
 

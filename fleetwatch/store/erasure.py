@@ -6,8 +6,9 @@ from typing import Literal
 
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import MATCHED, RESOLVED_OUTCOMES
-from fleetwatch.store.events import RECEIVED, as_json
+from fleetwatch.store.events import as_json
 from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER
+from fleetwatch.store.tallies import RECEIVED
 
 Kind = Literal["session", "ticket", "tenant"]
 

@@ -1,13 +1,12 @@
-"""The event table: append once, find the units that events form, read them back."""
+"""The event table: each event is appended once, and read back by its scope, batch or id."""
 
 import threading
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
-from itertools import count
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,30 +14,17 @@ from fleetwatch.model import times
 from fleetwatch.model.events import Context, Event, Reading
 from fleetwatch.model.runs import Limits
 from fleetwatch.store.database import Database
+from fleetwatch.store.links import Link, Links
+from fleetwatch.store.tallies import Tallies
 
 _encode = msgspec.json.Encoder().encode
 _context = msgspec.json.Decoder(Context).decode
 _reading = msgspec.json.Decoder(Reading).decode
 
 LimitHistory = list[tuple[int, dict[str, Limits]]]
-# A scope and a key. Scopes that share a key belong together; those that have it negated, only if another has it plain.
-Link = tuple[int, int]
-Via = Literal["files", "otlp", "client"]
 
-RECEIVED = ("/v1/traces", "/v1/logs", "/v1/metrics")  # what the receiver gives as an event's source
 _NAMELESS = ("<stdin>", "upload")
-_LIVE = '"live":true'
-VIA = f"""case when source not in {RECEIVED} then 'files'
-    when contains(context, '{_LIVE}') then 'client' else 'otlp' end"""
 REJECTED = "error is not null and event_id not in (from mended)"
-TALLIES = """(
-    select format, via, sum(repeats)::bigint as repeats, max(last_event_at) as last_event_at,
-        max(received_at) as received_at, arg_max(lag_s, (received_at, rowid)) filter (lag_s is not null) as lag_s
-    from source_tallies group by format, via
-)"""
-_TALLIED = ("format", "via", "repeats", "last_event_at", "received_at", "lag_s")
-_TALLIES_UNSUMMED = 2000
-CLOCK_SKEW = timedelta(minutes=5)
 
 
 class EventRow(NamedTuple):
@@ -73,21 +59,6 @@ class Extent(NamedTuple):
     events: int
 
 
-class _Timed(msgspec.Struct, gc=False):
-    at: datetime | None = None
-    started_at: datetime | None = None
-    ended_at: datetime | None = None
-
-
-class _Times(msgspec.Struct, gc=False):
-    """A reading, with nothing decoded but its times."""
-
-    facts: list[_Timed] = []
-
-
-_times = msgspec.json.Decoder(_Times).decode
-
-
 def as_json(value: object) -> str:
     return _encode(value).decode()
 
@@ -100,10 +71,8 @@ def decoded(stored: Sequence[StoredEvent]) -> list[Event]:
 
 
 class EventLog:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-        self.clock: Callable[[], datetime] = times.now
-        self._tallies = count(1)
+    def __init__(self, db: Database, links: Links, tallies: Tallies) -> None:
+        self._db, self._links, self._tallies = db, links, tallies
         self.sift: Callable[[list[EventRow]], list[EventRow]] = list  # takes out what must not come back
         self.appending = threading.RLock()  # batches commit in the order of their numbers
         self._opened_at = time.time()
@@ -132,13 +101,13 @@ class EventLog:
                 for event_id in self._known(list(unique), where, {"first": min(seen), "last": max(seen)}):
                     del unique[event_id]
                 new = self._sifted(offered, unique)
-                self._tally(offered, new)
+                self._tallies.add(offered, new)
                 if not dated:
                     self._mend(offered)
                 if not new:
                     return 0
                 self._db.insert("events", {**_columns(new), "batch": [batch] * len(new)})
-                self.link(link for row in new for link in row.links)
+                self._links.add(link for row in new for link in row.links)
                 self._db.set_counter("batch", batch)
                 self._note_limits(batch, limits)
             self._recent.append((batch, time.time()))
@@ -164,37 +133,6 @@ class EventLog:
         """Repeats are sifted too, since a line may be judged by its neighbours."""
         kept = self.sift(offered) if unique else []
         return [row for row in kept if unique.pop(row.event_id, None)]
-
-    def _tally(self, offered: Sequence[EventRow], new: Sequence[EventRow]) -> None:
-        """One statement for each source, in the batch's own commit, so the receiver waits for no second sync."""
-        now = self.clock()
-        kept: dict[tuple[str, Via], list[EventRow]] = defaultdict(list)
-        for row in new:
-            if row.error is None:
-                kept[row.format, _via(row.source, row.context)].append(row)
-        totals = Counter((row.format, _via(row.source, row.context)) for row in offered if row.error is None)
-        for (format, via), total in totals.items():
-            rows = kept[format, via]
-            newest = max(filter((now + CLOCK_SKEW).__ge__, _own_times(rows, via)), default=None)
-            self._db.execute(
-                "insert into source_tallies values ($format, $via, $repeats, $newest, $received, $lag)",
-                {
-                    "format": format,
-                    "via": via,
-                    "repeats": total - len(rows),
-                    "newest": newest,
-                    "received": now if rows else None,
-                    "lag": None if newest is None else max((now - newest).total_seconds(), 0),
-                },
-            )
-        if next(self._tallies) % _TALLIES_UNSUMMED == 0:
-            self.sum_tallies()
-
-    def sum_tallies(self) -> None:
-        with self._db.transaction():
-            sums = self._db.rows(f"from {TALLIES}")
-            self._db.execute("delete from source_tallies")
-            self._db.insert("source_tallies", dict(zip(_TALLIED, zip(*sums, strict=True), strict=False)))
 
     def _mend(self, offered: Sequence[EventRow]) -> None:
         """Notes which rejected lines now read properly. Repeats count too: a file may be put back as it was."""
@@ -229,10 +167,6 @@ class EventLog:
         """When the first batch after this one came, or else when the database was opened."""
         return next((at for batch, at in list(self._recent) if batch > after), None) if self.last_batch else None
 
-    def link(self, links: Iterable[Link]) -> None:
-        pairs = set(links)
-        self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
-
     def _note_limits(self, batch: int, limits: dict[str, Limits]) -> None:
         history = self.limit_history()
         if limits != (history[-1][1] if history else {}):
@@ -259,26 +193,6 @@ class EventLog:
     def scopes(self, after: int, through: int) -> list[int]:
         sql = "select distinct scope from events where batch > $after and batch <= $through and scope > 0"
         return self._db.column(sql, {"after": after, "through": through})
-
-    def units(self, scopes: Collection[int]) -> list[set[int]]:
-        """The groups that these scopes are in: scopes that share a link key belong together."""
-        neighbours: dict[int, set[int]] = defaultdict(set)
-        asked: set[int] = set()
-        frontier = set(scopes)
-        while frontier:
-            asked |= frontier
-            with self._db.staged("frontier", {"node": list(frontier)}):
-                sharing = self._db.column("""
-                    select distinct list_sort(list(distinct scope)) from links
-                    where abs(key) in (select abs(key) from links where scope in (from frontier))
-                    group by abs(key) having min(scope) <> max(scope) and max(key) > 0
-                """)
-            for first, *others in sharing:
-                neighbours[first].update(others)
-                for scope in others:
-                    neighbours[scope].add(first)
-            frontier = {scope for group in sharing for scope in group} - asked
-        return _components(scopes, neighbours)
 
     def extents(self, scopes: Collection[int]) -> dict[int, Extent]:
         with self._db.staged("wanted", {"scope": list(scopes)}, like="events"):
@@ -333,40 +247,11 @@ class EventLog:
                     from new where batch = $batch and events.event_id = new.event_id::uuid""",
                     {"batch": batch},
                 )
-            self.link(link for row in rows for link in row.links)
+            self._links.add(link for row in rows for link in row.links)
 
     def rejected_count(self) -> int:
         return int(self._db.value(f"select count(*) from events where {REJECTED}"))
 
 
-def _via(source: str, context: str) -> Via:
-    """As `VIA` tells it."""
-    return "files" if source not in RECEIVED else "client" if _LIVE in context else "otlp"
-
-
-def _own_times(rows: Sequence[EventRow], via: Via) -> Iterable[datetime]:
-    if via != "files":
-        return (row.seen_at for row in rows)
-    # A file's `seen_at` is when it was last written or copied, which says nothing of its records' age.
-    facts = (fact for row in rows if row.reading for fact in _times(row.reading).facts)
-    return filter(None, (fact.ended_at or fact.at or fact.started_at for fact in facts))
-
-
 def _columns(rows: Sequence[EventRow]) -> dict[str, Sequence[object]]:
     return dict(zip(EventRow._fields[:-1], zip(*rows, strict=True), strict=False))
-
-
-def _components(starts: Iterable[int], neighbours: dict[int, set[int]]) -> list[set[int]]:
-    placed: set[int] = set()
-    groups = []
-    for start in starts:
-        if start in placed:
-            continue
-        group, todo = {start}, [start]
-        while todo:
-            fresh = neighbours.get(todo.pop(), set()) - group
-            group |= fresh
-            todo.extend(fresh)
-        placed |= group
-        groups.append(group)
-    return groups

@@ -10,7 +10,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from fleetwatch.store.database import Database
-from fleetwatch.store.events import REJECTED, VIA
+from fleetwatch.store.events import REJECTED
+from fleetwatch.store.tallies import VIA
 
 SET_ASIDE = "set aside: "
 _COUNTER = "fault "

@@ -41,11 +41,5 @@ class Loaded:
                 self._db.execute("delete from loaded_files where key in (select key from new)")
                 self._db.execute("insert into loaded_files select key, receipt, quotes from new")
 
-    def tally(self, repeats: Mapping[str, int]) -> None:
-        """Events that were not even read, by their format, are repeats like any other."""
-        for format, count in repeats.items():
-            sql = "insert into source_tallies (format, via, repeats) values ($format, 'files', $count)"
-            self._db.execute(sql, {"format": format, "count": count})
-
     def forget(self, *, quoting_only: bool = False) -> None:
         self._db.execute("delete from loaded_files" + quoting_only * " where quotes")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, Step
-from fleetwatch.store.database import Database, columns_of
+from fleetwatch.store.database import Database
+from fleetwatch.store.engine import columns_of
 from fleetwatch.store.seals import SEALED
 
 _VERDICT = ("tests", "review")

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.store.database import Database, Params
+from fleetwatch.store.database import Database
+from fleetwatch.store.engine import Params
 
 Schema = dict[str, dict[str, str]]  # each table's columns, with their types
 

@@ -5,7 +5,7 @@ A sealed row has a scope below -1. No fold reads or replaces it, so it is part o
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ from fleetwatch.store.followed import Loaded
 
 SEALED = "scope < -1"
 NO_UNIT = -2  # the seal of what belongs to no run
-BELIEVED_FROM = datetime(2000, 1, 1, tzinfo=UTC)  # an earlier time comes from a clock that was never set
 # Claude Code describes each subagent in a file that names its session only by its folder.
 SUBAGENTS_FOLDER = r"([^/\\]+)[/\\]subagents[/\\]"
 

@@ -11,12 +11,14 @@ from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
 from fleetwatch.store.events import EventLog
+from fleetwatch.store.links import Links
 from fleetwatch.store.outbox import Outbox
 from fleetwatch.store.place import Place
 from fleetwatch.store.reviews import Reviews
 from fleetwatch.store.seals import Seals
 from fleetwatch.store.spool import Spool
 from fleetwatch.store.statements import Statements
+from fleetwatch.store.tallies import Tallies
 from fleetwatch.store.tokens import Tokens
 
 
@@ -33,7 +35,9 @@ class Store:
 
     def _join_parts(self) -> None:
         self.backups = self.db.backups
-        self.events = EventLog(self.db)
+        self.links = Links(self.db)
+        self.tallies = Tallies(self.db)
+        self.events = EventLog(self.db, self.links, self.tallies)
         self.seals = Seals(self.db)
         self.derived = Derived(self.db, self.seals)
         self.changes = Changes(self.db)

@@ -293,4 +293,4 @@ def test_calls_with_no_id_and_equal_tokens_do_not_make_a_whole_fleet_one_unit(fl
         fleet.load(request(agent("a", None, 0, 9, trace=trace), chat("c", "a", 1, trace=trace)))
     events = fleet.service.store.events
     assert [run.turns for run in fleet.runs()] == [1, 1, 1]
-    assert list(map(len, events.units(events.scopes(0, events.last_batch)))) == [1, 1, 1]
+    assert list(map(len, fleet.service.store.links.units(events.scopes(0, events.last_batch)))) == [1, 1, 1]

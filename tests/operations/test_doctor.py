@@ -90,7 +90,7 @@ def test_a_record_with_no_time_or_a_future_one_is_not_fresh(fleet):
 
 
 def test_repeats_outlast_summing_a_rebuild_and_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr("fleetwatch.store.events._TALLIES_UNSUMMED", 3)
+    monkeypatch.setattr("fleetwatch.store.tallies._TALLIES_UNSUMMED", 3)
     with closing(Fleet(tmp_path / "f.duckdb", now=at(2.1))) as fleet:
         for _ in range(7):
             fleet.load(runs([0, 1]))

@@ -22,7 +22,8 @@ from fleetwatch.store.clickhouse.dialect import HOLE, WITH_ROWID, Change
 from fleetwatch.store.clickhouse.purging import Purger
 from fleetwatch.store.clickhouse.tables import COMMITS, DEAD, LAYOUTS
 from fleetwatch.store.clickhouse.versions import ROWS_A_WRITE, Transaction, Version, Versions, last_commit
-from fleetwatch.store.database import JOINED, OWN_COUNTERS, REBUILD_FROM, WRITER, Database, Params, used
+from fleetwatch.store.database import JOINED, OWN_COUNTERS, REBUILD_FROM, WRITER, Database
+from fleetwatch.store.engine import Params, used
 from fleetwatch.store.place import ClickHouse, Place
 
 if TYPE_CHECKING:

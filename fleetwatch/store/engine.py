@@ -1,0 +1,246 @@
+"""Queries, bulk inserts and transactions on DuckDB."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from fleetwatch.model.errors import Failure
+from fleetwatch.store import files
+from fleetwatch.store.files import Unwritable
+from fleetwatch.store.sharing import Sharing
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+T = TypeVar("T")
+Params = Mapping[str, object]
+Columns = Mapping[str, Sequence[object]]
+
+# A conversion to or from Python holds the interpreter to its end, and the gate waits behind it.
+_ROWS_AT_ONCE = 1000
+LOG_LIMIT = "64MB"
+_DISK_TROUBLE = ("Could not write", "Could not fsync", "Cannot open file", "No space left", "IO Error")
+_PLAIN = re.compile(r"[\s(]*(select|from|with|insert|update|delete)\b")
+_SQL_CHARS_KEPT = 400_000  # about 8 MB once parsed
+_statements: dict[str, Any] = {}
+
+
+class Engine:
+    """Safe to share between threads: each gets a connection of its own."""
+
+    _root: "DuckDBPyConnection"
+
+    def __init__(self, path: Path | str, memory_limit_mb: int) -> None:
+        import duckdb  # a command that a server answers does not pay for it
+
+        self._duckdb = duckdb
+        self.path = None if str(path) == ":memory:" else Path(path).absolute()
+        self.trouble: str | None = None  # why a write failed, until one is tried and succeeds
+        self._memory_mb = memory_limit_mb
+        self._sharing = Sharing()
+        self._local = threading.local()
+        self._schemas: dict[str, Any] = {}
+        self._invalid = self._closed = False
+
+    def _connect(self, *, read_only: bool = False) -> "DuckDBPyConnection":
+        options: dict[str, Any] = {
+            "autoinstall_known_extensions": False,
+            "memory_limit": f"{self._memory_mb}MB",
+            "checkpoint_threshold": LOG_LIMIT,
+        }
+        return self._duckdb.connect(str(self.path or ":memory:"), read_only, options)
+
+    def close(self) -> None:
+        self._closed = True
+        self._root.close()
+
+    def limit_memory(self, megabytes: int) -> None:
+        self._memory_mb = int(megabytes)
+        self.execute(f"set memory_limit = '{self._memory_mb}MB'")
+
+    @property
+    def _connection(self) -> "DuckDBPyConnection":
+        local = self._local
+        if getattr(local, "root", None) is not self._root:
+            local.connection = self._root.cursor()
+            local.connection.execute("set enable_progress_bar = false")
+            local.root = self._root
+        connection: DuckDBPyConnection = local.connection
+        return connection
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The file is not swapped or reopened meanwhile. Needed round `execute` only to fetch from its result."""
+        if self._invalid and not self._sharing.is_inside:
+            self._reopen()
+        duckdb = self._duckdb
+        with self._sharing.shared():
+            try:
+                yield
+            except duckdb.OutOfMemoryException:
+                raise Failure("the database ran out of memory: raise `memory_limit_mb` in the settings") from None
+            except duckdb.FatalException as error:
+                self._invalid = True
+                raise self._unwritable(error) from None
+            except (duckdb.IOException, duckdb.TransactionException) as error:
+                if any(words in str(error) for words in _DISK_TROUBLE):
+                    raise self._unwritable(error) from None
+                raise
+            except duckdb.ConnectionException as error:
+                if self._invalid:  # another thread could not reopen it
+                    raise self._unwritable(error) from None
+                raise
+
+    def _unwritable(self, error: Exception) -> Unwritable:
+        cause = str(error).partition("\n")[0].rstrip('."')
+        self.trouble = f"the database cannot be written: {cause[max(cause.rfind('Could not'), 0) :]}"
+        return Unwritable(self.trouble)
+
+    def _reopen(self) -> None:
+        """After a failed checkpoint DuckDB refuses everything, even reads, until it is opened again."""
+        with self._sharing.alone():
+            if self._invalid and self.path and not self._closed:
+                self._root.close()
+                try:
+                    self._root = self._connect()
+                except self._duckdb.Error as error:
+                    raise self._unwritable(error) from None
+                self._invalid = False
+
+    def execute(self, sql: str, params: Params | None = None) -> "DuckDBPyConnection":
+        """Runs `sql` with those of `params` that it names as `$name`."""
+        with self.in_use():
+            try:
+                return self._connection.execute(self._parsed(sql), used(sql, params))
+            except self._duckdb.FatalException as error:
+                # The commit is in the log and only the checkpoint after it failed, so the caller must go on.
+                if "is durable" not in str(error) or "invalidated" in str(error):
+                    raise
+                self._invalid = True
+                self._unwritable(error)
+                return self._connection
+
+    def _parsed(self, sql: str) -> Any:
+        """In DuckDB 2.0, parsing is up to a third of a query on few rows."""
+        if statement := _statements.get(sql):
+            return statement
+        # The parser expands some other kinds by what the database holds.
+        if not _PLAIN.match(sql) or len(found := self._connection.extract_statements(sql)) != 1:
+            return sql
+        if sum(map(len, _statements)) > _SQL_CHARS_KEPT:
+            _statements.clear()
+        return _statements.setdefault(sql, found[0])
+
+    def rows(self, sql: str, params: Params | None = None) -> list[tuple[Any, ...]]:
+        with self.in_use():
+            cursor = self.execute(sql, params)
+            times = [i for i, column in enumerate(cursor.description) if str(column[1]) == "TIMESTAMP"]
+            rows = []
+            while some := cursor.fetchmany(_ROWS_AT_ONCE):
+                rows += some
+        return [_aware(row, times) for row in rows] if times else rows
+
+    @contextmanager
+    def batches(self, sql: str, params: Params, size: int) -> Iterator[Any]:
+        """Yields an Arrow reader."""
+        with self.in_use(), self._connection.sql(sql, params=used(sql, params)).to_arrow_reader(size) as reader:
+            yield reader
+
+    def column(self, sql: str, params: Params | None = None) -> list[Any]:
+        return [row[0] for row in self.rows(sql, params)]
+
+    def value(self, sql: str, params: Params | None = None) -> Any:
+        return next(iter(self.column(sql, params)), None)
+
+    def structs(self, kind: type[T], sql: str, params: Params | None = None) -> list[T]:
+        """Rows as structs, matched by column name."""
+        with self.in_use():
+            rows = self.rows(sql, params)
+            names = [column[0] for column in self._connection.description]
+        return [msgspec.convert(dict(zip(names, row, strict=True)), kind) for row in rows]
+
+    @contextmanager
+    def staged(self, name: str, columns: Columns, like: str | None = None) -> Iterator[None]:
+        """Lets SQL read `columns` as the table `name`, with the column types of the table `like`."""
+        import pyarrow as pa  # half a second, which commands that only read do not pay
+
+        with self.in_use():
+            if like and like not in self._schemas:
+                self._schemas[like] = self._connection.sql(f"from {like} limit 0").to_arrow_table().schema
+            types = self._schemas[like] if like else None
+            arrays = {key: _array(pa, values, types and types.field(key).type) for key, values in columns.items()}
+            self._connection.register(name, pa.table(arrays))
+            try:
+                yield
+            finally:
+                with suppress(self._duckdb.FatalException, self._duckdb.TransactionException):
+                    self._connection.unregister(name)
+
+    def insert(self, table: str, columns: Columns) -> None:
+        if any(map(len, columns.values())):
+            with self.staged("incoming", columns, like=table):
+                self.execute(f"insert into {table} by name from incoming")
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """One inside another is part of the outer one."""
+        if getattr(self._local, "in_transaction", False):
+            yield
+            return
+        with self.in_use():
+            self._connection.begin()
+            self._local.in_transaction = True
+            try:
+                yield
+            except BaseException:
+                with suppress(self._duckdb.FatalException):
+                    self._connection.rollback()
+                raise
+            finally:
+                self._local.in_transaction = False
+            self.execute("commit")
+            if self.path:
+                with suppress(OSError):  # DuckDB makes a new log after each checkpoint, by the umask
+                    files.beside(self.path, "wal").chmod(files.PRIVATE)
+
+
+def columns_of(structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[object]]:
+    if not structs:
+        return {}
+    values = zip(*map(msgspec.structs.astuple, structs), strict=True)
+    return dict(zip(structs[0].__struct_fields__, values, strict=True))
+
+
+def _array(pa: Any, values: Sequence[object], kind: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if kind is None or len(values) <= _ROWS_AT_ONCE:
+        return pa.array(values, kind)
+    starts = range(0, len(values), _ROWS_AT_ONCE)
+    return pa.concat_arrays([pa.array(values[start : start + _ROWS_AT_ONCE], kind) for start in starts])
+
+
+def used(sql: str, params: Params | None) -> dict[str, object]:
+    return {name: _naive(value) for name, value in (params or {}).items() if _names(sql, name)}
+
+
+def _names(sql: str, name: str) -> bool:
+    return any(not (rest[:1].isalnum() or rest[:1] == "_") for rest in sql.split(f"${name}")[1:])
+
+
+def _naive(value: object) -> object:
+    # Columns hold UTC with no zone, so that no figure depends on the machine's own.
+    return value.astimezone(UTC).replace(tzinfo=None) if isinstance(value, datetime) else value
+
+
+def _aware(row: tuple[Any, ...], times: list[int]) -> tuple[Any, ...]:
+    values = list(row)
+    for i in times:
+        values[i] = (at := values[i]) and datetime.combine(at, at.time(), UTC)  # a third of the cost of `replace`
+    return tuple(values)

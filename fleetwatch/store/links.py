@@ -1,0 +1,54 @@
+"""The keys that join scopes, and the units that they form."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from fleetwatch.store.database import Database
+
+# A scope and a key. Scopes that share a key belong together; those that have it negated, only if another has it plain.
+Link = tuple[int, int]
+
+
+class Links:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def add(self, links: Iterable[Link]) -> None:
+        pairs = set(links)
+        self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
+
+    def units(self, scopes: Collection[int]) -> list[set[int]]:
+        """The groups that these scopes are in: scopes that share a link key belong together."""
+        neighbours: dict[int, set[int]] = defaultdict(set)
+        asked: set[int] = set()
+        frontier = set(scopes)
+        while frontier:
+            asked |= frontier
+            with self._db.staged("frontier", {"node": list(frontier)}):
+                sharing = self._db.column("""
+                    select distinct list_sort(list(distinct scope)) from links
+                    where abs(key) in (select abs(key) from links where scope in (from frontier))
+                    group by abs(key) having min(scope) <> max(scope) and max(key) > 0
+                """)
+            for first, *others in sharing:
+                neighbours[first].update(others)
+                for scope in others:
+                    neighbours[scope].add(first)
+            frontier = {scope for group in sharing for scope in group} - asked
+        return _components(scopes, neighbours)
+
+
+def _components(starts: Iterable[int], neighbours: dict[int, set[int]]) -> list[set[int]]:
+    placed: set[int] = set()
+    groups = []
+    for start in starts:
+        if start in placed:
+            continue
+        group, todo = {start}, [start]
+        while todo:
+            fresh = neighbours.get(todo.pop(), set()) - group
+            group |= fresh
+            todo.extend(fresh)
+        placed |= group
+        groups.append(group)
+    return groups
