@@ -24,7 +24,7 @@ def fold_unit(events: Mapping[int, list[Event]], basis: Basis) -> Folded:
 
 
 def joined(parts: Iterable[Folded]) -> Folded:
-    whole = Folded([], [], [], {}, [], [])
+    whole = Folded.empty()
     for part in parts:
         whole.runs.extend(part.runs)
         whole.steps.extend(part.steps)

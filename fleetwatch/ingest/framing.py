@@ -13,7 +13,7 @@ import msgspec
 
 from fleetwatch.ingest import tables
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
-from fleetwatch.ingest.readers.records import KNOWN_FIELDS
+from fleetwatch.ingest.readers.record_fields import KNOWN_FIELDS
 from fleetwatch.ingest.record import LINE_LIMIT, NESTING_LIMIT, TOO_DEEP, Record
 
 _CHUNK = 2**20

@@ -10,7 +10,7 @@ from fleetwatch.config import Outcomes
 from fleetwatch.ingest.changes import references
 from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.masking_rules import unquoted
-from fleetwatch.ingest.readers.records import field_name
+from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.model.changes import PATTERN_LABEL, Change
 from fleetwatch.model.events import AnyFact, Context, Marker, Reading, Span, ToolCall
 from fleetwatch.store.erasure import TEXT_FIELD

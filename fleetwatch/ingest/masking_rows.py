@@ -16,7 +16,7 @@ from fleetwatch.ingest.masking import KEY, Document
 from fleetwatch.ingest.masking_prompts import without_text
 from fleetwatch.ingest.masking_rules import MASK, masked, unquoted
 from fleetwatch.ingest.parsing import parse_again
-from fleetwatch.ingest.readers.records import NUMBER_FIELDS, TIME_FIELDS, field_name
+from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, TIME_FIELDS, field_name
 from fleetwatch.model.events import Context
 from fleetwatch.store import masked_events
 from fleetwatch.store.events import EventRow, as_json

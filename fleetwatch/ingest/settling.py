@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from fleetwatch.ingest.masking import batches
-from fleetwatch.ingest.readers.records import NUMBER_FIELDS, TIME_FIELDS, field_name
+from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, TIME_FIELDS, field_name
 from fleetwatch.ingest.record import Bookmark, Record
 from fleetwatch.ingest.spelling import Spelling
 

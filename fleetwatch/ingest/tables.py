@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from fleetwatch.ingest.masking_rules import MASK, strength
 from fleetwatch.ingest.readers import values
-from fleetwatch.ingest.readers.records import field_name
+from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.ingest.record import LINE_LIMIT, Record
 
 _IN_MEMORY = 64 * 2**20

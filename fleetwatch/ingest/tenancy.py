@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.framing import parse_json
 from fleetwatch.ingest.parsing import parse_again
-from fleetwatch.ingest.readers.records import field_name
+from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Deploy, Invoice, Outcome
 from fleetwatch.model.events import Context, Reading

@@ -29,6 +29,7 @@ HarnessExit = Literal["completed", "error", "interrupted"]
 Scalar = str | float | int | bool
 
 STOP_REASONS: tuple[StopReason, ...] = get_args(StopReason)
+TOKEN_FIELDS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 BREACHES: tuple[Breach, ...] = get_args(Breach)
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.readers import exported
 from fleetwatch.ingest.readers.format import Json
-from fleetwatch.ingest.readers.records import KNOWN_FIELDS, field_name
+from fleetwatch.ingest.readers.record_fields import KNOWN_FIELDS, field_name
 from fleetwatch.metrics import exports, findings, listings
 from fleetwatch.metrics.selection import Selection, select
 from fleetwatch.model.filters import Filters

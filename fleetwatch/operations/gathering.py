@@ -15,7 +15,7 @@ from fleetwatch.ingest.changes.github import GitHub
 from fleetwatch.ingest.changes.tracker import Fault, Tracker
 from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.ingest.masking_rules import masked
-from fleetwatch.ingest.readers.records import field_name
+from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.model import times
 from fleetwatch.model.changes import Change, Cursor
 from fleetwatch.model.errors import Failure

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 
-from fleetwatch.ingest import deriver, folding, unspooling
+from fleetwatch.ingest import folding, refolding, unspooling
 from harness import SAMPLES, Fleet
 from spans import agent, chat, request
 
@@ -20,9 +20,9 @@ def test_children_fold_as_the_parent_does_and_it_takes_over_if_they_die(monkeypa
         fleet.load(SAMPLES)
         expected, workers = derived(fleet), fleet.service.deriver.workers
         workers.count = 2
-        for name in ("_WORTH_STARTING", "_WORTH_HANDING_OUT"):
-            monkeypatch.setattr(deriver, name, 1)
-        monkeypatch.setattr(deriver, "_CHUNK_EVENTS", 100)
+        for name in ("_WORTH_STARTING", "WORTH_HANDING_OUT"):
+            monkeypatch.setattr(refolding, name, 1)
+        monkeypatch.setattr(refolding, "_CHUNK_EVENTS", 100)
         here = []
         monkeypatch.setattr(folding, "fold_unit", lambda *args, real=folding.fold_unit: here.append(1) or real(*args))
         fleet.rebuild()

@@ -12,7 +12,7 @@ from fleetwatch.ingest import framing
 from fleetwatch.ingest.changes import references
 from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.readers import values
-from fleetwatch.ingest.readers.records import field_name
+from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.ingest.spelling import Spelling
 from fleetwatch.model.changes import Change, State
 from fleetwatch.model.errors import UsageError

@@ -20,6 +20,7 @@ class Basis:
         self._made_from = settings, history, list(deploys)
         self.prices = Prices(settings.prices)
         self.prefer_priced = settings.prefer_priced_cost
+        self.outcomes = settings.outcomes
         self.detectors = switched_on(settings.detectors)
         self._history = history
         self._present = settings.caps

@@ -15,6 +15,7 @@ from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Event, Labels, ModelCall, ToolCall
+from fleetwatch.model.runs import TOKEN_FIELDS
 from fleetwatch.model.times import EARLIEST, LATEST
 
 # A harness often writes whole seconds.
@@ -23,7 +24,7 @@ _CLOCKS_DIFFER = timedelta(minutes=1)
 _NOTHING = Declared()
 _SUMS = (
     *("turns", "subagent_turns", "tool_calls", "tool_errors", "denials", "cost_usd", "subagent_cost_usd"),
-    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
+    *TOKEN_FIELDS,
 )
 
 

@@ -41,11 +41,15 @@ class Folded(NamedTuple):
     findings: list[Finding]
     faults: list[Exception]  # of detectors
 
+    @classmethod
+    def empty(cls) -> "Folded":
+        return cls([], [], [], {}, [], [])
+
 
 def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     """`unit` holds the events of each scope."""
     scope_of = {event.id: scope for scope, events in unit.items() for event in events}
-    folded = Folded([], [], [], {}, [], [])
+    folded = Folded.empty()
     traces: list[Seen] = []
     records: list[Seen] = []
     own_steps: list[Seen] = []

@@ -7,13 +7,12 @@ import msgspec
 
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.findings import Finding
-from fleetwatch.model.runs import RunRow, Step
+from fleetwatch.model.runs import TOKEN_FIELDS, RunRow, Step
 
 KEY = "exported"
 _OF_A_STEP = ("type", "id", "at", "subagent", "worker")
-_TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 STEP_FIELDS = {
-    "model_call": (*_OF_A_STEP, "model", *_TOKENS, "cost_usd", "duration_s", "side_call"),
+    "model_call": (*_OF_A_STEP, "model", *TOKEN_FIELDS, "cost_usd", "duration_s", "side_call"),
     "tool_call": (*_OF_A_STEP, "name", "status", "duration_s"),
     "marker": _OF_A_STEP,
 }

@@ -2,110 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from functools import lru_cache
 from math import isfinite
-from typing import Any, TypeVar, get_args
-
-import msgspec
+from typing import Any
 
 from fleetwatch.ingest.readers import exported, values
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.ingest.readers.record_fields import (
+    ID_FIELDS,
+    KNOWN_FIELDS,
+    RUN_FIELDS,
+    TOTAL_FIELDS,
+    Fields,
+    choices,
+    field_name,
+    mapping,
+)
 from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
-from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
+from fleetwatch.ingest.record import LABEL_CHARS
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
 from fleetwatch.model.events import AnyFact, Labels, Marker, ModelCall, Reading, ToolCall, Usage
-from fleetwatch.model.runs import BREACHES, HarnessExit, OutcomeStatus, Review, Scalar, Tests, ToolStatus
+from fleetwatch.model.runs import TOKEN_FIELDS, OutcomeStatus, Scalar, ToolStatus
 from fleetwatch.model.times import month
 
-T = TypeVar("T")
-
-
-def _choices(kind: object, **synonyms: str) -> Callable[[object], Any]:
-    return values.one_of({**{word: word for word in get_args(kind)}, **synonyms})
-
-
-_COUNTS = "turns subagent_turns tool_calls tool_errors denials max_turns max_tokens"
-_TOKENS = "input_tokens cache_read_tokens cache_write_tokens output_tokens"
-_RUN_FIELDS: dict[str, Callable[[object], Any]] = {
-    **dict.fromkeys(f"{_COUNTS} {_TOKENS}".split(), values.count),
-    **dict.fromkeys(("cost_usd", "subagent_cost_usd", "max_budget_usd"), values.amount),
-    **dict.fromkeys(("duration_s", "deadline_s"), values.seconds),
-    **dict.fromkeys(("at", "started_at", "ended_at"), values.time),
-    **dict.fromkeys(("scope", "files_changed", "files_outside_scope", "tools"), values.names),
-    **dict.fromkeys(("findings", "cannot_tell"), values.names),
-    "error_fingerprint": values.name,
-    "breaches": lambda value: [values.one_of({kind: kind for kind in BREACHES})(b) for b in values.names(value)],
-    "stop_inferred": values.flag,
-    "tests": _choices(Tests, true="passed", false="failed", fail="failed", **{"pass": "passed"}),
-    "review": _choices(Review),
-    "harness_exit": _choices(HarnessExit),
-}
 # Keys of `runs --json` that are worked out again, so that its output loads back without stray labels.
 _DERIVED = "succeeded priced_cost_usd reported_cost_usd unpriced_models ticket_status last_event_at"
-_IDS = {"run_id", "session_id", "ticket_id"}
-_TOTALS = ("cost_usd", "total_usd", "amount_usd")
-KNOWN_FIELDS = {*_RUN_FIELDS, *_TOTALS, *_IDS, "stop_reason", "agent", "deploy", "tenant", "model"}
-TIME_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse is values.time} | {"since", "until"}
-NUMBER_FIELDS = {key for key, parse in _RUN_FIELDS.items() if parse in (values.count, values.amount, values.seconds)}
-NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens", *_TOTALS}
 _TELLING = {"stop_reason", "turns", "cost_usd", "started_at", "ended_at", "agent", "deploy"}
 _EDIT_TOOLS = {"edit", "multiedit", "write", "notebookedit", "edit_file", "write_file", "create_file"}
-_tool_status = _choices(ToolStatus, success="ok", failed="error")
-_outcome_status = _choices(OutcomeStatus, merged="shipped")
-
-
-@lru_cache(maxsize=4096)
-def field_name(written: str) -> str:
-    return values.word(written)
-
-
-class Fields:
-    """A record whose fields are taken one by one. What is left at the end are its labels."""
-
-    def __init__(self, record: Json) -> None:
-        self._left = {field_name(key): (key.strip(), value) for key, value in record.items()}
-
-    def has(self, key: str) -> bool:
-        return key in self._left and not values.is_missing(self._left[key][1])
-
-    def take(self, key: str, parse: Callable[[object], T]) -> T | None:
-        if key not in self._left:
-            return None
-        _, value = self._left.pop(key)
-        # "None" and "NA" are fair names, but in place of a figure they mean that there is none.
-        if not _has_value(value) if parse is values.name else values.is_missing(value):
-            return None
-        try:
-            return parse(value)
-        except ValueError as expected:
-            raise ValueError(f"`{key}` is {values.text(value)[:60]!r}; expected {expected}") from None
-
-    def need(self, key: str, parse: Callable[[object], T], kind: str) -> T:
-        if (value := self.take(key, parse)) is None:
-            raise ValueError(f"{kind} needs `{key}`")
-        return value
-
-    def rest(self) -> dict[str, object]:
-        if not self._left:
-            return {}
-        stated = {**(self.take("labels", _mapping) or {}), **dict(self._left.values())}
-        self._left = {}
-        if len(stated) > MOST_LABELS:
-            raise ValueError(f"the record has {len(stated)} labels; the limit is {MOST_LABELS}")
-        if max(map(len, stated), default=0) > LABEL_CHARS:
-            raise ValueError(f"a label's name is longer than the limit of {LABEL_CHARS:,} characters")
-        return {key: value for key, value in stated.items() if key and _has_value(value)}
-
-
-def _has_value(value: object) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else not values.is_missing(value)
-
-
-def _mapping(value: object) -> Json:
-    parsed = msgspec.json.decode(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
-    if not isinstance(parsed, dict):
-        raise ValueError("an object of names and values")
-    return parsed
+_tool_status = choices(ToolStatus, success="ok", failed="error")
+_outcome_status = choices(OutcomeStatus, merged="shipped")
 
 
 def matches(record: Json) -> bool:
@@ -116,7 +40,7 @@ def matches(record: Json) -> bool:
         return values.word(kind) in _READERS or "run_id" in keys
     if "messages" in keys or "history" in keys:  # another agent's whole log, which only shares a key with ours
         return False
-    return not _IDS.isdisjoint(keys) or len(_TELLING.intersection(keys)) > 1
+    return not ID_FIELDS.isdisjoint(keys) or len(_TELLING.intersection(keys)) > 1
 
 
 def read(record: Json) -> Reading:
@@ -153,7 +77,7 @@ def read(record: Json) -> Reading:
 
 
 def _run(fields: Fields, run: str | None) -> Declared:
-    stated = {key: fields.take(key, parse) for key, parse in _RUN_FIELDS.items()}
+    stated = {key: fields.take(key, parse) for key, parse in RUN_FIELDS.items()}
     started, ended = stated["started_at"], stated["ended_at"]
     if started and ended and ended < started:
         raise ValueError("`ended_at` is before `started_at`")
@@ -186,7 +110,7 @@ def _step(fields: Fields) -> dict[str, Any]:
 
 
 def _model_call(fields: Fields, run: str | None) -> ModelCall:
-    uncached, read, written, output = (fields.take(key, values.count) for key in _TOKENS.split())
+    uncached, read, written, output = (fields.take(key, values.count) for key in TOKEN_FIELDS)
     for_an_hour = fields.take("cache_write_1h_tokens", values.count) or 0
     if for_an_hour > (written or 0):
         raise ValueError("`cache_write_1h_tokens` is a part of `cache_write_tokens`, and cannot exceed it")
@@ -217,7 +141,7 @@ def _tool_call(fields: Fields, run: str | None) -> ToolCall:
 
 def edited_file(tool: str, given: object) -> str | None:
     try:
-        arguments = _mapping(given) if tool.lower() in _EDIT_TOOLS else {}
+        arguments = mapping(given) if tool.lower() in _EDIT_TOOLS else {}
     except (ValueError, RecursionError):
         return None
     paths = (arguments.get(key) for key in ("file_path", "notebook_path", "path"))
@@ -266,7 +190,7 @@ def _bill(fields: Fields, run: str | None) -> Invoice:
     )
     if not (since and until and since < until):
         raise ValueError("a bill needs `month`, or `since` and a later `until`")
-    totals = [total for key in _TOTALS if (total := fields.take(key, values.amount)) is not None]
+    totals = [total for key in TOTAL_FIELDS if (total := fields.take(key, values.amount)) is not None]
     if len(set(totals)) != 1:
         raise ValueError("a bill needs one total, as `cost_usd`")
     provider = fields.take("provider", values.name)

@@ -11,10 +11,8 @@ from fleetwatch.ingest.fold.logs.episode import first_loaded, log_of, seen
 from fleetwatch.ingest.readers.logs.links import task_and_cost
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Event, Grade, Labels
-from fleetwatch.model.runs import RunRow
+from fleetwatch.model.runs import TOKEN_FIELDS, RunRow
 from fleetwatch.store.derived import OutcomeRow
-
-_TOKENS = dict.fromkeys(("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"))
 
 
 def _grades(event: Event) -> list[Grade]:
@@ -148,7 +146,7 @@ def _stated(result: Event, episodes: list[Episode]) -> Declared:
     """The logs split the tokens more finely, and may know of a limit that Harbor saw as a clean exit."""
     stated = next(fact for fact in result.reading.facts if isinstance(fact, Declared))
     if any(call.usage for episode in episodes for call, _ in episode.calls):
-        stated = replace(stated, **_TOKENS)
+        stated = replace(stated, **dict.fromkeys(TOKEN_FIELDS))
     if any(episode.model for episode in episodes):
         stated = replace(stated, model=None)
     last = episodes[-1] if episodes else None
