@@ -1,15 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Three workers on two cores, since page and server tests spend much of their time waiting.
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
+ON_BOTH_ENGINES := tests/alerts tests/metrics \
+	$(patsubst %,tests/store/test_%.py,database faults backups) \
+	$(patsubst %,tests/ingest/test_%.py,fold_properties claude_traps partial_views) \
+	$(patsubst %,tests/operations/test_%.py,erasing retaining)
 
-.PHONY: run test bench lint lock programs
+.PHONY: run test test-clickhouse bench lint lock programs
 
 run: .venv/installed
 	$(BIN)/fleetwatch demo $(ARGS)
 
-# Three workers on two cores, since page and server tests spend much of their time waiting.
 test: .venv/installed
 	$(MAKE) -j 2 lint programs
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-clickhouse ARGS=--first-cases)
+
+test-clickhouse: .venv/installed
+	$(PYTEST) --engine clickhouse $(ARGS) $(ON_BOTH_ENGINES)
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py $(ARGS)

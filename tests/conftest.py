@@ -29,7 +29,7 @@ def fleet():
 @pytest.fixture(autouse=True, scope="module")
 def _dropping_databases():
     yield
-    engines.drop_databases()
+    engines.drop()
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Which engine a `Fleet` with no file is on. `pytest --engine clickhouse` runs the tests on the second.
+"""Which engine a `Fleet` is on. `pytest --engine clickhouse` runs the tests on the second.
 
 That is chdb, or the server in FLEETWATCH_TEST_CLICKHOUSE, on which each test makes a database and drops it.
 """
@@ -17,6 +17,7 @@ from fleetwatch.store.place import Place, place_of
 
 chosen = "duckdb"
 duckdb_only = pytest.mark.duckdb_only  # it is about DuckDB's file, or gives that file to a command
+_SERVER = os.environ.get("FLEETWATCH_TEST_CLICKHOUSE")
 _made, _by_path = [], {}
 
 
@@ -27,25 +28,24 @@ def folder():
 
 
 @cache
-def _keeper(address):
-    """chdb stops when its last connection closes, and takes a while to start again."""
-    from fleetwatch.store.clickhouse.connections import Connections
+def _engine():
+    """It stays open, since chdb stops when its last connection closes."""
+    from fleetwatch.store.clickhouse import connections
 
-    (connections := Connections(address)).query("select 1")
-    atexit.register(connections.close)
-    return connections
+    connections._SETTINGS["max_threads"] = 1  # on so few rows, more only cost time
+    engine = connections.Connections(place_of(_SERVER or f"chdb://{folder()}").clickhouse)
+    engine.query("select 1")
+    atexit.register(engine.close)
+    return engine
 
 
-def clickhouse_url():
-    """That of a new database."""
-    name = f"fleetwatch_test_{secrets.token_hex(6)}"
-    if server := os.environ.get("FLEETWATCH_TEST_CLICKHOUSE"):
-        base, _, options = server.partition("?")
-        url, keeper = f"{base.rstrip('/')}/{name}?control={folder()}/{name}.duckdb&{options}", server
-    else:
-        url, keeper = f"chdb://{folder()}?database={name}", f"chdb://{folder()}"
-    _made.append((_keeper(place_of(keeper).clickhouse), name))
-    return url
+def new_clickhouse():
+    _engine()
+    _made.append(name := f"fleetwatch_test_{secrets.token_hex(6)}")
+    if not _SERVER:
+        return place_of(f"chdb://{folder()}?database={name}")
+    base, _, options = _SERVER.partition("?")
+    return place_of(f"{base.rstrip('/')}/{name}?control={folder()}/{name}.duckdb&{options}")
 
 
 def place(db):
@@ -53,24 +53,26 @@ def place(db):
     if chosen == "duckdb" or isinstance(db, Place):
         return db
     if db == ":memory:":
-        return place_of(clickhouse_url())
+        return new_clickhouse()
     if db not in _by_path:
-        _by_path[db] = Place(db, place_of(clickhouse_url()).clickhouse)
+        _by_path[db] = Place(db, new_clickhouse().clickhouse)
     return _by_path[db]
 
 
 def files(folder):
     """The data files of the ClickHouse databases whose control files are in this folder."""
-    for place in (place for path, place in _by_path.items() if folder in Path(path).parents):
-        if not (at := place.clickhouse).folder:
+    for at in (place.clickhouse for path, place in _by_path.items() if folder in Path(path).parents):
+        if _SERVER:
             pytest.skip("it reads the engine's own files")
         listed = f"select arrayJoin(data_paths) from system.tables where database = '{at.database}'"
-        for table in _keeper(place_of(f"chdb://{at.folder}").clickhouse).query(listed).column(0).to_pylist():
+        for table in _engine().query(listed).column(0).to_pylist():
             yield from Path(table).rglob("*.bin")
 
 
-def drop_databases():
-    while _made:
-        connections, name = _made.pop()
-        everywhere = f"on cluster `{connections.address.cluster}`" if connections.address.cluster else ""
-        connections.command(f"drop database if exists {name} {everywhere} sync")
+def drop(*places):
+    """These databases, or all. An idle one still costs time."""
+    for name in [place.clickhouse.database for place in places] or list(_made):
+        if name in _made:
+            _made.remove(name)
+            everywhere = f"on cluster `{cluster}`" if (cluster := _engine().address.cluster) else ""
+            _engine().command(f"drop database if exists {name} {everywhere} sync")

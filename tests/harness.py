@@ -47,6 +47,7 @@ class Fleet:
 
     def __init__(self, db=":memory:", now=NOW, **settings):
         self.now = now
+        self._is_scratch = db == ":memory:"
         self.service = Service(engines.place(db), msgspec.convert(settings, Settings), lambda: self.now)
         self.service.deriver.on_fault = lambda error: pytest.fail(f"the fold failed: {error!r}")
 
@@ -92,6 +93,8 @@ class Fleet:
 
     def close(self):
         self.service.close()
+        if self._is_scratch and self.service.store.place.clickhouse:
+            engines.drop(self.service.store.place)
 
 
 def environment(**extra):

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+import engines
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import recovering
@@ -37,6 +38,7 @@ def tables(fleet):
     return {name: db.rows(f"from {name} order by all") for name in db.column("select table_name from duckdb_tables()")}
 
 
+@engines.duckdb_only
 def test_a_restore_gives_every_table_back_and_drops_a_stale_log_and_spool(stored):
     stored.load(SAMPLES)
     stored.service.gate.pause({"agent": "coder"}, "why", "me")
@@ -49,7 +51,7 @@ def test_a_restore_gives_every_table_back_and_drops_a_stale_log_and_spool(stored
     stored.close()
     files.beside(stored.db, "wal").write_bytes(log)
     assert restore(stored).holds == 1
-    with closing(Fleet(stored.db)) as fleet:
+    with closing(Fleet(Place(stored.db))) as fleet:
         assert tables(fleet) == before
         fleet.service.catch_up()
         assert (fleet.metrics(), fleet.service.gate.ask({}).open) == (figures, False)
@@ -76,7 +78,7 @@ def test_a_backup_made_during_ingest_is_of_one_moment_and_holds_the_spool(stored
             done.set()
         loading.result()
     restore(stored, tmp_path / "other.duckdb")
-    with closing(Fleet(tmp_path / "other.duckdb")) as fleet:
+    with closing(Fleet(Place(tmp_path / "other.duckdb"))) as fleet:
         store = fleet.service.store
         assert store.events.last_batch == store.db.value("select max(batch) from events")
         fleet.service.catch_up()
@@ -115,7 +117,7 @@ def test_a_restore_that_was_killed_in_the_swap_is_finished_at_the_next_open(stor
     stored.load([{"run_id": "later"}])
     stored.close()
     shutil.copy(stored.kept, files.beside(stored.db, "restored"))
-    with closing(Fleet(stored.db)) as fleet:
+    with closing(Fleet(Place(stored.db))) as fleet:
         assert fleet.run().run_id == "r1"
 
 
@@ -127,7 +129,7 @@ def test_a_restore_pages_nobody_again(stored):
     back_up(stored)
     stored.close()
     assert restore(stored).unsent == 2
-    with closing(Fleet(stored.db)) as fleet:
+    with closing(Fleet(Place(stored.db))) as fleet:
         outbox = fleet.service.store.outbox
         assert (outbox.cursor, outbox.due(["oncall"], fleet.now), outbox.told_of("a")) == (7, [], ["oncall"])
 

@@ -20,7 +20,8 @@ from harness import Fleet
 
 @pytest.fixture
 def place():
-    return place_of(engines.clickhouse_url())
+    yield (made := engines.new_clickhouse())
+    engines.drop(made)
 
 
 @pytest.fixture
@@ -165,7 +166,7 @@ def test_the_control_file_is_not_taken_for_an_empty_history(place):
     with pytest.raises(Failure, match="holds only control state"):
         Fleet(Place(place.path))
     with pytest.raises(Failure, match="is empty, but"):
-        Fleet(replace(place_of(engines.clickhouse_url()), path=place.path))
+        Fleet(replace(engines.new_clickhouse(), path=place.path))
 
 
 def test_the_replicated_definitions_parse(fleet):

@@ -15,7 +15,7 @@ from fleetwatch.operations import gating, pages, recovering, roles
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.service import every_operation
 from fleetwatch.store.clickhouse.connections import Connections
-from fleetwatch.store.place import Place, place_of
+from fleetwatch.store.place import Place
 from harness import SAMPLES, Fleet, command
 
 FAILING = [
@@ -35,7 +35,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def both(source):
-    migrate(source, target := place_of(engines.clickhouse_url()), msgspec.convert({"prices": PRICES}, Settings))
+    migrate(source, target := engines.new_clickhouse(), msgspec.convert({"prices": PRICES}, Settings))
     with closing(Fleet(source, prices=PRICES)) as old, closing(Fleet(target, prices=PRICES)) as new:
         yield old, new
 
@@ -99,7 +99,7 @@ def test_pages_show_the_same_on_both_engines(both, page):
 def test_a_backup_from_clickhouse_is_a_duckdb_history_and_restores_to_clickhouse(both, tmp_path):
     old, new = both
     recovering.backup(new.service, recovering.BackupRequest(str(kept := tmp_path / "kept")))
-    for place in (Place(tmp_path / "back.duckdb"), place_of(engines.clickhouse_url())):
+    for place in (Place(tmp_path / "back.duckdb"), engines.new_clickhouse()):
         recovering.restore(kept, place, old.service.settings, lambda found: None)
         with closing(Fleet(place, prices=PRICES)) as restored:
             assert restored.runs() == old.runs()
@@ -120,7 +120,7 @@ def test_a_copy_that_differs_is_not_kept_and_a_used_target_is_refused(small, mon
             rows = rows.set_column(rows.column_names.index("turns"), "turns", pc.add(rows["turns"], 1))
         real(connections, table, rows, token)
 
-    target = place_of(engines.clickhouse_url())
+    target = engines.new_clickhouse()
     with monkeypatch.context() as patch:
         patch.setattr(Connections, "insert", spoil)
         with pytest.raises(Failure, match="the copy of `run_rows` differs"):

@@ -162,10 +162,8 @@ class ClickHouseDatabase(Database):
             for table in LAYOUTS:
                 for page in moving.pages(self, table):
                     self._connection.from_arrow(page).insert_into(f"{catalog}.{table}")
-            super().execute(f"delete from {catalog}.counters")
-            for name, value in self.counters("").items():
-                if name not in (WRITER, JOINED):
-                    super().execute(f"insert into {catalog}.counters values ($n, $v)", {"n": name, "v": value})
+            for name, value in (self.counters("") | {WRITER: 0, JOINED: 0}).items():
+                super().execute(f"insert or replace into {catalog}.counters values ($n, $v)", {"n": name, "v": value})
 
     def counters(self, prefix: str) -> dict[str, int]:
         with self._versioned() as mine:

@@ -286,5 +286,5 @@ _RULES: dict[type[exp.Expr], Callable[[exp.Expr], str | None]] = {
     exp.NullSafeEQ: _binary("isNotDistinctFrom({}, {})"),
     exp.NullSafeNEQ: _binary("isDistinctFrom({}, {})"),
     exp.Placeholder: lambda node: f"{HOLE}${node.name}{HOLE}",
-    exp.ToMap: lambda node: "map()",
+    exp.ToMap: lambda node: "cast(map() as Map(String, String))",
 }
