@@ -42,6 +42,7 @@ from fleetwatch.operations import (
     session_page,
 )
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.views import View
 from fleetwatch.store.place import place_of
 
 _DONE = '.stApp[data-test-script-state="notRunning"]'
@@ -88,7 +89,7 @@ def opened(db: str) -> Service:
 def pages_of(service: Service, since: str | None = None) -> dict[str, Page]:
     """What dashboard/ asks for."""
     s, filters = service, Filters(since=since)
-    view, now = pages.View(filters=filters), service.clock()
+    view, now = View(filters=filters), service.clock()
     [run] = reading.runs(s, reading.RunsRequest(Filters(until="2m"), "newest", 1))
     alert = s.store.alerts.history()[-1].id
     pair = comparing.successions(s, Filters())[0]

@@ -6,7 +6,6 @@ from cyclopts import Parameter
 
 from fleetwatch import display
 from fleetwatch.cli.asking import WHOLE_FLEET, Scope
-from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.layout import Dollars
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import (
@@ -18,6 +17,7 @@ from fleetwatch.cli.output import (
     printed_as_data,
     say,
 )
+from fleetwatch.cli.person import user_name
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import alerting, backtesting, leads, snoozing
@@ -61,9 +61,10 @@ def check(*, at: str | None = None, json: Json = False, where: Where = HERE) -> 
     alerts = where.call(alerting.check, alerting.CheckRequest(at, _own_rules(where)))
     if json:
         print_json(alerts)
-    for alert in () if json else alerts:
-        _print_alert(alert)
-    if not (alerts or json):
+    elif alerts:
+        for alert in alerts:
+            _print_alert(alert)
+    else:
         say("No rule fires.")
     return RULE_FIRES if alerts else 0
 

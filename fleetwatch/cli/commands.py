@@ -34,7 +34,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "runs": ("reading:runs", "--since 24h --stop-reason max_turns", "--order dearest --limit 10"),
         "show": ("showing:show", "PROJ-7", "acme/shop#7 --full"),
         "failures": ("failures:failures", "--since 7d"),
-        "review": ("failures:review", "", "run-7 --mark fine --note 'a flaky test'"),
+        "review": ("reviewing:review", "", "run-7 --mark fine --note 'a flaky test'"),
         "requeue": ("failures:requeue", "--deploy v42 --csv"),
         "report": ("reporting:report", "PROJ-7", "--since 24h", "--month 2026-11"),
         "audit": ("gating:audit", "--since 7d"),
@@ -47,7 +47,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "costs": ("costs:costs", "", "--before v41 --after v42"),
         "compare": ("comparing:compare", "v41 v42 --agent coder"),
         "caps": ("capping:caps", "--agent coder --margin 0.5"),
-        "agents": ("capping:agents", "--by-tenant"),
+        "agents": ("agents:agents", "--by-tenant"),
         "backtest": ("alerting:backtest", "--since 30d"),
     },
     "Operating fleetwatch": {

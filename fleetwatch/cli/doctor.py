@@ -3,13 +3,10 @@
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated
-
-from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.layout import Cell, Dollars, cut
-from fleetwatch.cli.options import HERE, Json, Where
+from fleetwatch.cli.options import HERE, Count, Json, Where
 from fleetwatch.cli.output import paragraph, print_json, print_table, say
 from fleetwatch.display import one_line
 from fleetwatch.metrics.gaps import Gap
@@ -24,7 +21,7 @@ _LISTED, _LISTED_IN_JSON, _MODELS_NAMED = 10, 100, 3
 
 def doctor(
     *,
-    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,
+    limit: Count = None,
     json: Json = False,
     where: Where = HERE,
 ) -> None:

@@ -6,14 +6,15 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Json, Where
-from fleetwatch.cli.output import note, paragraph, print_json, say
+from fleetwatch.cli.output import paragraph, print_json, say
+from fleetwatch.cli.person import confirm, user_name
 from fleetwatch.display import counted
-from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import erasing, retaining
 from fleetwatch.store.erasure import Kind
 
+_GO_ON = "This cannot be undone. Go on?"
 Yes = Annotated[bool, Parameter(help="Do not ask first.")]
 DryRun = Annotated[bool, Parameter(help="Say what would go, and change nothing.")]
 
@@ -24,17 +25,10 @@ def _must_ask(command: str, yes: bool, dry_run: bool) -> bool:
     return not (yes or dry_run)
 
 
-def _confirm(what: str) -> None:
-    note(what)
-    print("This cannot be undone. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Failure("nothing was changed")
-
-
 def expire(*, dry_run: DryRun = False, yes: Yes = False, json: Json = False, where: Where = HERE) -> None:
     """Apply the settings' retention now, as a server does by itself."""
     if _must_ask("expire", yes, dry_run):
-        _confirm(_expired(where.call(retaining.expire, retaining.ExpireRequest(dry_run=True))))
+        confirm(_expired(where.call(retaining.expire, retaining.ExpireRequest(dry_run=True))), _GO_ON)
     done = where.call(retaining.expire, retaining.ExpireRequest(dry_run))
     if json:
         print_json(done)
@@ -69,7 +63,7 @@ def erase(
         raise UsageError("give one of --session, --ticket and --tenant")
     [(kind, name)] = given
     if _must_ask("erase", yes, dry_run):
-        _confirm(_erased(where.call(erasing.erase, erasing.EraseRequest(kind, name, names, dry_run=True))))
+        confirm(_erased(where.call(erasing.erase, erasing.EraseRequest(kind, name, names, dry_run=True))), _GO_ON)
     done = where.call(erasing.erase, erasing.EraseRequest(kind, name, names, dry_run, user_name()))
     if json:
         print_json(done)

@@ -1,31 +1,19 @@
-"""`failures`, `requeue`, `running` and `review`."""
+"""`failures`, `requeue` and `running`."""
 
 from collections.abc import Sequence
-from typing import Annotated
-
-from cyclopts import Parameter, validators
 
 from fleetwatch import display
-from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.layout import Cell, Dollars, table, wrapped
 from fleetwatch.cli.near_misses import nothing_matches
-from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
-from fleetwatch.cli.output import indented, paragraph, print_json, print_table, printed_as_data, say
-from fleetwatch.cli.output import note as remark
+from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Limit, Where, Which
+from fleetwatch.cli.output import indented, note, paragraph, print_table, printed_as_data, say
 from fleetwatch.display import one_line
 from fleetwatch.metrics.failures import FailureGroup
 from fleetwatch.metrics.requeue import FATES
-from fleetwatch.metrics.review_queue import QueuedRun, Reason, State
 from fleetwatch.metrics.running import Order, RunningRun
-from fleetwatch.model.errors import UsageError
-from fleetwatch.model.reviews import Mark
 from fleetwatch.operations import failures as failing
-from fleetwatch.operations import reviewing
 from fleetwatch.operations.failures import at_least
-from fleetwatch.operations.pages import View
-from fleetwatch.operations.reviewing import Reviewed
-
-Limit = Annotated[int | None, Parameter(help="List at most this many.", validator=validators.Number(gte=1, lte=10**9))]
+from fleetwatch.operations.views import View
 
 _ERRORS_SHOWN = 20
 
@@ -118,7 +106,7 @@ def requeue(
     ]
     others += [f"{display.counted(found.runs_without_ticket, 'run')} with no ticket"] * bool(found.runs_without_ticket)
     summary = f"{display.counted(found.counts.get('requeue', 0), 'ticket')} to requeue."
-    remark("\n".join(wrapped(f"{summary} Not to requeue: {', '.join(others)}." if others else summary)))
+    note("\n".join(wrapped(f"{summary} Not to requeue: {', '.join(others)}." if others else summary)))
 
 
 def running(
@@ -142,7 +130,7 @@ def running(
     if printed_as_data(found.runs, RunningRun.__struct_fields__, json, csv):
         return None
     if not (burn := found.burn).runs:
-        return remark("No run is in flight.")
+        return note("No run is in flight.")
     rate, spent = at_least(burn.usd_per_minute, burn.unrated), at_least(burn.cost_usd, burn.unpriced)
     say(f"{burn.runs:,} running: {rate} a minute, {spent} so far.\n")
     header, *rows = table(("Run", "A minute", "So far", "Age", "Silent"), map(_burning, found.runs), range(1, 5))
@@ -163,68 +151,3 @@ def running(
 def _burning(run: RunningRun) -> tuple[Cell, ...]:
     money = (Dollars(usd, at_least=run.cost_source == "partial") for usd in (run.usd_per_minute, run.cost_usd))
     return run.run_id, *money, display.span(run.elapsed_s), display.span(run.silent_s)
-
-
-def review(
-    id: str | None = None,
-    /,
-    *,
-    mark: Mark | None = None,
-    note: str | None = None,
-    by: str | None = None,
-    state: State = "unread",
-    reason: Reason | None = None,
-    limit: Limit = None,
-    json: Json = False,
-    csv: Csv = False,
-    which: Which = EVERYTHING,
-    where: Where = HERE,
-) -> None:
-    """List the week's runs to read; or show, mark or note one run.
-
-    Parameters
-    ----------
-    id
-        A run, whose marks and notes are shown or added to.
-    mark
-        What you make of the run.
-    note
-        What you saw.
-    by
-        Who; by default, your user name.
-    state
-        Which of the queue's runs to list.
-    reason
-        List only those that are in the queue for this.
-    """
-    is_change = (mark, note, by) != (None, None, None)
-    if id is not None:
-        if csv or limit or reason or state != "unread" or which != EVERYTHING:
-            raise UsageError("--csv, --state, --reason, --limit and the filters are for the queue, not for one run")
-        if is_change:
-            change = reviewing.MarkRequest(id, by=user_name() if by is None else by, mark=mark, note=note)
-            return _reviewed(where.call(reviewing.mark_run, change), json)
-        return _reviewed(where.call(reviewing.reviewed, reviewing.ReviewRequest(id)), json)
-    if is_change:
-        raise UsageError("say which run: `fleetwatch review RUN_ID --mark fine`")
-    request = reviewing.QueueRequest(view=View(filters=which.filters), state=state, reason=reason, limit=limit)
-    queue = where.call(reviewing.review, request)
-    if not printed_as_data(queue.runs, QueuedRun.__struct_fields__, json, csv):
-        week = f", of the runs since {display.time(queue.since)}" if queue.since else ""
-        say(f"{queue.whole.unread:,} to read and {queue.whole.read:,} read{week}.")
-        if queue.runs:
-            print_table(("Run", "Mark", "Why"), map(_queued, queue.runs), numbers_from=3)
-    return None
-
-
-def _queued(run: QueuedRun) -> tuple[str, ...]:
-    return run.run_id, run.mark, ", ".join([*(name for name in run.reasons if name != "flagged"), *run.findings])
-
-
-def _reviewed(found: Reviewed, json: bool) -> None:
-    if json:
-        return print_json({"run_id": found.run.run_id, "mark": found.mark, "remarks": found.remarks})
-    paragraph(f"{found.run.run_id}: {found.mark}")
-    for entry in found.remarks:
-        indented(f"{display.time(entry.at)}, {entry.by}: {' · '.join(filter(None, (entry.mark, entry.note)))}", "  ")
-    return None

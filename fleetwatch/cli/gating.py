@@ -1,24 +1,17 @@
 """`pause`, `resume` and `audit`."""
 
-import getpass
 from typing import Annotated
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from fleetwatch import display
 from fleetwatch.cli.asking import WHOLE_FLEET, Scope, print_answer
-from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
+from fleetwatch.cli.options import EVERYTHING, HERE, Count, Csv, Json, Where, Which
 from fleetwatch.cli.output import indented, note, paragraph, printed_as_data
+from fleetwatch.cli.person import user_name
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import gating
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "operator"
 
 
 def pause(
@@ -77,7 +70,7 @@ def resume(
 
 def audit(
     *,
-    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,
+    limit: Count = None,
     json: Json = False,
     csv: Csv = False,
     which: Which = EVERYTHING,

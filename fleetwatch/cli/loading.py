@@ -88,7 +88,7 @@ def ingest(
         _progress(access, where, sum(file.size for file in files)) as advance,
     ):
         report = access.ingest(request, files, advance)
-    _explain(report)
+    note_left_out(report, "; a tracker's export loads with `fleetwatch outcomes`")
     if json:
         print_json(report)
     else:
@@ -103,11 +103,12 @@ def not_new(report: LoadReport) -> str:
     return f"{report.repeats:,} already stored, {kept_out}{report.rejected:,} rejected"
 
 
-def _explain(report: LoadReport) -> None:
+def note_left_out(report: LoadReport, csv_hint: str = "") -> None:
     errors = [f"{e.file}{'' if e.line is None else f':{e.line}'}: {e.cause}" for e in report.errors]
-    skipped = [f"{file}: skipped, since it is in no format that fleetwatch reads" for file in report.skipped]
-    hint = "; a tracker's export loads with `fleetwatch outcomes`"
-    skipped = [line + hint * file.lower().endswith(".csv") for line, file in zip(skipped, report.skipped, strict=True)]
+    skipped = [
+        f"{file}: skipped, since it is in no format that fleetwatch reads" + csv_hint * file.lower().endswith(".csv")
+        for file in report.skipped
+    ]
     waiting = [f"{file}: its last record is not complete; load the file again once it is" for file in report.unfinished]
     for lines, count in ((errors, report.rejected), (skipped, len(skipped)), (waiting, len(waiting))):
         for line in lines[:_NAMED]:

@@ -1,8 +1,8 @@
 """The test page."""
 
-from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import paragraph, print_json
+from fleetwatch.cli.person import user_name
 from fleetwatch.operations.rehearsing import Paged, PageRequest, send_test_page
 
 

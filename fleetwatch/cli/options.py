@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from fleetwatch.cli.asking import Scope
 from fleetwatch.cli.where import HERE, Where
@@ -12,7 +12,7 @@ from fleetwatch.config import suggestion
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, with_labels
 
-__all__ = ["EVERYTHING", "HERE", "Csv", "Json", "Where", "Which", "refuse_options_among"]
+__all__ = ["EVERYTHING", "HERE", "Count", "Csv", "Json", "Limit", "Where", "Which", "refuse_options_among"]
 
 # `gate` uses these two without cyclopts, so they are marked here.
 Parameter(name="*", group="Where")(Where)
@@ -20,6 +20,8 @@ Parameter(name="*", group="Scope")(Scope)
 
 Json = Annotated[bool, Parameter(help="Print one JSON document.")]
 Csv = Annotated[bool, Parameter(help="Print CSV.")]
+Count = Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))]
+Limit = Annotated[int | None, Parameter(help="List at most this many.", validator=validators.Number(gte=1, lte=10**9))]
 
 
 def refuse_options_among(paths: Iterable[str], command: str) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from cyclopts import Parameter
 
 from fleetwatch import display
-from fleetwatch.cli.loading import not_new
+from fleetwatch.cli.loading import not_new, note_left_out
 from fleetwatch.cli.options import HERE, Json, Where, refuse_options_among
 from fleetwatch.cli.output import indented, note, paragraph, print_json, say
 from fleetwatch.config import Outcomes
@@ -26,7 +26,6 @@ from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
 
 _SHOWN = 50  # unmatched changes; --json has them all
-_NAMED = 20  # rejected rows
 
 
 def outcomes(
@@ -128,14 +127,7 @@ def _with_flags(
 
 
 def _summarise(report: LoadReport, left: list[UnmatchedChange], json: bool) -> int:
-    for error in report.errors[:_NAMED]:
-        note(one_line(f"{error.file}{'' if error.line is None else f':{error.line}'}: {error.cause}"))
-    if report.rejected > _NAMED:
-        note(f"and {report.rejected - _NAMED:,} more")
-    for file in report.skipped:
-        note(one_line(f"{file}: skipped, since it is in no format that fleetwatch reads"))
-    for file in report.unfinished:
-        note(one_line(f"{file}: its last record is not complete; load the file again once it is"))
+    note_left_out(report)
     if json:
         counts = {key: value for key, value in msgspec.structs.asdict(report).items() if key != "runs"}
         print_json(counts | {"unmatched": left})

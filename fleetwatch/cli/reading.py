@@ -1,14 +1,11 @@
 """`status`, `runs`, `tickets` and `metrics`."""
 
 from collections.abc import Iterable
-from typing import Annotated
-
-from cyclopts import Parameter, validators
 
 from fleetwatch import display
 from fleetwatch.cli.layout import Cell, Dollars
 from fleetwatch.cli.near_misses import name_near_misses, nothing_matches
-from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
+from fleetwatch.cli.options import EVERYTHING, HERE, Count, Csv, Json, Where, Which
 from fleetwatch.cli.output import (
     paragraph,
     print_json,
@@ -56,7 +53,7 @@ def explain(alert: str, /, *, json: Json = False, where: Where = HERE) -> None:
 def runs(
     *,
     order: Order = "oldest",
-    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=10**12))] = None,
+    limit: Count = None,
     json: Json = False,
     csv: Csv = False,
     which: Which = EVERYTHING,

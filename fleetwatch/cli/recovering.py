@@ -12,7 +12,8 @@ from rich.progress import Progress
 from fleetwatch import display
 from fleetwatch.cli.options import HERE, Json, Where
 from fleetwatch.cli.output import note, print_json, say
-from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.cli.person import confirm
+from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import migrating, recovering
 from fleetwatch.operations.access import Remote
 from fleetwatch.store.place import Place, place_of
@@ -53,19 +54,12 @@ def restore(
     """
     db = _unserved(where, "restore")
 
-    def confirm(found: Restored) -> None:
-        if yes or not db.exists():
-            return
-        note(f"The backup is sound: {_contents(found)}.")
-        print("Replace the database, and lose all that came after the backup? [y/N] ", end="", file=sys.stderr)
-        sys.stderr.flush()
-        if not (answer := sys.stdin.readline() if sys.stdin else ""):
-            note("")
-            raise UsageError("nobody answered, so nothing was changed: give --yes")
-        if answer.strip().lower() not in ("y", "yes"):
-            raise Failure("nothing was changed")
+    def ask(found: Restored) -> None:
+        if db.exists() and not yes:
+            question = "Replace the database, and lose all that came after the backup?"
+            confirm(f"The backup is sound: {_contents(found)}.", question)
 
-    restored = recovering.restore(path.expanduser().resolve(), db, where.settings, confirm)
+    restored = recovering.restore(path.expanduser().resolve(), db, where.settings, ask)
     if restored.unsent:
         note(f"Not sent again: {display.counted(restored.unsent, 'notification')} that waited at the time.")
     note("Holds, tokens and erasures are as they were then: repeat any change made since.")

@@ -3,7 +3,6 @@
 from typing import Literal
 
 from fleetwatch import display
-from fleetwatch.cli.gating import user_name
 from fleetwatch.cli.options import HERE, Csv, Json, Where
 from fleetwatch.cli.output import (
     note,
@@ -12,6 +11,7 @@ from fleetwatch.cli.output import (
     printed_as_data,
     say,
 )
+from fleetwatch.cli.person import user_name
 from fleetwatch.model.access import LOCAL, Role, Token
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import tokens

@@ -12,7 +12,7 @@ from fleetwatch.model.control import Scope
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import filters_from
 from fleetwatch.model.times import moment, now
-from fleetwatch.operations.pages import View
+from fleetwatch.operations.views import View
 
 FLEET, DEPLOYS, RUNS, SESSION, DATA = "./", "deploys", "runs", "session", "data"
 ALERTS, ALERT, RUNNING, FAILURES, REVIEW = "alerts", "alert", "running", "failures", "review"

@@ -14,6 +14,7 @@ from fleetwatch.metrics.verdicts.results import Change, Side
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import comparing, pages
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.views import View
 
 _KINDS = {"regressed": "bad", "improved": "good", "unchanged": "", "cannot_tell": "warn"}
 _REASONS = {share.key: reason for reason, share in RARE_STOPS.items()}
@@ -51,7 +52,7 @@ def offers(service: Service, at: Address) -> Html:
 def render(service: Service, at: Address, before: str, after: str) -> None:
     scope = at.filters().without(["deploy"])
     view = scope.view()
-    if view != pages.View(filters=view.filters):
+    if view != View(filters=view.filters):
         raise UsageError("a comparison takes the filters of the bar, and not a part of a chart")
     found = comparing.compare(service, comparing.CompareRequest(before, after, view.filters))
     sides = scope.and_(deploy=before), scope.and_(deploy=after)

@@ -9,8 +9,8 @@ from fleetwatch.dashboard.markup import Content, Html, defining, joined, link, l
 from fleetwatch.dashboard.parts import heading, notice, pager, tile
 from fleetwatch.operations import pages
 from fleetwatch.operations.doctor import VIA_NAMES, Diagnosis
-from fleetwatch.operations.pages import Page
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.views import Page
 
 _ROWS = 50
 _MEANINGS = {

@@ -12,7 +12,7 @@ from fleetwatch.metrics.metric import Metric
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures, Measure
 from fleetwatch.model.runs import Run
-from fleetwatch.operations.pages import Page
+from fleetwatch.operations.views import Page
 
 T = TypeVar("T")
 

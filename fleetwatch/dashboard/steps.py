@@ -11,9 +11,9 @@ from fleetwatch.dashboard.parts import heading, notice, pager, stop
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics.marks import Mark, MarkKind
 from fleetwatch.model.runs import ShownStep
-from fleetwatch.operations.pages import Page
 from fleetwatch.operations.session_page import Session
 from fleetwatch.operations.showing import NO_TEXT, OpenedStep, SourceRecord
+from fleetwatch.operations.views import Page
 
 _TOOL_STATUS = {"ok": None, "error": "failed", "denied": "denied", None: "no result"}
 _NUMBERS = {

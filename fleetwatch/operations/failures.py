@@ -14,10 +14,10 @@ from fleetwatch.metrics.failures import FAILED, FailureGroup, Totals
 from fleetwatch.metrics.requeue import Fate, HitTicket
 from fleetwatch.metrics.running import Burn, RunningRun
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import pages, showing
+from fleetwatch.operations import showing
 from fleetwatch.operations.csv_text import csv_text
-from fleetwatch.operations.pages import Page, View, select
 from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.views import Page, View, page_of, select
 
 TICKET_COLUMNS = HitTicket.__struct_fields__
 _CALL_CHARS = 300
@@ -30,7 +30,7 @@ class Listing(Struct, frozen=True, kw_only=True):
     page: int = 1
 
     def part(self, total: int) -> Page:
-        return pages.page_of(self.page, total, self.limit or max(total, 1))
+        return page_of(self.page, total, self.limit or max(total, 1))
 
 
 class RequeueRequest(Listing, frozen=True, kw_only=True):

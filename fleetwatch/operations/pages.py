@@ -3,23 +3,19 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from math import ceil
 
 from msgspec import Struct
 
 from fleetwatch.alerts.rules import active_rules
-from fleetwatch.ingest.detectors import DETECTORS
-from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, charts, gaps, listings, metric_named, silences
+from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, charts, gaps, listings, silences
 from fleetwatch.metrics.charts import Bin, Timeline
-from fleetwatch.metrics.failures import SETS
 from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
-from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import GateAnswer
-from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.errors import Failure
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run
@@ -27,6 +23,7 @@ from fleetwatch.model.times import moment
 from fleetwatch.operations import doctor, gating
 from fleetwatch.operations.doctor import Diagnosis, DoctorRequest, Problem
 from fleetwatch.operations.service import NOTICEABLE_LAG_S, Service
+from fleetwatch.operations.views import Page, View, page_of, select
 
 RUNS_A_PAGE, DEPLOYS_A_PAGE, REJECTED_A_PAGE = 50, 20, 20
 DEPLOY_COLUMNS = (
@@ -37,33 +34,6 @@ DEPLOY_SPEND = ("cost_per_shipped_ticket", "pending_cost_usd", "unattributed_cos
 _OF_A_DEPLOY = ("runs", "unpriced_runs", *DEPLOY_COLUMNS, *DEPLOY_SPEND)
 MANY_RUNS = 100_000
 _MOST_CHOICES = 500
-_BAND = re.compile(r"(\d{1,18}(?:\.\d+)?)\.\.(\d{1,18}(?:\.\d+)?)?")
-
-
-class View(Struct, frozen=True, kw_only=True):
-    """The commands' filters, and the further ones that open a part of a chart onto its runs."""
-
-    filters: Filters = Filters()
-    behind: tuple[str, ...] = ()  # metrics that all count the run
-    lacks: tuple[str, ...] = ()  # metrics or failure classes that its source cannot tell
-    gaps: tuple[str, ...] = ()  # sets of runs that the Data and Failures pages count
-    unpriced: str | None = None  # a model that the run used and that has no price
-    turns: str | None = None  # LOW..HIGH, without HIGH itself; or LOW..
-    cost: str | None = None
-
-
-class Page(Struct, frozen=True):
-    """A part of a listing. `first` and `last` count from 1; `previous` and `next` are pages' numbers."""
-
-    first: int
-    last: int
-    total: int
-    previous: int | None
-    next: int | None
-
-    @property
-    def part(self) -> slice:
-        return slice(self.first - 1, self.last)
 
 
 class Health(Struct):
@@ -197,40 +167,3 @@ def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[
     with db.transaction():
         page = page_of(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
         return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page
-
-
-def select(service: Service, view: View) -> Selection:
-    selection = service.select(view.filters)
-    for key in view.behind:
-        selection.where(metric_named(key).behind)
-    for key in view.lacks:
-        selection.where(f"list_contains(cannot_tell, {selection.bind(key)})" if key in DETECTORS else gaps.lacking(key))
-    for key in view.gaps:
-        selection.where(SETS.get(key) or gaps.named(key))
-    if view.unpriced is not None:
-        selection.where(f"list_contains(unpriced_models, {selection.bind(view.unpriced)})")
-    for name, band in (("turns", view.turns), ("cost", view.cost)):
-        if band is not None:
-            if not (ends := _BAND.fullmatch(band)):
-                raise UsageError(f"{name}: {band!r} is not a range such as 10..20 or 10..")
-            high = None if ends[2] is None else float(ends[2])
-            charts.within(selection, "turns" if name == "turns" else "cost_usd", float(ends[1]), high)
-    return selection
-
-
-def keep_a_page(service: Service, selection: Selection, keys: Sequence[str], number: int, size: int) -> Page:
-    """Narrows a selection to one page of the groups that these columns make, in the order of their names."""
-    listed = ", ".join(keys)
-    sql = f"select {listed} from {selection.sql} group by {listed} order by {listed}"
-    groups = service.store.db.rows(sql, selection.params)
-    if (page := page_of(number, len(groups), size)).total > size:
-        selection.where(" or ".join(selection.matching(dict(zip(keys, g, strict=True))) for g in groups[page.part]))
-    return page
-
-
-def page_of(number: int, total: int, size: int) -> Page:
-    """A page past the end is the last one, since a listing can shrink under a link."""
-    pages = max(ceil(total / size), 1)
-    number = min(max(number, 1), pages)
-    following = number + 1 if number < pages else None
-    return Page((number - 1) * size + 1, min(number * size, total), total, number - 1 or None, following)

@@ -11,9 +11,9 @@ from fleetwatch.model.errors import NotFound
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Run, ShownStep
 from fleetwatch.operations import showing
-from fleetwatch.operations.pages import Page, page_of
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.showing import Budget, SourceRecord, TicketOutcome
+from fleetwatch.operations.views import Page, page_of
 
 STEPS_A_PAGE, RECORDS_A_PAGE, SIBLINGS_A_PAGE = 100, 20, 10
 _STEP_CHARS = 1500

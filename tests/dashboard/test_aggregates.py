@@ -17,7 +17,7 @@ from fleetwatch.model.control import Hold
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.operations import agents, capping, pages, session_page
-from fleetwatch.operations.pages import View
+from fleetwatch.operations.views import View
 from harness import NOW
 
 

@@ -3,6 +3,7 @@ from datetime import timedelta
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import pages
 from fleetwatch.operations.doctor import DoctorRequest, doctor
+from fleetwatch.operations.views import View
 
 
 def test_runs_dated_1970_or_next_year_harm_no_window_rule_axis_or_freshness(fleet):
@@ -18,7 +19,7 @@ def test_runs_dated_1970_or_next_year_harm_no_window_rule_axis_or_freshness(flee
     assert (len(fleet.runs()), len(fleet.runs(since="24h")), fleet.runs(stop_reason="running")) == (107, 25, [])
     assert service.lookout.evaluate(service.settings) == []
     assert pages.health(service).last_event_at == lately + timedelta(minutes=1)
-    timeline = pages.overview(service, pages.View(filters=Filters())).timeline
+    timeline = pages.overview(service, View(filters=Filters())).timeline
     assert (timeline.end - timeline.start < timedelta(days=1), len(timeline.periods)) == (True, 1)
     assert "misdated" in [problem.key for problem in doctor(service, DoctorRequest()).problems]
 

@@ -14,6 +14,7 @@ from fleetwatch.ingest.otlp.parser import Export, parse
 from fleetwatch.model.filters import Filters, filters_from
 from fleetwatch.operations import gating, loading, pages, reading
 from fleetwatch.operations.doctor import DoctorRequest, doctor
+from fleetwatch.operations.views import View
 from fleetwatch.store.events import EventRow
 from harness import NOW, Fleet, command, jsonl, serving
 
@@ -47,7 +48,7 @@ def opened(fleet, query):
     """The runs that a count's link lists."""
     named = dict(query)
     more = {field: (named.pop(key),) for key, field in (("gap", "gaps"), ("lacks", "lacks")) if key in named}
-    view = pages.View(unpriced=named.pop("unpriced", None), filters=filters_from(named, []), **more)
+    view = View(unpriced=named.pop("unpriced", None), filters=filters_from(named, []), **more)
     return pages.runs(fleet.service, view, "oldest", 1)
 
 
@@ -155,7 +156,7 @@ def test_each_gap_opens_onto_the_runs_that_it_counts(fleet):
         "no_denials": ["denials"],
     }
     assert [gap.runs for gap in found.gaps] == [len(ids) for ids in behind.values()]
-    assert pages.overview(fleet.service, pages.View()).gaps == found.gaps
+    assert pages.overview(fleet.service, View()).gaps == found.gaps
     assert [(each.model, each.runs) for each in found.unpriced_models] == [("home-made", 1)]
     assert opened(fleet, {"unpriced": "home-made"})[1].total == 1
     [check] = found.costs  # the sums agree, and still it is flagged

@@ -11,7 +11,7 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import failures, pages
 from fleetwatch.operations.failures import Listing, RequeueRequest, RunningRequest
-from fleetwatch.operations.pages import View
+from fleetwatch.operations.views import View
 from harness import NOW, Fleet
 
 

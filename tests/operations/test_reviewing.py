@@ -7,8 +7,8 @@ import pytest
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import reviewing
-from fleetwatch.operations.pages import View
 from fleetwatch.operations.reviewing import MarkRequest, QueueRequest, ReviewRequest
+from fleetwatch.operations.views import View
 from harness import NOW, SAMPLES
 
 

@@ -14,6 +14,7 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating, pages, recovering, roles
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.service import every_operation
+from fleetwatch.operations.views import View
 from fleetwatch.store.clickhouse.connections import Connections
 from fleetwatch.store.place import Place
 from harness import SAMPLES, Fleet, command
@@ -84,9 +85,9 @@ def test_every_question_has_the_same_answer_on_both_engines(both, name):
     "page",
     [
         pages.choices,
-        lambda service: pages.overview(service, pages.View(), every_figure=True),
-        lambda service: pages.deploys(service, pages.View(), 1),
-        lambda service: pages.runs(service, pages.View(behind=("error_rate",), turns="1..9"), "dearest", 1),
+        lambda service: pages.overview(service, View(), every_figure=True),
+        lambda service: pages.deploys(service, View(), 1),
+        lambda service: pages.runs(service, View(behind=("error_rate",), turns="1..9"), "dearest", 1),
     ],
     ids=["choices", "fleet", "deploys", "runs"],
 )

@@ -1,0 +1,24 @@
+"""Who runs the command, and their consent to what cannot be undone."""
+
+import getpass
+import sys
+
+from fleetwatch.cli.output import note
+from fleetwatch.model.errors import Failure, UsageError
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "operator"
+
+
+def confirm(what: str, question: str) -> None:
+    note(what)
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if not (answer := sys.stdin.readline() if sys.stdin else ""):
+        note("")
+        raise UsageError("nobody answered, so nothing was changed: give --yes")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Failure("nothing was changed")
