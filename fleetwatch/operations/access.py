@@ -71,7 +71,8 @@ class Remote:
         except ValueError:
             valid = False
         if not valid:
-            raise UsageError(f"--url takes an address such as http://127.0.0.1:4318, not {url!r}")
+            shown = f"…@{url.rpartition('@')[2]}" if "@" in url else url  # without a password
+            raise UsageError(f"--url takes an address such as http://127.0.0.1:4318, not {shown!r}")
         self.url = url.rstrip("/")
         self._direct = is_loopback(parts.hostname)  # past any proxy
         self._token = (os.environ.get("FLEETWATCH_TOKEN", "") if token is None else token).strip()
@@ -181,6 +182,7 @@ def local_or_served(db: Place, settings: Settings, *, create: bool) -> Iterator[
         with turn(db.path) as url:
             if url is None:
                 with closing(Service(db, settings)) as service:
+                    service.store.db.vouch_for_control()
                     yield Local(service)
                 return
             if (remote := Remote(url, db.path)).answers():

@@ -57,6 +57,9 @@ class Database(Engine):
         if self.counter(WRITER):
             raise Failure(f"{self.path} holds only control state: give --db the clickhouse:// or chdb:// of its runs")
 
+    def vouch_for_control(self) -> None:
+        """Fails unless the holds in this file are known to be the history's own."""
+
     def _migrate(self, version: int, scripts: list[str]) -> None:
         if self.path:
             if version:

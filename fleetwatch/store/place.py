@@ -99,7 +99,9 @@ def _server(location: str, options: dict[str, str]) -> Place:
         cluster=_name("cluster", options["cluster"]) if "cluster" in options else None,
         takeover=_switch("takeover", options),
     )
-    return Place(_file(options.get("control") or f"{address.database}.control.duckdb"), address)
+    # Commands find their server by this file, so two fleets must not share it.
+    usual = re.sub(r"[^\w.-]", "-", f"{address.database}.{host}.{address.port}.control.duckdb")
+    return Place(_file(options.get("control") or usual), address)
 
 
 def _name(kind: str, name: str) -> str:

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 import engines
 from claude_lines import prompt, said
+from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating
+from fleetwatch.operations.access import local_or_served
 from fleetwatch.operations.migrating import table_definitions
 from fleetwatch.operations.querying import SqlRequest, sql
-from fleetwatch.store.clickhouse import purging
+from fleetwatch.store.clickhouse import purging, versions
 from fleetwatch.store.clickhouse.connections import Connections, Unreachable
 from fleetwatch.store.place import Place, place_of
 from harness import Fleet
@@ -69,6 +71,30 @@ def test_a_reader_keeps_its_moment_through_a_purge(fleet, monkeypatch):
         assert db.column("select turns from run_rows") == [1]
     fleet.load([said(3, "m3")])
     assert (turns(fleet), stored(fleet, "run_rows"), stored(fleet, "dead_rows")) == ([3], 1, 0)
+
+
+def test_a_purge_beside_a_long_reader_brings_back_no_replaced_row(fleet, monkeypatch):
+    """The reader's commit still counts marks that have gone since, which must not be taken off twice."""
+    db = fleet.service.store.db
+    db.insert("links", {"key": [0, 0, 0], "scope": [1, 2, 3]})
+    db.execute("update links set key = 1")
+    with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as first:
+
+        def replace_row():
+            writer.submit(db.execute, "update links set key = key + 1 where scope = 1").result()
+
+        reading = db.transaction()
+        first.submit(lambda: (reading.__enter__(), db.value("select key from links"))).result()
+        db._joined[1]._purge()  # its marks stay, for the first reader
+        with db.transaction():
+            assert db.column("select key from links") == [1, 1, 1]
+            first.submit(reading.__exit__, None, None, None).result()
+            replace_row()  # the marks go
+            with monkeypatch.context() as patch:
+                patch.setattr(purging, "MOST_DEAD", 0)
+                replace_row()  # a purge as of the second reader's commit
+        replace_row()
+    assert db.column("select key from links where scope = 1") == [4]
 
 
 @pytest.mark.parametrize("cut_after", ["events", "dead_rows", "run_rows", "commits"])
@@ -131,6 +157,12 @@ def test_percentiles_are_exact_and_interpolated_past_the_size_at_which_clickhous
     assert db.rows(nothing) == [(0, None, None, None)]
 
 
+def test_the_last_value_may_be_null(fleet):
+    fleet.load([{"run_id": "r1", "turns": 3, "agent": "coder"}, {"run_id": "r2", "turns": 4}])
+    sql = "select arg_max_null(agent, turns), arg_max(agent, turns) from run_rows"
+    assert fleet.service.store.db.rows(sql) == [(None, "coder")]
+
+
 def test_text_from_traces_stays_text(fleet):
     odd = "o'hare\\'); drop table events; -- {x:String} $1 %s \0 ☃"
     fleet.load([{"run_id": "r1", "turns": 3, "deploy": odd}, {"run_id": "r2", "turns": 4}])
@@ -158,6 +190,35 @@ def test_a_second_writer_is_refused_until_it_takes_over_and_then_the_first_is(fl
             fleet.load([{"run_id": "r2", "turns": 4}])
         heir.load([{"run_id": "r3", "turns": 5}])
         assert sorted(turns(heir)) == [3, 5]
+
+
+def test_a_writer_that_was_taken_over_adds_no_rows_once_its_gap_is_forgotten(fleet, place, tmp_path, monkeypatch):
+    fleet.load([{"run_id": "r1", "turns": 3}])
+    monkeypatch.setattr(purging, "_LANDED_S", 0)
+    monkeypatch.setattr(versions, "_TRUSTED_S", 0)
+    with closing(Fleet(Place(tmp_path / "heir.duckdb", replace(place.clickhouse, takeover=True)))) as heir:
+        heir.service.store.db.rewrite()
+        with pytest.raises(Failure, match="is now written by"):
+            fleet.load([{"run_id": "r2", "turns": 4}])
+        assert heir.service.store.db.value("select count(*) from events") == 1
+
+
+def test_with_clickhouse_out_of_reach_a_command_trusts_only_the_writer_s_control_file(place, tmp_path, monkeypatch):
+    """In another folder than the server's, it would make a new one, whose gate is open."""
+
+    def is_open(place):
+        with local_or_served(place, Settings(), create=True) as access:
+            return access.call(gating.gate, gating.GateRequest()).open
+
+    def refuse(*_):
+        raise Unreachable("no reply")
+
+    with closing(Fleet(place)) as fleet:
+        gating.pause(fleet.service, gating.PauseRequest(reason="v42 loops"))
+    monkeypatch.setattr(Connections, "query", refuse)
+    assert not is_open(place)
+    with pytest.raises(Unreachable):
+        is_open(replace(place, path=tmp_path / "stray.duckdb"))
 
 
 def test_the_control_file_is_not_taken_for_an_empty_history(place):

@@ -1,6 +1,7 @@
 import pytest
 
 from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.access import Remote
 from fleetwatch.store.place import place_of
 
 
@@ -17,7 +18,12 @@ def test_a_server(written, port, secure, database):
     place = place_of(written)
     at = place.clickhouse
     assert (at.host, at.port, at.secure, at.database) == ("db.example", port, secure, database)
-    assert place.path.name == f"{database}.control.duckdb"
+    assert place.path.name == f"{database}.db.example.{port}.control.duckdb"
+
+
+def test_two_servers_never_share_a_control_file_by_default():
+    """A command finds its fleetwatch by that file, so it would ask, or pause, the other fleet."""
+    assert len({place_of(f"clickhouse://{at}").path for at in ("staging", "prod", "prod:9", "[::1]")}) == 4
 
 
 def test_a_password_comes_from_the_address_or_the_environment_and_is_never_shown(monkeypatch):
@@ -44,3 +50,9 @@ def test_a_bad_address_is_refused_without_its_password(written, cause):
     with pytest.raises(UsageError, match=cause) as refusal:
         place_of(written)
     assert "ses" not in str(refusal.value).replace("house", "")
+
+
+def test_a_database_s_address_given_as_a_server_s_is_refused_without_its_password():
+    with pytest.raises(UsageError, match="--url takes") as refusal:
+        Remote("clickhouse://me:sesame@db.example/fleet")
+    assert "sesame" not in str(refusal.value)

@@ -56,6 +56,10 @@ class ClickHouseDatabase(Database):
     def _check_engine(self) -> None:
         pass
 
+    def vouch_for_control(self) -> None:
+        if not self.counter(JOINED):
+            self._versions()
+
     def _versions(self) -> Versions:
         with self._joining:
             if not self._joined:

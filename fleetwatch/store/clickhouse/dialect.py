@@ -20,6 +20,7 @@ _MENTIONS = re.compile(rf"\b(?:{'|'.join(LAYOUTS)})\b")
 # `{over}` is the window, if it has one. Counts are signed, or they would mix with no other number.
 _FUNCTIONS = {
     "arg_max": "argMax({0}, {1}){over}",
+    "arg_max_null": "tupleElement(argMax(tuple({0}), {1}){over}, 1)",
     "arg_min": "argMin({0}, {1}){over}",
     "arg_min_null": "tupleElement(argMin(tuple({0}), {1}){over}, 1)",
     "avg": "avg(toNullable({0})){over}",

@@ -22,6 +22,7 @@ from fleetwatch.store.clickhouse.tables import COMMITS
 
 ROWS_A_WRITE = 2**20
 _RESERVED = 2**20  # writes
+_TRUSTED_S = 60  # that it is still the writer: far less than the time after which its heir forgets a gap
 
 
 class Gap(Struct, frozen=True, array_like=True, order=True):
@@ -42,6 +43,7 @@ class Version(Struct, frozen=True):
     reserved: int = 0  # the writer may have begun any write up to this one
     gaps: tuple[Gap, ...] = ()
     dead: dict[str, int] = {}  # at most so many rows of each table are deleted, and still stored
+    purged: dict[str, int] = {}  # all that was ever taken off `dead`
     filled: frozenset[str] = frozenset()  # the tables that have ever had a row
     counters: dict[str, int] = {}
 
@@ -95,6 +97,7 @@ class Versions:
         self._numbered = stored.number
         self._written = stored.reserved
         self._reserved = 0
+        self._checked_at = 0.0
         self._open: list[Transaction] = []
         # What an earlier process left open has failed, with whatever it wrote after its last commit.
         left = [*stored.gaps, *([Gap(stored.newest + 1, stored.reserved)] if stored.reserved > stored.newest else [])]
@@ -110,6 +113,9 @@ class Versions:
             return self._open[0].version if self._open else self.current
 
     def next_write(self, transaction: Transaction) -> int:
+        if time.time() - self._checked_at > _TRUSTED_S:
+            with self._committing:
+                self._check_writer()
         while True:
             with self._lock:
                 if self._written < self._reserved:
@@ -155,7 +161,9 @@ class Versions:
                 self._failed = [gap for gap in self._failed if gap not in cleared]
                 others = (write for other in self._open if other is not transaction for write in other.writes)
                 dead, counters = Counter(old.dead), dict(old.counters)
-                dead.subtract(purged.dead if purged else {})
+                # An earlier commit may count marks that have been taken off since.
+                gone = Counter(purged.dead) + Counter(purged.purged) - Counter(old.purged) if purged else Counter()
+                dead.subtract(gone)
                 if transaction:
                     dead.update({table: len(rows) for table, rows in transaction.dead.items()})
                     counters |= transaction.counters
@@ -167,6 +175,7 @@ class Versions:
                     reserved=self._written + (0 if closing else _RESERVED),
                     gaps=(*self._failed, *_gaps(others)),
                     dead=dict(+dead),
+                    purged=dict(Counter(old.purged) + gone),
                     filled=old.filled | (transaction.filled if transaction else set()),
                     counters={name: value for name, value in counters.items() if value},
                 )
@@ -190,6 +199,7 @@ class Versions:
         ):
             why = f"is now written by {stored.writer_at}" if stored.number > self.current.number else "has gone back"
             raise Failure(f"{self._connections.address} {why}, so this process must be started again")
+        self._checked_at = time.time()
 
     def close(self) -> None:
         if self._reserved and not self._open:
