@@ -63,6 +63,12 @@ def test_one_hour_cache_writes_cost_twice_the_input_price(fleet):
     assert fleet.run().cost_usd == pytest.approx(6.00)
 
 
+def test_one_hour_cache_writes_keep_their_price_where_only_a_total_tells_of_them(fleet):
+    hour = {"cache_creation": {"ephemeral_1h_input_tokens": 10**6}}
+    fleet.load([init(), result(usage=usage(input=0, output=0, write=10**6, **hour))])
+    assert fleet.run().cost_usd == pytest.approx(6.00)
+
+
 def test_a_cost_reported_at_another_model_s_price_keeps_both_figures(fleet):
     fleet.load([init(), streamed(1, "m1", input=10**5), result(**spent(1.5, input=10**5, output=0))])
     run = fleet.run()
