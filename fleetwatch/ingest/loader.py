@@ -200,7 +200,7 @@ def _changed(
         for file, receipt in zip(some, receipts.find([file.name for file in some]), strict=True):
             if receipt and receipt.holds_for(file.stamp):
                 report.count(file.name, receipt)
-                receipts.keep([], receipt.good)
+                receipts.keep([], receipt.stored)
                 advance(file.size)
             else:
                 yield file, receipt

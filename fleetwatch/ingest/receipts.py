@@ -51,6 +51,14 @@ class Receipt(Struct, omit_defaults=True, gc=False):
         return bool(stamp) and stamp == self.stamp
 
     @property
+    def stored(self) -> dict[str, int]:
+        """`good`, less what was kept out. In a file of several formats, that is taken from the first ones."""
+        stored, kept_out = {}, self.kept_out
+        for format, events in self.good.items():
+            stored[format], kept_out = max(events - kept_out, 0), max(kept_out - events, 0)
+        return stored
+
+    @property
     def quotes(self) -> bool:
         """Whether it holds a name or a word of the file's."""
         return bool(self.errors or self.tail)

@@ -100,7 +100,7 @@ def unchanged_files(service: Service, request: Offer) -> Unchanged:
         if receipt and receipt.holds_for(stamp):
             found.names.add(name)
             found.report.count(name, receipt)
-            receipts.keep([], receipt.good)
+            receipts.keep([], receipt.stored)
     receipts.save()
     return found
 

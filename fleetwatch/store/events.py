@@ -100,8 +100,8 @@ class EventLog:
                 where = "seen_at between $first and $last" if dated else "true"
                 for event_id in self._known(list(unique), where, {"first": min(seen), "last": max(seen)}):
                     del unique[event_id]
-                new = self._sifted(offered, unique)
-                self._tallies.add(offered, new)
+                new, kept_out = self._sifted(offered, unique)
+                self._tallies.add([row for row in offered if row.event_id not in kept_out], new)
                 if not dated:
                     self._mend(offered)
                 if not new:
@@ -129,10 +129,11 @@ class EventLog:
             self._db.set_counter("batch", self.last_batch + 1)
             self.last_batch += 1
 
-    def _sifted(self, offered: list[EventRow], unique: dict[str, EventRow]) -> list[EventRow]:
-        """Repeats are sifted too, since a line may be judged by its neighbours."""
-        kept = self.sift(offered) if unique else []
-        return [row for row in kept if unique.pop(row.event_id, None)]
+    def _sifted(self, offered: list[EventRow], unstored: dict[str, EventRow]) -> tuple[list[EventRow], Collection[str]]:
+        """The new rows, and the ids that are kept out. Repeats are sifted too: a line may go by its neighbours."""
+        kept = self.sift(offered) if unstored else []
+        new = [row for row in kept if unstored.pop(row.event_id, None)]
+        return new, unstored.keys()
 
     def _mend(self, offered: Sequence[EventRow]) -> None:
         """Notes which rejected lines now read properly. Repeats count too: a file may be put back as it was."""

@@ -149,6 +149,7 @@ def test_records_kept_out_by_an_erasure_are_not_repeats(tmp_path, monkeypatch, b
     read, passed_over, alone = fleet.load(tmp_path), fleet.load(tmp_path), fleet.load(tmp_path / "2.jsonl")
     assert read == passed_over
     assert [(r.events, r.repeats, r.kept_out) for r in (read, alone)] == [(0, 2, 3), (0, 2, 0)]
+    assert fleet.service.store.db.value("select sum(repeats) from source_tallies") == 3 * 2
     relabelled = fleet.load(tmp_path, agent="other")
     assert (relabelled.events, relabelled.repeats, relabelled.kept_out) == (2, 0, 3)
 
