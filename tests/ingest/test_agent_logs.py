@@ -391,3 +391,16 @@ def test_a_row_of_langfuse_s_table_of_traces(fleet):
 def test_two_codex_sessions_with_equal_counts_and_their_own_tools(fleet):
     fleet.load(*(Rollout(name, start).prompt().call("ls").call().done().lines for name, start in (("a", 0), ("b", 99))))
     assert figures(fleet, "turns") == [(2,), (2,)]
+
+
+def test_a_prompt_count_holds_as_much_of_the_cache_as_its_size_allows(fleet):
+    prompts = {"both": 6000, "reads alone": 5050, "neither": 300}
+    for name, prompt in prompts.items():
+        metrics = {"prompt_tokens": prompt, "cached_tokens": 5000, "extra": {"cache_creation_input_tokens": 100}}
+        steps = [{"source": "agent", "message": name, "metrics": metrics}]
+        fleet.load([{"schema_version": "ATIF-v1.6", "session_id": name, "steps": steps}])
+    assert {run.session_id: run.input_tokens for run in fleet.runs()} == {
+        "both": 900,
+        "reads alone": 50,
+        "neither": 300,
+    }

@@ -4,6 +4,7 @@ from fleetwatch.ingest.otlp.items import Attributes, Item, count
 from fleetwatch.ingest.otlp.labels import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.records import edited_file
+from fleetwatch.ingest.readers.tokens import split_by_cache
 from fleetwatch.model.events import ToolCall, Usage
 
 # Cancelling a task is no error to OpenTelemetry: the call's span just ends, with nothing of a response.
@@ -19,14 +20,11 @@ def usage(
     *,
     omits_zeros: bool = False,
 ) -> Usage | None:
-    """`prompt` holds the cached tokens too, unless it is too small to."""
+    """`omits_zeros`: a cache count that is missing is 0, and not unknown."""
     if prompt is None and output is None:
         return None
-    if omits_zeros or read is not None or written is not None:
-        read, written = read or 0, written or 0
-        if prompt is not None and prompt >= read + written:
-            prompt -= read + written
-    return Usage(input=prompt, cache_read=read, cache_write=written, output=output, cache_write_1h=for_an_hour or 0)
+    read = (read or 0) if omits_zeros else read
+    return split_by_cache(prompt, read, written, output, for_an_hour=for_an_hour or 0)
 
 
 def provider_usage(raw: Attributes) -> Usage | None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from fleetwatch.ingest.readers import values
 from fleetwatch.ingest.readers.format import Json
+from fleetwatch.ingest.readers.tokens import split_by_cache
 from fleetwatch.model.events import Usage
 
 T = TypeVar("T")
@@ -94,13 +95,7 @@ def usage(prompt: int | None, read: int | None, written: int | None, output: int
     """From a prompt count that includes the cached tokens. None where no token was counted."""
     if not (prompt or read or written or output):
         return None
-    if prompt is not None:
-        # LiteLLM has counted cache writes both ways, and Anthropic's own count leaves out reads too.
-        for cached in (read, written):
-            prompt -= cached if cached and cached <= prompt else 0
-    if read is not None or written is not None:
-        read, written = read or 0, written or 0
-    return Usage(input=prompt, cache_read=read, cache_write=written, output=output)
+    return split_by_cache(prompt, read, written, output, may_omit_writes=True)
 
 
 def response_usage(counts: Json) -> Usage | None:
