@@ -9,20 +9,16 @@ from collections.abc import Iterator, Set
 from itertools import chain, count
 from typing import IO, Any
 
-import msgspec
-
 from fleetwatch.ingest import tables
+from fleetwatch.ingest.json_text import LENIENT, encodable, parse_json, shallow
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
 from fleetwatch.ingest.readers.record_fields import KNOWN_FIELDS
-from fleetwatch.ingest.record import LINE_LIMIT, NESTING_LIMIT, TOO_DEEP, Record
+from fleetwatch.ingest.record import LINE_LIMIT, TOO_DEEP, Record
 
 _CHUNK = 2**20
-_WALKED_FROM = 4000
-_HOLDERS = {dict, list}
 _HEAD_LINES = 50
 _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
-_decoder = json.JSONDecoder(strict=False)
 
 
 def records(stream: IO[bytes], columns: Set[str] = KNOWN_FIELDS) -> Iterator[Record]:
@@ -107,36 +103,6 @@ def _whole_line(start: str, text: IO[str]) -> str:
     return line
 
 
-def parse_json(body: str) -> object:
-    try:
-        return _shallow(msgspec.json.decode(body), body)
-    except msgspec.DecodeError:
-        # Python writes NaN, and JavaScript cuts strings in the middle of a surrogate pair.
-        return _encodable(_shallow(_decoder.decode(body), body))
-
-
-def _shallow(data: object, body: str) -> object:
-    """Counting brackets is quicker than a walk only in a short record."""
-    size = len(body)
-    if size > _WALKED_FROM or (size > 2 * NESTING_LIMIT and body.count("{") + body.count("[") > NESTING_LIMIT):
-        level: list[Any] = [data] if isinstance(data, dict | list) else []
-        for _ in range(NESTING_LIMIT):
-            level = [
-                item
-                for holder in level
-                for item in (holder.values() if type(holder) is dict else holder)
-                if type(item) in _HOLDERS
-            ]
-            if not level:
-                return data
-        raise RecursionError
-    return data
-
-
-def _encodable(data: object) -> object:
-    return _decoder.decode(json.dumps(data, ensure_ascii=False).encode(errors="replace").decode())
-
-
 def json_lines(stream: IO[bytes], after_line: int) -> Iterator[Record]:
     """For a part from the middle of a file that is known to be JSON Lines."""
     return _json_lines(_lines(io.TextIOWrapper(stream, "utf-8-sig", errors="replace")), after_line + 1)
@@ -177,10 +143,10 @@ def _documents(buffer: str, text: IO[str]) -> Iterator[Record]:
         line += gap[0].count("\n")
         start = gap.end()
         try:
-            data, end = _decoder.raw_decode(buffer, start)
+            data, end = LENIENT.raw_decode(buffer, start)
             body = buffer[start:end]
-            _shallow(data, body)
-            yield Record(line, body, _encodable(data) if "\\ud" in body.lower() else data)
+            shallow(data, body)
+            yield Record(line, body, encodable(data) if "\\ud" in body.lower() else data)
         except (ValueError, RecursionError) as error:
             end = _next_item(buffer, start, gap[0], getattr(error, "pos", start))
             if end == len(buffer) and more and len(buffer) - start <= LINE_LIMIT:

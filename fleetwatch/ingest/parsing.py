@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest, filed, format_of, id_of, read_as, read_record, with_traits
 from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
-from fleetwatch.ingest.framing import json_record, parse_json
+from fleetwatch.ingest.framing import json_record
+from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.masking import batches, masked_bodies
 from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.otlp import json_forms

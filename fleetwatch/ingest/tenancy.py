@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest
-from fleetwatch.ingest.framing import parse_json
+from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.parsing import parse_again
 from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.model.changes import Change

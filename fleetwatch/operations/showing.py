@@ -10,7 +10,7 @@ from msgspec import Struct
 from fleetwatch.display import Unit
 from fleetwatch.ingest.detectors import switched_on
 from fleetwatch.ingest.formats import FORMATS
-from fleetwatch.ingest.framing import parse_json
+from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.prices import Prices
 from fleetwatch.ingest.readers.format import Text
 from fleetwatch.metrics import findings, listings, marks

@@ -41,6 +41,18 @@ def test_totals_on_an_agent_and_copies_beneath_a_call_are_not_added(fleet):
     assert (fleet.run().turns, fleet.run().input_tokens, fleet.run().cost_usd) == (2, 300, 0.0004)
 
 
+def test_a_model_span_that_sums_the_calls_beneath_it_is_no_call(fleet):
+    inner = [chat("s1", "both", 1, input=100, library="sdk"), chat("s2", "both", 1.5, input=200, library="sdk")]
+    fleet.load(request(agent("a", "", 0, 5), chat("both", "a", 1, input=300, output=20), *inner))
+    assert (fleet.run().turns, fleet.run().input_tokens, fleet.run().output_tokens) == (2, 300, 20)
+
+
+def test_metadata_that_python_wrote_with_nan_still_names_its_ticket(fleet):
+    metadata = {"metadata": '{"ticket_id": "T-1", "score": NaN}'}
+    fleet.load(request(agent("a", "", 0, 3, metadata), chat("c", "a", 1)))
+    assert fleet.run().ticket_id == "T-1"
+
+
 def test_calls_with_cost_under_a_root_with_none(fleet):
     calls = [chat(f"c{n}", "a", n, {"gen_ai.usage.cost": 0.25 * n}) for n in (1, 3)]
     fleet.load(request(agent("a", "", 0, 5), *calls))

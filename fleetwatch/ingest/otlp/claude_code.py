@@ -7,9 +7,10 @@ from hashlib import blake2b
 import msgspec
 from msgspec.structs import replace
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp import spans
 from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text, time
-from fleetwatch.ingest.otlp.labels import as_text, json_object, reading_of
+from fleetwatch.ingest.otlp.labels import as_text, reading_of
 from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.traits.calls import with_traits

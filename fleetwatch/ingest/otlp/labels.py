@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import msgspec
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.items import Attributes, Item, text
 from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.model.events import NO_LABELS, AnyFact, Labels, Reading
@@ -64,13 +65,3 @@ def _labels(stated: Attributes) -> Labels:
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
-def json_object(value: object) -> Attributes:
-    """An attribute that holds JSON; empty if it does not, as when the sender cut it short."""
-    if isinstance(value, str) and value.startswith("{"):
-        try:
-            value = msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError):
-            return {}
-    return value if isinstance(value, dict) else {}

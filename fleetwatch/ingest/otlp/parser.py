@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from fleetwatch.ingest.framing import parse_json
+from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.otlp import json_forms, protobuf
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Item, Signal, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows

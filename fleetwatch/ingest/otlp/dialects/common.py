@@ -1,7 +1,7 @@
 """What dialects share: token counts and tool calls."""
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.items import Attributes, Item, count
-from fleetwatch.ingest.otlp.labels import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.records import edited_file
 from fleetwatch.ingest.readers.tokens import split_by_cache

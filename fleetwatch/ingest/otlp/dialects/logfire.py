@@ -1,8 +1,8 @@
 """Logfire's own instrumentation of provider SDKs, in the versions that use none of the conventions."""
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.dialects import common
 from fleetwatch.ingest.otlp.items import Item, text
-from fleetwatch.ingest.otlp.labels import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.events import ModelCall
 

@@ -2,9 +2,9 @@
 
 import re
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.dialects import common
 from fleetwatch.ingest.otlp.items import Item, count, number, text
-from fleetwatch.ingest.otlp.labels import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.events import ModelCall, Usage
 

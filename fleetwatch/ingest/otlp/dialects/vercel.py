@@ -1,8 +1,8 @@
 """The Vercel AI SDK up to version 6. Version 7 follows the GenAI conventions."""
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.dialects import common, genai
 from fleetwatch.ingest.otlp.items import Item, count, text
-from fleetwatch.ingest.otlp.labels import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.events import ModelCall, Usage
 

@@ -2,9 +2,10 @@
 
 import re
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, count, embedded, fingerprint, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part, parts
 from fleetwatch.ingest.readers.logs.harbor import trial_keys
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, ModelCall, Prompt, ToolCall, Usage
@@ -78,12 +79,12 @@ def _steps(trajectory: Json, script: Script, subagent: str | None) -> set[str]:
 
 
 def _status(result: Json) -> ToolStatus | None:
-    failed = embedded(result.get("extra")).get("is_error")
+    failed = json_object(result.get("extra")).get("is_error")
     return None if failed is None else "error" if failed else "ok"
 
 
 def _usage(metrics: Json, prefix: str = "") -> Usage | None:
-    extra = embedded(metrics.get("extra"))
+    extra = json_object(metrics.get("extra"))
     written = count(extra, f"{prefix}cache_creation_input_tokens")
     prompt, cached, output = (count(metrics, f"{prefix}{kind}_tokens") for kind in ("prompt", "cached", "completion"))
     return fields.usage(prompt, cached, written, output)

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs.codex_rollout import usage_of
-from fleetwatch.ingest.readers.logs.fields import embedded, fingerprint, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import fingerprint, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, Marker, Prompt, ToolCall, Trail
 from fleetwatch.model.runs import ToolStatus
@@ -35,7 +36,7 @@ def walk(record: Json, script: Script) -> None:
         case "turn.completed":
             script.add(Log(stop="completed", detail="turn.completed", usage=usage_of(part(record, "usage"))))
         case "turn.failed":
-            detail = name(embedded(record.get("error")), "message") or "turn.failed"
+            detail = name(json_object(record.get("error")), "message") or "turn.failed"
             script.add(Log(stop="error", detail=detail[:DETAIL_CHARS], usage=usage_of(part(record, "usage"))))
         case "item.completed":
             _item(part(record, "item"), trail.line, script)

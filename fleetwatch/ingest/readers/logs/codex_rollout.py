@@ -4,9 +4,10 @@ import re
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import count, embedded, fingerprint, name, part, words
+from fleetwatch.ingest.readers.logs.fields import count, fingerprint, name, part, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, Marker, ModelCall, Prompt, Stop, ToolCall, Trail, Usage, Words
 from fleetwatch.model.runs import ToolStatus
@@ -31,7 +32,7 @@ def usage_of(counts: Json) -> Usage | None:
 
 
 def follow(record: Json, trail: Trail) -> Trail:
-    payload = embedded(record.get("payload"))
+    payload = json_object(record.get("payload"))
     match record.get("type"):
         case "session_meta" if not trail.session:  # a later one is the parent's
             return Trail(session=name(payload, "id"))
@@ -53,8 +54,8 @@ def walk(record: Json, script: Script) -> None:
     script.session, script.product = trail.session, "codex"
     at, kind, line = fields.time(record, "timestamp"), name(payload, "type"), fingerprint(record)
     if record.get("type") == "session_meta":
-        source = embedded(payload.get("source"))
-        spawn = embedded(embedded(source.get("subagent")).get("thread_spawn"))
+        source = json_object(payload.get("source"))
+        spawn = json_object(json_object(source.get("subagent")).get("thread_spawn"))
         parent = name(payload, "parent_thread_id") or name(spawn, "parent_thread_id")
         forked = name(payload, "forked_from_id")
         if "subagent" in source or payload.get("thread_source") == "subagent":
@@ -82,7 +83,7 @@ def walk(record: Json, script: Script) -> None:
     elif kind in (TASK_STARTED, "turn_started"):
         script.add(Marker(id=line, at=at, kind=TASK_STARTED))
     elif kind in ("task_complete", "turn_complete", "error"):
-        error = payload if kind == "error" else embedded(payload.get("error"))
+        error = payload if kind == "error" else json_object(payload.get("error"))
         detail = (name(error, "message") or kind)[:DETAIL_CHARS]
         script.add(Stop(id=line, at=at, reason="error" if error else "completed", detail=detail))
     elif kind == "turn_aborted":
@@ -111,12 +112,12 @@ def _tool(record: Json, payload: Json, script: Script) -> None:
         script.add(replace(fact, delegates=tool == "spawn_agent"), given)
     elif kind.endswith("_output"):
         output = payload.get("output")
-        script.add(ToolCall(id=tool_id, at=at, status=_status(output)), None, embedded(output).get("output", output))
+        script.add(ToolCall(id=tool_id, at=at, status=_status(output)), None, json_object(output).get("output", output))
 
 
 def _status(output: object) -> ToolStatus:
     text = words(output)[:500]
-    code = embedded(embedded(output).get("metadata")).get("exit_code")
+    code = json_object(json_object(output).get("metadata")).get("exit_code")
     if code is None and (found := _EXIT_CODE.search(text)):
         code = found[1]
     if code is not None:

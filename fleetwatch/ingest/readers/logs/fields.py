@@ -50,16 +50,6 @@ def parts(record: Json, key: str) -> list[Json]:
     return value or []
 
 
-def embedded(value: object) -> Json:
-    """An object that may have been written as a string. Anything else is empty."""
-    if isinstance(value, str) and value.startswith("{"):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return {}
-    return value if isinstance(value, dict) else {}
-
-
 def name(record: Json, *keys: str) -> str | None:
     return _first(record, keys, values.name)
 

@@ -4,9 +4,10 @@ import re
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import count, embedded, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import count, fingerprint, name, part, parts, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import ModelCall, Prompt, Stop, ToolCall, Trail, Usage
 from fleetwatch.model.runs import ToolStatus
@@ -44,7 +45,7 @@ def walk(record: Json, script: Script) -> None:
             for number, call in enumerate(parts(message, "toolCalls")):
                 _tool(call, f"{own}/{number}", script)
         elif kind == "user" and not (
-            isinstance(content, list) and any("functionResponse" in embedded(c) for c in content)
+            isinstance(content, list) and any("functionResponse" in json_object(c) for c in content)
         ):
             script.add(Prompt(id=own, at=at, command=words(content).startswith("/")), content)
         elif kind == "error":
@@ -61,9 +62,9 @@ def _usage(tokens: Json) -> Usage | None:
 
 
 def _tool(call: Json, step_id: str, script: Script) -> None:
-    tool, arguments, result = name(call, "name") or "tool", embedded(call.get("args")), call.get("result")
+    tool, arguments, result = name(call, "name") or "tool", json_object(call.get("args")), call.get("result")
     blocks = result if isinstance(result, list) else [result]
-    output = [embedded(embedded(block).get("functionResponse")).get("response") or block for block in blocks]
+    output = [json_object(json_object(block).get("functionResponse")).get("response") or block for block in blocks]
     status: ToolStatus | None = None
     if call.get("status") == "success":
         status = "error" if tool == "run_shell_command" and _FAILED_COMMAND.search(str(output)) else "ok"
@@ -72,7 +73,7 @@ def _tool(call: Json, step_id: str, script: Script) -> None:
     edits = name(arguments, "file_path") if tool in ("replace", "write_file") else None
     delegates = tool in ("codebase_investigator", "delegate_to_agent", "invoke_agent") or "agentId" in call
     fact = ToolCall(id=step_id, at=fields.time(call, "timestamp"), name=tool, status=status, edits=edits)
-    shown = [embedded(block).get("output") or block for block in output]
+    shown = [json_object(block).get("output") or block for block in output]
     script.add(replace(fact, delegates=delegates, call_id=name(call, "agentId")), arguments, shown)
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, count, embedded, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import amount, count, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, ToolCall, Usage
 
@@ -88,8 +89,8 @@ def walk(record: Json, script: Script) -> None:
             script.add(Stop(id=f"{own}/stop", at=end or at, reason="error", detail=detail[:DETAIL_CHARS]))
         elif end:
             script.add(Log(id=own, at=end))
-    metadata = embedded(trace.get("metadata"))
-    tickets = ({**embedded(metadata.get("attributes")), **metadata}.get(key) for key in ("ticket_id", "ticket.id"))
+    metadata = json_object(trace.get("metadata"))
+    tickets = ({**json_object(metadata.get("attributes")), **metadata}.get(key) for key in ("ticket_id", "ticket.id"))
     script.ticket = next((str(ticket) for ticket in tickets if isinstance(ticket, str | int)), None)
     script.origin, script.session = f"langfuse-{trace_id}", name(trace or record, "sessionId", "session_id")
     script.product, script.version = name(trace, "name") or name(record, "traceName"), name(trace, "release", "version")
@@ -103,16 +104,16 @@ def _ancestors(node: Json, by_id: dict[str | None, Json]) -> Iterator[Json]:
 
 
 def _cost(node: Json) -> float | None:
-    details = embedded(node.get("costDetails") or node.get("cost_details"))
+    details = json_object(node.get("costDetails") or node.get("cost_details"))
     summed = sum(amount(details, kind) or 0 for kind in details) or None
     return amount(details, "total") or amount(node, "calculatedTotalCost", "totalCost", "total_cost") or summed
 
 
 def _usage(node: Json) -> Usage | None:
     """Langfuse means each key to be a kind of its own, but some integrations list parts of `input` and `output`."""
-    details = embedded(node.get("usageDetails") or node.get("usage_details"))
+    details = json_object(node.get("usageDetails") or node.get("usage_details"))
     if not details:
-        old = embedded(node.get("usage"))
+        old = json_object(node.get("usage"))
         details = {key: old.get(key) for key in ("input", "output")} if old.get("unit") in (None, "TOKENS") else {}
     counts = {key: count(details, key) or 0 for key, value in details.items() if not isinstance(value, dict)}
     prompt = count(details, "input", "input_tokens", "prompt_tokens") or 0

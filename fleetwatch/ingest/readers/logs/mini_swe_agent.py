@@ -2,6 +2,7 @@
 
 import re
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, name, part, parts, words
@@ -41,7 +42,7 @@ def walk(record: Json, script: Script) -> None:
     awaited = False  # a command in the text of a reply, whose output is the next message
     for message in messages:
         extra, role = part(message, "extra"), message.get("role")
-        response = message if message.get("object") == "response" else fields.embedded(extra.get("response"))
+        response = message if message.get("object") == "response" else json_object(extra.get("response"))
         if role == "assistant" or response:
             awaited = _reply(message, response, model, script)
             answered = True

@@ -4,9 +4,10 @@ import re
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, embedded, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, name, part, parts, words
 from fleetwatch.ingest.readers.logs.openhands_events import add_events, events_of, is_event
 from fleetwatch.ingest.readers.logs.reports import is_graded_line, resolved
 from fleetwatch.ingest.readers.logs.script import Script, log_format
@@ -65,7 +66,7 @@ def walk(record: Json, script: Script) -> None:
         )
     )
     # The resolver's `success` is a model's opinion of its own work, and ships nothing.
-    report = embedded(record.get("report")) or embedded(result.get("report"))
+    report = json_object(record.get("report")) or json_object(result.get("report"))
     if task and resolved(report) is not None:
         script.add(Grade(id=task, resolved=resolved(report)))
     opening = events[0].get("content") or events[0].get("message") if events else (task, metadata)

@@ -1,8 +1,9 @@
 """The actions and observations of an OpenHands history, in the shapes of 0.x and of the 1.x SDK."""
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import embedded, fingerprint, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import fingerprint, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script
 from fleetwatch.model.events import Marker, ModelCall, Prompt, ToolCall
 from fleetwatch.model.runs import ToolStatus
@@ -31,12 +32,12 @@ def _from_sdk(event: Json) -> Json:
     call = {"tool_call_id": event.get("tool_call_id"), "model_response": {"id": response} if response else None}
     shared = {"timestamp": event.get("timestamp"), "source": event.get("source"), "tool_call_metadata": call}
     if kind == "ActionEvent":
-        arguments = {**embedded(event.get("action")), "thought": event.get("thought")}
+        arguments = {**json_object(event.get("action")), "thought": event.get("thought")}
         return {**shared, "action": name(event, "tool_name") or "tool", "args": arguments}
     if kind == "MessageEvent":
         return {**shared, "action": "message", "args": {"content": part(event, "llm_message").get("content")}}
     if kind in _OBSERVATIONS:
-        result = embedded(event.get("observation"))
+        result = json_object(event.get("observation"))
         seen = "error" if result.get("is_error") else _OBSERVATIONS[kind]
         return {**shared, "observation": seen, "content": result.get("content") or event.get("error"), "extras": result}
     if kind == "ConversationErrorEvent":
@@ -84,6 +85,6 @@ def _status(event: Json) -> ToolStatus:
     if event.get("observation") == "user_rejected":
         return "denied"
     extras = part(event, "extras") or event
-    code = embedded(extras.get("metadata")).get("exit_code", extras.get("exit_code"))
+    code = json_object(extras.get("metadata")).get("exit_code", extras.get("exit_code"))
     failed = event.get("observation") == "error" or str(event.get("content")).startswith("ERROR:")
     return "error" if failed or code not in (None, 0, -1) else "ok"  # -1: it is still running

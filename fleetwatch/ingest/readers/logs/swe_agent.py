@@ -2,9 +2,10 @@
 
 import re
 
+from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, count, embedded, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part, parts, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Caps, Log, ModelCall, Prompt, ToolCall
 from fleetwatch.model.runs import Limits, StopReason
@@ -25,7 +26,7 @@ def matches(record: Json) -> bool:
 
 
 def walk(record: Json, script: Script) -> None:
-    info, config = part(record, "info"), embedded(record.get("replay_config"))
+    info, config = part(record, "info"), json_object(record.get("replay_config"))
     stats, model = part(info, "model_stats"), part(config, "agent", "model")
     turns, steps = count(stats, "api_calls"), parts(record, "trajectory")
     asked = (m.get("content") for m in parts(record, "history") if m.get("role") == "user" and not m.get("is_demo"))
