@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 
 import msgspec
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest import folding
+from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, key
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.unit import deploys
@@ -119,7 +121,8 @@ class Deriver:
                 self._store.db.set_counter(_PRICING, _pricing(settings))
             sizes = self._store.events.batch_sizes(start, target)
             basis, total = self._basis(settings, target), sum(size for _, size in sizes)
-            for through, size in _stretches(sizes):
+            for stretch in batches(sizes, itemgetter(1), full_at=_STRETCH_EVENTS, most=len(sizes)):
+                through, size = stretch[-1][0], sum(size for _, size in stretch)
                 scopes = self._store.events.scopes(self.watermark, through)
                 self._refold(scopes, basis, through, target, patient=patient)
                 self._mark(through)
@@ -241,13 +244,3 @@ def _log_fault(error: Exception) -> None:
 
 def _pricing(settings: Settings) -> int:
     return key(msgspec.json.encode((settings.prices, settings.prefer_priced_cost), order="sorted"))
-
-
-def _stretches(sizes: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Runs of batches, as the last one's number and their count of events."""
-    events = 0
-    for number, (batch, size) in enumerate(sizes, 1):
-        events += size
-        if events >= _STRETCH_EVENTS or number == len(sizes):
-            yield batch, events
-            events = 0

@@ -52,10 +52,10 @@ def format_of(data: Json, usual: Format) -> Format:
 def read_record(record: Record, usual: Format, context: Context) -> tuple[Format, Reading | str]:
     """A record's reading, or why it has none. One that no format claims is left to the file's own."""
     format = format_of(record.data, usual) if isinstance(record.data, dict) and not record.error else usual
-    return format, with_traits(read_as(record, format, context), format, record)
+    return format, with_record_traits(read_as(record, format, context), format, record)
 
 
-def with_traits(reading: Reading | str, format: Format, record: Record) -> Reading | str:
+def with_record_traits(reading: Reading | str, format: Format, record: Record) -> Reading | str:
     """For our own records, whose identity must not depend on traits. Other readers add them as they go."""
     if format.name != "records" or isinstance(reading, str) or not isinstance(record.data, dict):
         return reading

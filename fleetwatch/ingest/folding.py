@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 import msgspec
 
+from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.changes.sightings import holds_changes
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.restoring import fold_with_exports
@@ -39,16 +40,7 @@ def size(unit: Iterable[int], extents: Mapping[int, Extent]) -> int:
 
 
 def chunks(units: Iterable[set[int]], extents: Mapping[int, Extent], events: int) -> Iterator[list[set[int]]]:
-    """Each ends with the unit that takes it past so many events."""
-    chunk: list[set[int]] = []
-    held = 0
-    for unit in units:
-        chunk.append(unit)
-        if (held := held + size(unit, extents)) >= events:
-            yield chunk
-            chunk, held = [], 0
-    if chunk:
-        yield chunk
+    return batches(units, lambda unit: size(unit, extents), full_at=events, most=events)
 
 
 def handed_out(

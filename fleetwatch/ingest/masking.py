@@ -5,10 +5,10 @@ import re
 from base64 import b64decode, b64encode
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, compress
-from typing import Any, TypeVar
+from typing import Any
 
 from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest.masking_rules import (
@@ -23,7 +23,6 @@ from fleetwatch.ingest.masking_rules import (
     strength,
 )
 
-T = TypeVar("T")
 Change = Callable[[str, str], str]  # gets a field's name and its text
 
 # The names under which a change gets an object's keys, and JSON within JSON after its parts.
@@ -59,20 +58,6 @@ def _joined(texts: list[bytes]) -> tuple[bytes, list[int]]:
 def may_hold_a_secret(content: bytes) -> bool:
     """Of a text, or of a request in protobuf."""
     return bool(_sieve().search(content))
-
-
-def batches(
-    items: Iterable[T], text: Callable[[T], str], most_chars: int = 2**22, most: int = 4000
-) -> Iterator[list[T]]:
-    batch: list[T] = []
-    chars = 0
-    for item in items:
-        batch.append(item)
-        if (chars := chars + len(text(item))) >= most_chars or len(batch) >= most:
-            yield batch
-            batch, chars = [], 0
-    if batch:
-        yield batch
 
 
 def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:

@@ -12,6 +12,7 @@ import msgspec
 from fleetwatch.config import Settings
 from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest import masking
+from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.masking import KEY, Document
 from fleetwatch.ingest.masking_prompts import without_text
 from fleetwatch.ingest.masking_rules import MASK, masked, unquoted
@@ -51,7 +52,7 @@ def masked_text(text: str, settings: Settings) -> str:
 def mask_stored(store: Store, settings: Settings) -> bool:
     """Masks stored events by today's patterns. Returns whether the file still holds their old text."""
     every = ((batch, row) for batch in range(1, store.events.last_batch + 1) for row in store.events.batch(batch))
-    for some in masking.batches(every, lambda pair: pair[1].body):
+    for some in batches(every, lambda pair: len(pair[1].body)):
         again = _masked_again([row for _, row in some], settings, built_in=True)
         changed = [(batch, new) for (batch, old), new in zip(some, again, strict=True) if new._replace(links=()) != old]
         masked_events.replace(store.db, changed)

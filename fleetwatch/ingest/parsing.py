@@ -10,11 +10,12 @@ from itertools import chain
 import msgspec
 from msgspec.structs import replace
 
-from fleetwatch.ingest.filing import digest, filed, format_of, id_of, read_as, read_record, with_traits
+from fleetwatch.ingest.batching import batches
+from fleetwatch.ingest.filing import digest, filed, format_of, id_of, read_as, read_record, with_record_traits
 from fleetwatch.ingest.formats import FORMATS, LOG_FORMATS, detect
 from fleetwatch.ingest.framing import json_record
 from fleetwatch.ingest.json_text import parse_json
-from fleetwatch.ingest.masking import batches, masked_bodies
+from fleetwatch.ingest.masking import masked_bodies
 from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.otlp import json_forms
 from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable
@@ -106,7 +107,7 @@ def parse(
                     _remember(mark, content, copy, reading)
                     context = replace(context, key=digest(content, copy)[:16])
             event_id = id_of(record.body or str((source, record.error)), f"{labels}\x1f{context.session}\x1f{copy}")
-            reading, record.data = with_traits(reading, format, record), None
+            reading, record.data = with_record_traits(reading, format, record), None
             yield filed(
                 EventRow(event_id, 0, format.name, source, line, seen_at, "", None, None, record.body), reading, context
             )
@@ -117,7 +118,7 @@ def parse(
 
 def _masked(records: Iterable[Record]) -> Iterator[Record]:
     """Before anything is read or hashed. OTLP is masked item by item, later."""
-    for batch in batches(records, lambda record: record.body):
+    for batch in batches(records, lambda record: len(record.body)):
         _mask([record for record in batch if not _is_otlp(record.data)])
         yield from batch
 

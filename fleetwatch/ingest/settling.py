@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from fleetwatch.ingest.masking import batches
+from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, TIME_FIELDS, field_name
 from fleetwatch.ingest.record import Bookmark, Record
 from fleetwatch.ingest.spelling import Spelling
@@ -27,7 +27,7 @@ def settled(records: Iterable[Record], spelling: Spelling, mark: Bookmark) -> It
         return spelling.time(value) if name in TIME_FIELDS else value
 
     is_said = spelling != Spelling()
-    for batch in batches(records, lambda record: record.body):
+    for batch in batches(records, lambda record: len(record.body)):
         mark.decimal_marks = sorted({*mark.decimal_marks, *_decimal_marks(batch)})
         by_comma = not spelling.decimal and mark.decimal_marks == [","]
         for record in batch if is_said or by_comma else ():

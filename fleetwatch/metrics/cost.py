@@ -2,6 +2,7 @@
 
 from fleetwatch.metrics.metric import Count, Metric, Ratio, Total, percentiles
 
+UNPRICED = "cost_source in ('unknown', 'partial')"
 _WHOLE_RUNS = "settled and not fragment"
 
 METRICS: list[Metric] = [
@@ -61,7 +62,7 @@ METRICS: list[Metric] = [
         "Unpriced runs",
         "Runs whose cost is unknown or only partly known, so that spend is too low.",
         # A run's final counts come at its end, so until then only a missing price is a fault.
-        of="cost_source in ('unknown', 'partial') and (settled or len(unpriced_models) > 0)",
+        of=f"{UNPRICED} and (settled or len(unpriced_models) > 0)",
         worse="higher",
     ),
 ]

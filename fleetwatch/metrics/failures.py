@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fleetwatch.metrics.cost import UNPRICED
+from fleetwatch.metrics.listings import page
 from fleetwatch.metrics.metric import how_many
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
@@ -25,7 +27,6 @@ _NAMED_BY: dict[Kind, tuple[str, str]] = {
     "error": ("error_fingerprint", "error_fingerprint is not null"),
     "stop": ("stop_reason", SETS["unexplained"]),
 }
-_UNPRICED = "cost_source in ('unknown', 'partial')"
 
 
 class FailureGroup(Struct, kw_only=True):
@@ -63,7 +64,7 @@ def totals(db: Database, selection: Selection) -> Totals:
     sql = f"""select count(*) as runs, {", ".join(f"{how_many(f'is_{name}')} as {name}" for name in SETS)},
             count(distinct error_fingerprint) as fingerprints,
             round(sum(case when is_failed then cost_usd end), 9) as failed_cost_usd,
-            {how_many(f"is_failed and {_UNPRICED}")} as failed_unpriced
+            {how_many(f"is_failed and {UNPRICED}")} as failed_unpriced
         from (select *, {", ".join(f"{test} as is_{name}" for name, test in SETS.items())} from {selection.sql})"""
     return db.structs(Totals, sql, selection.params)[0]
 
@@ -73,7 +74,6 @@ def groups(
 ) -> list[FailureGroup]:
     """The commonest first. `history` holds the selection, and is where each was first seen."""
     name, among = _NAMED_BY[kind]
-    part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
 
     def named(runs: Selection) -> str:
         return f"""(select {name} as name, {FAILED} as failed, run_id, ticket_id, deploy, cost_usd, cost_source,
@@ -82,8 +82,8 @@ def groups(
     sql = f"""
         select '{kind}' as kind, name, count(*) as runs, {how_many("failed")} as failed_runs,
             count(distinct ticket_id) as tickets, round(sum(cost_usd), 9) as cost_usd,
-            {how_many(_UNPRICED)} as unpriced_runs, min(placed_at) as first_seen_at, max(placed_at) as last_seen_at
-        from {named(selection)} group by name order by runs desc, cost_usd desc nulls last, name {part}
+            {how_many(UNPRICED)} as unpriced_runs, min(placed_at) as first_seen_at, max(placed_at) as last_seen_at
+        from {named(selection)} group by name order by runs desc, cost_usd desc nulls last, name {page(limit, offset)}
     """
     found = {group.name: group for group in db.structs(FailureGroup, sql, selection.params)}
     if not found:

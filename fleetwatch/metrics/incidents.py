@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch.metrics.cohorts import Cohort, Symptom
+from fleetwatch.metrics.listings import RUN_COLUMNS
 from fleetwatch.metrics.suspects import Tally, chance
 from fleetwatch.model.runs import Run
 
 _WHOLE_COST = "cost_source in ('reported', 'priced')"
-_RUN_COLUMNS = ", ".join(Run.__struct_fields__)
 _CLEAR_RISE = 1e-5  # strict, since the stretch is picked for being the worst
 
 
@@ -140,7 +140,7 @@ def first_bad(cohort: Cohort, symptom: Symptom, condition: str) -> Run | None:
 
 
 def _runs(cohort: Cohort, source: str) -> list[Run]:
-    return cohort.db.structs(Run, f"select {_RUN_COLUMNS} from {source}", cohort.during.params)
+    return cohort.db.structs(Run, f"select {RUN_COLUMNS} from {source}", cohort.during.params)
 
 
 def rise(cohort: Cohort, symptom: Symptom, during: Tally) -> datetime | None:

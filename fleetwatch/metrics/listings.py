@@ -18,8 +18,12 @@ _ORDERS: dict[Order, str] = {
     "dearest": "cost_usd desc nulls last",
     "longest": "turns desc nulls last",
 }
-_RUN_COLUMNS = ", ".join(Run.__struct_fields__)
+RUN_COLUMNS = ", ".join(Run.__struct_fields__)
 _SHORTEST_PREFIX = 4
+
+
+def page(limit: int | None, offset: int) -> str:
+    return "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
 
 
 def runs(
@@ -28,11 +32,11 @@ def runs(
     ordered = f"order by {_ORDERS[order]}, run_id"
     with db.transaction():
         if limit is not None:  # whole rows are dear to read and to sort, so the wanted ones are found first
-            part = f"{ordered} limit {int(limit)} offset {offset}"
+            part = f"{ordered} {page(limit, offset)}"
             found = db.rows(f"select placed_at, run_id from {selection.sql} {part}", selection.params)
             selection = selection.placed_at(at for at, _ in found)
             selection.where(f"list_contains({selection.bind([run_id for _, run_id in found])}::varchar[], run_id)")
-        return db.structs(Run, f"select {_RUN_COLUMNS} from {selection.sql} {ordered}", selection.params)
+        return db.structs(Run, f"select {RUN_COLUMNS} from {selection.sql} {ordered}", selection.params)
 
 
 def newest_known(db: Database, selection: Selection, column: str) -> dict[str | None, Any]:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fleetwatch.metrics.cost import UNPRICED
+from fleetwatch.metrics.listings import page
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import resolved_outcomes
@@ -47,7 +49,7 @@ def _fates(hit: Selection, every: Selection) -> str:
             select ticket_id, count(*) as runs, max(placed_at) as last_run_at,
                 arg_max(run_id, (placed_at, run_id)) as last_run_id,
                 arg_max_null(agent, (placed_at, run_id)) as last_agent,
-                case when max(cost_source in ('unknown', 'partial')) then null
+                case when max({UNPRICED}) then null
                     else round(sum(cost_usd), 9) end as cost_usd
             from {hit.sql} where ticket_id is not null group by ticket_id
         ), closed as (
@@ -81,11 +83,10 @@ def tickets(
     db: Database, hit: Selection, every: Selection, fate: Fate | None, limit: int | None = None, offset: int = 0
 ) -> tuple[dict[Fate, int], list[HitTicket]]:
     """The count of each fate, and the tickets of one: those that have waited longest first."""
-    part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
     sql = f"""with fates as {_fates(hit, every)}
         select * from (
             select fate, runs, ticket_id, cost_usd, last_run_at, last_run_id from fates
-            where fate = coalesce($fate, fate) order by last_run_at, ticket_id {part}
+            where fate = coalesce($fate, fate) order by last_run_at, ticket_id {page(limit, offset)}
         ) union all select fate, count(*), null, null, null, null from fates group by fate"""
     rows = db.rows(sql, hit.params | {"fate": fate})
     listed = sorted((row for row in rows if row[2] is not None), key=lambda row: (row[4], row[2]))

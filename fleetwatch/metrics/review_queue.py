@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from fleetwatch.metrics.failures import FAILED
+from fleetwatch.metrics.listings import page
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.reviews import Mark, Remark
 from fleetwatch.model.runs import CostSource
@@ -99,7 +100,6 @@ def runs(
     """The sample first, or a long queue would bury it; then the newest."""
     columns = ", ".join(name for name in QueuedRun.__struct_fields__ if name not in ("reasons", "remarks"))
     reasons = ", ".join(f"case when {_is(name)} then '{name}' end" for name in REASONS)
-    part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
     sql = f"""select {columns}, string_split(concat_ws(' ', {reasons}), ' ') as reasons from {table}
-        where {_STATES[state]} and {_is(reason)} order by sampled desc, placed_at desc, run_id {part}"""
+        where {_STATES[state]} and {_is(reason)} order by sampled desc, placed_at desc, run_id {page(limit, offset)}"""
     return db.structs(QueuedRun, sql, selection.params)

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fleetwatch.metrics.cost import UNPRICED
+from fleetwatch.metrics.listings import page
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.runs import CostSource, ShownStep
 from fleetwatch.model.times import EARLIEST
@@ -99,11 +101,10 @@ def _running(selection: Selection) -> str:
 
 
 def burn(db: Database, selection: Selection) -> Burn:
-    unpriced = "cost_source in ('unknown', 'partial')"
     sql = f"""
         select count(*) as runs, sum(usd_per_minute) as usd_per_minute, round(sum(cost_usd), 9) as cost_usd,
-            count(case when {unpriced} then 1 end) as unpriced,
-            count(case when {unpriced} or usd_per_minute is null then 1 end) as unrated,
+            count(case when {UNPRICED} then 1 end) as unpriced,
+            count(case when {UNPRICED} or usd_per_minute is null then 1 end) as unrated,
             (select count(*) from {selection.sql} where stop_reason = 'lost') as lost
         from {_running(selection)}
     """
@@ -112,9 +113,8 @@ def burn(db: Database, selection: Selection) -> Burn:
 
 def runs(db: Database, selection: Selection, order: Order, limit: int | None, offset: int = 0) -> list[RunningRun]:
     columns = ", ".join(name for name in RunningRun.__struct_fields__ if name != "repeating")
-    part = "" if limit is None else f"limit {int(limit)} offset {int(offset)}"
     sql = f"""select {columns} from {_running(selection)}
-        order by {_ORDERS[order]} desc nulls last, silent_s desc, run_id {part}"""
+        order by {_ORDERS[order]} desc nulls last, silent_s desc, run_id {page(limit, offset)}"""
     return db.structs(RunningRun, sql, selection.params | {"now": selection.now})
 
 

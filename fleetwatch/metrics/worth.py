@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from fleetwatch.config import Settings
+from fleetwatch.metrics.cost import UNPRICED
 from fleetwatch.metrics.metric import how_many
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
 
 VALUE_LABEL = "ticket_value_usd"
-_UNPRICED = "cost_source in ('unknown', 'partial')"
 
 
 class Worth(Struct, kw_only=True):
@@ -35,7 +35,7 @@ def worth(db: Database, selection: Selection, settings: Settings, by: Mapping[st
     usual = f"{selection.bind(settings.ticket_value_usd)}::double"
     value = f"coalesce(case when {stated} between 0 and 1e12 then {stated} end, {usual})"
     keys = "".join(f"{sql}, " for sql in by.values())
-    unknown = ("ships and value is null", "ships and review_minutes is null", f"closed and {_UNPRICED}")
+    unknown = ("ships and value is null", "ships and review_minutes is null", f"closed and {UNPRICED}")
     sql = f"""select {keys} {", ".join(map(how_many, ("ships", *unknown)))},
             sum(case when closed then cost_usd else 0 end) as spend, sum(case when not closed then cost_usd end),
             sum(case when closed then review_minutes end), sum(case when ships then value end)

@@ -3,19 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeVar, get_args
+from typing import get_args
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from fleetwatch.config import Outcomes
 from fleetwatch.ingest.changes import references
+from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.model.changes import PATTERN_LABEL, REPO_LABEL, Change, Sighting, State
 from fleetwatch.model.events import Event
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.events import as_json
-
-S = TypeVar("S", bound=Struct)
 
 _STATES = get_args(State)
 _REVERT_BRANCH = re.compile(r"revert-(\d+)-")
@@ -47,10 +45,10 @@ def latest(found: Iterable[Sighting]) -> list[Sighting]:
     for same in versions.values():
         last, *earlier = sorted(same, key=_recency, reverse=True) if len(same) > 1 else same
         for other in earlier:
-            change = replace(_filled(last.change, other.change), settled_at=last.change.settled_at)
+            change = replace(filled([last.change, other.change]), settled_at=last.change.settled_at)
             if change.state == other.change.state:
-                change = _filled(change, other.change)
-            last = replace(_filled(last, other), change=change)
+                change = filled([change, other.change])
+            last = replace(filled([last, other]), change=change)
         merged.append(last)
     return merged
 
@@ -67,10 +65,6 @@ def _recency(sighting: Sighting) -> tuple[object, ...]:
     # Two exports of a tracker may carry one date, and then only their order tells.
     tie = (sighting.batch, state) if change.kind == "ticket" else (state, sighting.batch)
     return final, change.at or EARLIEST, tie, as_json(sighting)
-
-
-def _filled(newer: S, older: S) -> S:
-    return replace(newer, **{field: getattr(older, field) for field, value in asdict(newer).items() if value is None})
 
 
 def _compiled(pattern: str | None) -> re.Pattern[str] | None:

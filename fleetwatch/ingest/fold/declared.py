@@ -259,8 +259,6 @@ def _is_reload(one: Seen, other: Seen) -> bool:
 
 def _adopt_steps(draft: Draft) -> None:
     """Step records become an episode of their own, less those that a trace of the run already shows."""
-    if not draft.steps:
-        return
     calls = [call for episode in draft.episodes for call, _ in episode.calls]
     ids = {fact.id for e in draft.episodes for fact, _ in (*e.calls, *e.tools)} - {None}
     outputs: dict[int, set[int | None]] = defaultdict(set)  # by the size of the input

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -144,7 +144,7 @@ def _names(draft: Draft) -> Iterator[str]:
     if first is None:
         event = events_of(draft)[0]
         first = event.context.key or event.id, msgspec.json.encode(event.context.given)
-    for clash in range(10**9):
+    for clash in count():
         yield f"run-{digest(draft.session, first, clash)[:16]}"
 
 

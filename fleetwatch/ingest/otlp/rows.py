@@ -6,10 +6,11 @@ from hashlib import blake2b
 import msgspec
 from msgspec.structs import replace
 
+from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.filing import digest, filed, read_record, reader_fault
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.framing import json_record
-from fleetwatch.ingest.masking import batches, masked_bodies
+from fleetwatch.ingest.masking import masked_bodies
 from fleetwatch.ingest.masking_rules import unquoted
 from fleetwatch.ingest.otlp import claude_code, spans
 from fleetwatch.ingest.otlp.items import Item, Unreadable, count, text, time
@@ -41,7 +42,7 @@ def rows(items: Iterable[Item | Unreadable], source: str, line: int, given: Labe
 
 def _masked(items: Iterable[Item | Unreadable]) -> Iterator[tuple[Item | Unreadable, str]]:
     written = ((item, item.text if isinstance(item, Unreadable) else _encode(item).decode()) for item in items)
-    for batch in batches(written, lambda pair: pair[1]):
+    for batch in batches(written, lambda pair: len(pair[1])):
         for place, body in masked_bodies([body for _, body in batch]).items():
             item = batch[place][0]
             try:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwatch.metrics.cost import UNPRICED
 from fleetwatch.metrics.metric import Metric, Percentile, Ratio
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.tickets import TICKET_COLUMNS
@@ -16,7 +17,6 @@ Array = NDArray[Any]
 Table = dict[str, Array]  # NaN is unknown; a metric's columns are `KEY.of`, `KEY.per` and `KEY.so_far`
 
 _REPO = "coalesce(labels['repo'], labels['repository'])"
-_UNPRICED = "cost_source in ('unknown', 'partial')"
 
 
 class Sample(NamedTuple):
@@ -57,7 +57,7 @@ def read(db: Database, both: Selection, everything: Selection, after: str, metri
             bool_or(ticket_outcome is not null) as has_outcome,
             coalesce(bool_or(ticket_status = 'shipped'), false) as landed,
             coalesce(bool_or(ticket_status = 'rejected'), false) as rejected,
-            bool_or(settled and {_UNPRICED}) as unpriced
+            bool_or(settled and {UNPRICED}) as unpriced
         from {rows} group by unit, side, ticket_id
     )"""
     # Tickets that a third deploy began and failed at are the hard ones.

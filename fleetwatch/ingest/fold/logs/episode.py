@@ -28,8 +28,12 @@ def log_of(event: Event) -> Log:
     return next((fact for fact in reversed(event.reading.facts) if isinstance(fact, Log)), Log())
 
 
+def arrival(event: Event) -> tuple[int, datetime, int, str]:
+    return event.batch, event.seen_at, event.position, event.id
+
+
 def first_loaded(events: Iterable[Event]) -> list[Event]:
-    return sorted(events, key=lambda event: (event.batch, event.seen_at, event.position, event.id))
+    return sorted(events, key=arrival)
 
 
 class LogEpisode(Episode):

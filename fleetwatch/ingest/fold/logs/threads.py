@@ -5,8 +5,9 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.fold.logs.episode import arrival
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import Event, Log, ModelCall, Prompt, Stop, ToolCall
+from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, ToolCall
 from fleetwatch.model.times import EARLIEST
 
 
@@ -37,17 +38,13 @@ def latest(items: list[Seen]) -> list[Seen]:
 
     def rank(item: Seen) -> tuple[object, ...]:
         known = getattr(item.fact, "usage", None) or getattr(item.fact, "status", None)
-        return bool(known), *_arrival(item.event)
+        return bool(known), *arrival(item.event)
 
     best: dict[object, Seen] = {}
     for item in items:
         key = type(item.fact), item.fact.id
         best[key] = max(best.get(key, item), item, key=rank)
     return list(best.values())
-
-
-def _arrival(event: Event) -> tuple[object, ...]:
-    return event.batch, event.seen_at, event.position, event.id
 
 
 def adopt(pieces: list[Piece], subagent: str, own: list[Piece]) -> None:

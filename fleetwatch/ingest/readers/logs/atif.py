@@ -5,7 +5,7 @@ import re
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import amount, content_id, count, name, part, parts
 from fleetwatch.ingest.readers.logs.harbor import trial_keys
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, ModelCall, Prompt, ToolCall, Usage
@@ -37,7 +37,7 @@ def walk(record: Json, script: Script) -> None:
             trials=trial_keys(script.context, usage),
         )
     )
-    script.origin = fingerprint("atif", own, first.get("message"), first.get("timestamp"))
+    script.origin = content_id("atif", own, first.get("message"), first.get("timestamp"))
     script.session, script.product = name(record, "session_id"), name(agent, "name") or "atif"
     script.name_ticket(None)
 
@@ -53,7 +53,7 @@ def _steps(trajectory: Json, script: Script, subagent: str | None) -> set[str]:
         if step.get("is_copied_context"):
             continue
         at, metrics, message = fields.time(step, "timestamp"), part(step, "metrics"), step.get("message")
-        step_id = script.unique(fingerprint(_id(trajectory), number, at, message, step.get("tool_calls")), "step")
+        step_id = script.unique(content_id(_id(trajectory), number, at, message, step.get("tool_calls")), "step")
         usage, cost = _usage(metrics), amount(metrics, "cost_usd")
         is_turn = step.get("source") == "agent" and step.get("llm_call_count") != 0
         if is_turn or usage or cost:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs.codex_rollout import usage_of
-from fleetwatch.ingest.readers.logs.fields import fingerprint, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import content_id, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, Marker, Prompt, ToolCall, Trail
 from fleetwatch.model.runs import ToolStatus
@@ -24,7 +24,7 @@ def follow(record: Json, trail: Trail) -> Trail:
         trail = Trail(session=name(record, "thread_id"))
     if record.get("type") not in _TELLING:
         return trail
-    return replace(trail, after=trail.line, line=fingerprint(trail.line, record))
+    return replace(trail, after=trail.line, line=content_id(trail.line, record))
 
 
 def walk(record: Json, script: Script) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import count, fingerprint, name, part, words
+from fleetwatch.ingest.readers.logs.fields import content_id, count, name, part, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, Marker, ModelCall, Prompt, Stop, ToolCall, Trail, Usage, Words
 from fleetwatch.model.runs import ToolStatus
@@ -40,7 +40,7 @@ def follow(record: Json, trail: Trail) -> Trail:
             trail = replace(trail, model=name(payload, "model") or trail.model)
         case "event_msg" if totals := part(payload, "info", "total_token_usage") if _is_count(payload) else None:
             return replace(trail, before=trail.total, total=[count(totals, kind) or 0 for kind in _KINDS])
-    return trail if trail.session else replace(trail, session=f"codex-{fingerprint(record)}")
+    return trail if trail.session else replace(trail, session=f"codex-{content_id(record)}")
 
 
 def _is_count(payload: Json) -> bool:
@@ -52,7 +52,7 @@ def walk(record: Json, script: Script) -> None:
         return
     trail, payload = script.context.trail or Trail(), part(record, "payload")
     script.session, script.product = trail.session, "codex"
-    at, kind, line = fields.time(record, "timestamp"), name(payload, "type"), fingerprint(record)
+    at, kind, line = fields.time(record, "timestamp"), name(payload, "type"), content_id(record)
     if record.get("type") == "session_meta":
         source = json_object(payload.get("source"))
         spawn = json_object(json_object(source.get("subagent")).get("thread_spawn"))
@@ -67,14 +67,14 @@ def walk(record: Json, script: Script) -> None:
         script.add(Marker(id=line, at=at, kind="compaction"))
     elif _is_count(payload):
         if usage := _call_usage(info := part(payload, "info"), trail):
-            call = fingerprint(trail.total, usage) if info.get("total_token_usage") else line
+            call = content_id(trail.total, usage) if info.get("total_token_usage") else line
             # Two threads of one run may have calls with equal counts, and `request_id` keeps them apart.
             script.add(ModelCall(id=call, request_id=trail.session, at=at, model=trail.model, usage=usage))
     elif kind == "user_message" or (kind == "message" and payload.get("role") == "user"):
         text = words(payload.get("message") or payload.get("content"))
         if kind == "user_message" or not _INJECTED.match(text):
             # Most versions write a prompt twice. `command` marks the copy that was sent to the model.
-            script.add(Prompt(id=f"{fingerprint(text)}@{line}", at=at, command=kind == "message"), text)
+            script.add(Prompt(id=f"{content_id(text)}@{line}", at=at, command=kind == "message"), text)
     elif kind in ("agent_message", "agent_reasoning") or (kind == "message" and payload.get("role") == "assistant"):
         script.add(Words(id=line, at=at, copy=kind == "message"))
         script.say(None, None, payload.get("message") or payload.get("text") or payload.get("content"))
@@ -102,7 +102,7 @@ def _call_usage(info: Json, trail: Trail) -> Usage | None:
 
 def _tool(record: Json, payload: Json, script: Script) -> None:
     kind, at = name(payload, "type") or "", fields.time(record, "timestamp")
-    tool_id = name(payload, "call_id", "id") or fingerprint(payload)
+    tool_id = name(payload, "call_id", "id") or content_id(payload)
     if kind in _REQUESTS:
         tool = name(payload, "name") or kind.removesuffix("_call")
         given = payload.get("arguments") or payload.get("input") or payload.get("action")

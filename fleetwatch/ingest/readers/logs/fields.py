@@ -15,8 +15,7 @@ from fleetwatch.model.events import Usage
 T = TypeVar("T")
 
 
-def fingerprint(*parts: object) -> str:
-    """An id for what has none."""
+def content_id(*parts: object) -> str:
     return blake2b(json.dumps(parts, sort_keys=True, default=str).encode(), digest_size=8).hexdigest()
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import count, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import content_id, count, name, part, parts, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import ModelCall, Prompt, Stop, ToolCall, Trail, Usage
 from fleetwatch.model.runs import ToolStatus
@@ -25,9 +25,9 @@ def matches(record: Json) -> bool:
 
 def follow(record: Json, trail: Trail) -> Trail:
     if session := name(record, "sessionId"):
-        own = fingerprint(session, record.get("startTime")) if record.get("kind") == "subagent" else None
+        own = content_id(session, record.get("startTime")) if record.get("kind") == "subagent" else None
         return Trail(session=session, subagent=own)
-    return trail if trail.session else replace(trail, session=f"gemini-{fingerprint(record.get('id'))}")
+    return trail if trail.session else replace(trail, session=f"gemini-{content_id(record.get('id'))}")
 
 
 def walk(record: Json, script: Script) -> None:
@@ -37,7 +37,7 @@ def walk(record: Json, script: Script) -> None:
     messages = [record] if "type" in record else parts(part(record, "$set") or record, "messages")
     for message in messages:
         at, content, kind = fields.time(message, "timestamp"), message.get("content"), message.get("type")
-        own = name(message, "id") or fingerprint(at, content)
+        own = name(message, "id") or content_id(at, content)
         if kind == "gemini":
             usage, model = _usage(part(message, "tokens")), name(message, "model")
             thoughts = [thought.get("description") for thought in parts(message, "thoughts")]

@@ -2,7 +2,7 @@
 
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part
+from fleetwatch.ingest.readers.logs.fields import amount, content_id, count, name, part
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Context, Grade, Log, Usage
@@ -62,7 +62,7 @@ def walk(record: Json, script: Script) -> None:
         raise ValueError("`reward` is not a number")
     script.add(Grade(id=task, resolved=None if reward is None else reward >= 1))
     script.add(Log(stop="unknown", trials=trial_keys(script.context, usage)))
-    script.origin = fingerprint("harbor", task, name(record, "id", "trial_name") or started or record)
+    script.origin = content_id("harbor", task, name(record, "id", "trial_name") or started or record)
     script.ticket, script.product = task, name(agent, "name")
 
 

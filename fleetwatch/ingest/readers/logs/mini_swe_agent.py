@@ -5,7 +5,7 @@ import re
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import amount, content_id, name, part, parts, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Caps, Log, ModelCall, Prompt, ToolCall
 from fleetwatch.model.runs import Limits, StopReason, ToolStatus
@@ -63,7 +63,7 @@ def walk(record: Json, script: Script) -> None:
     script.add(Caps(limits=limits))
     script.add(
         Log(
-            id=fingerprint(call.id, call.at) if call else None,
+            id=content_id(call.id, call.at) if call else None,
             stop=_stop(status, limits, fields.count(stats, "api_calls"), cost) if status or not info else None,
             detail=status and status[:DETAIL_CHARS],
             ends=bool(info),
@@ -74,7 +74,7 @@ def walk(record: Json, script: Script) -> None:
         )
     )
     opening = [message.get("content") for message in messages[:2]]
-    script.origin = fingerprint("mini", task, opening, model)
+    script.origin = content_id("mini", task, opening, model)
     script.product = "mini-swe-agent"
     script.name_ticket(task)
 
@@ -87,7 +87,7 @@ def _reply(message: Json, response: Json, model: str | None, script: Script) -> 
     items = parts(message, "output") if response is message else []
     text = words(message.get("content")) or words([item.get("content") for item in items])
     call = ModelCall(
-        id=script.unique(name(response, "id") or fingerprint(text, len(script.facts)), "call"),
+        id=script.unique(name(response, "id") or content_id(text, len(script.facts)), "call"),
         at=fields.time(response, "created", "created_at") or answered,
         model=_model(name(response, "model"), model),
         usage=fields.response_usage(counts),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Gathering, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import amount, content_id, name, part, parts, words
 from fleetwatch.ingest.readers.logs.openhands_events import add_events, events_of, is_event
 from fleetwatch.ingest.readers.logs.reports import is_graded_line, resolved
 from fleetwatch.ingest.readers.logs.script import Script, log_format
@@ -70,7 +70,7 @@ def walk(record: Json, script: Script) -> None:
     if task and resolved(report) is not None:
         script.add(Grade(id=task, resolved=resolved(report)))
     opening = events[0].get("content") or events[0].get("message") if events else (task, metadata)
-    script.origin, script.product = fingerprint("openhands", began, opening), "openhands"
+    script.origin, script.product = content_id("openhands", began, opening), "openhands"
     script.name_ticket(task)
 
 

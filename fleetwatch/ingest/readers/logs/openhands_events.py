@@ -3,7 +3,7 @@
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import fingerprint, name, part, parts
+from fleetwatch.ingest.readers.logs.fields import content_id, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script
 from fleetwatch.model.events import Marker, ModelCall, Prompt, ToolCall
 from fleetwatch.model.runs import ToolStatus
@@ -63,7 +63,7 @@ def add_events(events: list[Json], script: Script) -> None:
             if not response or (name(response, "id"), usage) not in responses:
                 responses.add((name(response, "id"), usage))
                 call = ModelCall(
-                    id=script.unique(name(response, "id") or fingerprint(number, event), "call"),
+                    id=script.unique(name(response, "id") or content_id(number, event), "call"),
                     at=at,
                     model=name(response, "model"),
                     usage=usage,

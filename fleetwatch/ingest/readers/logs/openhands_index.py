@@ -1,7 +1,7 @@
 """A table of the OpenHands Index: the cost and the result of each task, and nothing else."""
 
 from fleetwatch.ingest.readers.format import Json
-from fleetwatch.ingest.readers.logs.fields import amount, fingerprint, part
+from fleetwatch.ingest.readers.logs.fields import amount, content_id, part
 from fleetwatch.ingest.readers.logs.reports import resolved
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Grade
@@ -20,7 +20,7 @@ def walk(record: Json, script: Script) -> None:
             script.add(Grade(id=task, resolved=resolved(row := part(record, task)), cost_usd=amount(row, "cost")))
         except ValueError as error:
             raise ValueError(f"task {task[:100]}: {error}") from None
-    script.origin = fingerprint("index", script.facts[:1])  # a table that grows keeps its first row
+    script.origin = content_id("index", script.facts[:1])  # a table that grows keeps its first row
 
 
 FORMAT = log_format("openhands-index", matches, walk)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from fleetwatch.ingest.readers.logs.fields import fingerprint
+from fleetwatch.ingest.readers.logs.fields import content_id
 from fleetwatch.model.events import Context
 
 _ENDINGS = re.compile(r"([._](traj|trajectory|report))?(\.jsonl?)?(\.gz)?$")
@@ -43,11 +43,11 @@ def placed(context: Context, source: str, *, always_named: bool) -> Context:
         name = stem
     elif always_named and not name:
         name = path.parent.name if stem in _GENERIC else stem
-    return replace(context, name=name or None, path=fingerprint(path), trial=_trial(path, stem))
+    return replace(context, name=name or None, path=content_id(path), trial=_trial(path, stem))
 
 
 def _trial(path: PurePath, stem: str) -> str | None:
     folder = path.parent.parent if path.parent.name == "agent" else path.parent
     if _TRIAL.fullmatch(folder.name):
         return folder.name  # it has a random part, so it holds wherever the trial is copied to
-    return fingerprint(folder) if folder != path.parent or stem in ("result", "trajectory") else None
+    return content_id(folder) if folder != path.parent or stem in ("result", "trajectory") else None

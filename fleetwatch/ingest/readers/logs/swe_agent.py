@@ -5,7 +5,7 @@ import re
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
-from fleetwatch.ingest.readers.logs.fields import amount, count, fingerprint, name, part, parts, words
+from fleetwatch.ingest.readers.logs.fields import amount, content_id, count, name, part, parts, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Caps, Log, ModelCall, Prompt, ToolCall
 from fleetwatch.model.runs import Limits, StopReason
@@ -34,7 +34,7 @@ def walk(record: Json, script: Script) -> None:
     for number, step in enumerate(steps):
         response, action = step.get("response") or step.get("thought"), words(step.get("action")).strip()
         if not turns or number < turns:  # a step past the last call is the harness's own, as it submits at a limit
-            call = fingerprint(number, response, action, step.get("execution_time"))
+            call = content_id(number, response, action, step.get("execution_time"))
             script.add(ModelCall(id=call, model=name(model, "name")), None, response)
         if action:
             script.ask(ToolCall(name=action.split()[0][:100], duration_s=fields.limit(step, "execution_time")), action)
@@ -57,7 +57,7 @@ def walk(record: Json, script: Script) -> None:
             files=fields.changed_files(info.get("submission")),
         )
     )
-    script.origin = fingerprint("swe-agent", task, prompt, steps and steps[0].get("response"))
+    script.origin = content_id("swe-agent", task, prompt, steps and steps[0].get("response"))
     script.product = "swe-agent"
     script.name_ticket(task or name(record, "instance_id"))
 
