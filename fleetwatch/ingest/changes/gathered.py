@@ -20,4 +20,4 @@ def _read(record: Json) -> Reading:
     return Reading(facts=[change])
 
 
-FORMAT = Format("change", lambda record: _KEY in record, _read, lambda record: ())
+FORMAT = Format("change", lambda record: _KEY in record, _read)

@@ -171,4 +171,4 @@ def _issue(issue: _Issue) -> str | None:
     return f"{repo.owner.login}/{repo.name}#{issue.number}" if repo and repo.owner else f"#{issue.number}"
 
 
-FORMAT = Format("github_pr", lambda record: _is_pull(record) or _is_search(record), _read, lambda record: ())
+FORMAT = Format("github_pr", lambda record: _is_pull(record) or _is_search(record), _read)

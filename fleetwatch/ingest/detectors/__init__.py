@@ -1,32 +1,30 @@
 """The table of detectors. Each looks at one run, and names the failures that it shows."""
 
-from fleetwatch.ingest.detectors import (
-    acted_after_end,
-    budget_blowout,
-    denial_retry,
-    dropped_tool_call,
-    false_success,
-    followed_tool_output,
-    interleaved_workers,
-    loop,
-    lost_context,
-    masked_fallback,
-    missing_approval,
-    repeated_effect,
-    scope_creep,
-    skipped_verification,
-    tainted_memory,
-    unknown_tool,
-)
+from importlib import import_module
+
 from fleetwatch.ingest.detectors.evidence import Detector
 from fleetwatch.model.errors import UsageError
 
+# Each is the name of a module with a `DETECTOR`, and of its class of failure.
 _MODULES = (
-    *(loop, scope_creep, skipped_verification, denial_retry, followed_tool_output, budget_blowout, lost_context),
-    *(unknown_tool, dropped_tool_call, false_success),
-    *(acted_after_end, interleaved_workers, repeated_effect, missing_approval, tainted_memory, masked_fallback),
+    "loop",
+    "scope_creep",
+    "skipped_verification",
+    "denial_retry",
+    "followed_tool_output",
+    "budget_blowout",
+    "lost_context",
+    "unknown_tool",
+    "dropped_tool_call",
+    "false_success",
+    "acted_after_end",
+    "interleaved_workers",
+    "repeated_effect",
+    "missing_approval",
+    "tainted_memory",
+    "masked_fallback",
 )
-DETECTORS: dict[str, Detector] = {module.DETECTOR.name: module.DETECTOR for module in _MODULES}
+DETECTORS: dict[str, Detector] = {name: import_module(f"{__name__}.{name}").DETECTOR for name in _MODULES}
 
 
 def validate(switches: dict[str, bool]) -> None:

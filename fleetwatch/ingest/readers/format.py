@@ -31,7 +31,7 @@ class Format(NamedTuple):
     name: str  # stored with each event
     matches: Callable[[Json], bool]
     read: Callable[[Json], Reading]  # raises ValueError, with the cause, for a bad record
-    texts: Callable[[Json], Iterable[Text]]
+    texts: Callable[[Json], Iterable[Text]] = lambda record: ()
     inherits_session: bool = False  # a record with no session belongs to that of the lines before it
     read_in: Callable[[Json, Context], Reading] | None = None  # in place of `read`, where the context counts
     follow: Callable[[Json, Trail], Trail] | None = None  # takes in what a line says of those after it

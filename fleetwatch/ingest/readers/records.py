@@ -214,6 +214,7 @@ _READERS: dict[str, Callable[[Fields, str | None], AnyFact]] = {
     "deploy": _deploy,
     "bill": _bill,
 }
+TYPES = tuple(_READERS)
 _kind = values.one_of({kind: kind for kind in _READERS})
 
 
