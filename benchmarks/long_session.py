@@ -10,25 +10,26 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 
-from measuring import print_table
+from measuring import print_table, served, tree_cpu_s
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otlp_load import Fleet, Service, build_requests
-from receiver import check_totals, cpu_seconds, seconds_to_show, send, server, wait_until_folded
+from receiver import check_totals, seconds_to_show, send, wait_until_folded
 
 _PARTS = 4
 
 
 def measured(fleet: Fleet, spans: Iterator[tuple[Service, Span]], count: int, at_once: int) -> list[str]:
-    with tempfile.TemporaryDirectory() as scratch, server(Path(scratch)) as (address, pid):
+    with tempfile.TemporaryDirectory() as scratch, served(Path(scratch)) as (url, pid):
+        address = url.removeprefix("http://")
         seconds_to_show(address, 2)
-        cpu, shows = [cpu_seconds(pid)], []
+        cpu, shows = [tree_cpu_s(pid)], []
         for part in range(_PARTS):
             own = islice(spans, -(-count // _PARTS))
             while requests := list(build_requests(islice(own, at_once))):
                 send(address, requests, 1)
             shows.append(seconds_to_show(address, 3 + part))
             wait_until_folded(address, 300)
-            cpu.append(cpu_seconds(pid))
+            cpu.append(tree_cpu_s(pid))
         check_totals(address, fleet, "?until=1h")
         return [", ".join(f"{after - before:.1f}" for before, after in pairwise(cpu)), f"{max(shows):.1f} s"]
 

@@ -7,40 +7,25 @@ import argparse
 import http.client
 import json
 import re
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
 import duckdb
 import pyarrow as pa
-from measuring import FLEETWATCH, print_table
+from measuring import print_table, served, tree_cpu_s, tree_mb
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from otlp_load import Fleet, Sender, build_requests
 
 Requests = list[tuple[int, bytes]]
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
-
-
-@contextmanager
-def server(folder: Path) -> Iterator[tuple[str, int]]:
-    argv = [*FLEETWATCH, "serve", "--port", "0", "--db", str(folder / "fleet.duckdb")]
-    with subprocess.Popen(argv, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            found = re.search(r"http://(\S+)", first := process.stderr.readline())
-            assert found, first
-            yield found[1], process.pid
-        finally:
-            process.terminate()
 
 
 def asker(address: str) -> Callable[[str], Any]:
@@ -72,32 +57,13 @@ def check_totals(address: str, fleet: Fleet, query: str = "") -> None:
             raise SystemExit(f"{key} is not the sender's")
 
 
-def _family(pid: int) -> Iterator[list[str]]:
-    """The status fields, from the third on, of a process and its children, on Linux."""
-    try:
-        children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children"))
-        yield Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return
-    for child in children.split():
-        yield from _family(int(child))
-
-
-def resident_mb(pid: int) -> float:
-    return sum(int(fields[21]) for fields in _family(pid)) / 256
-
-
-def cpu_seconds(pid: int) -> float:
-    return sum(int(ticks) for fields in _family(pid) for ticks in fields[11:15]) / 100
-
-
 def watch(address: str, pid: int, done: threading.Event) -> tuple[list[float], float]:
     ask, waits, peak = asker(address), [], 0.0
     while not done.wait(0.01):
         began = time.perf_counter()
         assert ask("gate")["open"]
         waits.append(1000 * (time.perf_counter() - began))
-        peak = max(peak, resident_mb(pid) if len(waits) % 10 == 0 else 0)
+        peak = max(peak, tree_mb(pid) if len(waits) % 10 == 0 else 0)
     return waits, peak
 
 
@@ -145,23 +111,24 @@ def main() -> None:
     requests = list(build_requests(fleet.spans(args.spans)))
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
         baseline = bare_insert(requests, Path(scratch))
-        with server(Path(scratch)) as (address, pid):
+        with served(Path(scratch)) as (url, pid):
+            address = url.removeprefix("http://")
             asker(address)("gate")
-            idle = resident_mb(pid)
+            idle = tree_mb(pid)
             watching = pool.submit(watch, address, pid, done := threading.Event())
-            began, cpu = time.perf_counter(), cpu_seconds(pid)
+            began, cpu = time.perf_counter(), tree_cpu_s(pid)
             try:
                 send(address, requests, args.connections)
                 acknowledged = time.perf_counter() - began
                 wait_until_folded(address, 60 + args.spans / 200)
-                folded, cpu = time.perf_counter() - began, cpu_seconds(pid) - cpu
+                folded, cpu = time.perf_counter() - began, tree_cpu_s(pid) - cpu
             finally:
                 done.set()
             waits, peak = watching.result()
             check_totals(address, fleet)
             shows = [seconds_to_show(address, seed) for seed in range(2, 12)]
             time.sleep(args.rest)
-            rested = resident_mb(pid)
+            rested = tree_mb(pid)
             disk = sum(file.stat().st_size for file in Path(scratch).rglob("*") if "fleet.duckdb" in str(file))
     rows = [
         ["Acknowledged", f"{args.spans / acknowledged:,.0f} spans a second"],
