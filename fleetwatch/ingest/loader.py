@@ -31,6 +31,7 @@ Bind = Callable[[list["EventRow"]], list["EventRow"]]
 
 _AS_WRITTEN = Spelling()
 _PASSED_OVER = {".git", ".venv", "node_modules"}
+_OF_CHDB = {"data", "metadata", "store", "tmp"}
 _DESCRIPTORS = ("/dev/fd/", "/dev/std", "/proc/")  # these name another file in each process
 # A file's times move in ticks, so a second write within one leaves them as they are.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
@@ -99,7 +100,9 @@ def _unreadable(error: OSError) -> None:
 
 def walk(folder: Path, unreadable: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
     for parent, folders, names in os.walk(folder, onerror=unreadable):
-        folders[:] = sorted(name for name in set(folders) - _PASSED_OVER if ".duckdb" not in name)
+        is_chdb = "metadata" in folders and any(name.endswith(".control.duckdb") for name in names)
+        passed_over = _PASSED_OVER | _OF_CHDB if is_chdb else _PASSED_OVER
+        folders[:] = sorted(name for name in set(folders) - passed_over if ".duckdb" not in name)
         prefix = str(Path(parent, "_"))[:-1]
         # Closing a file drops every POSIX lock on it, so the database must never be opened here.
         for path in (prefix + name for name in sorted(names) if ".duckdb" not in name):

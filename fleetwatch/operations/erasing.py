@@ -1,6 +1,5 @@
 """Erasure: the text of a session, a ticket or a tenant leaves the bytes of the database. Its figures stay."""
 
-import os
 import secrets
 import time
 from datetime import datetime
@@ -18,6 +17,7 @@ from fleetwatch.operations import naming
 from fleetwatch.operations.service import Service, operation
 from fleetwatch.store import files
 from fleetwatch.store.erasure import Kind, Subject
+from fleetwatch.store.place import is_there
 from fleetwatch.store.quotations import unquote
 from fleetwatch.store.store import Store
 
@@ -154,9 +154,7 @@ def _report(store: Store, plan: _Plan, request: EraseRequest) -> Erased:
         runs=len(plan.subject.runs),
         records=sum(extent.events for extent in extents) + len(plan.unfiled),
         other_runs=plan.subject.others_in(plan.scopes),
-        backups=[
-            HoldingBackup(b.path, b.at, os.path.exists(b.path)) for b in backups.values() if b.last_batch >= first
-        ],
+        backups=[HoldingBackup(b.path, b.at, is_there(b.path)) for b in backups.values() if b.last_batch >= first],
     )
 
 

@@ -32,7 +32,9 @@ class ClickHouse(Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         """Never with the password."""
-        return f"chdb://{self.folder}" if self.folder else f"clickhouse://{self.host}:{self.port}/{self.database}"
+        if not self.folder:
+            return f"clickhouse://{self.host}:{self.port}/{self.database}"
+        return f"chdb://{self.folder}" + f"?database={self.database}" * (self.database != DEFAULT_DATABASE)
 
 
 class Place(Struct, frozen=True):
@@ -47,9 +49,16 @@ class Place(Struct, frozen=True):
         return self.path.exists() or bool(self.clickhouse and self.clickhouse.host)
 
 
+def is_there(written: str) -> bool:
+    """Of a file, or of a database as `Place` shows it."""
+    return place_of(written).exists() if written.startswith(("chdb://", "clickhouse://")) else os.path.exists(written)
+
+
 def place_of(written: str) -> Place:
     scheme, is_url, rest = written.partition("://")
     if not is_url:
+        if mistyped := re.match(r"(?i)(chdb|clickhouses?):", written):
+            raise UsageError(f"--db needs two slashes after {mistyped[0]}")
         return Place(_file(written))
     if (scheme := scheme.lower()) == "clickhouses":
         return place_of(f"clickhouse://{rest}{'&' if '?' in rest else '?'}secure=true")

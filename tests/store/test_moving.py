@@ -11,7 +11,7 @@ from metrics.fleets import PRICES, generate
 import engines
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import gating, pages, recovering, roles
+from fleetwatch.operations import erasing, gating, pages, recovering, roles
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.service import every_operation
 from fleetwatch.operations.views import View
@@ -132,6 +132,15 @@ def test_a_copy_that_differs_is_not_kept_and_a_used_target_is_refused(small, mon
     with closing(Fleet(target)) as fleet:
         assert fleet.load([{"run_id": "r1", "turns": 3}, {"run_id": "r2", "turns": 4}]).events == 1
         assert sorted(run.turns for run in fleet.runs()) == [3, 4]
+
+
+def test_an_erasure_names_the_clickhouse_that_was_left_as_still_there(tmp_path):
+    with closing(Fleet(old := engines.new_clickhouse())) as fleet:
+        fleet.load([{"run_id": "r1", "ticket_id": "T-1", "turns": 3}])
+    migrate(old, new := Place(tmp_path / "back.duckdb"), Settings())
+    with closing(Fleet(new)) as fleet:
+        erased = erasing.erase(fleet.service, erasing.EraseRequest("ticket", "T-1", dry_run=True))
+    assert [(copy.path, copy.present) for copy in erased.backups] == [(str(old), True)]
 
 
 def test_the_command_moves_runs_and_holds(small, tmp_path):

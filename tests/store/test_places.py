@@ -1,5 +1,6 @@
 import pytest
 
+from fleetwatch.ingest import loader
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.access import Remote
 from fleetwatch.store.place import place_of
@@ -26,6 +27,21 @@ def test_two_servers_never_share_a_control_file_by_default():
     assert len({place_of(f"clickhouse://{at}").path for at in ("staging", "prod", "prod:9", "[::1]")}) == 4
 
 
+@pytest.mark.parametrize("query", ["", "?database=other"])
+def test_a_folder_is_shown_as_it_can_be_given_again(tmp_path, query):
+    place = place_of(f"chdb://{tmp_path}{query}")
+    assert place_of(str(place)) == place
+
+
+def test_loading_a_folder_passes_over_the_database_in_it(tmp_path):
+    for name in ("history/fleetwatch.control.duckdb", "history/store/610/columns.txt", "store/runs.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "history/metadata").mkdir()
+    (tmp_path / "fleet.db.example.8123.control.duckdb").touch()
+    assert [file.name for file in loader.sources([str(tmp_path)])] == [str(tmp_path / "store/runs.jsonl")]
+
+
 def test_a_password_comes_from_the_address_or_the_environment_and_is_never_shown(monkeypatch):
     monkeypatch.setenv("CLICKHOUSE_PASSWORD", "from-outside")
     assert place_of("clickhouse://me@db.example").clickhouse.password == "from-outside"
@@ -43,6 +59,7 @@ def test_a_password_comes_from_the_address_or_the_environment_and_is_never_shown
         ("clickhouse://me:x?sesame=1@db.example/fleet", "an option that clickhouse:// lacks"),
         ("clickhouse://db.example/a`b", "must be a name"),
         ("clickhouse://db.example/fleet?secure=maybe", "true or false"),
+        ("clickhouse:/me:sesame@db.example/fleet", "two slashes"),
         ("chdb://", "the path of a folder"),
     ],
 )
