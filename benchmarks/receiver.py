@@ -129,7 +129,7 @@ def main() -> None:
             shows = [seconds_to_show(address, seed) for seed in range(2, 12)]
             time.sleep(args.rest)
             rested = tree_mb(pid)
-            disk = sum(file.stat().st_size for file in Path(scratch).rglob("*") if "fleet.duckdb" in str(file))
+            disk = sum(file.stat().st_size for file in Path(scratch).rglob("*") if "fleetwatch.duckdb" in str(file))
     rows = [
         ["Acknowledged", f"{args.spans / acknowledged:,.0f} spans a second"],
         ["Baseline: a bare DuckDB insert", f"{baseline:,.0f} spans a second"],
