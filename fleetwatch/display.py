@@ -27,9 +27,10 @@ def _places_alone(usd: float | None) -> int:
 
 
 def money_places(amounts: Iterable[float | None]) -> int:
-    """The decimals for a column or a comparison: cents, unless most of its amounts are under ten of them."""
+    """The decimals for a column or a comparison: cents, unless most are under ten and cents would round some."""
     sizes = sorted(abs(usd) for usd in amounts if usd)
-    return 4 if sizes and sizes[len(sizes) // 2] < 0.1 else 2
+    rounded = any(round(usd, 2) != round(usd, 6) for usd in sizes)
+    return 4 if rounded and sizes[len(sizes) // 2] < 0.1 else 2
 
 
 def money_change(usd: float | None, places: int | None = None) -> str:

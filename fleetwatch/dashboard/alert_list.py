@@ -11,7 +11,7 @@ LISTED = 200
 
 
 def how_many(alerts: Sequence[Alert]) -> str:
-    return f"the newest {LISTED} of {len(alerts):,}" if alerts[LISTED:] else f"{len(alerts):,}, newest first"
+    return f"the newest {LISTED} of {len(alerts):,}" if alerts[LISTED:] else "newest first" * bool(alerts)
 
 
 def evidence(alert: Alert) -> str:

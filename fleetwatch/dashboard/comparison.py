@@ -23,14 +23,15 @@ _MEANINGS = {metric.key: metric.meaning for metric in (SHIP_RATE, TYPICAL_COST, 
 _MOST_OFFERS = 12
 
 
-def choose(service: Service, at: Address) -> None:
-    deploys = pages.choices(service)["deploy"]
+def choose(at: Address, deploys: list[str]) -> None:
     with st.container(horizontal=True, gap="xsmall", key="sides"):
         for key in ("before", "after"):
             filters.choice(at, key, key.capitalize(), "Choose a deploy", deploys, display.printable)
 
 
-def offers(service: Service, at: Address) -> Html:
+def offer(service: Service, at: Address) -> None:
+    if len(deploys := pages.choices(service)["deploy"]) < 2:
+        return
     pairs = comparing.successions(service, at.view().filters)
     links = (
         tag(
@@ -46,7 +47,8 @@ def offers(service: Service, at: Address) -> Html:
         if pairs
         else "choose two deploys"
     )
-    return joined(heading("Keep or roll back?", how), tag("div.chips.offers", links))
+    show(heading("Keep or roll back?", how), tag("div.chips.offers", links))
+    choose(at, deploys)
 
 
 def render(service: Service, at: Address, before: str, after: str) -> None:

@@ -15,13 +15,12 @@ from fleetwatch.operations.service import Service
 def render(service: Service, at: Address) -> None:
     before, after = at.get("before"), at.get("after")
     if before and after:
-        comparison.choose(service, at)
+        comparison.choose(at, pages.choices(service)["deploy"])
         return comparison.render(service, at, before, after)
     deploys, page = pages.deploys(service, at.view(), at.number("page") or 1)
     if not deploys:
         return show(no_match(DEPLOYS))
-    show(comparison.offers(service, at))
-    comparison.choose(service, at)
+    comparison.offer(service, at)
     places = display.money_places(deploy.figures.measures["cost_p50"].value for deploy in deploys)
     head = (
         tag("th", "Deploy"),

@@ -50,17 +50,18 @@ def _causes(service: Service, at: Address) -> Content:
         return no_match(FAILURES)
     runs = at.filters()
     seen = [group for group in found.classes if group.runs]
+    places = display.money_places(group.cost_usd for group in (*seen, *found.errors, *found.stops))
     return (
         _tiles(found.totals, runs),
         heading("Failure classes", "a run may have several, so they do not add up"),
-        _table("classes", "Class, and its usual fix", seen, runs) or tag("p", "No run here has a finding."),
+        _table("classes", "Class, and its usual fix", seen, runs, places) or tag("p", "No run here has a finding."),
         _unseen(found, runs),
         heading(
             "Errors", "without ids, numbers and paths", aside=pager(found.errors_page, "fingerprint", at, FAILURES)
         ),
-        _table("errors", "Fingerprint", found.errors, runs) or tag("p", "No run here failed with an error."),
+        _table("errors", "Fingerprint", found.errors, runs, places) or tag("p", "No failed run here names its error."),
         heading("Failed with no finding and no error", "by stop reason") if found.stops else None,
-        _table("stops", "Stop", found.stops, runs),
+        _table("stops", "Stop", found.stops, runs, places),
     )
 
 
@@ -107,13 +108,12 @@ def _unseen(found: Failures, at: Address) -> Html:
     return joined(tag("p.dim", tag("b", what), joined(*names, between=", ")) for what, names in lines.items() if names)
 
 
-def _table(name: str, first: str, groups: list[FailureGroup], at: Address) -> Html | None:
+def _table(name: str, first: str, groups: list[FailureGroup], at: Address, places: int) -> Html | None:
     columns = {
         first: "cause",
         **numbers("Runs", "Failed", "Tickets", "Cost", "Cannot tell" if name == "classes" else ""),
     }
     columns |= {"First seen (UTC)": "", "First deploy": "name", "Last seen (UTC)": ""}
-    places = display.money_places(group.cost_usd for group in groups)
     rows = (_row(group, at, places) for group in groups)
     return listing(f"failures.{name}", columns, rows, meanings=_MEANINGS) if groups else None
 

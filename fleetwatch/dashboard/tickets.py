@@ -106,7 +106,14 @@ def _choose_sides(found: Costs, deploys: list[str]) -> None:
 
     shown = found.sides or (None, None)
     before, after = (
-        column.selectbox(title, options, options.index(side) if side else None, format_func=name, key=f"{title}{shown}")
+        column.selectbox(
+            title,
+            options,
+            options.index(side) if side else None,
+            format_func=name,
+            placeholder="A period or a deploy",
+            key=f"{title}{shown}",
+        )
         for column, title, side in zip(st.columns(2), ("Before", "After"), shown, strict=True)
     )
     if before and after and (before, after) != shown:
