@@ -40,7 +40,7 @@ def render(service: Service, at: Address) -> None:
 def _firing(service: Service) -> None:
     with trouble.explained(ALERTS):
         firing = alerting.list_alerts(service, alerting.AlertsRequest(firing=True))
-        show(tag("div.listed", map(health.firing, firing[:LISTED])) if firing else notice("No alert is firing."))
+        show(tag("div.listed.firing", map(health.firing, firing[:LISTED])) if firing else notice("No alert is firing."))
 
 
 @st.fragment(run_every=15)

@@ -95,6 +95,7 @@ def _first_steps(*, stored: bool) -> None:
     url = server_url()
     ways = {
         "Load your agents' logs, or your harness's records:": f"fleetwatch ingest PATH --url {url}",
+        "Point an OpenTelemetry exporter here:": f"OTEL_EXPORTER_OTLP_ENDPOINT={url}",
         "Send a file from another program:": f"curl --data-binary @runs.jsonl {url}/api/v1/ingest",
         "Or look round a simulated fleet first:": "fleetwatch demo --port 0",
     }
@@ -102,4 +103,6 @@ def _first_steps(*, stored: bool) -> None:
     why = (
         notice("Records have come, but no run yet. ", link(DATA, "See what was read"), kind="warn") if stored else None
     )
-    show(tag("div.empty", tag("h2", "No runs yet"), why, steps, tag("p.dim", "The pages fill in as runs arrive.")))
+    show(
+        tag("div.empty", tag("h2", "No runs yet"), why, steps, tag("p.dim", "The Fleet page fills in as runs arrive."))
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import streamlit as st
 
@@ -25,15 +26,14 @@ _GAPS = {
     "unexplained": "Failed with no finding and no error",
     "unsuccessful": "Did not succeed",
 }
-_IN_THE_BAR = ("since", "agent", "deploy", "model")
-_WIDTH = 190
+_WIDTHS = {"since": 240, "agent": 190, "deploy": 190, "model": 190}  # of the boxes in the bar
 _UNSET = "\0"  # the option that clears a box
 
 
 def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
     comparing = path == DEPLOYS and at.get("before") and at.get("after")  # which names its own deploys
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall", key="filters"):
-        choice(at, "since", "Window", "All data", [*WINDOWS], lambda text: WINDOWS.get(text, f"Since {text}"))
+        choice(at, "since", "Window", "All data", [*WINDOWS], lambda text: WINDOWS.get(text, f"Since {_moment(text)}"))
         for key in ("agent", "model") if comparing else ("agent", "deploy", "model"):
             choice(at, key, key.capitalize(), f"All {key}s", choices[key], _namer(key))
         with st.popover("More filters", key="more"):
@@ -52,7 +52,7 @@ def render(at: Address, path: str, choices: dict[str, list[str]]) -> None:
                 lambda name: display.words(name) or "(no finding)",
             )
         if active := at.filters().pairs:
-            chips = (_chip(at, path, key, value) for key, value in active if key not in _IN_THE_BAR)
+            chips = (_chip(at, path, key, value) for key, value in active if key not in _WIDTHS)
             show(tag("div.chips", chips, link(path, "Clear filters")))
 
 
@@ -65,6 +65,14 @@ def open_on_a_window(service: Service, at: Address) -> Address:
                 st.query_params["since"] = window
                 return at.and_(since=window)
     return at
+
+
+def _moment(text: str) -> str:
+    """A link's ISO time, as the pages write times. Anything else stays as it was typed."""
+    with suppress(ValueError, OverflowError):
+        if (at := datetime.fromisoformat(text)).tzinfo:
+            return display.time(at.astimezone(UTC))
+    return text
 
 
 def _namer(key: str) -> Callable[[str], str]:
@@ -92,8 +100,8 @@ def choice(at: Address, key: str, label: str, unset: str, values: Sequence[str],
         format_func=lambda value: unset if value == _UNSET else name(value),
         key=widget,
         placeholder=unset,
-        label_visibility="collapsed" if key in _IN_THE_BAR else "visible",
-        width=_WIDTH if key in _IN_THE_BAR else "stretch",
+        label_visibility="collapsed" if key in _WIDTHS else "visible",
+        width=_WIDTHS.get(key, "stretch"),
         on_change=changed,
     )
 
@@ -146,6 +154,7 @@ def _chip(at: Address, path: str, key: str, value: str) -> Html:
     title = metric.title if (metric := find_metric(value)) else display.words(value)
     low, _, high = value.partition("..")
     named = {
+        "until": f"Until {_moment(value)}",
         "behind": f"Behind: {title}",
         "finding": f"Finding: {display.words(value)}" if value else "No finding",
         "fingerprint": f"Error: {value}" if value else "No error",

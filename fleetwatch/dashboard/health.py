@@ -107,16 +107,16 @@ def alert_links(alert_id: str | None) -> Html | None:
 
 
 def _hold(hold: Hold, health: Health) -> Html:
-    """While its alert fires, the hold speaks for both, with the alert's latest count."""
+    """It speaks for its alert too, in words that hold still while the command is copied."""
     probe = next((probe for probe in health.gate.probes if probe.scope == hold.scope), None)
-    alert = next((alert for alert in health.alerts if alert.id == hold.alert_id), None)
+    alert = any(alert.id == hold.alert_id for alert in health.alerts)
     command, wider = resume_command(hold, server_url())
     return notice(
         tag(
             "div",
             (link(GATE, tag("b.progress", f"Probing: {probe}")), " · ") if probe else None,
             tag("b", f"Hold on {display.scope(hold.scope)}: "),
-            alert.message if alert else hold.reason,
+            hold.reason,
             " ",
             tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})"),
             " ",
@@ -144,10 +144,11 @@ def resume_command(hold: Hold, url: str) -> tuple[str, bool]:
 
 
 def firing(alert: Alert) -> Html:
+    does = "it pauses intake" if alert.action == "pause" else "it only notifies"
     return notice(
         tag("b", f"Alert {alert.rule} for {display.scope(alert.group)}: "),
         f"{alert.message} ",
-        tag("span.dim", f"(fired {display.time(alert.fired_at)})"),
+        tag("span.dim", f"(fired {display.time(alert.fired_at)}; {does})"),
         " ",
         alert_links(alert.id),
         kind="bad.alert" if alert.action == "pause" or alert.broken else "warn.alert",

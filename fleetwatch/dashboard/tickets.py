@@ -123,7 +123,7 @@ def _choose_sides(found: Costs, deploys: list[str]) -> None:
 
 def _change(change: Change) -> Html:
     head = (tag("th", "Because of"), (tag("th.number", name) for name in ("Before", "After", "Change")))
-    places = display.money_places([change.before.value, change.after.value])
+    places = display.money_places(driver.usd for driver in change.drivers)
     rows = [
         tag(
             "tr",

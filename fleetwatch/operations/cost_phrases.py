@@ -38,7 +38,7 @@ def moved(change: Change) -> str:
     if change.usd is None:
         return "The change cannot be told: each side needs a shipped ticket with a known cost."
     places = display.money_places([change.before.value, change.after.value])
-    moved_by = display.money_change(change.usd, places)
+    moved_by = display.money_change(change.usd, display.money_places([change.usd]))
     sides = (
         f"{display.money(side.value, places)} (n={side.n:,}"
         f"{'; ' * bool(side.low)}{display.interval(side.low, side.high, 'usd', places)})"

@@ -72,6 +72,8 @@ def test_a_bar_opens_onto_its_runs_and_keeps_its_colour_there(page, visit):
     bar.click()
     listed(page, "1 run")
     expect(page.locator("table.runs")).to_contain_text("r50")
+    expect(page.get_by_role("combobox", name="Window")).to_have_value("Since 2025-03-05 11:00 UTC")
+    keeps_the_rules(page)
     expect(page.locator("table.runs .swatch")).to_have_css("background-color", colour)
 
 
