@@ -9,7 +9,7 @@ import databases
 import engines
 from harness import Fleet
 
-LONGEST = ("client", "dashboard", "test_demo", "test_wheel")
+LONGEST = ("client", "dashboard", "tasks", "test_demo", "test_wheel")
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each command starts
 settings.register_profile(
