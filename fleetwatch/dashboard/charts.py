@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from importlib import import_module
 from typing import Any
 
 import altair as alt
@@ -14,6 +15,9 @@ from fleetwatch.dashboard.theme import BLUE, STOPS
 from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.charts import Bin, Period, Timeline
 from fleetwatch.model.figures import Figures
+
+# Altair uses pandas if it is in `sys.modules`, even while PyArrow is half-way through importing it in another thread.
+import_module("pandas")
 
 INK = "currentColor"  # the page's own text colour, light or dark
 _LANE_HEIGHTS = (-7, -19)

@@ -1,6 +1,8 @@
 """A command is quick because of what it does not import."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -53,3 +55,25 @@ def test_the_gate_reads_plain_arguments_as_cyclopts_does(arguments):
 )
 def test_the_gate_leaves_the_rest_to_cyclopts(arguments):
     assert plain_gate(arguments.split()) is None
+
+
+def test_the_first_page_waits_for_the_pandas_that_the_first_load_is_importing():
+    script = """if True:
+        import importlib, sys, threading
+        import altair, polars, streamlit
+
+        half_way, drawn = threading.Event(), threading.Event()
+
+        def hold(event, arguments):
+            if event == "import" and arguments[0] == "pandas.core.api":
+                half_way.set()
+                drawn.wait(3)
+
+        sys.addaudithook(hold)
+        threading.Thread(target=importlib.import_module, args=["pandas"]).start()
+        half_way.wait()
+        import fleetwatch.dashboard.charts
+        drawn.set()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
