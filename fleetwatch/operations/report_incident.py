@@ -75,7 +75,7 @@ def _summary(incident: Incident, timeline: Timeline, period: str) -> Iterator[Li
     )
     for title, seconds, lacking in (
         ("Time to detect", timeline.time_to_detect_s, "unknown, as no alert is stored after a bad run"),
-        ("Time to pause", timeline.time_to_pause_s, "none, as no pause is recorded after a bad run"),
+        ("Time to pause", timeline.time_to_pause_s, "none, as no pause covered the bad runs"),
     ):
         yield line(f"{title}: ", lacking if seconds is None else line(f"{display.span(seconds)} from ", origin))
     if timeline.time_paused_s is not None:

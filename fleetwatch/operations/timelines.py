@@ -55,7 +55,8 @@ def of(service: Service, incident: Incident) -> Timeline:
     moments += map(_moment, entries)
     moments += (Moment(a.resolved_at, "resolved", line(_alert(a), " resolved")) for a in alerts if a.resolved_at)
     fired = next((alert.fired_at for alert in alerts if began and alert.fired_at >= began), None)
-    pause = next((entry for entry in entries if entry.action == "pause" and began and entry.at >= began), None)
+    pauses = (entry for entry in entries if entry.action == "pause" and _covers_a_bad_run(entry, incident))
+    pause = next((entry for entry in pauses if began and entry.at >= began), None)
     lifts = (e.at for e in entries if pause and e.action in _LIFTS and e.at >= pause.at and e.scope == pause.scope)
     resumed = next(lifts, None)
     gaps = {
@@ -86,6 +87,18 @@ def _seconds(start: datetime | None, end: datetime | None) -> float | None:
 
 def _gate_scope(incident: Incident) -> Scope:
     return {key.removeprefix("label."): value for key, value in incident.scope.items()}
+
+
+def _covers_a_bad_run(pause: AuditEntry, incident: Incident) -> bool:
+    """A pause of some other repository is in the timeline, but stopped nothing of this."""
+    if not incident.excess or (incident.alert and pause.alert_id == incident.alert.id):
+        return True
+    seen: set[tuple[str, str | None]] = {*_gate_scope(incident).items()}
+    for factor in incident.excess.factors:
+        seen.update((factor.key.removeprefix("label."), level.value) for level in factor.levels if level.during.bad)
+    for run in incident.examples:  # a label of very few runs is no factor
+        seen.update(run.labels.items())
+    return seen.issuperset(pause.scope.items())
 
 
 def _alerts(service: Service, incident: Incident, scope: Scope) -> list[Alert]:

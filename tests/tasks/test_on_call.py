@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import urllib.request
-from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
@@ -77,8 +76,8 @@ def test_is_it_us_the_provider_or_one_repo(fw):
 
     first, *_, last = (run.began for run in truth.runs(fw.records, stop_detail="API error 529: overloaded"))
     down = fw.says("report", "--since", first.isoformat(), "--until", last.isoformat())
-    assert re.search(r"Verdict: [^|]*model `claude-sonnet-4-5`[^|]*", down), down
-    assert re.search(r"\| error \| \d+% \| `API error 529: overloaded`[^|]*\|[^|]*\| stands out", down), down
+    assert "Verdict: error `API error 529: overloaded` explains 100% of the excess" in down
+    assert re.findall(r"\| (\w+) \| \d+% \|", down)[:2] == ["error", "model"]
     assert "Nothing stands out" in fw.says("report", "--agent", "upgrader", "--since", "4d", "--until", "2d")
 
     fw.load(truth.outage("twins"))
@@ -198,13 +197,15 @@ def test_trust_a_green_screen(fw):
     assert source["lag_s"] > 0
     assert source["last_event_at"][:19] >= odd["ended_at"][:19]
     runs = truth.runs(fw.records)
-    lacking = Counter(key for run in runs for key in ("ticket_id", "deploy") if not run.said.get(key))
+    deployed = {record["agent"] for record in fw.records if record["type"] == "deploy"}  # their runs get the latest
+    no_ticket = 1 + sum(not run.ticket for run in runs)
+    no_deploy = 1 + sum("deploy" not in run.said and run.said["agent"] not in deployed for run in runs)
     said = fw.says("doctor")
     patterns = (
         r"odd\.jsonl:2",
         r"homemade-7b",
-        rf"! {lacking['ticket_id'] + 1} runs with no ticket",
-        rf"! {lacking['deploy'] + 1} runs? with no deploy",
+        rf"! {no_ticket} runs with no ticket",
+        rf"! {no_deploy} runs? with no deploy",
         r"Rules last evaluated (just now|[\d.]+ s ago)",
         r"pager .*(just now|[\d.]+ s ago)",
     )

@@ -19,6 +19,8 @@ def minutes(start, end):
 
 
 def test_rebuild_the_timeline(fw):
+    for action in ("pause", "resume"):
+        fw(action, "--label", "repo=elsewhere", "--reason", "another matter")
     fw.load(records := truth.outage("porter"))
     deploy, first_bad, alert = records[100], records[101], fw.pausing_alert("porter")
     fw("resume", "--agent", "porter", "--reason", "rolled back", "--by", "ana")
@@ -38,6 +40,8 @@ def test_rebuild_the_timeline(fw):
     assert found == [(start, at[:19].replace("T", " ")) for start, at in expected.items()], plain
     for what, at in (("detect", alert["fired_at"]), ("pause", paused["at"])):
         assert f"Time to {what}: {minutes(first_bad['started_at'], at):.0f} min" in plain
+    lasted = float(re.search(r"Time paused: ([\d.]+) s", plain)[1])
+    assert lasted == pytest.approx(60 * minutes(paused["at"], resumed["at"]), abs=0.051 if lasted < 10 else 0.51)
     assert "Tickets hit: 20\n" in plain
     assert "Spend above the usual: $40.00 above the usual $1.00 a run" in plain
 
@@ -99,7 +103,7 @@ def test_explain_one_session(fw, browse):
 
 def test_size_the_blast_radius(fw, browse):
     error = "API error 529: overloaded"
-    hit, fates = truth.runs(fw.records, stop_detail=error), truth.fates(fw.records)
+    hit = truth.runs(fw.records, stop_detail=error)
     [group] = [group for group in fw("failures", "--json").json if group["name"] == error]
     first = min(hit, key=lambda run: run.began)
     assert (group["runs"], group["cost_usd"]) == (len(hit), pytest.approx(sum(run.cost for run in hit)))
@@ -109,8 +113,10 @@ def test_size_the_blast_radius(fw, browse):
     )
 
     tickets = {run.ticket for run in hit if run.ticket}
+    fw.load([{"type": "outcome", "ticket_id": min(tickets), "status": "shipped", "at": ago(hours=1)}])
+    fates = truth.fates(fw.records)
     left = {ticket for ticket in tickets if fates[ticket] != "shipped"}
-    assert 0 < len(left) < len(tickets)
+    assert 10 < len(left) < len(tickets)
     tab = browse(f"{fw.url}/session?id={first.id}")
     tab.get_by_role("link", name="others like this").click()
     with tab.expect_download() as download:
@@ -137,7 +143,7 @@ def test_prove_the_follow_up_rule(fw):
     found = fw(*trying, "--json").json
 
     false_alarm, caught = (a["fired_at"] for a in found["alerts"] if a["rule"] == "three-errors")
-    # The third of five runs to fail, and the fifth run after the pause in work for the deploy.
+    # When three of five have failed; and when the window first holds five runs of the new deploy.
     assert minutes(records[22]["ended_at"], false_alarm) == pytest.approx(0, abs=0.1)
     assert minutes(records[105]["ended_at"], caught) == pytest.approx(0, abs=0.1)
     said = fw.says(*trying).partition("three-errors: ")[2]
