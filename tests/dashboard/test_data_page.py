@@ -48,3 +48,10 @@ def test_a_stale_feed_is_said_beside_the_cost_until_outcomes_come(page, tmp_path
         expect(page.locator(".notice.warn", has_text="Notifier oncall is failing")).to_be_visible()
         page.get_by_role("link", name="Data", exact=True).click()
         expect(page.locator(".channels tbody tr")).to_contain_text(re.compile("oncallcommandnever.*NOT_SET is not set"))
+
+
+def test_stale_data_turns_the_tiles_grey(page, visit):
+    visit("/failures?agent=coder")
+    expect(page.locator(".state")).to_contain_text("(stale)")
+    grey = page.locator(".tile .dim").first.evaluate("note => getComputedStyle(note).color")
+    expect(page.locator(".tile .value").first).to_have_css("color", grey)

@@ -1,17 +1,11 @@
-from pathlib import Path
-
 from playwright.sync_api import expect
 
 
-def test_a_failure_opens_onto_its_runs_and_ends_in_a_csv(page, visit):
+def test_a_failure_opens_onto_its_runs(page, visit):
     visit("/failures")
     expect(page.locator("table.errors")).to_contain_text("planted")
     visit("/failures?agent=coder")
     expect(page.locator(".tile .value").first).to_have_text("10")
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Download tickets to requeue").click()
-    rows = Path(download.value.path()).read_text().splitlines()
-    assert [row.split(",")[0] for row in rows] == ["ticket_id", *(f"T-{i}" for i in range(50, 60))]
     page.locator("table.failures td.cause a").first.click()
     expect(page.locator("table.runs tbody tr")).to_have_count(10)
     visit("/running?agent=coder")

@@ -217,6 +217,8 @@ def test_a_new_worker_shows_on_the_page_and_obeys_a_pause(fw, browse):
         return client(fw, "exec", "--agent", "newcomer", "--deploy", "v1", "--ticket", ticket, "--", "echo", "worked")
 
     assert (took := take("NEW-1")).stdout == "worked\n", took.stderr
+    # The server acknowledges a record before it counts it, and a listing does not refresh.
+    eventually(lambda: fw("runs", "--agent", "newcomer", "--stop-reason", "completed", "--json").json)
     tab = browse(f"{fw.url}/runs?agent=newcomer")
     expect(tab.locator("tbody tr")).to_have_text([re.compile("NEW-1.*newcomer.*Completed")])
     fw("pause", "--agent", "newcomer", "--reason", "a drill")

@@ -119,6 +119,7 @@ def test_size_the_blast_radius(fw, browse):
     assert 10 < len(left) < len(tickets)
     tab = browse(f"{fw.url}/session?id={first.id}")
     tab.get_by_role("link", name="others like this").click()
+    tab.get_by_role("link", name="Tickets to requeue").click()
     with tab.expect_download() as download:
         tab.get_by_role("button", name="Download tickets to requeue").click()
     for text in (Path(download.value.path()).read_text(), fw("requeue", "--fingerprint", error, "--csv").out):
@@ -157,3 +158,4 @@ def test_prove_the_follow_up_rule(fw):
     assert [a["rule"] for a in fw("alerts", "--agent", "early", "--json").json if a["action"] == "pause"] == [
         "error-rate"
     ]
+    assert re.search(r"Fires .* error-rate would have\. 1 other firing", fw.says(*trying, "--until", ago(minutes=5)))
