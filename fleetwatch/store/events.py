@@ -233,7 +233,7 @@ class EventLog:
 
     def _whole(self, where: str, params: dict[str, object]) -> list[EventRow]:
         columns = ", ".join(("event_id::varchar", *EventRow._fields[1:-1]))
-        sql = f"select {columns} from events where {where} order by batch, position"
+        sql = f"select {columns} from events where {where} order by batch, position, source, seen_at, event_id"
         return [EventRow(*row) for row in self._db.rows(sql, params)]
 
     def reread(self, batch: int, rows: Sequence[EventRow]) -> None:

@@ -163,6 +163,14 @@ def test_the_last_value_may_be_null(fleet):
     assert fleet.service.store.db.rows(sql) == [(None, "coder")]
 
 
+def test_records_on_the_same_line_of_several_files_come_back_in_one_order(fleet):
+    """A step's text, and so its export, is joined in that order."""
+    fleet.load(*([{"run_id": "r1", "turns": turns}] for turns in range(12)))
+    store = fleet.service.store
+    files = [row.source for row in store.events.by_id(store.db.column("select event_id::varchar from events"))]
+    assert files == sorted(f"file{number}" for number in range(12))
+
+
 def test_text_from_traces_stays_text(fleet):
     odd = "o'hare\\'); drop table events; -- {x:String} $1 %s \0 ☃"
     fleet.load([{"run_id": "r1", "turns": 3, "deploy": odd}, {"run_id": "r2", "turns": 4}])
