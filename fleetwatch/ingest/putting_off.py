@@ -31,10 +31,10 @@ class PutOff:
         self.waiting = dict.fromkeys(unit, batch) | self.waiting
 
     def rested(self) -> list[int]:
-        """Scopes whose turn has come."""
+        """Scopes whose turn has come, those that have waited longest first."""
         now = time.monotonic()
         self._rests = {scope: until for scope, until in self._rests.items() if until > now}
-        return [scope for scope in self.waiting if scope not in self._rests]
+        return sorted(self.waiting.keys() - self._rests.keys(), key=self.waiting.__getitem__)
 
     def take(self, unit: Collection[int]) -> bool:
         """Unless it has joined a scope that rests. Events that come from now on put it off again."""

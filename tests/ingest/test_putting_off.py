@@ -57,6 +57,15 @@ def test_it_rests_between_folds_delays_no_other_and_shows_in_the_lag(fleet, monk
     assert (turns(fleet)["long"], fleet.service.lag().records, aside(fleet)) == (9, 0, False)
 
 
+def test_busy_ones_do_not_keep_another_waiting_for_ever(fleet, monkeypatch):
+    monkeypatch.setattr(putting_off, "_REST", 0)  # as when there are so many that one has always rested
+    receive(fleet, "first", *range(5))
+    for turn in (5, 6):
+        receive(fleet, "busy", *range(turn))
+        assert aside(fleet)
+    assert turns(fleet) == {"first": 5, "busy": 6}
+
+
 @pytest.mark.parametrize("meanwhile", ["it grows", "it is folded whole"])
 def test_what_happens_while_a_child_folds_it_is_not_lost(fleet, monkeypatch, meanwhile):
     def handed_out(*args, real=folding.handed_out):
