@@ -15,7 +15,8 @@ from fleetwatch.operations.views import Page
 _ROWS = 50
 _MEANINGS = {
     "Runs": "All stored runs, running ones too.",
-    "Newest data": "The newest time in any run's records. Times in the future are ignored.",
+    "Newest data": "The newest time in any run's records. Times in the future are ignored. "
+    "A file's time counts only for an agent with no dated run.",
     "Last outcome": "When a ticket was last said to be shipped, rejected, reverted or open.",
     "Figures and rules": "Whether every stored record has been counted.",
     "Rules last evaluated": "The server's last pass over the rules, which needs no open page.",

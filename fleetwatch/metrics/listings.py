@@ -10,6 +10,10 @@ from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import RESOLVED_OUTCOMES, OutcomeRow, resolved_outcomes
 
+UNDATED = "started_at is null and ended_at is null"
+# Over one agent's runs. Copying an old file makes it new, so its time counts only where no run has one of its own.
+LAST_HEARD = f"coalesce(max(case when not ({UNDATED}) then last_event_at end), max(last_event_at))"
+
 Order = Literal["oldest", "newest", "dearest", "longest"]
 
 _ORDERS: dict[Order, str] = {
@@ -118,7 +122,8 @@ def named(db: Database, name: str) -> list[tuple[str, str]]:
 
 def last_event_at(db: Database, now: datetime) -> datetime | None:
     """A record dated in the future does not make the data look fresh."""
-    sql = "select max(last_event_at) from run_rows where last_event_at <= $latest"
+    each = f"select {LAST_HEARD} as heard from run_rows where last_event_at <= $latest group by agent"
+    sql = f"select max(heard) from ({each})"
     latest: datetime | None = db.value(sql, {"latest": now + CLOCK_SKEW})
     return latest
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.metrics import gaps
+from fleetwatch.metrics.listings import LAST_HEARD
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.database import Database
@@ -120,16 +121,16 @@ def _working_hours(busy: Iterable[datetime]) -> list[datetime]:
 
 def agents(db: Database, now: datetime, least_silence: timedelta) -> list[Agent]:
     """An agent is quiet when it is silent for unusually long, while the others go on. The quiet come first."""
-    sql = """
+    sql = f"""
         with heard as (
-            select agent, placed_at, last_event_at from run_rows where last_event_at <= $latest
+            select agent, started_at, ended_at, placed_at, last_event_at from run_rows where last_event_at <= $latest
         ), latest as (
-            select agent, max(last_event_at) as last_at from heard group by agent
+            select agent, {LAST_HEARD} as last_at from heard group by agent
         ), minutes as (
             select h.agent, epoch_us(placed_at) // 60000000 as minute, count(*) as runs,
                 min(placed_at) as began, max(last_event_at) as ended
             from heard h join latest l on h.agent is not distinct from l.agent
-            where last_event_at >= last_at - $history group by all
+            where last_event_at between last_at - $history and last_at group by all
         ), rhythms as (
             select agent, sum(runs) as recent, max(greatest(epoch(began - busy_until), 0))
                 filter (busy_until is not null) as pause

@@ -80,6 +80,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
         sent = sources.sources(db)
         fault_count, failed_on = faults.listed(db, request.limit)
         misdated = db.value(_MISDATED, {"first": CLOCKS_SET_BY, "last": now + MOST_AHEAD})
+        undated = db.value(f"select count(*) from run_rows where {listings.UNDATED}")
         found = Diagnosis(
             now=now,
             runs=db.value("select count(*) from run_rows"),
@@ -108,6 +109,9 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     for agent in found.agents:
         agent.quiet = agent.quiet and not held & {agent.agent, ""}
     found.problems = _alerting_problems(found) + _problems(found)
+    if undated:
+        what = f"{display.counted(undated, 'run')} with no time, so charts and rules go by when each file was written."
+        found.problems.append(Problem("undated", what, "Send `started_at`, or keep files' times when you copy them."))
     if misdated:
         what = f"{display.counted(misdated, 'run')} dated before 2000 or after tomorrow, and so in no rule's window."
         found.problems.append(Problem("misdated", what, "Set the sender's clock, and check the unit of its times."))

@@ -88,6 +88,14 @@ def test_a_record_with_no_time_or_a_future_one_is_not_fresh(fleet):
     fleet.load([GOOD, {"run_id": "f", "started_at": "2090-01-01T00:00:00Z"}])
     [source] = examine(fleet).sources
     assert (source.events, source.last_event_at, source.lag_s, source.received_at) == (2, None, None, NOW)
+    fleet.load(runs([0]), [{"run_id": "undated", "agent": "coder"}], [GOOD | {"agent": "coder"}])
+    found = examine(fleet)
+    heard = {agent.agent: agent.last_event_at for agent in found.agents}
+    assert (found.last_event_at, heard["coder"], found.problems[0].key) == (at(0.1), at(0.1), "stale_data")
+    fleet.load([{"run_id": "timeless", "agent": "codex"}])  # its files' times are all that is known of this agent
+    found = examine(fleet)
+    [undated] = (problem.what for problem in found.problems if problem.key == "undated")
+    assert (found.last_event_at, undated[:19]) == (NOW, "3 runs with no time")
 
 
 def test_repeats_outlast_summing_a_rebuild_and_a_restart(tmp_path, monkeypatch):
