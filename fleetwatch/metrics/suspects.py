@@ -68,7 +68,7 @@ class Counts(NamedTuple):
 def chance(worse: Tally, other: Tally, repeats: float = 1) -> float:
     """That `worse` would hold so many of the bad runs if the two were alike: Fisher's exact test, one-sided."""
     counts = (worse.bad, worse.runs - worse.bad, other.bad, other.runs - other.bad)
-    # A value's runs are counted after the window's, so on a live server the rest can come out below zero.
+    # Counts from two moments can leave a rest below zero.
     bad, good, other_bad, other_good = (round(max(count, 0) / repeats) for count in counts)
     if bad * other_good <= good * other_bad:
         return 1

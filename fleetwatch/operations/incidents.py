@@ -69,6 +69,17 @@ class Incident(Struct, kw_only=True):
 
 
 def of_alert(service: Service, alert: Alert) -> Incident:
+    with service.store.db.transaction():  # one moment's view, so that the parts add up to the totals
+        return _of_alert(service, alert)
+
+
+def of_window(service: Service, filters: Filters) -> Incident:
+    """`behind`, `stop_reason`, `finding` or `fingerprint` says which runs are bad. Else those that failed are."""
+    with service.store.db.transaction():
+        return _of_window(service, filters)
+
+
+def _of_alert(service: Service, alert: Alert) -> Incident:
     during = service.select(Filters(alert=alert.id))
     scope = _lasting(alert.group)
     before = _before(service, during, scope).where(f"settled_at <= {during.bind(alert.since)}")
@@ -102,8 +113,7 @@ def _add_running(service: Service, incident: Incident, alert: Alert) -> None:
     incident.findings = findings.of_runs(db, [run.run_id for run in incident.examples])
 
 
-def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> Incident:
-    """`behind`, `stop_reason`, `finding` or `fingerprint` says which runs are bad. Else those that failed are."""
+def _of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> Incident:
     named = {key: value for key in ("fingerprint", "finding", "stop_reason") if (value := getattr(filters, key))}
     service.select(filters)  # refuses what is wrong in them
     runs = replace(filters, behind=None, fingerprint=None, finding=None, stop_reason=None)
@@ -125,7 +135,7 @@ def of_window(service: Service, filters: Filters, *, narrowed: bool = False) -> 
     symptom = symptom or next((_having(during, *pair) for pair in named.items()), FAILED)
     began = incidents.rise(cohort, symptom, cohort.tallies(symptom)[0])
     if began and began > start and cohort.usual_from is None:
-        return of_window(service, replace(filters, since=iso_text(began)), narrowed=True)
+        return _of_window(service, replace(filters, since=iso_text(began)), narrowed=True)
     # An age such as 24h would open other runs tomorrow.
     window = (("since", iso_text(start)), ("until", iso_text(until)), *query(scope))
     found = _studied(cohort, symptom, scope, window, None, hourly=isinstance(metric, Total), began=began)

@@ -2,6 +2,8 @@
 
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 from functools import cache
 from urllib.parse import parse_qsl, urlsplit
@@ -11,10 +13,11 @@ from markdown_it import MarkdownIt
 
 from fleetwatch.cli.status_screen import in_full, screen
 from fleetwatch.dashboard.address import Address
+from fleetwatch.metrics import factors
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import explaining, pages, reading, reporting
+from fleetwatch.operations import explaining, incidents, pages, reading, reporting
 from fleetwatch.operations.phrases import Document, line, plain, quoted
 from harness import NOW, Fleet
 
@@ -130,6 +133,24 @@ def report(fleet, id=None, **filters):
 def opened(fleet, link):
     view = Address(tuple(parse_qsl(urlsplit(link).query, keep_blank_values=True))).view()
     return pages.runs(fleet.service, view, "oldest", 1)[1].total
+
+
+def test_a_run_that_settles_during_an_explanation_skews_no_count(monkeypatch):
+    with closing(Fleet()) as live, ThreadPoolExecutor(1) as other:
+        live.load([run("a", m, deploy=f"v{m % 2}", **capped(m % 2)) for m in range(1, 9)])
+        fire(live, "a", "a")
+        rank, minutes = factors.rank, iter((10, 11))
+
+        def late(*args):
+            other.submit(live.load, [run("a", next(minutes), deploy="v1", **capped(True))]).result()
+            return rank(*args)
+
+        monkeypatch.setattr(factors, "rank", late)
+        alert = live.service.store.alerts.meant("a")
+        for study, of in ((incidents.of_alert, alert), (incidents.of_window, Filters(agent="a"))):
+            excess = study(live.service, of).excess
+            [deploys] = (factor for factor in excess.factors if factor.key == "deploy")
+            assert sum(level.during.runs for level in deploys.levels) == excess.during.runs
 
 
 def test_a_windows_bad_runs_open_alone(fleet):
