@@ -36,7 +36,8 @@ class Rhythm(Track):
         if now - heard < HOUR:
             return [Reading("healthy", "runs are coming")]
         silent_from = max(heard, present.excused_until) // _SLOT + 1
-        known = silent_from - next(iter(self.runs), silent_from)
+        # A long silence counts the same day again and again, which must not make a rhythm of a handful of runs.
+        known = silent_from - next(iter(self.runs)) if sum(self.runs.values()) >= _LEAST_MISSED else 0
         period = _WEEK if known >= _WEEK else _DAY
         missed = {back: [0, 0] for back in (period, 2 * period) if back <= known}  # runs, and slots with any
         # A fleet that rests does not start and stop on the minute, and may rest at weekends too.

@@ -173,6 +173,10 @@ def test_data_that_stops_pages_unless_intake_is_held_or_it_is_an_archive(fleet):
     fleet.load(runs(["completed"], fleet.now))
     tick(fleet)
     assert fleet.service.store.alerts.firing() == []
+    last = NOW - timedelta(days=20)  # a day's few runs, counted again for each silent day, are no rhythm
+    fleet.load(runs(["completed"] * 8, last, gap=240, agent="rare"))
+    rare = backtesting.BacktestRequest(Filters(agent="rare"))
+    assert backtesting.backtest(fleet.service, rare).alerts == []
 
 
 def test_outcomes_that_stop(fleet):
