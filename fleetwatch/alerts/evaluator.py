@@ -60,6 +60,11 @@ class Evaluator:
         self._checkpoints: dict[object, Checkpoints] = {}
         self._slow: dict[Rule, tuple[int, list[Verdict]]] = {}
 
+    @property
+    def moved_at(self) -> float:
+        """When a replay last got further. Any thread may ask."""
+        return max((kept.moved_at for kept in self._checkpoints.values()), default=0)
+
     def verdicts(self, settings: Settings, interventions: Interventions, now: datetime) -> list[Verdict]:
         rules, found = active_rules(settings), []
         sets = {(together, settings.silence): together for together in sharing_keys(rules)}

@@ -29,6 +29,10 @@ class Lookout:
         self._watched_from: dict[Key, int] = {}  # when each group's silence was last seen not to be a breach
         self.evaluated_at: datetime | None = None  # the end of the last pass
 
+    @property
+    def moved_at(self) -> float:
+        return self._evaluator.moved_at
+
     def interventions(self, now: datetime) -> Interventions:
         return Interventions(self._store.control.resumes(), self._gate.state.holds, self._store.alerts.snoozes(now))
 

@@ -1,6 +1,7 @@
 """Shows settled runs, in order, to the tests that learn. Their state follows from the runs and the resumes alone."""
 
 import pickle
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -107,6 +108,7 @@ class Checkpoints:
         self._states: dict[int, bytes] = {}
         self._digests: dict[int, Row] = {}
         self._resumes: list[Resume] = []
+        self.moved_at = 0.0  # when a replay last got further, by the monotonic clock
 
     def replayed(self, db: Database, runs: Callable[[], Watched], resumes: list[Resume], now: int) -> Replay:
         """Call it in one transaction, so that the digests are those of the runs that it reads."""
@@ -135,6 +137,7 @@ class Checkpoints:
                 rows = [row for row in rows if row[0] > at]
                 act()
             replay.show(rows)
+            self.moved_at = time.monotonic()
         for _, act in stops:
             act()
         return replay

@@ -56,7 +56,7 @@ class Service:
         self.gate = Gate(self.store, clock)
         self._making = threading.Lock()  # guards the making of the next two
         self.made_deriver: Deriver | None = None  # making it reads the history, which may be out of reach
-        self._lookout: Lookout | None = None
+        self.made_lookout: Lookout | None = None
 
     @property
     def deriver(self) -> "Deriver":
@@ -69,12 +69,12 @@ class Service:
 
     @property
     def lookout(self) -> "Lookout":
-        if self._lookout is None:
+        if self.made_lookout is None:
             from fleetwatch.alerts.lookout import Lookout
 
             with self._making:
-                self._lookout = self._lookout or Lookout(self.store, self.gate, self.clock)
-        return self._lookout
+                self.made_lookout = self.made_lookout or Lookout(self.store, self.gate, self.clock)
+        return self.made_lookout
 
     def _sift(self, rows: list[EventRow]) -> list[EventRow]:
         from fleetwatch.ingest.sealing import sift

@@ -75,7 +75,8 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
         nonlocal swapped_at
         if service.store.db.is_rewriting:  # all wait for it, and a restart would only begin it again
             swapped_at = time.monotonic()
-        service.stalls.check({"fold": service.made_deriver.moved_at} if service.made_deriver else {}, swapped_at)
+        made = {"fold": service.made_deriver, "rules": service.made_lookout}
+        service.stalls.check({name: part.moved_at for name, part in made.items() if part}, swapped_at)
 
     jobs = [
         Job("spool", 0.05, spool),

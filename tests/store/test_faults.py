@@ -1,6 +1,7 @@
 """Records that break our own code, and spans from wrong clocks."""
 
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -103,3 +104,22 @@ def test_a_job_that_hangs_is_a_problem_until_it_moves(fleet, monkeypatch):
         assert "rule loop has stalled" in service.problems["rules"]
         freed.set()
         eventually(lambda: list(service.problems) == ["receiver"])
+
+
+def test_rules_that_are_working_through_a_history_have_not_stalled(fleet, monkeypatch):
+    fleet.load([{"run_id": f"r{n}", "stop_reason": "completed"} for n in range(3)])
+    service, seconds, said = fleet.service, [time.monotonic()], []
+    jobs = {job.name: job.work for job in background.standard_jobs(service, None)}
+
+    def slowly(*_):
+        seconds[0] += 0.6 * stalls.STALL_S
+        jobs["watchdog"]()
+        said.append(service.problems.get("rules"))
+
+    monkeypatch.setattr(time, "monotonic", lambda: seconds[0])
+    monkeypatch.setattr("fleetwatch.metrics.watched._ROWS_AT_ONCE", 1)
+    monkeypatch.setattr("fleetwatch.alerts.replay.Replay.show", slowly)
+    monkeypatch.setattr("fleetwatch.alerts.replay._KEPT_AGES", ())
+    with service.stalls.working("rules"):
+        jobs["rules"]()
+    assert said == [None] * 3
