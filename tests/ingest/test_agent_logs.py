@@ -247,6 +247,15 @@ def test_exec_gives_its_rollout_an_end_and_a_ticket(fleet):
     assert figures(fleet, "turns", "output_tokens", "stop_reason", "ticket_id") == [(1, 50, "completed", "T-1")]
 
 
+def test_a_run_that_got_no_reply_names_its_model_as_the_replies_do(fleet):
+    logs = [mini(), mini("o__r-2", calls=0, status="APIError")]
+    for log in logs:
+        litellm = "minisweagent.models.litellm_model.LitellmModel"
+        log["info"]["config"] |= {"model": {"model_name": "openai/gpt-4o"}, "model_type": litellm}
+    fleet.load(*map(document, logs))
+    assert [run.model for run in fleet.runs()] == ["gpt-4o"] * 2
+
+
 def test_gemini_lines_that_repeat_a_message_count_it_once(fleet):
     prompt, first, last = gemini_messages()
     lines = [GEMINI_HEADER, prompt, first | {"tokens": None, "toolCalls": []}, {"$set": {"lastUpdated": at(2)}}, first]

@@ -68,7 +68,7 @@ def walk(record: Json, script: Script) -> None:
             detail=status and status[:DETAIL_CHARS],
             ends=bool(info),
             drawn=not (call and call.at),
-            model=model,
+            model=model if call else _unrouted(model, name(part(info, "config"), "model_type")),
             cost_usd=cost,
             files=fields.changed_files(info.get("submission")),
         )
@@ -136,3 +136,10 @@ def _is_message(record: Json) -> bool:
 
 
 FORMAT = log_format("mini-swe-agent", matches, walk, gathering=Gathering("messages", _is_message))
+
+
+def _unrouted(configured: str | None, client: str | None) -> str | None:
+    """LiteLLM is given `provider/model`, and its replies name the model alone."""
+    if configured and "litellm" in (client or "").lower():
+        return configured.split("/", 1)[-1]
+    return configured
