@@ -147,6 +147,6 @@ def metrics(
             say()
             paragraph(display.scope(figures.group))
         rows: list[tuple[str, display.Unit, Measure | int]]
-        rows = [(key, metric_named(key).unit, measure) for key, measure in figures.measures.items()]
+        rows = [(metric_named(key).title, metric_named(key).unit, m) for key, m in figures.measures.items()]
         rows[1:1] = [(reason, "count", count) for reason, count in figures.stop_reasons.items()]
         print_measures("Metric", rows)

@@ -80,6 +80,7 @@ def test_json_documents(fw, loaded):
     status = fw("status", "--json").json
     assert (status["gate"]["open"], status["alerts"], status["last_event_at"]) == (True, [], "2025-06-03T09:05:00Z")
     [every] = fw("metrics", "--json").json
+    assert "\nTurn-limit share " in fw("metrics").out
     assert {key: status["metrics"][key] for key in HEADLINE} == {key: every[key] for key in HEADLINE}
     for name, runs in {"r2": ["r2"], "session-2": ["r2"], "sess": ["r2"], "T-1": ["r1", "r2"]}.items():
         shown = fw("show", name, "--json").json
