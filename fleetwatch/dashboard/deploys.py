@@ -3,7 +3,7 @@
 from fleetwatch import display
 from fleetwatch.dashboard import comparison
 from fleetwatch.dashboard.address import DEPLOYS, FLEET, Address
-from fleetwatch.dashboard.markup import Html, link, show, table, tag
+from fleetwatch.dashboard.markup import Html, breakable, link, show, table, tag
 from fleetwatch.dashboard.parts import defined, figure, heading, no_match, pager, stacked, stop, stop_mix
 from fleetwatch.dashboard.theme import STOPS
 from fleetwatch.metrics import METRICS
@@ -55,7 +55,7 @@ def _row(deploy: Deploy, at: Address, places: int) -> Html:
         "tr",
         tag(
             "th",
-            link(at.to(FLEET), deploy.name or "(no deploy)"),
+            link(at.to(FLEET), breakable(deploy.name or "(no deploy)")),
             tag("small.dim", ", ".join(deploy.agents[:3]), " and more" if deploy.agents[3:] else None),
             tag("small.dim", f"from {display.time(deploy.first_at)}"),
             tag("small", deploy.note, title=deploy.note),

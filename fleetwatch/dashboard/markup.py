@@ -50,6 +50,11 @@ def with_code(text: str) -> Html:
     return joined(tag("code", part[1:-1]) if re.fullmatch("`[^`]+`", part) else part for part in parts)
 
 
+def breakable(name: str) -> Html:
+    """A long name breaks after its punctuation, not inside a word."""
+    return Html("<wbr>".join(map(_escaped, re.split(r"(?<=[_/:])", name))))
+
+
 def table(name: str, head: Iterable[Content], rows: Iterable[Content]) -> Html:
     return tag("div.scroll", tag(f"table.{name}", tag("thead", tag("tr", head)), tag("tbody", rows)))
 
