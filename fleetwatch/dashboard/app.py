@@ -32,6 +32,7 @@ from fleetwatch.dashboard.markup import link, show, tag
 from fleetwatch.dashboard.navigation import TITLES
 from fleetwatch.dashboard.parts import notice
 from fleetwatch.dashboard.theme import SCRIPT, STYLE
+from fleetwatch.dashboard.waiting import redraw_once
 from fleetwatch.operations import pages
 from fleetwatch.operations.service import Service
 
@@ -84,7 +85,8 @@ def _body(service: Service, path: str, at: Address) -> None:
     with trouble.explained(path):
         # Records that made no run are just what the Data page is for.
         if _PAGES[path].needs_runs and not (pages.has_runs(service) or (path == DATA and pages.has_events(service))):
-            return _first_steps(stored=pages.has_events(service))
+            _first_steps(stored=pages.has_events(service))
+            return None if _PAGES[path].refresh_s else redraw_once(lambda: pages.has_runs(service))
         if _PAGES[path].filtered:
             filters.render(at, path, pages.choices(service))
         _PAGES[path].body(service, at)
@@ -103,6 +105,4 @@ def _first_steps(*, stored: bool) -> None:
     why = (
         notice("Records have come, but no run yet. ", link(DATA, "See what was read"), kind="warn") if stored else None
     )
-    show(
-        tag("div.empty", tag("h2", "No runs yet"), why, steps, tag("p.dim", "The Fleet page fills in as runs arrive."))
-    )
+    show(tag("div.empty", tag("h2", "No runs yet"), why, steps, tag("p.dim", "This page fills in as runs arrive.")))

@@ -3,6 +3,7 @@
 from fleetwatch.dashboard.address import FAILURES, RUNS, Address
 from fleetwatch.dashboard.markup import link, show, tag
 from fleetwatch.dashboard.parts import heading, no_match, one_of, pager, runs_table, switch
+from fleetwatch.dashboard.waiting import redraw_once
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.listings import Order
 from fleetwatch.operations import pages
@@ -13,9 +14,11 @@ _ORDERS: dict[Order, str] = {"newest": "Newest", "oldest": "Oldest", "dearest": 
 
 def render(service: Service, at: Address) -> None:
     view, order = at.view(), one_of(at, "order", _ORDERS, "newest")
-    runs, page = pages.runs(service, view, order, at.number("page") or 1)
+    number = at.number("page") or 1
+    runs, page = pages.runs(service, view, order, number)
     if not runs:
-        return show(no_match(RUNS))
+        show(no_match(RUNS))
+        return redraw_once(lambda: pages.runs(service, view, order, number)[0])
     orders = switch(*((at.to(RUNS, order=key, page=None), name, key == order) for key, name in _ORDERS.items()))
     turning = pager(page, "run", at, RUNS)
     onward = (

@@ -98,6 +98,13 @@ def test_an_open_page_follows_the_fleet(page, app, tmp_path):
     assert command(*lift, cwd=tmp_path).returncode == 0
     expect(page.locator(".gate")).to_have_text("OPEN")
 
+    page.evaluate(
+        "history.pushState({}, '', '/runs?stop_reason=refusal'); dispatchEvent(new PopStateEvent('popstate'))"
+    )
+    expect(page.get_by_text("No run matches these filters")).to_be_visible()
+    send("fourth", "refusal")
+    expect(page.locator("table.runs")).to_contain_text("fourth")
+
     expect(page.locator(".offline")).to_be_hidden()
     app.terminate()
     expect(page.locator(".offline")).to_be_visible()
