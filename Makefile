@@ -15,7 +15,7 @@ run: .venv/installed
 test: .venv/installed
 	$(MAKE) -j 2 lint programs
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-clickhouse ARGS=--first-cases)
+	$(if $(ARGS),,$(MAKE) test-clickhouse ARGS=--brief)
 
 test-clickhouse: .venv/installed
 	$(PYTEST) --engine clickhouse $(ARGS) $(ON_BOTH_ENGINES)

@@ -34,12 +34,12 @@ def _dropping_databases():
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=("duckdb", "clickhouse"), default="duckdb")
-    parser.addoption("--first-cases", action="store_true", help="one case of each test, and two random examples")
+    parser.addoption("--brief", action="store_true", help="one case of each test, and none that is lengthy")
 
 
 def pytest_configure(config):
     engines.chosen = config.getoption("engine")
-    if config.getoption("first_cases"):
+    if config.getoption("brief"):
         settings.register_profile("first", settings.get_profile("quick"), max_examples=2)
         settings.load_profile("first")
 
@@ -53,9 +53,9 @@ def pytest_collection_modifyitems(config, items):
     """A file stays on one worker, as does a package, whose tests share a server. The longest start first."""
     if engines.chosen == "clickhouse":
         items[:] = [item for item in items if not item.get_closest_marker("duckdb_only")]
-    if config.getoption("first_cases"):
+    if config.getoption("brief"):
         firsts = {item.function: item for item in reversed(items)}
-        items[:] = [item for item in items if firsts[item.function] is item]
+        items[:] = [item for item in items if firsts[item.function] is item and not item.get_closest_marker("lengthy")]
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
     items.sort(key=lambda item: _group(item) not in LONGEST)

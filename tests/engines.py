@@ -16,7 +16,6 @@ import pytest
 from fleetwatch.store.place import Place, place_of
 
 chosen = "duckdb"
-duckdb_only = pytest.mark.duckdb_only  # it is about DuckDB's file, or gives that file to a command
 _SERVER = os.environ.get("FLEETWATCH_TEST_CLICKHOUSE")
 _made, _by_path = [], {}
 

@@ -102,6 +102,7 @@ def test_history_and_absurd_dates_page_nobody(fleet):
     assert tick(fleet, 1) == check(fleet) == []
 
 
+@pytest.mark.lengthy
 def test_a_restart_keeps_the_alert_and_silence_does_not_end_it(tmp_path):
     with closing(Fleet(tmp_path / "f.duckdb")) as fleet:
         fleet.load(incident())
@@ -115,6 +116,7 @@ def test_a_restart_keeps_the_alert_and_silence_does_not_end_it(tmp_path):
         assert not fleet.service.gate.ask({}).open
 
 
+@pytest.mark.lengthy
 def test_only_runs_begun_after_a_resume_pause_again(fleet):
     fleet.load(incident())
     tick(fleet)
@@ -135,6 +137,7 @@ def test_a_resume_during_a_pass_is_not_undone(fleet, monkeypatch):
     assert (tick(fleet), fleet.service.gate.ask({}).open) == ([], True)
 
 
+@pytest.mark.lengthy
 def test_the_cache_gives_what_a_fresh_start_does_however_runs_arrive(fleet):
     rng, lookout = Random(1), fleet.service.lookout
     records = runs(rng.choices(["completed", "max_turns", "error"], [8, 2, 1], k=300), gap=9)
@@ -255,6 +258,7 @@ def test_a_back_test_pauses_when_check_would_and_takes_no_evidence_from_the_paus
     )
 
 
+@pytest.mark.lengthy
 def test_rules_take_named_metrics_and_those_of_steps(fleet):
     records, steps = runs(["completed"] * 40), []
     for n, run in enumerate(records):
@@ -281,6 +285,7 @@ def test_a_budget_alert_is_explained_by_the_runs_that_it_counted(fleet):
     assert explaining.explained(fleet.service, alert).incident.excess.during.bad == alert.hits == 12
 
 
+@pytest.mark.lengthy
 def test_status_gives_a_count_once_and_fits_the_terminal(fleet):
     fleet.configure(rules=[{"name": "fixed", "metric": "max_turns_share", "above": 0.3}])
     fleet.load(incident(), incident(agent="an-agent-with-a-long-name"))

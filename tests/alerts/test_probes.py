@@ -213,6 +213,7 @@ def test_an_abort_is_opt_in_and_spares_the_probe(desk):
     assert not any(hold.abort for hold in desk.ask().holds)
 
 
+@pytest.mark.lengthy
 def test_provider_errors_are_probed_unasked_with_a_wait_that_grows(desk):
     desk.ran("x", "y", **OVERLOADED)
     desk.fire("error_rate")

@@ -79,6 +79,7 @@ def test_thresholds(fleet, rule, stops, fires):
     assert bool(check(fleet)) == fires
 
 
+@pytest.mark.lengthy
 def test_any_metric_can_be_a_rule(fleet):
     fleet.configure(rules=[{"name": key, "metric": key, "above": 0} for key in METRICS])
     runs(fleet, "completed", turns=3, cost_usd=2, ticket_id="T")

@@ -43,6 +43,7 @@ def test_the_parts_sum_to_the_whole():
         assert found.change.usd == pytest.approx(after - before)
 
 
+@pytest.mark.lengthy
 def test_a_change_goes_to_its_one_cause(fleet):
     def deploy(name, *, shipped=4, attempts=1, cost=1, **more):
         tickets = [f"{name}{n}" for n in range(4)]
@@ -110,6 +111,7 @@ def test_reviews_and_value(fleet):
     assert [ticket.ticket_id for ticket in found.dearest] == ["C", "D", "A", "B"]
 
 
+@pytest.mark.lengthy
 def test_a_statement_can_be_given_again(fleet):
     fleet.load(
         [

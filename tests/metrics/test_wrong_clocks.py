@@ -1,11 +1,14 @@
 from datetime import timedelta
 
+import pytest
+
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import pages
 from fleetwatch.operations.doctor import DoctorRequest, doctor
 from fleetwatch.operations.views import View
 
 
+@pytest.mark.lengthy
 def test_runs_dated_1970_or_next_year_harm_no_window_rule_axis_or_freshness(fleet):
     def run(name, at, **more):
         return {"run_id": name, "agent": "coder", "started_at": at.isoformat(), **more}

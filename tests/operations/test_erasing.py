@@ -148,7 +148,7 @@ def test_labels_that_are_text_go_and_the_others_stay(fleet):
     assert (SECRET in in_tables(fleet), fleet.run().labels) == (False, {"team": "Data Platform"})
 
 
-@engines.duckdb_only
+@pytest.mark.duckdb_only
 def test_a_kill_during_the_swap_is_finished_at_the_next_open(tmp_path):
     with contextlib.closing(Fleet(tmp_path / "f.duckdb")) as fleet:
         fleet.load(work("a", SECRET))
@@ -163,6 +163,7 @@ def test_a_kill_during_the_swap_is_finished_at_the_next_open(tmp_path):
     assert SECRET not in in_bytes(tmp_path)
 
 
+@pytest.mark.lengthy
 def test_names_go_too_and_spend_stays(fleet):
     fleet.load(work("acme", SECRET, repo="acme-site"), [{"run_id": "acme", "status": "shipped"}], work("b", OTHER))
     fleet.service.gate.pause({"tenant": "of-acme"}, "of-acme asked", "me")
@@ -176,6 +177,7 @@ def test_names_go_too_and_spend_stays(fleet):
         erased(fleet, "tenant", "of-acme")
 
 
+@pytest.mark.lengthy
 def test_forks_lose_their_copies_and_keep_their_own(fleet):
     def lines(session):
         return [transcript("user", 0, {"role": "user", "content": SECRET}, session), said(1, "m1", session)]
@@ -247,7 +249,7 @@ def test_pull_requests_go_and_their_ticket_stays_shipped(fleet):
     assert [ticket.status for ticket in fleet.tickets().values()] == ["shipped", "shipped"]
 
 
-@engines.duckdb_only
+@pytest.mark.duckdb_only
 def test_the_command_asks_first(tmp_path):
     with contextlib.closing(Fleet(tmp_path / "fleetwatch.duckdb")) as fleet:
         fleet.load(jsonl([prompt(0), said(1, "m1")]))

@@ -5,7 +5,6 @@ from contextlib import closing
 
 import pytest
 
-import engines
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import recovering
@@ -38,7 +37,7 @@ def tables(fleet):
     return {name: db.rows(f"from {name} order by all") for name in db.column("select table_name from duckdb_tables()")}
 
 
-@engines.duckdb_only
+@pytest.mark.duckdb_only
 def test_a_restore_gives_every_table_back_and_drops_a_stale_log_and_spool(stored):
     stored.load(SAMPLES)
     stored.service.gate.pause({"agent": "coder"}, "why", "me")

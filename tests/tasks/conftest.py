@@ -91,8 +91,8 @@ def _tab(context):  # noqa: F811
 def browse(fw, _tab):
     """Opens an address, and gives the tab. After the first, as Back and Forward do, which costs far less."""
 
-    def browse(address):
-        if _tab.url == "about:blank":
+    def browse(address, *, after_restart=False):
+        if after_restart or _tab.url == "about:blank":
             _tab.goto(address)
         else:
             _tab.evaluate(

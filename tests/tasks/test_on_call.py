@@ -110,7 +110,7 @@ def test_stop_the_bleeding(fw, browse):
     assert [run["stop_reason"] for run in fw("runs", "--agent", "finisher", "--json").json] == ["completed"]
     assert fw("resume", "--label", "repo=payments", "--reason", "mended").status == 0
 
-    tab = browse(f"{fw.url}/gate")
+    tab = browse(f"{fw.url}/gate", after_restart=True)
     expect(tab.locator(".audit")).to_contain_text("edits the wrong files")
     tab.get_by_label("Agent", exact=True).fill("by-button")
     tab.get_by_label("Why pause").fill("a freeze")
