@@ -122,9 +122,11 @@ def named(db: Database, name: str) -> list[tuple[str, str]]:
 
 def last_event_at(db: Database, now: datetime) -> datetime | None:
     """A record dated in the future does not make the data look fresh."""
-    each = f"select {LAST_HEARD} as heard from run_rows where last_event_at <= $latest group by agent"
-    sql = f"select max(heard) from ({each})"
-    latest: datetime | None = db.value(sql, {"latest": now + CLOCK_SKEW})
+    runs, params = "run_rows where last_event_at <= $latest", {"latest": now + CLOCK_SKEW}
+    latest: datetime | None = db.value(f"select max(last_event_at) from {runs}", params)
+    # Every page asks, and going agent by agent costs ten times as much.
+    if latest and db.value(f"select count(*) from run_rows where last_event_at = $at and {UNDATED}", {"at": latest}):
+        latest = db.value(f"select max(heard) from (select {LAST_HEARD} as heard from {runs} group by agent)", params)
     return latest
 
 
