@@ -39,10 +39,13 @@ def _sieve() -> Any:
 
 
 def suspects(texts: Sequence[str]) -> list[bool]:
+    return sieved([text.encode(errors="replace") for text in texts])
+
+
+def sieved(encoded: list[bytes]) -> list[bool]:
     """They are searched as one, since each search costs a call and lets go of the interpreter."""
-    encoded = [text.encode(errors="replace") for text in texts]
     whole, starts = _joined(encoded)
-    caught, at = [False] * len(texts), 0
+    caught, at = [False] * len(encoded), 0
     while at < len(whole) and (found := _sieve().search(whole, at)):
         place = bisect_right(starts, found.start()) - 1
         at = starts[place + 1]

@@ -130,7 +130,7 @@ class Receiver:
         if parsed.refusal:
             return reply.set_exception((TooLarge if parsed.too_large else UsageError)(parsed.refusal))
         with self._changed:
-            unread = parsed.unzipped or export.body if parsed.unread_spans else b""
+            unread = parsed.unread or export.body if parsed.unread_spans else b""
             self._uncommitted.append(_Uncommitted(reply, parsed.rows, unread, parsed.unread_spans))
             self._chars += len(unread) + sum(len(row.body) for row in parsed.rows)
             self._changed.notify_all()

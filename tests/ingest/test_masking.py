@@ -13,6 +13,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from fleetwatch.ingest import masking, parsing
@@ -187,6 +188,41 @@ def test_no_request_leaves_a_secret_and_clean_ones_are_still_spooled(tmp_path):
         fleet.configure(privacy={"store_text": False})
         receiver.submit(Export("traces", burst("bare", {"input.value": "a private prompt"}))).result()
         assert leaked(stored(fleet), ["a private prompt"]) == []
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_only_the_traces_with_a_secret_are_kept_out_of_the_spool(tmp_path, zipped):
+    def run(trace, attributes):
+        chats = (spans.chat(f"c{n}", "a", n, attributes if n == 5 else {}, trace=trace) for n in range(69))
+        return [spans.agent("a", None, 0, 300, {"note": PLANTED}, trace=trace), *chats]
+
+    runs = run("first", {}), run("keyed", {"input.value": CASES[0][0]}), run("last", {"input.value": "token = get()"})
+    body = spans.request(*(span for together in zip(*runs, strict=True) for span in together))
+    export = Export("traces", gzip.compress(body) if zipped else body, zipped=zipped)
+    with closing(Fleet(tmp_path / "f.duckdb")) as fleet, closing(Receiver(fleet.service)) as receiver:
+        receiver.submit(export).result()
+        assert [request.spans for request in fleet.service.store.spool.waiting()] == [140]
+        assert leaked(stored(fleet)) == []
+        fleet.service.deriver.catch_up(fleet.service.settings)
+        assert fleet.service.store.db.column("select turns from run_rows") == [69]
+        fleet.service.catch_up()
+        fleet.configure(privacy={"mask_patterns": ["nothing-like-it"]})  # sent again, it is read whole
+        receiver.submit(export).result()
+        assert fleet.service.store.db.value("select count(*) from events") == 210
+        assert [run.turns for run in fleet.runs()] == [69] * 3
+
+
+def test_a_secret_in_a_field_that_came_twice_is_not_spooled(tmp_path):
+    def field(number, content):
+        return bytes([number << 3 | 2]) + BytesValue(value=content).SerializeToString()[1:]
+
+    request = TracesData.FromString(spans.request(spans.agent("a", None, 0, 300, {"note": PLANTED})))
+    named_twice = field(5, CASES[0][0].encode()) + request.resource_spans[0].scope_spans[0].spans[0].SerializeToString()
+    body = field(1, field(2, field(2, named_twice) * 200))
+    with closing(Fleet(tmp_path / "f.duckdb")) as fleet, closing(Receiver(fleet.service)) as receiver:
+        receiver.submit(Export("traces", body)).result()
+        assert [request.spans for request in fleet.service.store.spool.waiting()] == [200]
+        assert leaked(stored(fleet)) == []
 
 
 def test_typed_reasons_and_notes_are_masked():

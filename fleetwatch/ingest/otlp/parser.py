@@ -9,7 +9,7 @@ from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.otlp import json_forms, protobuf
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Item, Signal, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
-from fleetwatch.ingest.otlp.secrets import holds_a_secret
+from fleetwatch.ingest.otlp.secrets import parted
 from fleetwatch.ingest.record import TOO_DEEP
 from fleetwatch.model.events import NO_LABELS
 from fleetwatch.store.events import EventRow
@@ -33,8 +33,8 @@ class Parsed(Struct):
     rows: list[EventRow] = []
     refusal: str | None = None  # of the whole request
     too_large: bool = False
-    unread_spans: int = 0  # the request is sound, and can be spooled
-    unzipped: bytes = b""
+    unread_spans: int = 0  # these are sound, and can be spooled
+    unread: bytes = b""  # a request of them, unless that is the one that came
 
 
 def parse(export: Export) -> Parsed:
@@ -45,8 +45,10 @@ def parse(export: Export) -> Parsed:
             return Parsed([], f"once unzipped, the body is larger than the limit of {BODY_LIMIT // 2**20} MB", True)
         if export.spool_from and export.signal == "traces" and not export.json and len(body) <= _SPOOLED_LIMIT:
             spans = protobuf.sound_spans(body, _SPOOLED_LIMIT) or 0
-            if export.spool_from <= spans <= ITEM_LIMIT and not holds_a_secret(body):
-                return Parsed(unread_spans=spans, unzipped=body if export.zipped else b"")
+            if export.spool_from <= spans <= ITEM_LIMIT:
+                clean, body = parted(body)
+                parsed.unread_spans = spans - (protobuf.sound_spans(body, _SPOOLED_LIMIT) or 0)
+                parsed.unread = clean if parsed.unread_spans and clean is not export.body else b""
         for row in rows(_items(body, export), f"/v1/{export.signal}", 0, NO_LABELS):
             parsed.rows.append(row)
             if len(parsed.rows) > ITEM_LIMIT or (size := size + len(row.body)) > _STORED_LIMIT:
