@@ -1,9 +1,9 @@
 """The table of commands. A command's module is imported only when it is run or described."""
 
 import sys
-from typing import Literal
+from typing import Literal, get_origin
 
-from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, UnusedCliTokensError
+from cyclopts import App, CoercionError, CycloptsError, Group, Parameter, UnknownCommandError, UnusedCliTokensError
 
 from fleetwatch.cli.options import HERE, Where
 from fleetwatch.config import suggestion
@@ -111,6 +111,11 @@ def _in_plain_words(error: CycloptsError, command: str) -> str:
         return f"unknown command `{command}`{suggestion(command, [*app]) or '; `fleetwatch --help` lists them'}"
     if isinstance(error, UnusedCliTokensError) and error.unused_tokens:
         return f"`{command}` has no use for `{error.unused_tokens[0]}`: see `fleetwatch {command} --help`"
+    if isinstance(error, CoercionError) and error.argument and error.token:
+        typed, choices = error.token.value, error.argument.get_choices(force=True)
+        if choices and get_origin(error.target_type) is Literal:
+            hint = suggestion(typed, [*choices]) or f"; choose from {', '.join(choices)}"
+            return f"unknown {error.argument.name.lstrip('-').replace('-', ' ').lower()} `{typed}`{hint}"
     return str(error)
 
 

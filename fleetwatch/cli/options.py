@@ -11,6 +11,7 @@ from fleetwatch.cli.where import HERE, Where
 from fleetwatch.config import suggestion
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, with_labels
+from fleetwatch.model.runs import STOP_REASONS
 
 __all__ = ["EVERYTHING", "HERE", "Count", "Csv", "Json", "Limit", "Where", "Which", "refuse_options_among"]
 
@@ -54,7 +55,7 @@ class Which:
     "KEY=VALUE; may be repeated."
     alert: str | None = None
     "The runs behind this alert."
-    stop_reason: str | None = None
+    stop_reason: Annotated[str | None, Parameter(choices=STOP_REASONS, show_choices=False)] = None
     "Runs that stopped for this reason."
     finding: str | None = None
     "Runs with a finding of this failure class, such as loop."

@@ -43,7 +43,7 @@ def test_help_is_grouped_and_shows_the_examples(fw):
         ("runs --agnet a", "Did you mean --agent?"),
         ("gate --agnet a", "Did you mean --agent?"),
         ("ingest logs --agnet=a", "did you mean `--agent`?"),
-        ("runs --order newst", 'Did you mean "newest"?'),
+        ("runs --order newst", "did you mean `newest`?"),
         ("runs --stop-reason maxturns", "did you mean `max_turns`?"),
         ("gate coder", "`gate` has no use for `coder`"),
         ("--db x status", "name the command before its options"),
@@ -67,6 +67,7 @@ def test_bash_completes_commands_options_and_choices(fw, tmp_path):
     assert offered("sta") == ["status"]
     assert offered("gate", "--cl") == ["--claim"]
     assert offered("runs", "--order", "n") == ["newest"]
+    assert offered("runs", "--stop-reason", "max_t") == ["max_turns", "max_tokens"]
 
 
 def test_long_names_fit_the_terminal_and_nothing_raw_shows(fw, load, monkeypatch):
