@@ -19,6 +19,7 @@ from servers import Fleetwatch, command, serving
 
 from fleetwatch.dashboard.filters import WINDOWS
 from fleetwatch.ingest.loader import Source
+from fleetwatch.ingest.workers import few_collections
 from fleetwatch.operations import backtesting, loading
 from fleetwatch.operations.pages import opening_window
 
@@ -113,10 +114,14 @@ def _rule_seconds(db: Path) -> dict[str, float]:
             agree("fleetwatch", {"new runs": report.runs}, {"new runs": 1})
             return one_pass()
 
+        @few_collections()  # as in the command
+        def backtest() -> object:
+            return backtesting.backtest(service, backtesting.BacktestRequest())
+
         return {
             FIRST_PASS: one_pass(),
             LATER_PASS: median(after_a_run() for _ in range(ROUNDS)),
-            BACKTEST: timed(lambda: backtesting.backtest(service, backtesting.BacktestRequest()), 1).wall_s,
+            BACKTEST: timed(backtest, 1).wall_s,
         }
 
 
