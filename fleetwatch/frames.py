@@ -15,7 +15,8 @@ from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import querying, reading
 from fleetwatch.operations.access import Remote, local_or_served
-from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.operations.configuring import checked_settings
+from fleetwatch.operations.service import Service
 from fleetwatch.store.place import Place, place_of
 
 Q = TypeVar("Q")

@@ -4,7 +4,7 @@ import pytest
 
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.times import duration
-from fleetwatch.operations.service import checked_settings
+from fleetwatch.operations.configuring import checked_settings
 
 RULE = '[[rules]]\nname = "r"\nmetric = "error_rate"\n'
 WHOLE = """

@@ -25,7 +25,7 @@ from fleetwatch.config import Settings
 from fleetwatch.ingest import detectors, formats
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.briefs import Brief
-from fleetwatch.operations.service import checked_settings
+from fleetwatch.operations.configuring import checked_settings
 from harness import SAMPLES, eventually, jsonl, missing, serving
 from manual import PAGES, examples
 

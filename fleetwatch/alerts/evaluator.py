@@ -13,7 +13,7 @@ from fleetwatch.alerts.replay import Checkpoints, is_tracked
 from fleetwatch.alerts.rules import active_rules, group_keys, is_trend
 from fleetwatch.alerts.verdicts import FRESH, Present, Reading, Verdict, failed, key_of
 from fleetwatch.config import Rule, Settings
-from fleetwatch.metrics import watched
+from fleetwatch.metrics import census, watched
 from fleetwatch.metrics.watched import HOUR, MINUTE, Watched, Windows, micros
 from fleetwatch.model.alerts import Alert, Snooze
 from fleetwatch.model.control import Hold, Resume, Scope, overlap
@@ -112,7 +112,7 @@ class Evaluator:
                 runs = Watched(settings, now)
                 heard = watched.newest(db, runs.where(runs.matching(group)), at)
                 found[place] = Verdict(rule, group, reading._replace(at=heard or 0))
-        if watched.run_count(db) > _MANY_RUNS:
+        if census.stored(db) > _MANY_RUNS:
             self._slow[rule] = at, found
         return found
 

@@ -9,6 +9,7 @@ from fleetwatch.metrics import METRICS
 from fleetwatch.metrics.worth import Worth
 from fleetwatch.operations import accounting, cost_phrases
 from fleetwatch.operations.accounting import Period
+from fleetwatch.operations.phrases import too_low
 
 _SETTLED = "settled_cost_per_shipped_ticket"
 
@@ -66,7 +67,7 @@ def costs(
         say()
         print_table((by.capitalize(), "Shipped", "Value", "Spend", "Review", "Net"), map(_worth, found.groups), 1)
     say()
-    unpriced = cost_phrases.too_low(found.figures.measures["unpriced_runs"].value)
+    unpriced = too_low(found.figures.measures["unpriced_runs"].value)
     reviews = cost_phrases.with_reviews(found.whole, found.review_usd_per_hour)
     priced = f"Where no cost is reported, tokens are priced by {found.prices}."
     for line in filter(None, (unpriced, priced, reviews, *map(cost_phrases.explained, found.bills[:3]))):

@@ -11,7 +11,8 @@ from typing import TypeVar
 from fleetwatch.config import DEFAULT_DB, Settings, settings_file
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.access import Local, Remote, local_or_served
-from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.operations.configuring import checked_settings
+from fleetwatch.operations.service import Service
 from fleetwatch.store.place import Place, place_of
 
 Q = TypeVar("Q")

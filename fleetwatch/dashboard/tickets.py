@@ -27,6 +27,7 @@ from fleetwatch.model.runs import Ticket
 from fleetwatch.operations import accounting, cost_phrases, pages
 from fleetwatch.operations.accounting import Costs
 from fleetwatch.operations.failures import at_least
+from fleetwatch.operations.phrases import too_low
 from fleetwatch.operations.service import Service
 
 _SETTLED, _TURNS = "settled_cost_per_shipped_ticket", "turns_per_shipped_ticket"
@@ -45,7 +46,7 @@ def render(service: Service, at: Address) -> None:
     figures, scope = found.figures, at.scope()
     if not figures.measures["runs"].value:
         return show(no_match(TICKETS))
-    unpriced = cost_phrases.too_low(figures.measures["unpriced_runs"].value)
+    unpriced = too_low(figures.measures["unpriced_runs"].value)
     show(
         _tiles(figures, scope),
         notice(unpriced, " ", link(scope.to(RUNS, behind="unpriced_runs"), "See them"), kind="warn")

@@ -145,7 +145,3 @@ def started(db: Database, runs: Watched, after: int, before: int) -> list[Row]:
     """Rows of (run id, cost, succeeded), of the runs that started between these times."""
     runs.near(after, before).where(f"epoch_us(placed_at) > {after} and epoch_us(placed_at) < {before}")
     return db.rows(f"select run_id, cost_usd, succeeded from {runs.sql}", runs.params)
-
-
-def run_count(db: Database) -> int:
-    return int(db.value("select count(*) from run_rows"))

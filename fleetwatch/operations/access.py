@@ -16,7 +16,8 @@ from fleetwatch.model.access import Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import gating
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
-from fleetwatch.operations.service import OPERATIONS, Service
+from fleetwatch.operations.registry import OPERATIONS
+from fleetwatch.operations.service import Service
 from fleetwatch.store.place import Place
 
 # `gate` goes through here, so what only loading or a server needs is imported where it is used.

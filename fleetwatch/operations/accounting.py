@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fleetwatch.config import suggestion
 from fleetwatch.ingest.prices import Prices
-from fleetwatch.metrics import METRICS, drivers, listings
+from fleetwatch.metrics import METRICS, census, drivers, listings
 from fleetwatch.metrics.bills import Bill, bills
 from fleetwatch.metrics.charts import period_of, period_start
 from fleetwatch.metrics.drivers import Change
@@ -19,7 +19,8 @@ from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Ticket
 from fleetwatch.model.times import duration, month
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 SPLIT = {
     "shipped_cost_usd": "Shipped",
@@ -106,14 +107,13 @@ def price_table() -> str:
 
 def side(service: Service, filters: Filters, name: str) -> Filters:
     """A deploy's name comes first, since it may look like anything."""
-    if service.store.db.value("select true from run_rows where deploy = $name limit 1", {"name": name}):
+    if name in (deploys := census.deploy_names(service.store.db)):
         return replace(filters, deploy=name)
     since, dots, until = name.partition("..")
     if not dots:
         try:
             since, until = (at.isoformat() for at in month(name))
         except ValueError:
-            deploys = service.store.db.column("select distinct deploy from run_rows where deploy is not null")
             raise NotFound(
                 f"{name!r} is no deploy, month (2026-11) or period (2026-11-01..2026-11-08){suggestion(name, deploys)}"
             ) from None
@@ -126,7 +126,7 @@ def _periods(service: Service, filters: Filters) -> list[Period]:
     selection.where(f"placed_at <= {selection.bind(selection.now)}")
     recent = selection.now - duration(service.settings.abandon_after)
     week, db = timedelta(weeks=1), service.store.db
-    weeks = db.value(f"select count(distinct {period_of(week)}) from {selection.sql}", selection.params)
+    weeks = census.selected(db, selection, f"distinct {period_of(week)}")
     key, size = ("week", week) if weeks > 3 else ("day", timedelta(days=1))
     periods = []
     for figures in measure(db, selection, map(METRICS.__getitem__, KEYS), {key: period_of(size)}):

@@ -6,7 +6,8 @@ from fleetwatch.metrics import METRICS, named_figures
 from fleetwatch.metrics.service import METRICS as SERVICE_METRICS
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.operations.views import Page, keep_a_page
 
 _A_PAGE = 20

@@ -16,7 +16,8 @@ from fleetwatch.model.control import Scope, overlap
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.times import moment_of
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 _WORST_FIRST: tuple[Result, ...] = ("error", "breached", "healthy", "too_little_data")
 

@@ -15,7 +15,8 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.times import moment_of
 from fleetwatch.operations.alerting import RuleSet, settings_with
 from fleetwatch.operations.leads import Trial, trial
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 
 class BacktestRequest(Struct, frozen=True):

@@ -11,7 +11,8 @@ from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.tool_lists import Tools, tool_lists
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.operations.views import Page, keep_a_page
 
 MARGIN = 0.25

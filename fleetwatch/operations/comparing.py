@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from fleetwatch import display
 from fleetwatch.config import suggestion
 from fleetwatch.ingest.prices import Prices
-from fleetwatch.metrics import METRICS
+from fleetwatch.metrics import METRICS, census
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.verdicts import roll_out, wording
 from fleetwatch.metrics.verdicts.judged import RARE_STOPS, SHIP_RATE, TICKET_COST, judged
@@ -15,7 +15,8 @@ from fleetwatch.metrics.verdicts.roll_out import Succession
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.figures import Figures, Measure
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 _ALL_SPEND = "cost_per_shipped_ticket"
 _BESIDE = ("runs", "open_tickets", "pending_cost_usd", "unattributed_cost_usd", "unpriced_runs", _ALL_SPEND)
@@ -80,9 +81,7 @@ def successions(service: Service, request: Filters) -> list[Succession]:
 def _check(service: Service, request: CompareRequest) -> None:
     if request.filters.deploy is not None:
         raise UsageError("a comparison names its two deploys, and takes no `deploy` filter")
-    known = service.store.db.column(
-        "select deploy from run_rows where deploy is not null union select deploy from deploy_rows order by 1"
-    )
+    known = census.deploy_names(service.store.db, announced=True)
     for name in (request.before, request.after):
         if name not in known:
             hint = suggestion(name, known) or "; `fleetwatch metrics --by deploy` lists them"

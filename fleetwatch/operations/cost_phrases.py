@@ -6,6 +6,7 @@ from fleetwatch.metrics.drivers import Change
 from fleetwatch.metrics.worth import Worth
 from fleetwatch.model.figures import Figures
 from fleetwatch.operations.accounting import SPLIT
+from fleetwatch.operations.phrases import too_low
 
 
 def split(figures: Figures) -> list[tuple[str, str, float | None, float | None]]:
@@ -13,11 +14,6 @@ def split(figures: Figures) -> list[tuple[str, str, float | None, float | None]]
     total = figures.measures["cost_usd"].value
     parts = ((key, title, figures.measures[key].value) for key, title in SPLIT.items())
     return [(key, title, usd, usd / total if total and usd is not None else None) for key, title, usd in parts]
-
-
-def too_low(unpriced_runs: float | None) -> str:
-    runs = display.counted(int(unpriced_runs or 0), "run")
-    return f"Spend is too low: the cost of {runs} is not fully known." if unpriced_runs else ""
 
 
 def with_reviews(whole: Worth, usd_per_hour: float | None) -> str:

@@ -7,22 +7,21 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.alerts.notify import health
-from fleetwatch.metrics import gaps, listings, silences, sources
+from fleetwatch.metrics import census, gaps, listings, silences, sources
 from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
 from fleetwatch.metrics.silences import Agent, Outcomes
 from fleetwatch.metrics.sources import RejectedLine, Source
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.notifications import Channel
-from fleetwatch.model.times import CLOCKS_SET_BY, MOST_AHEAD
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
-from fleetwatch.operations.service import Lag, Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Lag, Service
 from fleetwatch.store import faults
 from fleetwatch.store.faults import Fault
 
 VIA_NAMES = {"files": "files", "otlp": "OTLP", "client": "the client"}
 _RULES_STALL_S = 60
 _UNREAD = f"{faults.SET_ASIDE}this OTLP request broke the parser"
-_MISDATED = "select count(*) from run_rows where placed_at < $first or last_event_at > $last"
 
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
 
@@ -79,11 +78,10 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     with db.transaction():  # one moment's view, so that the counts agree with their lists
         sent = sources.sources(db)
         fault_count, failed_on = faults.listed(db, request.limit)
-        misdated = db.value(_MISDATED, {"first": CLOCKS_SET_BY, "last": now + MOST_AHEAD})
-        undated = db.value(f"select count(*) from run_rows where {listings.UNDATED}")
+        misdated, undated = census.misdated(db, now), census.undated(db)
         found = Diagnosis(
             now=now,
-            runs=db.value("select count(*) from run_rows"),
+            runs=census.stored(db),
             last_event_at=listings.last_event_at(db, now),
             warnings=service.warnings(),
             problems=[],

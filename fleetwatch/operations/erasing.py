@@ -14,7 +14,8 @@ from fleetwatch.ingest.filing import DEPLOYS_SCOPE, INVOICES_SCOPE, key
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.operations import naming
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.store import files
 from fleetwatch.store.erasure import Kind, Subject
 from fleetwatch.store.place import is_there

@@ -17,7 +17,8 @@ from fleetwatch.operations import incident_words as words
 from fleetwatch.operations.incident_words import FactorRow
 from fleetwatch.operations.incidents import Incident
 from fleetwatch.operations.phrases import Line, Phrase, address, line, listed, page, plain, quoted
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 Intake = Literal["paused", "partly_paused", "open"]
 

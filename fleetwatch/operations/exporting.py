@@ -20,7 +20,8 @@ from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, ShownStep, Step
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.operations import naming, showing
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.store.derived import OutcomeRow
 
 RECORDS_A_PART = 4000  # a part holds whole runs, so one longer than this is a part by itself

@@ -16,7 +16,8 @@ from fleetwatch.metrics.running import Burn, RunningRun
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import showing
 from fleetwatch.operations.csv_text import csv_text
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.operations.views import Page, View, page_of, select
 
 TICKET_COLUMNS = HitTicket.__struct_fields__

@@ -11,7 +11,8 @@ from fleetwatch.model.control import Ask, AuditEntry, GateAnswer, Hold, IgnoredH
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, each_once
 from fleetwatch.model.times import EARLIEST, LATEST, moment_of
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 PROBE_PLACES = probes.PLACES
 MOST_PLACES = 1000

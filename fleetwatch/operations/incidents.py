@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.alerts.rules import active_rules
-from fleetwatch.metrics import cohorts, factors, find_metric, findings, incidents, listings, metric_named
+from fleetwatch.metrics import census, cohorts, factors, find_metric, findings, incidents, listings, metric_named
 from fleetwatch.metrics.cohorts import FAILED, Cohort, Symptom
 from fleetwatch.metrics.incidents import Deploy, Hit, Toll
 from fleetwatch.metrics.measuring import measure
@@ -118,10 +118,9 @@ def _of_window(service: Service, filters: Filters, *, narrowed: bool = False) ->
     service.select(filters)  # refuses what is wrong in them
     runs = replace(filters, behind=None, fingerprint=None, finding=None, stop_reason=None)
     during = service.select(runs)
-    sql = f"select min(placed_at), max(last_event_at) from {during.sql}"
-    [(first, last)] = service.store.db.rows(sql, during.params)
-    if first is None:
+    if not (extent := census.extent(service.store.db, during)):
         raise NotFound("no run matches these filters, so there is nothing to report")
+    first, last = extent
     start = moment(filters.since, during.now) if filters.since else first
     latest = max(during.now, last)
     until = moment(filters.until, during.now) if filters.until else latest
@@ -160,7 +159,7 @@ def _before(service: Service, during: Selection, scope: Scope) -> Selection:
     before = Selection(service.settings, during.now)
     before.params = during.params
     if "agent" not in scope:  # another agent's runs are no measure of this one's
-        agents = service.store.db.column(f"select distinct coalesce(agent, '') from {during.sql}", during.params)
+        agents = [agent or "" for [agent] in census.groups(service.store.db, during, ["agent"])]
         before.where(f"list_contains({before.bind(agents)}::varchar[], coalesce(agent, ''))" if agents else "true")
     return before.where("settled").where(before.matching(scope))
 

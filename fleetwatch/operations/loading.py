@@ -12,7 +12,8 @@ from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.store import masked_events
 from fleetwatch.store.followed import Loaded
 

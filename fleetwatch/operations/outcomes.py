@@ -5,7 +5,8 @@ from msgspec import Struct
 from fleetwatch.ingest.changes import matching
 from fleetwatch.model.changes import Cursor, State
 from fleetwatch.model.times import EARLIEST
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 _OF_A_TRACKER: dict[State, str] = {"merged": "shipped", "closed": "rejected"}
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from fleetwatch.alerts.rules import active_rules
-from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, charts, gaps, listings, silences
+from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, census, charts, gaps, listings, silences
 from fleetwatch.metrics.charts import Bin, Timeline
 from fleetwatch.metrics.gaps import Gap
 from fleetwatch.metrics.listings import Order
@@ -90,7 +90,7 @@ def activity(service: Service) -> gating.Activity:
 
 
 def has_runs(service: Service) -> bool:
-    return bool(service.store.db.value("select true from run_rows limit 1"))
+    return census.has_runs(service.store.db)
 
 
 def has_events(service: Service) -> bool:
@@ -100,21 +100,17 @@ def has_events(service: Service) -> bool:
 def opening_window(service: Service, windows: Sequence[str]) -> str | None:
     """The widest of `windows`, which widen, that has some runs and not many. None if all the data is no more."""
     now, db = service.clock(), service.store.db
-    if db.value("select count(*) from run_rows") <= MANY_RUNS:
+    if census.stored(db) <= MANY_RUNS:
         return None
-    starts = {f"from{number}": moment(window, now) for number, window in enumerate(windows)}
-    [counts] = db.rows(
-        f"select {', '.join(f'count_if(placed_at >= ${name})' for name in starts)} from run_rows", starts
-    )
+    counts = census.since_each(db, [moment(window, now) for window in windows])
     filled = {window: count for window, count in zip(windows, counts, strict=True) if count}
     return next((window for window in reversed(filled) if filled[window] <= MANY_RUNS), next(iter(filled), None))
 
 
 def choices(service: Service) -> dict[str, list[str]]:
     """The values to offer for each filter, the most recent first."""
-    sql = "select {0} from run_rows where {0} is not null group by 1 order by max(placed_at)::date desc, 1 limit {1}"
     keys = ("agent", "deploy", "model", "tenant")
-    return {key: service.store.db.column(sql.format(key, _MOST_CHOICES)) for key in keys}
+    return {key: census.recent_values(service.store.db, key, _MOST_CHOICES) for key in keys}
 
 
 def overview(service: Service, view: View, *, every_figure: bool = False) -> Overview | None:
@@ -142,9 +138,7 @@ def data(service: Service, number: int) -> tuple[Diagnosis, Page]:
 def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Page]:
     """The newest first, and the runs with no deploy last."""
     db, selection = service.store.db, select(service, view)
-    sql = f"""select deploy, list_sort(list(distinct agent)), min(placed_at) from {selection.sql}
-        group by deploy order by deploy is null, 3 desc, deploy"""
-    found = db.rows(sql, selection.params)
+    found = census.deploys(db, selection)
     page = page_of(number, len(found), DEPLOYS_A_PAGE)
     names = selection.bind([name or "" for name, _, _ in found[page.part]])
     if found:  # the bound on time lets the engine skip the older deploys' runs
@@ -156,7 +150,7 @@ def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Pa
     figures = {group.group["deploy"]: group for group in groups}
     notes = {row.deploy: row.note for row in service.store.derived.deploys() if row.note}
     return [
-        Deploy(name, list(filter(None, agents)), first, notes.get(name), figures[name])
+        Deploy(name, list(filter(None, agents)), first, notes.get(name or ""), figures[name])
         for name, agents, first in found[page.part]
         if name in figures  # the fold may have moved its runs since
     ], page
@@ -165,5 +159,5 @@ def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Pa
 def runs(service: Service, view: View, order: Order, number: int) -> tuple[list[Run], Page]:
     db, selection = service.store.db, select(service, view)
     with db.transaction():
-        page = page_of(number, db.value(f"select count(*) from {selection.sql}", selection.params), RUNS_A_PAGE)
+        page = page_of(number, census.selected(db, selection), RUNS_A_PAGE)
         return listings.runs(db, selection, order, RUNS_A_PAGE, page.first - 1), page

@@ -100,3 +100,8 @@ def _inert(word: re.Match[str]) -> str:
 def _code(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if len(fence) > 1 or not text.strip() else f"`{text}`"
+
+
+def too_low(unpriced_runs: float | None) -> str:
+    runs = display.counted(int(unpriced_runs or 0), "run")
+    return f"Spend is too low: the cost of {runs} is not fully known." if unpriced_runs else ""

@@ -7,7 +7,8 @@ from msgspec import Struct
 from fleetwatch.metrics import sql_tables
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.store import sandbox
 from fleetwatch.store.sandbox import Result
 

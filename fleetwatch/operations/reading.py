@@ -6,7 +6,6 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from fleetwatch import display
 from fleetwatch.config import suggestion
 from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, METRICS, listings, metric_named, named_figures, silences
 from fleetwatch.metrics.listings import Order
@@ -21,7 +20,9 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run, Ticket
 from fleetwatch.operations import gating
 from fleetwatch.operations.explaining import Explanation, explained
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.phrases import too_low
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 
 class RunsRequest(Struct, frozen=True):
@@ -94,7 +95,7 @@ def _status(service: Service, request: Filters, figures: Figures) -> Status:
     if unpriced := int(figures.measures["unpriced_runs"].value or 0):
         models = listings.unpriced_models(service.store.db, service.select(request))
         fix = f"Set [prices] for {', '.join(models[:3])}, then rebuild." if models else "Send their usage or results."
-        warnings.append(f"Spend is too low: the cost of {display.counted(unpriced, 'run')} is not fully known. {fix}")
+        warnings.append(f"{too_low(unpriced)} {fix}")
     outcomes = silences.outcomes(service.store.db, service.select(Filters()))
     if outcomes.warning:
         warnings.append(outcomes.warning)

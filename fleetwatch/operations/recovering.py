@@ -13,7 +13,8 @@ from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.ownership import turn
-from fleetwatch.operations.service import MEMORY_MB, Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import MEMORY_MB, Service
 from fleetwatch.store import backups, files, restoring
 from fleetwatch.store.place import Place
 from fleetwatch.store.restoring import Restored

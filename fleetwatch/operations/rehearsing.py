@@ -16,7 +16,8 @@ from fleetwatch.model.alerts import Alert
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.notifications import Message
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 _TEST_LASTS = timedelta(minutes=2)  # long enough for a phone to ring
 

@@ -8,7 +8,7 @@ from fleetwatch.model.figures import Figures
 from fleetwatch.model.times import iso_text
 from fleetwatch.operations import cost_phrases
 from fleetwatch.operations.accounting import SPLIT
-from fleetwatch.operations.phrases import Document, Line, line, listed, quoted
+from fleetwatch.operations.phrases import Document, Line, line, listed, quoted, too_low
 from fleetwatch.operations.statements import Stated, Statement
 
 _HEADLINE = ("cost_usd", "shipped_tickets", "cost_per_shipped_ticket", "pending_cost_usd", "unattributed_cost_usd")
@@ -31,7 +31,7 @@ def written(stated: Stated) -> str:
     )
     rows = ((line(METRICS[key].title), line(_value(found.figures, key))) for key in (*_HEADLINE, *_FURTHER))
     out.table(("Figure", "Value"), rows)
-    out.paragraph(cost_phrases.too_low(found.figures.measures["unpriced_runs"].value))
+    out.paragraph(too_low(found.figures.measures["unpriced_runs"].value))
     if found.review_usd_per_hour is not None:
         out.paragraph(cost_phrases.with_reviews(found.worth, found.review_usd_per_hour))
     out.heading("Where the spend went")

@@ -9,7 +9,8 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import incidents, report_incident, report_session, showing, timelines
 from fleetwatch.operations.phrases import address
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.operations.timelines import Timeline
 
 

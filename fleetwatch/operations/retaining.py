@@ -11,7 +11,8 @@ from fleetwatch.ingest import sealing
 from fleetwatch.ingest.changes import matching
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, INVOICES_SCOPE
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.store import aging
 from fleetwatch.store.aging import Older
 

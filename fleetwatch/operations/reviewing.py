@@ -14,7 +14,8 @@ from fleetwatch.model.findings import Finding
 from fleetwatch.model.reviews import Mark, Remark
 from fleetwatch.model.runs import Run
 from fleetwatch.operations.failures import Listing
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.operations.views import Page, select
 
 NOTE_CHARS = 4000

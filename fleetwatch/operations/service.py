@@ -7,20 +7,17 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import datetime
-from functools import cache
-from importlib import import_module
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_type_hints
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.alerts.gate import Gate
-from fleetwatch.config import Settings, load_settings
+from fleetwatch.config import Settings
 from fleetwatch.ingest.watermark import FAULTED, WATERMARK, is_behind
 from fleetwatch.model import times
-from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations.stalls import Stalls
 from fleetwatch.store.events import EventRow
@@ -151,51 +148,3 @@ class Service:
         if self.made_deriver:
             self.made_deriver.workers.close()
         self.store.close()
-
-
-def checked_settings(path: Path | None) -> Settings:
-    settings = load_settings(path)
-    try:
-        if settings.rules:
-            from fleetwatch.alerts import rules
-
-            rules.validate(settings)
-        if settings.notifiers or settings.heartbeat_url is not None or any(rule.notify for rule in settings.rules):
-            from fleetwatch.alerts import notify
-
-            notify.validate(settings)
-        if settings.detectors:
-            from fleetwatch.ingest import detectors
-
-            detectors.validate(settings.detectors)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    return settings
-
-
-class Operation(NamedTuple):
-    function: Callable[[Service, Any], Any]
-    request: Any
-    reply: Any
-
-
-OPERATIONS: dict[str, Operation] = {}
-
-F = TypeVar("F", bound=Callable[[Service, Any], Any])
-
-
-def operation(function: F) -> F:
-    """Makes a function callable through a server, under its own name."""
-    hints = get_type_hints(function, include_extras=True)
-    OPERATIONS[function.__name__] = Operation(function, hints["request"], hints["return"])
-    return function
-
-
-@cache
-def every_operation() -> dict[str, Operation]:
-    """Each module of this package registers its own as it is imported."""
-    import pkgutil
-
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)], "fleetwatch.operations."):
-        import_module(module.name)
-    return OPERATIONS

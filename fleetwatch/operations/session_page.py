@@ -98,11 +98,7 @@ def _subagents(steps: list[ShownStep]) -> dict[str, Subagent]:
 
 def records(service: Service, run_id: str, number: int) -> tuple[list[SourceRecord], Page]:
     """Every record that was folded with a run, so also those that are no step: its result, or its row of a CSV."""
-    db = service.store.db
-    units = service.store.links.units(db.column("select scope from run_rows where run_id = $id", {"id": run_id}))
-    params = {"scopes": [scope for unit in units for scope in unit]}
-    events = "from events where scope in (select unnest($scopes::bigint[])) and error is null"
-    page = page_of(number, db.value(f"select count(*) {events}", params), RECORDS_A_PAGE)
-    part = f"order by batch, source, position limit {RECORDS_A_PAGE} offset {page.first - 1}"
-    rows = db.rows(f"select source, position, format, body {events} {part}", params)
-    return [SourceRecord(*row) for row in rows], page
+    store = service.store
+    scopes = [scope for unit in store.links.units(listings.scopes(store.db, [run_id])) for scope in unit]
+    page = page_of(number, store.events.good_count(scopes), RECORDS_A_PAGE)
+    return [SourceRecord(*row) for row in store.events.texts(scopes, RECORDS_A_PAGE, page.first - 1)], page

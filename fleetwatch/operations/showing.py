@@ -21,7 +21,8 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import Breach, OutcomeStatus, Run, ShownStep
 from fleetwatch.operations import naming
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 from fleetwatch.store.events import EventRow
 
 BUDGET_UNITS: dict[Breach, Unit] = {"turns": "count", "tokens": "count", "cost": "usd", "time": "seconds"}

@@ -14,7 +14,8 @@ from fleetwatch.model.control import AuditEntry, inside
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.times import duration
 from fleetwatch.operations.gating import Scoped
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 LONGEST_SNOOZE = timedelta(days=30)
 

@@ -17,7 +17,8 @@ from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations.accounting import KEYS, SPLIT, price_table
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 
 class StatementRequest(Struct, frozen=True):

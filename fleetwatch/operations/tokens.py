@@ -10,7 +10,8 @@ from fleetwatch.model.access import LOCAL, Role, Token
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.operations.keyring import LOCAL_TOKEN, VARIABLES, from_environment, hashed, new_secret
-from fleetwatch.operations.service import Service, operation
+from fleetwatch.operations.registry import operation
+from fleetwatch.operations.service import Service
 
 
 class NewTokenRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

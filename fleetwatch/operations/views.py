@@ -7,7 +7,7 @@ from math import ceil
 from msgspec import Struct
 
 from fleetwatch.ingest.detectors import DETECTORS
-from fleetwatch.metrics import charts, gaps, metric_named
+from fleetwatch.metrics import census, charts, gaps, metric_named
 from fleetwatch.metrics.failures import SETS
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.errors import UsageError
@@ -64,9 +64,7 @@ def select(service: Service, view: View) -> Selection:
 
 def keep_a_page(service: Service, selection: Selection, keys: Sequence[str], number: int, size: int) -> Page:
     """Narrows a selection to one page of the groups that these columns make, in the order of their names."""
-    listed = ", ".join(keys)
-    sql = f"select {listed} from {selection.sql} group by {listed} order by {listed}"
-    groups = service.store.db.rows(sql, selection.params)
+    groups = census.groups(service.store.db, selection, keys)
     if (page := page_of(number, len(groups), size)).total > size:
         selection.where(" or ".join(selection.matching(dict(zip(keys, g, strict=True))) for g in groups[page.part]))
     return page

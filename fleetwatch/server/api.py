@@ -24,7 +24,8 @@ from fleetwatch.model.runs import Run
 from fleetwatch.operations import bundling, gating, loading, paging, reading, roles, uploading
 from fleetwatch.operations.gating import ChangeRequest, ClaimRequest, GateRequest, PauseRequest, Resumed
 from fleetwatch.operations.paging import Paging, Part, RunsPaging
-from fleetwatch.operations.service import Service, every_operation
+from fleetwatch.operations.registry import every_operation
+from fleetwatch.operations.service import Service
 from fleetwatch.operations.tokens import SignInLink
 from fleetwatch.server import openapi, parsing
 from fleetwatch.server.door import Door

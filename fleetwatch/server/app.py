@@ -20,11 +20,12 @@ from fleetwatch.config import DEFAULT_DB, settings_file
 from fleetwatch.dashboard.theme import STREAMLIT_OPTIONS
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Remote
+from fleetwatch.operations.configuring import checked_settings
 from fleetwatch.operations.delivering import delivering
 from fleetwatch.operations.keyring import VARIABLES
 from fleetwatch.operations.ownership import advertised, turn
 from fleetwatch.operations.receiving import Overloaded, Receiver
-from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.operations.service import Service
 from fleetwatch.server import api, background, logs, otlp_http, prometheus, sign_in
 from fleetwatch.server.background import Job
 from fleetwatch.server.door import Door

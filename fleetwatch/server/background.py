@@ -11,8 +11,9 @@ from typing import NamedTuple
 from fleetwatch import display
 from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations.configuring import checked_settings
 from fleetwatch.operations.retaining import Sweeper
-from fleetwatch.operations.service import Service, checked_settings
+from fleetwatch.operations.service import Service
 
 _LAST_WAIT_S = 10  # at shutdown, for a job that hangs
 _LOG_LEFT_BYTES = 2**20

@@ -9,7 +9,7 @@ import msgspec
 
 from fleetwatch.ingest.otlp.items import Signal
 from fleetwatch.operations import roles
-from fleetwatch.operations.service import every_operation
+from fleetwatch.operations.registry import every_operation
 from fleetwatch.server.replies import Error
 
 Json = dict[str, Any]

@@ -23,6 +23,7 @@ _reading = msgspec.json.Decoder(Reading).decode
 
 LimitHistory = list[tuple[int, dict[str, Limits]]]
 
+_GOOD_IN_SCOPES = "events where scope in (select unnest($scopes::bigint[])) and error is null"
 _NAMELESS = ("<stdin>", "upload")
 REJECTED = "error is not null and event_id not in (from mended)"
 
@@ -215,6 +216,14 @@ class EventLog:
         for row in rows:
             events[row[0]].append(StoredEvent(*row[1:]))
         return events
+
+    def good_count(self, scopes: Sequence[int]) -> int:
+        return int(self._db.value(f"select count(*) from {_GOOD_IN_SCOPES}", {"scopes": scopes}))
+
+    def texts(self, scopes: Sequence[int], limit: int, offset: int) -> list[tuple[str, int, str, str]]:
+        """Of the good ones, in the order in which they came."""
+        part = f"order by batch, source, position limit {int(limit)} offset {int(offset)}"
+        return self._db.rows(f"select source, position, format, body from {_GOOD_IN_SCOPES} {part}", {"scopes": scopes})
 
     def batch(self, number: int) -> list[EventRow]:
         return self._whole("batch = $batch and scope >= 0", {"batch": number})  # a sealed run's are not read again

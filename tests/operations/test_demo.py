@@ -15,10 +15,10 @@ import pytest
 
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import alerting, backtesting, capping, gating
+from fleetwatch.operations.configuring import checked_settings
 from fleetwatch.operations.demo import fleet as simulation
 from fleetwatch.operations.demo import story
 from fleetwatch.operations.demo.traffic import SETTINGS, Traffic, send
-from fleetwatch.operations.service import checked_settings
 from harness import NOW, Fleet, command, environment, eventually, serving
 
 # A test run under `nohup` inherits SIGHUP as ignored.

@@ -24,7 +24,7 @@ import fleetwatch
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.runs import STOP_REASONS, Run
 from fleetwatch.operations import roles
-from fleetwatch.operations.service import every_operation
+from fleetwatch.operations.registry import every_operation
 from fleetwatch.server.app import Server
 from fleetwatch.store.place import Place
 from harness import SAMPLES, command, eventually, jsonl, missing, serving

@@ -13,7 +13,7 @@ from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import erasing, gating, pages, recovering, roles
 from fleetwatch.operations.migrating import migrate
-from fleetwatch.operations.service import every_operation
+from fleetwatch.operations.registry import every_operation
 from fleetwatch.operations.views import View
 from fleetwatch.store.clickhouse.connections import Connections
 from fleetwatch.store.place import Place

@@ -1,0 +1,66 @@
+"""How many runs there are, and which agents, deploys and other values they have."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from fleetwatch.metrics.listings import UNDATED
+from fleetwatch.metrics.selection import Selection
+from fleetwatch.model.times import CLOCKS_SET_BY, MOST_AHEAD
+from fleetwatch.store.database import Database
+
+
+def has_runs(db: Database) -> bool:
+    return bool(db.value("select true from run_rows limit 1"))
+
+
+def stored(db: Database) -> int:
+    return int(db.value("select count(*) from run_rows"))
+
+
+def selected(db: Database, selection: Selection, what: str = "*") -> int:
+    return int(db.value(f"select count({what}) from {selection.sql}", selection.params))
+
+
+def undated(db: Database) -> int:
+    return int(db.value(f"select count(*) from run_rows where {UNDATED}"))
+
+
+def misdated(db: Database, now: datetime) -> int:
+    sql = "select count(*) from run_rows where placed_at < $first or last_event_at > $last"
+    return int(db.value(sql, {"first": CLOCKS_SET_BY, "last": now + MOST_AHEAD}))
+
+
+def since_each(db: Database, starts: Sequence[datetime]) -> tuple[int, ...]:
+    params = {f"from{number}": start for number, start in enumerate(starts)}
+    return db.rows(f"select {', '.join(f'count_if(placed_at >= ${name})' for name in params)} from run_rows", params)[0]
+
+
+def extent(db: Database, selection: Selection) -> tuple[datetime, datetime] | None:
+    """From the first run's start to the last record."""
+    [(first, last)] = db.rows(f"select min(placed_at), max(last_event_at) from {selection.sql}", selection.params)
+    return None if first is None else (first, last)
+
+
+def groups(db: Database, selection: Selection, columns: Sequence[str]) -> list[tuple[Any, ...]]:
+    listed = ", ".join(columns)
+    return db.rows(f"select {listed} from {selection.sql} group by {listed} order by {listed}", selection.params)
+
+
+def recent_values(db: Database, column: str, most: int) -> list[str]:
+    """The most recently used first."""
+    order = f"order by max(placed_at)::date desc, 1 limit {int(most)}"
+    return db.column(f"select {column} from run_rows where {column} is not null group by 1 {order}")
+
+
+def deploy_names(db: Database, *, announced: bool = False) -> list[str]:
+    """Those that have runs; with `announced`, also those that only a deploy record names."""
+    others = "union select deploy from deploy_rows" * announced
+    return db.column(f"select distinct deploy from run_rows where deploy is not null {others} order by 1")
+
+
+def deploys(db: Database, selection: Selection) -> list[tuple[str | None, list[str | None], datetime]]:
+    """Each with its agents and its first run's time. The newest comes first, and the runs with no deploy last."""
+    sql = f"""select deploy, list_sort(list(distinct agent)), min(placed_at) from {selection.sql}
+        group by deploy order by deploy is null, 3 desc, deploy"""
+    return db.rows(sql, selection.params)

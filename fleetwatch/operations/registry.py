@@ -1,0 +1,37 @@
+"""The operations that a command can ask of a server, by name."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+from fleetwatch.operations.service import Service
+
+
+class Operation(NamedTuple):
+    function: Callable[[Service, Any], Any]
+    request: Any
+    reply: Any
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+F = TypeVar("F", bound=Callable[[Service, Any], Any])
+
+
+def operation(function: F) -> F:
+    """Makes a function callable through a server, under its own name."""
+    hints = get_type_hints(function, include_extras=True)
+    OPERATIONS[function.__name__] = Operation(function, hints["request"], hints["return"])
+    return function
+
+
+@cache
+def every_operation() -> dict[str, Operation]:
+    """Each module of this package registers its own as it is imported."""
+    import pkgutil
+
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)], "fleetwatch.operations."):
+        import_module(module.name)
+    return OPERATIONS
