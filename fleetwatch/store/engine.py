@@ -166,8 +166,11 @@ class Engine:
         return [msgspec.convert(dict(zip(names, row, strict=True)), kind) for row in rows]
 
     @contextmanager
-    def staged(self, name: str, columns: Columns, like: str | None = None) -> Iterator[None]:
-        """Lets SQL read `columns` as the table `name`, with the column types of the table `like`."""
+    def staged(self, name: str, columns: Columns, like: str | None = None, *, joined: bool = True) -> Iterator[None]:
+        """Lets SQL read `columns` as the table `name`, with the column types of the table `like`.
+
+        A join is planned by its size, which DuckDB knows only of a table that it keeps until the transaction ends.
+        """
         import pyarrow as pa  # half a second, which commands that only read do not pay
 
         with self.in_use():
@@ -175,16 +178,18 @@ class Engine:
                 self._schemas[like] = self._connection.sql(f"from {like} limit 0").to_arrow_table().schema
             types = self._schemas[like] if like else None
             arrays = {key: _array(pa, values, types and types.field(key).type) for key, values in columns.items()}
-            self._connection.register(name, pa.table(arrays))
+            lent = _Lent(pa.table(arrays))
+            self._connection.register(name, lent.table if joined else lent)
             try:
                 yield
             finally:
+                del lent.table
                 with suppress(self._duckdb.FatalException, self._duckdb.TransactionException):
                     self._connection.unregister(name)
 
     def insert(self, table: str, columns: Columns) -> None:
         if any(map(len, columns.values())):
-            with self.staged("incoming", columns, like=table):
+            with self.staged("incoming", columns, like=table, joined=False):
                 self.execute(f"insert into {table} by name from incoming")
 
     @contextmanager
@@ -208,6 +213,19 @@ class Engine:
             if self.path:
                 with suppress(OSError):  # DuckDB makes a new log after each checkpoint, by the umask
                     files.beside(self.path, "wal").chmod(files.PRIVATE)
+
+
+class _Lent:
+    """An Arrow table that can be taken back from DuckDB."""
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+    def __arrow_c_schema__(self) -> object:
+        return self.table.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__(requested_schema)
 
 
 def columns_of(structs: Sequence[msgspec.Struct]) -> dict[str, Sequence[object]]:

@@ -9,7 +9,7 @@ from fleetwatch.store.database import OWN_COUNTERS, Database
 
 _ROW_IDS = 1024  # a page is made of such stretches
 _PAGE_ROWS = {"events": 8192}  # they have bodies
-_USUAL_PAGE_ROWS = 131_072
+_USUAL_PAGE_ROWS = 32_768
 _HISTORY = ("events", "run_rows", "tombstones")
 
 
@@ -78,6 +78,6 @@ def _refuse_if_used(source: Database, target: Database) -> None:
 
 def _added(so_far: tuple[int, int], db: Database, page: Any) -> tuple[int, int]:
     """A count, and a sum of hashes of every value, which no order of rows changes."""
-    with db.staged("page", dict(zip(page.column_names, page.columns, strict=True))):
+    with db.staged("page", dict(zip(page.column_names, page.columns, strict=True)), joined=False):
         [(count, total)] = db.rows("select count(*), sum(hash(page::varchar)) from page")
     return so_far[0] + count, so_far[1] + total

@@ -1,9 +1,12 @@
 """`migrate`, and the figures on the far side."""
 
 import json
+import weakref
 from contextlib import closing
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from metrics.fleets import PRICES, generate
@@ -15,7 +18,8 @@ from fleetwatch.operations import erasing, gating, pages, recovering, roles
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.registry import every_operation
 from fleetwatch.operations.views import View
-from fleetwatch.store.clickhouse.connections import Connections
+from fleetwatch.store import moving
+from fleetwatch.store.clickhouse.connections import Connections, as_stream
 from fleetwatch.store.place import Place
 from harness import SAMPLES, Fleet, command
 
@@ -39,6 +43,24 @@ def both(source):
     migrate(source, target := engines.new_clickhouse(), msgspec.convert({"prices": PRICES}, Settings))
     with closing(Fleet(source, prices=PRICES)) as old, closing(Fleet(target, prices=PRICES)) as new:
         yield old, new
+
+
+@pytest.mark.parametrize("to_clickhouse", [True, False])
+def test_a_move_keeps_no_page_that_it_has_copied(source, tmp_path, monkeypatch, to_clickhouse):
+    copied, held, whole = [], [], moving.pages
+
+    def watched(db, table):
+        for page in whole(db, table):
+            written = as_stream(page)
+            copied.append(weakref.ref(memory := np.frombuffer(written, np.uint8)))
+            yield pa.ipc.open_stream(pa.py_buffer(memory)).read_all()
+        held.append(sum(page() is not None for page in copied))
+
+    monkeypatch.setattr(moving, "pages", watched)
+    target = engines.new_clickhouse() if to_clickhouse else Place(tmp_path / "copy.duckdb")
+    migrate(source, target, msgspec.convert({"prices": PRICES}, Settings))
+    assert len(copied) > 10
+    assert max(held) <= 2
 
 
 def leaves(value, path=""):
