@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.metrics.selection import Selection
-from fleetwatch.store.derived import Standing
+from fleetwatch.store.derived import Standing, resolved_outcomes
 from fleetwatch.store.engine import columns_of
 from fleetwatch.store.store import Store
 
@@ -15,10 +15,11 @@ def as_it_stood(store: Store, selection: Selection) -> Iterator[None]:
     """Inside it, the selection knows no run or outcome from after its own `now`. One with no time always counts."""
     then = selection.now
     selection.where(f"placed_at <= {selection.bind(then)}")
-    tickets = store.db.column(
-        f"select distinct ticket_id from {selection.sql} where ticket_id is not null", selection.params
-    )
-    attempts, outcomes = store.derived.attempts(tickets)
+    # The others stand today as they stood then.
+    moved_on = f"""select ticket_id from run_rows where started_at > $then
+        union all select ticket_id from {resolved_outcomes('"at" > $then')}"""
+    sql = f"select distinct ticket_id from {selection.sql} where ticket_id in ({moved_on})"
+    attempts, outcomes = store.derived.attempts(store.db.column(sql, selection.params | {"then": then}))
     stood = list(
         standings(
             [run for run in attempts if not run.started_at or run.started_at <= then],
@@ -26,7 +27,10 @@ def as_it_stood(store: Store, selection: Selection) -> Iterator[None]:
         )
     )
     columns = columns_of(stood) or {name: [] for name in Standing.__struct_fields__}
-    replaced = ", ".join(f"stood.{name} as {name}" for name in Standing.__struct_fields__[1:])
+    replaced = ", ".join(
+        f"case when stood.run_id is null then r.{name} else stood.{name} end as {name}"
+        for name in Standing.__struct_fields__[1:]
+    )
     with store.db.staged("stood", columns, like="run_rows"):
-        selection.rows = f"(select r.* replace ({replaced}) from run_rows r left join stood using (run_id))"
+        selection.rows = f"(select r.* replace ({replaced}) from run_rows r left join stood on stood.run_id = r.run_id)"
         yield

@@ -1,14 +1,16 @@
 from contextlib import closing
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from metrics import fleets
 
 from fleetwatch import display
+from fleetwatch.metrics.as_of import as_it_stood
+from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import accounting, report_month, statements
-from harness import Fleet
+from harness import NOW, Fleet
 
 
 def run(name, ticket, day, cost, **more):
@@ -109,6 +111,29 @@ def test_reviews_and_value(fleet):
     assert (found.whole.full_cost_per_shipped_ticket, found.whole.unreviewed) == ((46 + 18) / 2, 1)
     assert {group.group["repo"]: group.net_usd for group in found.groups} == {"api": 100 - 3 - 12, "web": 20 - 43 - 6}
     assert [ticket.ticket_id for ticket in found.dearest] == ["C", "D", "A", "B"]
+
+
+@pytest.mark.parametrize("days", [1, 9])
+def test_tickets_stand_as_they_would_with_only_the_earlier_records(days):
+    then, records = NOW - timedelta(days=days), fleets.generate(days, 150)
+    for record in records[::2]:
+        if record["type"] == "outcome" and "at" in record:  # a review that took days
+            record["at"] = (datetime.fromisoformat(record["at"]) + timedelta(days=3)).isoformat()
+    times = (record.get("at" if record["type"] == "outcome" else "started_at") for record in records)
+    earlier = [r for r, at in zip(records, times, strict=True) if not at or datetime.fromisoformat(at) <= then]
+
+    def standings(records):
+        with closing(Fleet(prices=fleets.PRICES)) as fleet:
+            fleet.load([record for record in records if record["type"] != "marker"])
+            store, selection = fleet.service.store, Selection(fleet.service.settings, then)
+            with store.db.transaction(), as_it_stood(store, selection):
+                sql = f"select run_id, ticket_outcome, ships, attempt, review_minutes from {selection.sql} order by 1"
+                return store.db.rows(sql, selection.params)
+
+    stood = standings(records)
+    assert stood == standings(earlier)
+    assert len(earlier) < len(records)
+    assert any(ships for _, _, ships, *_ in stood)
 
 
 @pytest.mark.lengthy
