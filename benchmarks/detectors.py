@@ -44,7 +44,7 @@ def public_runs(folder: Path) -> list[Run]:
     others = (path for path in folder.iterdir() if path.name not in NOT_TRACES)
     for batch in sorted(path for path in (*(folder / "fleet_mini_swe_agent").iterdir(), *others) if path.is_dir()):
         loading.ingest(service, loading.IngestRequest(deploy=batch.name), loader.sources([str(batch)]))
-    return reading.runs(service, reading.RunsRequest(Filters()))
+    return list(reading.runs(service, reading.RunsRequest(Filters())))
 
 
 def quality(folder: Path) -> None:

@@ -36,7 +36,7 @@ def load(paths: list[str], privacy: Privacy | None) -> tuple[float, list[object]
         began = time.process_time()
         report = loading.ingest(service, loading.IngestRequest(), loader.sources(paths))
         cpu_s = time.process_time() - began
-        runs = reading.runs(service, reading.RunsRequest(Filters()))
+        runs = list(reading.runs(service, reading.RunsRequest(Filters())))
         masked = service.store.db.value("select count(*) from events where contains(body, '[masked]')")
         # An id may be drawn from the prompt, and a fingerprint from a tool's output.
         return cpu_s, [replace(run, run_id="", error_fingerprint=None) for run in runs], report.events, masked

@@ -66,7 +66,7 @@ class Fleet:
         return loading.ingest(self.service, loading.IngestRequest(**labels), sources)
 
     def runs(self, **filters):
-        return reading.runs(self.service, reading.RunsRequest(Filters(**filters)))
+        return list(reading.runs(self.service, reading.RunsRequest(Filters(**filters))))
 
     def run(self):
         [run] = self.runs()

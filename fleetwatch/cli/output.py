@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import msgspec
 
@@ -11,9 +12,24 @@ from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Measure
 from fleetwatch.operations.csv_text import inert_json, write_csv
 
+_ITEMS_AT_ONCE = 1000
+
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(inert_json(msgspec.json.format(msgspec.json.encode(value))).encode() + b"\n")
+    sys.stdout.buffer.write(_formatted(value).encode() + b"\n")
+
+
+def _print_json_list(items: Iterable[object]) -> None:
+    """As `print_json` would, without holding it all."""
+    rest, before = iter(items), "["
+    while some := list(islice(rest, _ITEMS_AT_ONCE)):
+        sys.stdout.buffer.write((before + _formatted(some).removeprefix("[").removesuffix("\n]")).encode())
+        before = ","
+    sys.stdout.buffer.write(b"[]\n" if before == "[" else b"\n]\n")
+
+
+def _formatted(value: object) -> str:
+    return inert_json(msgspec.json.format(msgspec.json.encode(value)))
 
 
 def say(text: str = "") -> None:
@@ -37,12 +53,12 @@ def print_csv(rows: Iterable[object], columns: Sequence[str]) -> None:
     write_csv(sys.stdout, rows, columns)
 
 
-def printed_as_data(rows: Sequence[object], columns: Sequence[str], json: bool, csv: bool) -> bool:
+def printed_as_data(rows: Iterable[object], columns: Sequence[str], json: bool, csv: bool) -> bool:
     """Prints a listing if --json or --csv asks for it, and says whether it did."""
     if json and csv:
         raise UsageError("give --json or --csv, not both")
     if json:
-        print_json(rows)
+        _print_json_list(rows)
     elif csv:
         print_csv(rows, columns)
     return json or csv

@@ -1,6 +1,7 @@
 """`status`, `runs`, `tickets` and `metrics`."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from fleetwatch import display
 from fleetwatch.cli.layout import Cell, Dollars
@@ -74,18 +75,18 @@ def runs(
     if not found:
         nothing_matches(which, where)
     else:
-        names = {"Agent": [run.agent for run in found], "Ticket": [run.ticket_id for run in found]}
-        names = {title: column for title, column in names.items() if any(column)}  # room for the id
+        names = {"Agent": "agent", "Ticket": "ticket_id"}
+        names = {title: key for title, key in names.items() if any(map(attrgetter(key), found))}  # room for the id
         rows: Iterable[tuple[Cell, ...]] = (
             (
                 run.run_id,
                 f"{run.started_at:%Y-%m-%d %H:%M}" if run.started_at else display.UNKNOWN,
-                *(column[place] or "" for column in names.values()),
+                *(getattr(run, key) or "" for key in names.values()),
                 run.stop_reason,
                 display.number(run.turns),
                 Dollars(run.cost_usd, at_least=run.cost_source == "partial"),
             )
-            for place, run in enumerate(found)
+            for run in found
         )
         print_table(("Run", "Started (UTC)", *names, "Stop", "Turns", "Cost"), rows, numbers_from=3 + len(names))
 

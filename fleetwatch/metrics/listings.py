@@ -1,6 +1,6 @@
 """Runs, tickets and steps as lists."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ _ORDERS: dict[Order, str] = {
 }
 RUN_COLUMNS = ", ".join(Run.__struct_fields__)
 _SHORTEST_PREFIX = 4
+_FEW = 5000
 
 
 def page(limit: int | None, offset: int) -> str:
@@ -33,14 +34,18 @@ def page(limit: int | None, offset: int) -> str:
 def runs(
     db: Database, selection: Selection, order: Order = "oldest", limit: int | None = None, offset: int = 0
 ) -> list[Run]:
-    ordered = f"order by {_ORDERS[order]}, run_id"
+    return list(each_run(db, selection, order, limit, offset))
+
+
+def each_run(db: Database, selection: Selection, order: Order, limit: int | None, offset: int = 0) -> Generator[Run]:
+    ordered, part = f"order by {_ORDERS[order]}, run_id", page(limit, offset)
     with db.transaction():
-        if limit is not None:  # whole rows are dear to read and to sort, so the wanted ones are found first
-            part = f"{ordered} {page(limit, offset)}"
-            found = db.rows(f"select placed_at, run_id from {selection.sql} {part}", selection.params)
+        if limit is not None and limit <= _FEW:  # whole rows are dear to read and to sort, so these are found first
+            found = db.rows(f"select placed_at, run_id from {selection.sql} {ordered} {part}", selection.params)
             selection = selection.placed_at(at for at, _ in found)
             selection.where(f"list_contains({selection.bind([run_id for _, run_id in found])}::varchar[], run_id)")
-        return db.structs(Run, f"select {RUN_COLUMNS} from {selection.sql} {ordered}", selection.params)
+            part = ""
+        yield from db.each(Run, f"select {RUN_COLUMNS} from {selection.sql} {ordered} {part}", selection.params)
 
 
 def newest_known(db: Database, selection: Selection, column: str) -> dict[str | None, Any]:
@@ -68,11 +73,15 @@ def of_tickets(selection: Selection) -> str:
 
 
 def tickets(db: Database, selection: Selection, dearest: int | None = None) -> list[Ticket]:
+    return list(each_ticket(db, selection, dearest))
+
+
+def each_ticket(db: Database, selection: Selection, dearest: int | None = None) -> Generator[Ticket]:
     order = f"known_cost_usd desc nulls last, ticket_id limit {int(dearest)}" if dearest else "first_at, ticket_id"
     if dearest:  # one sum picks them, and only theirs of the other figures are worked out
         ids = db.column(f"select ticket_id from ({of_tickets(selection)}) order by {order}", selection.params)
         selection = selection.narrowed(f"list_contains({selection.bind(ids)}::varchar[], ticket_id)")
-    return db.structs(Ticket, f"{of_tickets(selection)} order by {order}", selection.params)
+    return db.each(Ticket, f"{of_tickets(selection)} order by {order}", selection.params)
 
 
 def scopes(db: Database, run_ids: Sequence[str]) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar, cast, get_args, get_origin
 from urllib.parse import unquote, urlencode, urlsplit
 
 import msgspec
@@ -15,6 +15,7 @@ from fleetwatch.config import Settings
 from fleetwatch.model.access import Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import gating
+from fleetwatch.operations.long_list import LongList
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.registry import OPERATIONS
 from fleetwatch.operations.service import Service
@@ -138,7 +139,7 @@ class Remote:
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         try:
             with self._open(request, timeout) as response:
-                return msgspec.json.decode(response.read(), type=reply)
+                return _read(response, reply)
         except urllib.error.HTTPError as error:
             file = error.headers.get(FILE_HEADER) if is_loopback(urlsplit(self.url).hostname) else None
             if file and isinstance(body, bytes) and self._take_local_token(Path(unquote(file))):
@@ -170,6 +171,12 @@ class Remote:
         except (OSError, http.client.HTTPException) as error:
             return isinstance(error, TimeoutError)
         return True
+
+
+def _read(response: "HTTPResponse", reply: type[R]) -> R:
+    if get_origin(reply) is LongList:
+        return cast(R, LongList.received(get_args(reply)[0], response))
+    return msgspec.json.decode(response.read(), type=reply)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Listings and figures."""
 
+from contextlib import closing
 from datetime import datetime
 from typing import Annotated
 
@@ -20,6 +21,7 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import Run, Ticket
 from fleetwatch.operations import gating
 from fleetwatch.operations.explaining import Explanation, explained
+from fleetwatch.operations.long_list import LongList
 from fleetwatch.operations.phrases import too_low
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
@@ -50,13 +52,16 @@ class Status(Struct):
 
 
 @operation
-def runs(service: Service, request: RunsRequest) -> list[Run]:
-    return listings.runs(service.store.db, service.select(request.filters), request.order, request.limit)
+def runs(service: Service, request: RunsRequest) -> LongList[Run]:
+    selection = service.select(request.filters)
+    with closing(listings.each_run(service.store.db, selection, request.order, request.limit)) as found:
+        return LongList.of(Run, found)
 
 
 @operation
-def tickets(service: Service, request: Filters) -> list[Ticket]:
-    return listings.tickets(service.store.db, service.select(request))
+def tickets(service: Service, request: Filters) -> LongList[Ticket]:
+    with closing(listings.each_ticket(service.store.db, service.select(request))) as found:
+        return LongList.of(Ticket, found)
 
 
 @operation

@@ -2,9 +2,10 @@
 
 import msgspec
 from msgspec import Struct
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations.long_list import LongList
 
 _CODES = {
     400: "bad_request",
@@ -29,6 +30,9 @@ class Error(Struct):
 
 def json_response(content: object, status: int = 200) -> Response:
     headers = {"Cache-Control": "no-store", **_HEADERS.get(status, {})}
+    if isinstance(content, LongList):
+        headers["Content-Length"] = str(content.size)
+        return StreamingResponse(content.chunks(), status, headers, "application/json")
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 

@@ -2,9 +2,10 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -139,12 +140,7 @@ class Engine:
 
     def rows(self, sql: str, params: Params | None = None) -> list[tuple[Any, ...]]:
         with self.in_use():
-            cursor = self.execute(sql, params)
-            times = [i for i, column in enumerate(cursor.description) if str(column[1]) == "TIMESTAMP"]
-            rows = []
-            while some := cursor.fetchmany(_ROWS_AT_ONCE):
-                rows += some
-        return [_aware(row, times) for row in rows] if times else rows
+            return list(chain.from_iterable(_fetched(self.execute(sql, params))))
 
     @contextmanager
     def batches(self, sql: str, params: Params, size: int) -> Iterator[Any]:
@@ -159,11 +155,15 @@ class Engine:
         return next(iter(self.column(sql, params)), None)
 
     def structs(self, kind: type[T], sql: str, params: Params | None = None) -> list[T]:
-        """Rows as structs, matched by column name."""
+        return list(self.each(kind, sql, params))
+
+    def each(self, kind: type[T], sql: str, params: Params | None = None) -> Generator[T]:
+        """Rows as structs, matched by column name. Ask the database nothing else until the last."""
         with self.in_use():
-            rows = self.rows(sql, params)
-            names = [column[0] for column in self._connection.description]
-        return [msgspec.convert(dict(zip(names, row, strict=True)), kind) for row in rows]
+            cursor = self.execute(sql, params)
+            names = [column[0] for column in cursor.description]
+            for row in chain.from_iterable(_fetched(cursor)):
+                yield msgspec.convert(dict(zip(names, row, strict=True)), kind)
 
     @contextmanager
     def staged(self, name: str, columns: Columns, like: str | None = None, *, joined: bool = True) -> Iterator[None]:
@@ -255,6 +255,12 @@ def _names(sql: str, name: str) -> bool:
 def _naive(value: object) -> object:
     # Columns hold UTC with no zone, so that no figure depends on the machine's own.
     return value.astimezone(UTC).replace(tzinfo=None) if isinstance(value, datetime) else value
+
+
+def _fetched(cursor: "DuckDBPyConnection") -> Iterator[list[tuple[Any, ...]]]:
+    times = [i for i, column in enumerate(cursor.description) if str(column[1]) == "TIMESTAMP"]
+    while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+        yield [_aware(row, times) for row in rows] if times else rows
 
 
 def _aware(row: tuple[Any, ...], times: list[int]) -> tuple[Any, ...]:

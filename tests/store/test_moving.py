@@ -15,6 +15,7 @@ import engines
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import erasing, gating, pages, recovering, roles
+from fleetwatch.operations.long_list import LongList
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.registry import every_operation
 from fleetwatch.operations.views import View
@@ -70,9 +71,13 @@ def leaves(value, path=""):
     return {name: leaf for key, part in parts for name, leaf in leaves(part, f"{path}/{key}").items()}
 
 
+def plain(value):
+    return list(value) if isinstance(value, LongList) else vars(value)
+
+
 def assert_same(old, new):
     """Sums differ in their last digits with the order of their terms."""
-    old, new = (leaves(json.loads(msgspec.json.encode(reply, enc_hook=vars))) for reply in (old, new))
+    old, new = (leaves(json.loads(msgspec.json.encode(reply, enc_hook=plain))) for reply in (old, new))
     near = {path: pytest.approx(leaf, rel=1e-9) if isinstance(leaf, float) else leaf for path, leaf in old.items()}
     assert [(path, near.get(path), new.get(path)) for path in near | new if near.get(path) != new.get(path)] == []
 

@@ -1,0 +1,65 @@
+"""A reply that may be too long for memory. It waits in a nameless file, so no reader holds up the database."""
+
+import shutil
+import weakref
+from collections.abc import Iterable, Iterator
+from tempfile import SpooledTemporaryFile
+from typing import IO, Generic, TypeVar
+
+import msgspec
+
+from fleetwatch.store.files import room_needed
+
+T = TypeVar("T")
+
+_IN_MEMORY_BYTES = 16 * 2**20
+_CHUNK_BYTES = 2**20
+_OPENING, _CLOSING = b"[", b"\n]"
+
+
+class LongList(Generic[T]):
+    """One JSON list, with each item on a line of its own. It serves one reader at a time."""
+
+    def __init__(self, kind: type[T]) -> None:
+        self._decode = msgspec.json.Decoder(kind).decode
+        self._file: IO[bytes] = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.size = 0  # in bytes
+
+    @classmethod
+    def of(cls, kind: type[T], items: Iterable[T]) -> "LongList[T]":
+        made, encode, before = cls(kind), msgspec.json.Encoder().encode, b"\n"
+        with room_needed():
+            made._file.write(_OPENING)
+            for item in items:
+                made._file.write(before + encode(item))
+                before = b",\n"
+            made._file.write(_CLOSING)
+            made.size = made._file.tell()
+        return made
+
+    @classmethod
+    def received(cls, kind: type[T], stream: IO[bytes]) -> "LongList[T]":
+        """Raises `DecodeError` if it is cut short, so that part of a list never passes for all of it."""
+        made = cls(kind)
+        with room_needed():
+            shutil.copyfileobj(stream, made._file)
+        made.size = made._file.tell()
+        made._file.seek(max(made.size - len(_CLOSING), 0))
+        if made._file.read() != _CLOSING:
+            raise msgspec.DecodeError("the list has no end")
+        return made
+
+    def __bool__(self) -> bool:
+        return self.size > len(_OPENING + _CLOSING)
+
+    def __iter__(self) -> Iterator[T]:
+        self._file.seek(len(_OPENING) + 1)
+        for line in self._file:
+            if line.endswith(b"\n"):
+                yield self._decode(line.rstrip(b",\n"))
+
+    def chunks(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        while chunk := self._file.read(_CHUNK_BYTES):
+            yield chunk
