@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar, cast, get_args, get_origin
+from typing import IO, TYPE_CHECKING, TypeVar, cast
 from urllib.parse import unquote, urlencode, urlsplit
 
 import msgspec
@@ -15,7 +15,7 @@ from fleetwatch.config import Settings
 from fleetwatch.model.access import Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import gating
-from fleetwatch.operations.long_list import LongList
+from fleetwatch.operations.long_list import LongList, item_type
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.registry import OPERATIONS
 from fleetwatch.operations.service import Service
@@ -174,8 +174,8 @@ class Remote:
 
 
 def _read(response: "HTTPResponse", reply: type[R]) -> R:
-    if get_origin(reply) is LongList:
-        return cast(R, LongList.received(get_args(reply)[0], response))
+    if item := item_type(reply):
+        return cast(R, LongList.received(item, response))
     return msgspec.json.decode(response.read(), type=reply)
 
 

@@ -4,7 +4,7 @@ import shutil
 import weakref
 from collections.abc import Iterable, Iterator
 from tempfile import SpooledTemporaryFile
-from typing import IO, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -63,3 +63,8 @@ class LongList(Generic[T]):
         self._file.seek(0)
         while chunk := self._file.read(_CHUNK_BYTES):
             yield chunk
+
+
+def item_type(reply: object) -> Any:
+    """None unless this type of reply is a `LongList`."""
+    return get_args(reply)[0] if get_origin(reply) is LongList else None

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Sequence
 from importlib.metadata import version
+from types import GenericAlias
 from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from fleetwatch.ingest.otlp.items import Signal
 from fleetwatch.operations import roles
+from fleetwatch.operations.long_list import item_type
 from fleetwatch.operations.registry import every_operation
 from fleetwatch.server.replies import Error
 
@@ -39,7 +41,8 @@ def document(own: Sequence[Described]) -> Json:
     ruled = [(route, roles.ROUTES.get(route.path, roles.CLOSED)) for route in (*own, *others)]
     for name, (function, request, reply) in sorted(every_operation().items()):
         summary = (inspect.getdoc(function) or name.replace("_", " ").capitalize()).partition("\n")[0]
-        route = Described("POST", f"/api/v1/operations/{name}", summary, reply, body=request)
+        sent = GenericAlias(list, item) if (item := item_type(reply)) else reply
+        route = Described("POST", f"/api/v1/operations/{name}", summary, sent, body=request)
         ruled.append((route, roles.OPERATIONS.get(name, roles.CLOSED)))
     named = [kind for route, _ in ruled for kind in (route.reply, route.body, *route.query)]
     kinds = [kind for kind in dict.fromkeys([Error, *named]) if not isinstance(kind, tuple)]
