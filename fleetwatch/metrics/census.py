@@ -47,6 +47,11 @@ def groups(db: Database, selection: Selection, columns: Sequence[str]) -> list[t
     return db.rows(f"select {listed} from {selection.sql} group by {listed} order by {listed}", selection.params)
 
 
+def group_count(db: Database, selection: Selection, columns: Sequence[str]) -> int:
+    named = ", ".join(f"{column} as key{number}" for number, column in enumerate(columns))
+    return int(db.value(f"select count(*) from (select distinct {named} from {selection.sql})", selection.params))
+
+
 def recent_values(db: Database, column: str, most: int) -> list[str]:
     """The most recently used first."""
     order = f"order by max(placed_at)::date desc, 1 limit {int(most)}"

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from fleetwatch.config import suggestion
-from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, METRICS, listings, metric_named, named_figures, silences
+from fleetwatch.metrics import FIRST_SCREEN, HEADLINE, METRICS, census, listings, metric_named, named_figures, silences
 from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
@@ -25,6 +25,8 @@ from fleetwatch.operations.long_list import LongList
 from fleetwatch.operations.phrases import too_low
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
+
+MOST_GROUPS = 20_000  # each takes about 20 kB of memory
 
 
 class RunsRequest(Struct, frozen=True):
@@ -75,6 +77,11 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
             raise UsageError(f"no run has a label `{key}` to group by{suggestion(key, [*COLUMNS, *labels])}")
     by = {key: selection.column(key) for key in request.by}
     with db.transaction():
+        if by and (groups := census.group_count(db, selection, [*by.values()])) > MOST_GROUPS:
+            raise UsageError(
+                f"that makes {groups:,} groups, and the limit is {MOST_GROUPS:,}: narrow it with `since`, "
+                "or use `tickets` or `sql`"
+            )
         if request.keys is None:
             return named_figures.everything(db, selection, by)
         return measure(db, selection, map(metric_named, request.keys), by, stops=True, caches=True)

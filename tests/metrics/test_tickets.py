@@ -2,6 +2,9 @@ from datetime import timedelta
 
 import pytest
 
+from fleetwatch.model.errors import UsageError
+from fleetwatch.operations import reading
+
 
 def at(hour):
     return None if hour is None else f"2026-12-31T{hour:02}:00:00Z"
@@ -125,3 +128,11 @@ def test_review_minutes_add_up_over_changes_and_a_repeated_report_counts_once(fl
     first, again = (outcome("shipped", hour, "a", review_minutes=6) for hour in (3, 4))
     fleet.load([run("r", 1), outcome("rejected", 2, "b", review_minutes=4), first, again])
     assert fleet.tickets()["T"].review_minutes == 10
+
+
+def test_too_many_groups_are_refused(fleet, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_GROUPS", 2)
+    fleet.load([{"run_id": f"r{n}", "ticket_id": f"T-{n % 2}", "team": [None, "web"][n // 3]} for n in range(4)])
+    assert len(reading.metrics(fleet.service, reading.MetricsRequest(by=("ticket",)))) == 2
+    with pytest.raises(UsageError, match="makes 3 groups, and the limit is 2"):
+        reading.metrics(fleet.service, reading.MetricsRequest(by=("ticket", "team")))
