@@ -19,7 +19,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from fleetwatch.ingest import masking, parsing
 from fleetwatch.ingest.masking_rules import MASK, masked
 from fleetwatch.ingest.otlp import rows as otlp_rows
-from fleetwatch.ingest.otlp.parser import Export
+from fleetwatch.ingest.otlp.parser import Export, parse
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import gating, reviewing, showing, snoozing
 from fleetwatch.operations.keyring import new_secret
@@ -223,6 +223,22 @@ def test_a_secret_in_a_field_that_came_twice_is_not_spooled(tmp_path):
         receiver.submit(Export("traces", body)).result()
         assert [request.spans for request in fleet.service.store.spool.waiting()] == [200]
         assert leaked(stored(fleet)) == []
+
+
+@pytest.mark.parametrize("place", ["event", "map", "map in a list", "unknown field"])
+def test_a_secret_in_an_inner_part_that_is_never_read_is_not_spooled(place):
+    request = TracesData.FromString(spans.request(spans.agent("a", None, 0, 300, {"note": PLANTED})))
+    span, key = request.resource_spans[0].scope_spans[0].spans[0], CASES[0][0]
+    event, value = span.events.add(name="e"), span.attributes.add(key="inner").value
+    if place == "unknown field":
+        event.MergeFromString(bytes([15 << 3 | 2]) + BytesValue(value=key.encode()).SerializeToString()[1:])
+    else:
+        value = value.array_value.values.add() if place == "map in a list" else value
+        for text in (key, "the one that is read"):
+            (event.attributes if place == "event" else value.kvlist_value.values).add(key="a").value.string_value = text
+    parsed = parse(Export("traces", request.SerializeToString(), spool_from=1))
+    assert (parsed.unread_spans, len(parsed.rows)) == (0, 1)
+    assert leaked(parsed.rows[0].body) == []
 
 
 def test_typed_reasons_and_notes_are_masked():

@@ -1,10 +1,11 @@
 """Which traces of a request can wait on disk unmasked. Most bursts have a span that only seems to hold a secret."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
 import msgspec
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, TracesData
 
 from fleetwatch.ingest.masking import masked_bodies, may_hold_a_secret, sieved
@@ -52,10 +53,22 @@ def _without(body: bytes, unwanted: Callable[[bytes], bool]) -> bytes:
 
 def _may_hide_one(span: Span) -> bool:
     """In a part that its item does not show as it came."""
-    if "bytes_value:" in str(span) or len({pair.key for pair in span.attributes}) < len(span.attributes):
+    attributes = [span.attributes, *(event.attributes for event in span.events)]
+    if "bytes_value:" in str(span) or any(map(_repeats_a_key, attributes)):
         return True
     rest = Span()
     rest.CopyFrom(span)
+    rest.DiscardUnknownFields()  # at any depth
+    if rest.ByteSize() < span.ByteSize():
+        return True
     for shown in _SHOWN.split():
         rest.ClearField(shown)  # type: ignore[arg-type]
     return may_hold_a_secret(rest.SerializeToString())
+
+
+def _repeats_a_key(pairs: Sequence[KeyValue]) -> bool:
+    return len({pair.key for pair in pairs}) < len(pairs) or any(_repeats_one_inside(pair.value) for pair in pairs)
+
+
+def _repeats_one_inside(value: AnyValue) -> bool:
+    return _repeats_a_key(value.kvlist_value.values) or any(map(_repeats_one_inside, value.array_value.values))
