@@ -3,6 +3,7 @@
 import shutil
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, Generic, TypeVar, get_args, get_origin
 
@@ -23,7 +24,7 @@ class LongList(Generic[T]):
     def __init__(self, kind: type[T]) -> None:
         self._decode = msgspec.json.Decoder(kind).decode
         self._file: IO[bytes] = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
         self.size = 0  # in bytes
 
     @classmethod
@@ -35,6 +36,7 @@ class LongList(Generic[T]):
                 made._file.write(before + encode(item))
                 before = b",\n"
             made._file.write(_CLOSING)
+            made._file.flush()  # or a full disk would show only once the reply has begun
             made.size = made._file.tell()
         return made
 
@@ -44,6 +46,7 @@ class LongList(Generic[T]):
         made = cls(kind)
         with room_needed():
             shutil.copyfileobj(stream, made._file)
+            made._file.flush()
         made.size = made._file.tell()
         made._file.seek(max(made.size - len(_CLOSING), 0))
         if made._file.read() != _CLOSING:
@@ -63,6 +66,11 @@ class LongList(Generic[T]):
         self._file.seek(0)
         while chunk := self._file.read(_CHUNK_BYTES):
             yield chunk
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing tries again to write what found no room
+        file.close()
 
 
 def item_type(reply: object) -> Any:

@@ -1,5 +1,6 @@
 """Listings that are never held whole."""
 
+import errno
 import io
 import json
 import tracemalloc
@@ -12,6 +13,7 @@ from fleetwatch.metrics import listings
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import long_list, paging, reading
 from fleetwatch.operations.long_list import LongList
+from fleetwatch.store.files import Unwritable
 
 ITEMS = [{"text": "one,\n]"}, {"text": "\r\u2028\x9b,"}, {}]
 
@@ -33,6 +35,20 @@ def test_no_part_of_a_reply_passes_for_all_of_it():
     for size in range(len(sent)):
         with pytest.raises(msgspec.DecodeError):
             LongList.received(dict, io.BytesIO(sent[:size]))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_disk_that_fills_at_the_last_bytes_is_known_before_any_is_sent(monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    sent = b"".join(LongList.of(dict, ITEMS).chunks())
+    monkeypatch.setattr(long_list, "SpooledTemporaryFile", lambda _: io.BufferedRandom(Full()))
+    with pytest.raises(Unwritable, match="no room"):
+        LongList.of(dict, ITEMS)
+    with pytest.raises(Unwritable, match="no room"):
+        LongList.received(dict, io.BytesIO(sent))
 
 
 def test_a_long_page_is_the_same_as_a_short_one(fleet, monkeypatch):
