@@ -134,6 +134,7 @@ class Subject:
         params = self._params | {"urls": urls, "known_as": list(self._present_ids())}
         several = "select ticket_id from outcome_rows group by 1 having count(distinct url) > 1"
         theirs = f"(ticket_id in {_TICKETS} or url in (select unnest($urls::varchar[])))"
+        stripped = f"scope < 0 and ({theirs} or run_id in {_RUNS} and $name in {_TICKETS})"
         for sql in (
             f"""update run_rows set stop_detail = null, error_fingerprint = null,
                 labels = map_from_entries(list_filter(map_entries(labels), lambda label: not ({_IS_TEXT}))),
@@ -144,9 +145,13 @@ class Subject:
             f"delete from review_marks where mark is null and {_KNOWN_AS}",
             f"update review_marks set note = null where {_KNOWN_AS}",
             f"update outcome_rows set scope = {NO_UNIT} where scope = {MATCHED} and {theirs}",
+            # A review that was reported twice is known by its address.
+            f"""update outcome_rows set review_minutes = null where {stripped} and url is not null and rowid not in (
+                select arg_max(rowid, review_minutes) from outcome_rows where review_minutes is not null
+                group by coalesce(ticket_id, run_id), deploy, url, status)""",
             # A revert finds its ship by the address, which matters only where a ticket has several.
             f"""update outcome_rows set url = case when ticket_id in ({several}) then 'erased:' || md5(url)[:12] end
-                where scope < 0 and ({theirs} or run_id in {_RUNS} and $name in {_TICKETS})""",
+                where {stripped}""",
             f"update tombstones set erased = true where seal in {_SCOPES}",
         ):
             self._db.execute(sql, params)

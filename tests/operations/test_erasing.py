@@ -249,6 +249,19 @@ def test_pull_requests_go_and_their_ticket_stays_shipped(fleet):
     assert [ticket.status for ticket in fleet.tickets().values()] == ["shipped", "shipped"]
 
 
+@pytest.mark.lengthy
+def test_a_review_that_was_reported_twice_still_counts_once(fleet):
+    def outcome(status, minute, **more):
+        return {"type": "outcome", "ticket_id": "T", "status": status, "at": at(minute), "url": "https://a/1"} | more
+
+    reviews = [outcome("shipped", 10, review_minutes=4), outcome("shipped", 20, review_minutes=6)]
+    fleet.load([{"ticket_id": "T", "started_at": at(0), "stop_reason": "completed"}, *reviews])
+    erased(fleet, "ticket", "T")
+    [ticket] = fleet.tickets().values()
+    fleet.load([outcome("reverted", 30, ticket_id=ticket.ticket_id)])
+    assert [(each.status, each.review_minutes) for each in fleet.tickets().values()] == [("reverted", 6)]
+
+
 @pytest.mark.duckdb_only
 def test_the_command_asks_first(tmp_path):
     with contextlib.closing(Fleet(tmp_path / "fleetwatch.duckdb")) as fleet:
