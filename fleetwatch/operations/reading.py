@@ -73,7 +73,7 @@ def metrics(service: Service, request: MetricsRequest) -> list[Figures]:
         if key in METRICS or key in ("n", "intervals", "stop_reasons", "named_caches"):
             raise UsageError(f"`{key}` is a metric; to group by a label of that name, use `label.{key}`")
         unknown = key not in COLUMNS and label_name(key) not in (labels := listings.label_keys(db))
-        if unknown and listings.runs(db, service.select(Filters()), limit=1):
+        if unknown and census.has_runs(db):
             raise UsageError(f"no run has a label `{key}` to group by{suggestion(key, [*COLUMNS, *labels])}")
     by = {key: selection.column(key) for key in request.by}
     with db.transaction():
