@@ -72,16 +72,16 @@ def of_tickets(selection: Selection) -> str:
     """
 
 
-def tickets(db: Database, selection: Selection, dearest: int | None = None) -> list[Ticket]:
-    return list(each_ticket(db, selection, dearest))
+def each_ticket(db: Database, selection: Selection) -> Generator[Ticket]:
+    return db.each(Ticket, f"{of_tickets(selection)} order by first_at, ticket_id", selection.params)
 
 
-def each_ticket(db: Database, selection: Selection, dearest: int | None = None) -> Generator[Ticket]:
-    order = f"known_cost_usd desc nulls last, ticket_id limit {int(dearest)}" if dearest else "first_at, ticket_id"
-    if dearest:  # one sum picks them, and only theirs of the other figures are worked out
-        ids = db.column(f"select ticket_id from ({of_tickets(selection)}) order by {order}", selection.params)
-        selection = selection.narrowed(f"list_contains({selection.bind(ids)}::varchar[], ticket_id)")
-    return db.each(Ticket, f"{of_tickets(selection)} order by {order}", selection.params)
+def dearest_tickets(db: Database, selection: Selection, most: int) -> list[Ticket]:
+    """One sum picks them, and only theirs of the other figures are worked out."""
+    order = f"order by known_cost_usd desc nulls last, ticket_id limit {int(most)}"
+    ids = db.column(f"select ticket_id from ({of_tickets(selection)}) {order}", selection.params)
+    selection = selection.narrowed(f"list_contains({selection.bind(ids)}::varchar[], ticket_id)")
+    return db.structs(Ticket, f"{of_tickets(selection)} {order}", selection.params)
 
 
 def scopes(db: Database, run_ids: Sequence[str]) -> list[int]:

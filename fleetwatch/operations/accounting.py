@@ -85,7 +85,7 @@ def costs(service: Service, request: CostsRequest) -> Costs:
         return Costs(
             figures=figures,
             periods=periods,
-            dearest=listings.tickets(db, selection, _DEAREST),
+            dearest=listings.dearest_tickets(db, selection, _DEAREST),
             sides=sides,
             change=drivers.change(db, selections[0], selections[1], Prices(settings.prices)) if sides else None,
             whole=whole,
