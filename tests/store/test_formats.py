@@ -11,17 +11,20 @@ import duckdb
 import msgspec
 import pytest
 
+from fleetwatch.config import Settings
 from fleetwatch.ingest import deriver
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations import recovering
 from fleetwatch.store import database
-from harness import ROOT, Fleet
+from fleetwatch.store.place import Place
+from harness import NOW, ROOT, Fleet
 
 STORED = ROOT / "tests" / "fixtures" / "formats"
-RELEASED = range(1, len(database.migrations()))
+RELEASED = (1, 2, 3)
 
 
-def unpacked(folder, number=1):
-    (path := folder / "old.duckdb").write_bytes(lzma.decompress((STORED / f"{number}.db.xz").read_bytes()))
+def unpacked(folder, number=1, kind="db"):
+    (path := folder / "old.duckdb").write_bytes(lzma.decompress((STORED / f"{number}.{kind}.xz").read_bytes()))
     return path
 
 
@@ -39,26 +42,41 @@ def as_far_as(old, new):
     return old if isinstance(old, float) and new == pytest.approx(old) else new
 
 
+def assert_whole(fleet, number):
+    then = json.loads(lzma.decompress((STORED / f"{number}.json.xz").read_bytes()))
+    fleet.service.catch_up()
+    store = fleet.service.store
+    now = {"runs": fleet.runs(), "metrics": fleet.metrics(), "tickets": list(fleet.tickets().values())}
+    now |= {"holds": store.control.holds(), "alerts": store.alerts.firing(), "probes": store.control.probes()}
+    now |= {"audit": store.audit.entries(), "tokens": [*store.tokens.made.values()]}
+    now = json.loads(msgspec.json.encode(now | {"snoozes": store.alerts.snoozes(NOW)}))
+    assert "loop" in next(run for run in now["runs"] if run["run_id"] == "looper")["findings"]
+    for run in then["runs"]:
+        run.pop("findings", None)
+    assert (len(then["holds"]), len(then["alerts"])) == (2, 1)
+    assert as_far_as(then, now) == then
+    assert store.alerts.changes(store.outbox.cursor) == []
+
+
 def test_every_released_format_has_a_stored_database():
-    assert {int(path.name.partition(".")[0]) for path in STORED.glob("*.db.xz")} >= set(RELEASED)
+    assert {int(path.name.partition(".")[0]) for path in STORED.glob("*.db.xz")} == set(RELEASED)
+    assert set(RELEASED) >= set(range(1, len(database.migrations())))
 
 
 @pytest.mark.parametrize("number", RELEASED)
 def test_an_old_database_is_backed_up_and_gives_its_figures_and_today_s_findings(tmp_path, number):
-    then = json.loads(lzma.decompress((STORED / f"{number}.json.xz").read_bytes()))
     with closing(Fleet(unpacked(tmp_path, number))) as fleet:
-        fleet.service.catch_up()
+        assert_whole(fleet, number)
         store = fleet.service.store
-        now = {"runs": fleet.runs(), "metrics": fleet.metrics(), "tickets": list(fleet.tickets().values())}
-        now = json.loads(msgspec.json.encode(now | {"holds": store.control.holds(), "alerts": store.alerts.firing()}))
-        assert "loop" in next(run for run in now["runs"] if run["run_id"] == "looper")["findings"]
-        for run in then["runs"]:
-            run.pop("findings", None)
-        assert (len(then["holds"]), len(then["alerts"])) == (2, 1)
-        assert as_far_as(then, now) == then
-        assert store.alerts.changes(store.outbox.cursor) == []
-        [backup] = store.backups.listed()
-        assert (backup.reason, backup.last_batch, format_of(backup.path)) == ("migration", 2, number)
+        backups = [(backup.reason, backup.last_batch, format_of(backup.path)) for backup in store.backups.listed()]
+        assert backups == [("migration", store.events.last_batch, number)] * (number < len(database.migrations()))
+
+
+def test_a_backup_made_by_the_last_release_restores_whole(tmp_path):
+    backup, place = unpacked(tmp_path, RELEASED[-1], "backup"), Place(tmp_path / "restored.duckdb")
+    recovering.restore(backup, place, Settings(), lambda found: None)
+    with closing(Fleet(place.path)) as fleet:
+        assert_whole(fleet, RELEASED[-1])
 
 
 def test_a_migration_survives_a_kill_and_its_rebuild_goes_on_and_is_done_once(tmp_path, monkeypatch):
