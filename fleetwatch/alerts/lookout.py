@@ -5,10 +5,10 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from fleetwatch.alerts.evaluator import Evaluator, Interventions, changes
-from fleetwatch.alerts.evidence import for_provider_errors
-from fleetwatch.alerts.gate import Gate
 from fleetwatch.alerts.verdicts import Key, Verdict, key_of
 from fleetwatch.config import Settings
+from fleetwatch.gate.evidence import for_provider_errors
+from fleetwatch.gate.gate import Gate
 from fleetwatch.ingest.watermark import WATERMARK
 from fleetwatch.metrics.watched import micros
 from fleetwatch.model.alerts import Alert

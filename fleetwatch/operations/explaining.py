@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch import display
-from fleetwatch.alerts.probes import next_automatic
+from fleetwatch.gate.probes import next_automatic
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.control import inside, overlap

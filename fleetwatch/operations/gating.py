@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from fleetwatch import display
-from fleetwatch.alerts import probes
+from fleetwatch.gate import probes
 from fleetwatch.model.control import Ask, AuditEntry, GateAnswer, Hold, IgnoredHold, Probe, Progress, Scope, overlap
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, each_once

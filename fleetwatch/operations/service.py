@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from fleetwatch import display
-from fleetwatch.alerts.gate import Gate
 from fleetwatch.config import Settings
+from fleetwatch.gate.gate import Gate
 from fleetwatch.ingest.watermark import FAULTED, WATERMARK, is_behind
 from fleetwatch.model import times
 from fleetwatch.model.filters import Filters

@@ -7,8 +7,8 @@ from itertools import count
 
 import pytest
 
-from fleetwatch.alerts import probes
-from fleetwatch.alerts.evidence import for_provider_errors
+from fleetwatch.gate import probes
+from fleetwatch.gate.evidence import for_provider_errors
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters

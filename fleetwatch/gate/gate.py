@@ -10,10 +10,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fleetwatch import display
-from fleetwatch.alerts import probes
-from fleetwatch.alerts.asks import Asks
-from fleetwatch.alerts.ledger import Ledger
 from fleetwatch.config import Settings
+from fleetwatch.gate import probes
+from fleetwatch.gate.asks import Asks
+from fleetwatch.gate.ledger import Ledger
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import Ask, GateAnswer, Hold, Probe, Scope, inside, overlap
 from fleetwatch.model.errors import NotFound
@@ -192,7 +192,7 @@ class Gate:
         self.asks.store()
 
     def _judge(self, probe: Probe, holds: Sequence[Hold], settings: Settings) -> None:
-        from fleetwatch.alerts.evidence import judged  # the metrics, which a plain ask never needs
+        from fleetwatch.gate.evidence import judged  # the metrics, which a plain ask never needs
 
         asked = any(ask.at >= probe.at and overlap(probe.scope, ask.scope) for ask in self.asks.latest())
         self._ledger.record(probe, judged(self._store, settings, self._clock(), probe, holds, asked=asked), holds)

@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from fleetwatch import display
-from fleetwatch.alerts import probes
+from fleetwatch.gate import probes
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import ITSELF, AuditEntry, Hold, Place, Probe, Resume, Scope, inside
 from fleetwatch.store.store import Store

@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from fleetwatch import display
-from fleetwatch.alerts.probes import progress
 from fleetwatch.config import Settings
+from fleetwatch.gate.probes import progress
 from fleetwatch.ingest.fingerprints import is_provider_error
 from fleetwatch.metrics import find_metric, intake
 from fleetwatch.metrics.intake import Trial

@@ -1,0 +1,1 @@
+"""Decides whether work may start: holds, probes, claims and the policies that grant them."""
