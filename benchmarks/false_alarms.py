@@ -20,7 +20,7 @@ from fleetwatch.alerts.rules import DEFAULT_RULES
 from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, Row
 
 MONDAY, DAYS = 4 * DAY + 2900 * 7 * DAY, 56  # then a new agent starts, with nothing learned
-COST, MISSED, ERROR = 3, 4, 5  # columns
+COST, MISSED, ERROR = 5, 6, 7  # columns
 RULES = {"runaway-spend": COST, "cache-hit-rate": MISSED, "new-error": ERROR, "data-stopped": COST}
 SHAPES = {
     "20 a day, office hours": (20, "office"),
@@ -56,7 +56,7 @@ def agent(rng: Random, daily: int, hours: str, spread: float = 1.2) -> list[Row]
         cost = hardness * rng.lognormvariate(log(0.8), spread)
         missed = rng.betavariate(*(2, 5) if began - last > 5 * MINUTE else (1.2, 10))
         error = f"e{rng.choices(range(1000), cum_weights=_ERROR_WEIGHTS)[0]}" if rng.random() < 0.03 else None
-        rows.append((began + int(6 * cost**0.7 * MINUTE), began, ticket, cost, missed, error))
+        rows.append((began + int(6 * cost**0.7 * MINUTE), began, ticket, None, None, cost, missed, error))
         last = began
     return sorted(rows, key=lambda row: row[0])
 

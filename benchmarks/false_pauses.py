@@ -31,11 +31,10 @@ def default_rule() -> Pauses:
     track = new_track(rule)
 
     def pauses(at: int, began: int, bad: bool) -> bool:
-        if not track.see(at, began, at, bad):
+        if not track.show([(at, began, at, None, None, bad)], 5):
             return False
         timeline = Timeline(0, at)
-        timeline.judge(rule, {}, track, at)
-        track.forgiven = at
+        timeline.judge(rule, {}, track, at, pause=0)
         return bool(timeline.alerts)
 
     return pauses

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from fleetwatch.config import Settings
+from fleetwatch.gate.ledger import hold_of
 from fleetwatch.model import times
 from fleetwatch.model.alerts import Alert
 from fleetwatch.operations.service import Service
@@ -59,6 +60,7 @@ _RUNS = f"""insert into run_rows by name
         'tenant-' || hash(ticket, 12) % $names as tenant, 'model-' || hash(ticket, 13) % $names as model,
         map {{'repo': 'acme/app-' || ticket % 20, 'team': 'team-' || ticket % 5}} as labels,
         placed_at, placed_at as started_at, last_event_at, case when ended then last_event_at end as ended_at,
+        placed_at as server_placed_at, last_event_at as server_last_event_at, ended_at as server_settled_at,
         ended_at as settled_at, case when ended then lasts_s end as duration_s, case when ended then fate end as stop,
         'lost' as silent_stop, false as stop_inferred, turns, 0 as subagent_turns, 5 as tool_calls,
         (i % 5 = 0)::integer as tool_errors, ({_chance("i", 14)} < 0.03)::integer as denials,
@@ -139,7 +141,7 @@ def make(path: Path, runs: int, *, deploys: int = 10, names: int = 4, now: datet
             db.set_counter(counter, 1 + (runs - 1) // 100)
         with service.gate.changing():
             service.store.alerts.save(alert := _alert(end))
-            service.gate.hold_for(alert)
+            service.gate.ledger.hold_for(alert, hold_of(alert))
         db.execute("checkpoint")
     return path
 

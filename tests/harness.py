@@ -21,7 +21,7 @@ import engines
 from fleetwatch.config import Settings
 from fleetwatch.ingest import loader
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import loading, reading, showing
+from fleetwatch.operations import loading, reading, resuming, showing
 from fleetwatch.operations.ownership import FILE_HEADER, local_token
 from fleetwatch.operations.service import Service
 
@@ -87,6 +87,9 @@ class Fleet:
 
     def show(self, name):
         return showing.show(self.service, showing.ShowRequest(name))
+
+    def resume(self, reason="mended", by="ops", **fields):
+        return resuming.resume(self.service, resuming.ResumeRequest(reason=reason, by=by, **fields))
 
     def rebuild(self):
         return loading.rebuild(self.service, None)

@@ -7,10 +7,10 @@ from functools import partial
 
 from fleetwatch.alerts import thresholds, trends
 from fleetwatch.alerts.evaluator import Interventions, guarded, is_news, sharing_keys
-from fleetwatch.alerts.replay import BEGINNING, Replay, Values, is_tracked
+from fleetwatch.alerts.replay import BEGINNING, Replay, Values
 from fleetwatch.alerts.rhythm import Rhythm
 from fleetwatch.alerts.rules import active_rules, is_trend
-from fleetwatch.alerts.verdicts import Key, Present, Track, Verdict, failed
+from fleetwatch.alerts.verdicts import Key, Present, Track, Verdict, failed, is_cap
 from fleetwatch.config import Rule, Settings
 from fleetwatch.metrics import watched
 from fleetwatch.metrics.selection import Selection
@@ -41,11 +41,16 @@ class Timeline:
         if not self.fires(verdict, at):
             return False
         self.alerts.append(alert := verdict.alert(when(at)))
-        if alert.action == "notify":
+        if alert.action == "notify" or alert.cap:  # no resume lifts a cap that is still exceeded
             self.open[verdict.key] = alert
         elif at + PAUSE <= self.until:
             alert.resolved_at = when(at + PAUSE)
         return alert.action == "pause"
+
+    def end_unheard(self, heard: dict[Key, int], before: int, step: int) -> None:
+        """Ends the alerts of caps whose windows have emptied, which gives them no verdict."""
+        for key in [key for key in self.open if heard.get(key, before) < before]:
+            self.open.pop(key).resolved_at = when(heard[key] + step)
 
     def follow(self, rule: Rule, group: Scope, track: Track, rows: Sequence[Row], column: int) -> None:
         """Shows a track its runs, and acts on its verdict after each."""
@@ -57,9 +62,9 @@ class Timeline:
                 if was_silent:
                     self.judge(rule, group, track, row[0])
             return
-        see = track.see
+        show = track.show
         for row in rows:
-            if see(row[0], row[1], row[2], row[column]):
+            if show((row,), column):
                 self.judge(rule, group, track, row[0])
 
     def silence(self, rule: Rule, group: Scope, track: Track, until: int, running: Sequence[Row]) -> None:
@@ -68,14 +73,17 @@ class Timeline:
             if reading.result == "breached":
                 self.note(Verdict(rule, group, reading), reading.at)
 
-    def judge(self, rule: Rule, group: Scope, track: Track, at: int) -> None:
-        verdicts = [Verdict(rule, group, reading) for reading in track.judge(at, Present())]
+    def judge(self, rule: Rule, group: Scope, track: Track, at: int, pause: int = PAUSE) -> None:
+        verdicts = [Verdict.of(rule, group, reading) for reading in track.judge(at, Present())]
         if rule.test == "new_error":  # an error that is no longer listed is over
             listed = {verdict.key for verdict in verdicts}
             for key in [key for key in self.open if key[:2] == verdicts[0].key[:2] and key not in listed]:
                 self.open.pop(key).resolved_at = when(at)
-        if any([self.note(verdict, at) for verdict in verdicts]):  # noqa: C419  (each is noted)
-            track.resume(at + PAUSE, by_person=False)  # nobody looked, so no rise is accepted as the usual
+        for verdict in verdicts:
+            if self.note(verdict, at):  # it resumes as a probe does, so no rise is accepted as the usual
+                track.resume(
+                    Resume(scope=verdict.group, reason="", by="backtest", at=when(at + pause), probe=True), group
+                )
 
 
 class Backtest:
@@ -83,12 +91,12 @@ class Backtest:
         self._db, self._settings, self._among, self._timeline = db, settings, among, timeline
 
     def runs(self, at: int | None = None) -> Watched:
-        return Watched(self._settings, when(self._timeline.until if at is None else at), self._among)
+        return Watched(self._settings, when(self._timeline.until if at is None else at), self._among, own_clock=True)
 
     def alerts(self) -> list[Alert]:
         rules, timeline = active_rules(self._settings), self._timeline
         errors = [v for together in sharing_keys(rules) for v in guarded(together, partial(self._tracked, together))]
-        for rule in (rule for rule in rules if not is_tracked(rule)):
+        for rule in (rule for rule in rules if rule.test in ("threshold", "no_outcomes") or is_trend(rule)):
             replay = self._threshold if rule.test == "threshold" else self._trend if is_trend(rule) else self._outcomes
             errors += guarded([rule], partial(replay, rule))
         for verdict in errors:
@@ -104,14 +112,14 @@ class Backtest:
         for rows in replay.batches(self._db, self.runs(), BEGINNING, timeline.until):
             replay.show(rows, follow)
         for row in watched.under_way(self._db, self.runs(), replay.keys, timeline.until):
-            running[row[3:]].append(row[:3])
+            running[row[5:]].append(row[:5])
         for values, tracks in replay.tracks.items():
             for rule, track in zip(rules, tracks, strict=True):
                 if rule.test == "no_runs":
                     timeline.silence(rule, replay.group(values), track, timeline.until, running[values])
                 elif rule.test == "runaway_spend":
                     [reading] = track.judge(timeline.until, Present(running[values]))
-                    timeline.note(Verdict(rule, replay.group(values), reading), timeline.until)
+                    timeline.note(Verdict.of(rule, replay.group(values), reading), timeline.until)
         return [failed(rule, replay.errors[rule.name]) for rule in rules if rule.name in replay.errors]
 
     def _threshold(self, rule: Rule) -> list[Verdict]:
@@ -119,9 +127,10 @@ class Backtest:
         timeline, window = self._timeline, thresholds.window_of(rule)
         step = min(max(window // _TICKS_IN_A_WINDOW // SECOND * SECOND, SECOND), DAY)
         resumes: list[Resume] = []
+        heard: dict[Key, int] = {}
 
         def verdicts(ticks: range) -> list[Verdict]:
-            runs = Windows(self._settings, when(timeline.until), self._among)
+            runs = Windows(self._settings, when(timeline.until), self._among, own_clock=True)
             return thresholds.verdicts(self._db, rule, runs, resumes, ticks)
 
         start = timeline.since
@@ -138,16 +147,20 @@ class Backtest:
                 at = verdict.reading.at
                 if paused and at >= start:
                     break  # what follows must be worked out again, without the runs that the pause held back
+                if is_cap(rule):
+                    timeline.end_unheard(heard, at - step, step)
+                    heard[verdict.key] = at
                 if timeline.fires(verdict, at):
                     fine = max(step // 120, SECOND)
                     closer = verdicts(range(at - (step - 1) // fine * fine, at + 1, fine))
                     own = (v for v in closer if v.key == verdict.key and timeline.fires(v, v.reading.at))
                     verdict = next(own, verdict)
-                if timeline.note(verdict, verdict.reading.at):
+                if timeline.note(verdict, verdict.reading.at) and not is_cap(rule):
                     lifted = when(verdict.reading.at + PAUSE)
                     paused.append(Resume(scope=verdict.group, reason="simulated", by="backtest", at=lifted))
                     start = at + 1
             resumes = [resume for resume in (*resumes, *paused) if resume.at > when(max(start - window - DAY, 0))]
+        timeline.end_unheard(heard, timeline.until - step, step)
         return []
 
     def _trend(self, rule: Rule) -> list[Verdict]:

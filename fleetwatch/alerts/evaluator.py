@@ -1,27 +1,28 @@
 """The verdicts of every rule at one time, and what they mean for the alerts. Nothing here changes anything."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fleetwatch.alerts import thresholds, trends
+from fleetwatch.alerts import baselines, caps, expiry, quarantine, thresholds, trends
 from fleetwatch.alerts.replay import Checkpoints, is_tracked
-from fleetwatch.alerts.rules import active_rules, group_keys, is_trend
-from fleetwatch.alerts.verdicts import FRESH, Present, Reading, Verdict, failed, key_of
+from fleetwatch.alerts.rules import QUARANTINE, UNPRICED, active_rules, group_keys, is_trend, part_keys
+from fleetwatch.alerts.verdicts import FRESH, Key, Present, Reading, Verdict, failed, is_cap, key_of
 from fleetwatch.config import Rule, Settings
 from fleetwatch.metrics import census, watched
 from fleetwatch.metrics.watched import HOUR, MINUTE, Watched, Windows, micros
 from fleetwatch.model.alerts import Alert, Snooze
-from fleetwatch.model.control import Hold, Resume, Scope, overlap
-from fleetwatch.store.database import Database
+from fleetwatch.model.control import UNJUDGED, Hold, Resume, Scope, inside, overlap
+from fleetwatch.store.store import Store
 
 _MANY_RUNS = 20_000  # from here on, the rules on outcomes are too dear for every pass
 _OUTCOMES_EVERY = 10 * MINUTE
 _SILENCE_FRESH = 6 * HOUR
+_NOTICE_LASTS = timedelta(days=1)
 
 
 class Interventions(NamedTuple):
@@ -30,6 +31,8 @@ class Interventions(NamedTuple):
     resumes: list[Resume]
     holds: list[Hold]
     snoozes: list[Snooze]
+    tried: Sequence[Hold] = ()  # the holds that are being probed, or whose probe failed
+    told: Collection[Key] = ()  # the bad baselines that have been reported
 
     def excused_until(self, group: Scope, now: int) -> int:
         if any(overlap(hold.scope, group) and micros(hold.at) <= now for hold in self.holds):
@@ -55,8 +58,8 @@ def guarded(rules: Sequence[Rule], work: Callable[[], Iterable[Verdict]]) -> lis
 class Evaluator:
     """What it keeps between calls only saves time. One thread at a time may use it."""
 
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, store: Store, *, own_clock: bool = False) -> None:
+        self._db, self._claims, self._own_clock = store.db, store.claims, own_clock
         self._checkpoints: dict[object, Checkpoints] = {}
         self._slow: dict[Rule, tuple[int, list[Verdict]]] = {}
 
@@ -71,30 +74,42 @@ class Evaluator:
         self._checkpoints = {key: self._checkpoints.get(key) or Checkpoints(sets[key]) for key in sets}
         for key, together in sets.items():
             found += guarded(together, partial(self._tracked, self._checkpoints[key], settings, interventions, now))
+        learned = [*found]
         for rule in rules:
-            if rule.test == "threshold":
-                runs, ticks = Windows(settings, now), range(micros(now), micros(now) + 1)
+            if rule.test == "bad_baseline":
+                found += guarded([rule], partial(baselines.verdicts, rule, learned))
+            elif rule.test == "expired_claims":
+                found += guarded([rule], partial(expiry.verdicts, self._claims, rule, now))
+            elif rule.test == "threshold":
+                runs, ticks = Windows(settings, now, own_clock=self._own_clock), range(micros(now), micros(now) + 1)
                 judge = partial(thresholds.verdicts, self._db, rule, runs, interventions.resumes, ticks)
                 found += guarded([rule], judge)
             elif not is_tracked(rule):
                 found += guarded([rule], partial(self._on_outcomes, rule, settings, now))
+        failing = partial(quarantine.verdicts, self._db, settings, interventions.resumes, self._runs(settings, now))
+        found += guarded([QUARANTINE], failing)
+        if _judges_spend(rules):
+            found += guarded([UNPRICED], partial(caps.unpriced, self._db, self._runs(settings, now)))
         return found
+
+    def _runs(self, settings: Settings, now: datetime) -> Watched:
+        return Watched(settings, now, own_clock=self._own_clock)
 
     def _tracked(
         self, kept: Checkpoints, settings: Settings, interventions: Interventions, now: datetime
     ) -> Iterator[Verdict]:
         at, running = micros(now), defaultdict(list)
         with self._db.transaction():
-            replay = kept.replayed(self._db, partial(Watched, settings, now), interventions.resumes, at)
-            for row in watched.under_way(self._db, Watched(settings, now), replay.keys, at):
-                running[row[3:]].append(row[:3])
+            replay = kept.replayed(self._db, partial(self._runs, settings, now), interventions.resumes, at)
+            for row in watched.under_way(self._db, self._runs(settings, now), replay.keys, at):
+                running[row[5:]].append(row[:5])
         for values in sorted(replay.tracks, key=repr):
             group = replay.group(values)
             present = Present(running[values], interventions.excused_until(group, at))
             for rule, track in zip(replay.rules, replay.tracks[values], strict=True):
                 try:
                     if rule.name not in replay.errors:
-                        yield from [Verdict(rule, group, reading) for reading in track.judge(at, present)]
+                        yield from [Verdict.of(rule, group, reading) for reading in track.judge(at, present)]
                 except Exception as error:
                     replay.errors[rule.name] = error
         yield from (failed(rule, replay.errors[rule.name]) for rule in replay.rules if rule.name in replay.errors)
@@ -104,12 +119,12 @@ class Evaluator:
         if rule in self._slow and 0 <= at - self._slow[rule][0] < _OUTCOMES_EVERY:
             return self._slow[rule][1]
         if is_trend(rule):
-            found = [hourly[-1] for hourly in trends.ticket_costs(db, rule, Watched(settings, now), at)]
+            found = [hourly[-1] for hourly in trends.ticket_costs(db, rule, Watched(settings, now, own_clock=True), at)]
         else:
-            found = [trends.outcomes(db, rule, Watched(settings, now))]
+            found = [trends.outcomes(db, rule, Watched(settings, now, own_clock=True))]
         for place, (_, group, reading) in enumerate(found):
             if reading.result == "breached":  # it is news only of a fleet that is at work
-                runs = Watched(settings, now)
+                runs = self._runs(settings, now)
                 heard = watched.newest(db, runs.where(runs.matching(group)), at)
                 found[place] = Verdict(rule, group, reading._replace(at=heard or 0))
         if census.stored(db) > _MANY_RUNS:
@@ -123,30 +138,53 @@ class Changes(NamedTuple):
     resolved: list[Alert]
 
 
+def _judges_spend(rules: Iterable[Rule]) -> bool:
+    return any(rule.test == "runaway_spend" or is_cap(rule) for rule in rules)
+
+
 def changes(
-    settings: Settings, verdicts: Sequence[Verdict], firing: Iterable[Alert], snoozes: Sequence[Snooze], now: datetime
+    settings: Settings, verdicts: Sequence[Verdict], firing: Iterable[Alert], done: Interventions, now: datetime
 ) -> Changes:
-    rules = {rule.name: (set(group_keys(rule)), rule.action) for rule in active_rules(settings)}
+    rules = {rule.name: rule for rule in active_rules(settings)}
+    if _judges_spend(rules.values()):
+        rules.setdefault(UNPRICED.name, UNPRICED)
     latest, found = {verdict.key: verdict for verdict in verdicts}, Changes([], [], [])
     for alert in firing:
-        name, group, _, broken = key = key_of(alert)
-        verdict = latest.get(key) or latest.get((name, group, None, broken))
-        if broken:
-            over = verdict is None
-        else:  # a rule that was removed or changed has nothing more to say of it
-            over = rules.get(name) != (set(alert.group), alert.action)
-            over = over or (verdict is not None and verdict.reading.result == "healthy")
-        if over:
+        if _is_over(alert, rules.get(alert.rule), latest, done, now):
             found.resolved.append(replace(alert, resolved_at=now))
         else:
-            own = latest.pop(key, None)
+            own = latest.get(key_of(alert))
             found.going_on.append(_continued(alert, own) if own else alert)
-    for verdict in latest.values():
-        if is_news(verdict.rule, verdict.reading, micros(now)) and not any(
-            snooze.covers(verdict.rule.name, verdict.group) for snooze in snoozes
-        ):
+    told = [alert for alert in found.resolved if _is_told_once(rules.get(alert.rule))]
+    known = {*done.told, *map(key_of, (*found.going_on, *told))}
+    for verdict in (verdict for verdict in latest.values() if verdict.key not in known):
+        rule, group, reading = verdict
+        is_snoozed = any(snooze.covers(rule.name, group) for snooze in done.snoozes)
+        is_covered = reading.part and any(a.rule == rule.name and inside(group, a.group) for a in found.going_on)
+        if is_news(rule, reading, micros(now)) and not (is_snoozed or is_covered):
             found.begun.append(verdict.alert(now))
     return found
+
+
+def _is_told_once(rule: Rule | None) -> bool:
+    return rule is not None and rule.test == "bad_baseline"
+
+
+def _is_over(alert: Alert, rule: Rule | None, latest: dict[Key, Verdict], done: Interventions, now: datetime) -> bool:
+    if alert.broken:
+        return key_of(alert) not in latest
+    if alert.subject == quarantine.SUBJECT or alert.metric == UNJUDGED:  # each lasts as long as its hold
+        return False
+    keys = set(group_keys(rule)) if rule else set()
+    if not (rule and rule.action == alert.action and keys <= set(alert.group) <= keys | set(part_keys(rule))):
+        return True  # a rule that was removed or changed has nothing more to say of it
+    if _is_told_once(rule):
+        return now - alert.fired_at > _NOTICE_LASTS
+    if any(hold.alert_id == alert.id or (hold.rule, hold.scope) == (alert.rule, alert.group) for hold in done.tried):
+        return False  # a probe forgives the runs before it, which is no sign of health
+    group = frozenset((key, alert.group[key]) for key in keys)
+    verdict = latest.get(key_of(alert)) or latest.get((alert.rule, group, None, False))
+    return verdict is not None and verdict.reading.result == "healthy"
 
 
 def is_news(rule: Rule, reading: Reading, now: int) -> bool:

@@ -68,8 +68,8 @@ class Novelty(Track):
             if new.hits >= new.wanted and sum(other.told for other in self.new.values()) < _MOST_AT_ONCE:
                 new.told = True
 
-    def resume(self, at: int, *, by_person: bool) -> None:
-        super().resume(at, by_person=by_person)
+    def forgive(self, at: int, *, by_person: bool) -> None:
+        super().forgive(at, by_person=by_person)
         self.new.clear()
 
     def judge(self, now: int, present: Present) -> list[Reading]:

@@ -32,7 +32,7 @@ class Rhythm(Track):
         return max(sum(self.runs.get(at, 0) for at in range(first, first + _DAY)) for first in (slot - _DAY, slot))
 
     def judge(self, now: int, present: Present) -> list[Reading]:
-        heard = max([self.at, *(heard for _, heard, _ in present.running)])
+        heard = max([self.at, *(run[1] for run in present.running)])
         if now - heard < HOUR:
             return [Reading("healthy", "runs are coming")]
         silent_from = max(heard, present.excused_until) // _SLOT + 1

@@ -4,6 +4,7 @@ from difflib import get_close_matches
 
 from fleetwatch import display
 from fleetwatch.alerts.sequential import CEILING, NO_CEILING, WORDS
+from fleetwatch.alerts.verdicts import PART_KEYS, is_cap
 from fleetwatch.config import Rule, Settings, suggestion
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.selection import COLUMNS, label_name
@@ -21,10 +22,23 @@ DEFAULT_RULES = (
     Rule(name="cache-hit-rate", test="worsens", metric="cache_hit_rate"),
     Rule(name="cost-per-shipped-ticket", test="worsens", metric=TICKET_COST),
     Rule(name="lost-runs", test="worsens", metric="lost_rate"),
+    Rule(name="unknown-stops", test="worsens", metric="unknown_rate"),
+    Rule(name="bad-baseline", test="bad_baseline"),
+    Rule(name="expired-claims", test="expired_claims"),
     Rule(name="new-error", test="new_error"),
     Rule(name="data-stopped", test="no_runs"),
     Rule(name="outcomes-stopped", test="no_outcomes", by=()),
 )
+# These two follow from the limits and from the rules on spend, so `default_rules` does not turn them off.
+QUARANTINE = Rule(name="quarantine", metric="success_rate", below=0)
+UNPRICED = Rule(name="unpriced-spend", metric="unpriced_runs", above=0, by=())
+# Keys that no claim can name, so that a hold on one would stop all work.
+_UNKNOWN_AT_A_CLAIM = ("session", "session_id", "stop_reason", "fingerprint", "tests", "review", "ticket_status")
+_NOTIFY_ONLY = ("no_runs", "no_outcomes", "bad_baseline", "expired_claims")
+_NOT_LABELS = {
+    **dict.fromkeys(("run", "run_id", "runs", "claim", "claim_id"), "to limit each run, use [limits.AGENT]"),
+    **dict.fromkeys(("minute", "date", "month", "quarter", "year"), 'give the period as a `window`, such as "30d"'),
+}
 _LEARNED = (*WORDS, "cache_hit_rate", TICKET_COST)
 
 
@@ -39,8 +53,16 @@ def group_keys(rule: Rule) -> tuple[str, ...]:
     return () if rule.test == "no_outcomes" else tuple(dict.fromkeys(keys))  # one feed serves the whole fleet
 
 
-def is_cap(rule: Rule) -> bool:
-    return rule.metric == "cost_usd" and rule.above is not None
+def part_keys(rule: Rule) -> tuple[str, ...]:
+    """The keys by which its alerts may be narrower than its groups."""
+    narrows = rule.test == "runaway_spend" or (
+        rule.test == "worsens" and rule.action == "pause" and rule.metric in WORDS
+    )
+    return PART_KEYS if narrows else ()
+
+
+def labels_of(rule: Rule) -> list[str]:
+    return [label_name(key) for key in rule.by if key not in COLUMNS] if group_keys(rule) else []
 
 
 def validate(settings: Settings) -> None:
@@ -48,14 +70,14 @@ def validate(settings: Settings) -> None:
     for rule in settings.rules:
         try:
             if rule.enabled:
-                _validate(rule)
+                _validate(rule, settings)
             elif not rule.metric and rule.name not in defaults and get_close_matches(rule.name, defaults, cutoff=0.75):
                 raise UsageError(f"it turns off no default rule{suggestion(rule.name, defaults)}")
         except UsageError as error:
             raise UsageError(f"rule {rule.name!r}: {error}") from None
 
 
-def _validate(rule: Rule) -> None:
+def _validate(rule: Rule, settings: Settings) -> None:
     if rule.metric is not None:
         metric = metric_named(rule.metric)
         if metric.unit == "share" and threshold(rule) > 1:
@@ -64,9 +86,17 @@ def _validate(rule: Rule) -> None:
             raise UsageError(f"{metric.key} is never under 0")
         if rule.test == "worsens" and metric.key not in _LEARNED:
             raise UsageError(f"the test `worsens` takes {', '.join(_LEARNED)}; give {metric.key} a threshold")
-    if rule.action == "pause" and (rule.test in ("no_runs", "no_outcomes") or is_trend(rule)):
+    if rule.action == "pause" and (rule.test in _NOTIFY_ONLY or is_trend(rule)):
         raise UsageError("it can only notify: no run after a resume could clear it")
+    if rule.test in ("bad_baseline", "expired_claims") and rule.by != ("agent",):
+        raise UsageError(f"the test `{rule.test}` judges each agent, and takes no `by`")
+    if is_cap(rule) and (kept := settings.retention.ages.get("runs")) and kept < duration(rule.window):
+        raise UsageError("[retention] deletes runs before they leave its window, so it would forget what they spent")
     for key in rule.by:
+        if instead := _NOT_LABELS.get(key.lower()):
+            raise UsageError(f"`by` cannot have `{key}`: {instead}. For a label, write `label.{key}`")
+        if rule.action == "pause" and key in _UNKNOWN_AT_A_CLAIM:
+            raise UsageError(f"no claim names its `{key}`, so a hold on one would stop all work: let the rule notify")
         # Any other key is a label, so a slip of the pen would make one group of the whole fleet.
         if key not in COLUMNS and (close := get_close_matches(key.lower(), COLUMNS, n=1, cutoff=0.8)):
             raise UsageError(f"`by` has `{key}`; did you mean `{close[0]}`? For a label, write `label.{key}`")
@@ -90,8 +120,7 @@ def _condition(rule: Rule) -> str:
         metric, window = metric_named(rule.metric or ""), display.span(duration(rule.window).total_seconds())
         limit = display.figure(threshold(rule), metric.unit, display.money_places([threshold(rule)]))
         if is_cap(rule):
-            again = "; a resume starts the count again" if rule.action == "pause" else ""
-            return f"spend in the last {window}, running runs included, passes {limit}{again}"
+            return f"{metric.title.lower()} in the last {window}, running runs included, passes {limit}"
         side = "above" if rule.above is not None else "below"
         least = f", with at least {rule.min_runs:,} runs" if rule.min_runs > 1 else ""
         return f"{metric.title[0].lower()}{metric.title[1:]} is {side} {limit} over the last {window}{least}"
@@ -103,6 +132,8 @@ def _condition(rule: Rule) -> str:
         "cache_hit_rate": "the cache hit rate falls well below its usual",
         TICKET_COST: "a shipped ticket has come to cost half as much again as in the four weeks before",
         "runaway_spend": "much is spent on runs that cost far more than usual, running ones included",
+        "bad_baseline": "what the rules have learned as usual is past a ceiling, or far worse than other agents'",
+        "expired_claims": "claims go on being granted, and no run reports under them",
         "new_error": "a run ends in an error that has not been seen before",
         "no_runs": "no data comes in hours that are usually busy, and intake is not paused",
         "no_outcomes": "tickets go on being worked, and their outcomes have stopped coming",

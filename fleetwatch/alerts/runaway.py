@@ -6,8 +6,9 @@ from math import inf
 from typing import NamedTuple
 
 from fleetwatch import display
-from fleetwatch.alerts.verdicts import Present, Reading, Track
-from fleetwatch.metrics.watched import DAY, HOUR, MINUTE
+from fleetwatch.alerts.verdicts import PART_KEYS, Baseline, Part, Present, Reading, Track
+from fleetwatch.metrics.watched import DAY, HOUR, MINUTE, Row, micros
+from fleetwatch.model.control import Resume, Scope, folded, inside
 
 _LEAST_RUNS, _MEMORY = 20, 1200
 _LEAST_USD = 10.0
@@ -15,12 +16,15 @@ _LEAST_SHARE = 1 / 3  # of the spend: a large fleet always has some dear runs
 _LEAST_HIGH, _MOST_RUNS = 14, 0.6  # this many high runs, and this share of all, is a breach too
 _WINDOW_RUNS, _LONGEST_WINDOW = 20, 4 * DAY
 _SLOT = 10 * MINUTE
+_NO_PARTS = (None,) * len(PART_KEYS)
+_LEAST_OTHERS = 10  # runs at a usual cost, for a hold to spare them
 
 
 class _Run(NamedTuple):
     began: int
     at: int
     cost: float
+    parts: tuple[str | None, ...] = _NO_PARTS
 
 
 class Runaway(Track):
@@ -39,10 +43,28 @@ class Runaway(Track):
         self.doubted: deque[tuple[int, float]] = deque()  # learned only if they leave the window with no breach
         self.heat = 0.0  # the share of the last few runs that were high
         self.breached_at: int | None = None  # by settled runs
-        self.resumed = False
+        self.resumed_at: int | None = None  # by a person, of a breach
+        self.accepted_at: int | None = None
+        self.recent: deque[Row] = deque(maxlen=20 * _LEAST_OTHERS)
+        self.forgiven_parts: dict[Part, int] = {}
 
-    def see(self, at: int, began: int, ticket: int | None, value: float | None) -> bool | None:
-        if value is None or began < self.forgiven:
+    def show(self, rows: Sequence[Row], column: int) -> bool:
+        see, changed = self.see, False
+        for row in rows:
+            if row[column] is not None:
+                self.recent.append(row)
+                if see(row[0], row[1], None, row[column], row[3:5]):
+                    changed = True
+        return changed
+
+    def _is_forgiven(self, began: int, parts: Sequence[str | None]) -> bool:
+        named = ((key, value.casefold()) for key, value in zip(PART_KEYS, parts, strict=True) if value)
+        return began < max([self.forgiven, *(self.forgiven_parts.get(part, began) for part in named)])
+
+    def see(
+        self, at: int, began: int, ticket: int | None, value: float | None, parts: tuple[str | None, ...] = _NO_PARTS
+    ) -> bool | None:
+        if value is None or began < self.forgiven or (self.forgiven_parts and self._is_forgiven(began, parts)):
             return None
         if self.first_at is None:
             self.first_at = began
@@ -52,7 +74,7 @@ class Runaway(Track):
         was, high = self.breached_at, value > self.high and self._comparable(_Run(began, at, value))
         self.heat = 0.9 * self.heat + 0.1 * high
         if high:
-            self.highs.append(_Run(began, at, value))
+            self.highs.append(_Run(began, at, value, parts))
         if high and (value > self.dear or self.heat > 0.25):
             self.doubted.append((at, value))
             if self._excess(self.highs, len(self.window), self.spent):
@@ -114,22 +136,58 @@ class Runaway(Track):
         self.high, self.dear = max(p90, 3.5 * self.median), max(2 * p99, 4 * self.median)
         self.bound = max(20 * p99, 50 * self.median, _LEAST_USD)
 
-    def resume(self, at: int, *, by_person: bool) -> None:
+    def resume(self, resume: Resume, group: Scope) -> None:
+        if not resume.forgives_spend:
+            return None
+        if inside(group, resume.scope):
+            return super().resume(resume, group)
+        for key, value in folded(resume.scope).items():
+            if not (key in PART_KEYS and value and inside(group | {key: value}, resume.scope)):
+                continue
+            self.forgiven_parts[key, value] = micros(resume.at)
+            self.highs = deque(run for run in self.highs if not self._is_forgiven(run.began, run.parts))
+            self.doubted.clear()
+            self.breached_at = self.breached_at if self._excess(self.highs, len(self.window), self.spent) else None
+        return None
+
+    def forgive(self, at: int, *, by_person: bool) -> None:
         """A second resume of a breach within a day accepts twice the cost, so that no resume lifts the guard."""
         if by_person and self.breached_at is not None:
-            if self.resumed and at - self.forgiven < DAY:
-                self.costs = [2 * cost for cost in self.costs]
+            if self.resumed_at is not None and at - self.resumed_at < DAY:
+                self.costs, self.accepted_at = [2 * cost for cost in self.costs], at
                 self._weigh()
-            self.resumed = True
-        super().resume(at, by_person=by_person)
-        for held in (self.window, self.earlier, self.highs, self.doubted):
+            self.resumed_at = at
+        super().forgive(at, by_person=by_person)
+        for held in (self.window, self.earlier, self.highs, self.doubted, self.forgiven_parts):
             held.clear()
         self.spent, self.heat, self.breached_at = 0, 0, None
+
+    def _only_part(self, dear: Sequence[_Run], running: Sequence[_Run], since: int) -> Part | None:
+        """The deploy or tenant that has all the expensive runs, while the rest are at work at their usual cost."""
+        runs = [(row[0], row[1], row[3:5]) for row in self.recent] + [(r.at, r.began, r.parts) for r in running]
+        for place, key in enumerate(PART_KEYS):
+            if len(values := {run.parts[place] for run in dear}) > 1 or (value := values.pop()) is None:
+                continue
+            # A deploy that has been replaced says nothing of the one after it.
+            first = min((began for _, began, parts in runs if parts[place] == value and key == "deploy"), default=0)
+            if (
+                sum(at > since and began > first and parts[place] != value for at, began, parts in runs)
+                >= _LEAST_OTHERS
+            ):
+                return key, value
+        return None
 
     def judge(self, now: int, present: Present) -> list[Reading]:
         if len(self.costs) < _LEAST_RUNS:
             return [Reading("too_little_data", f"learning what is usual: {len(self.costs)} priced runs so far")]
-        running = [_Run(began, at, cost) for began, at, cost in present.running if cost and began >= self.forgiven]
+        last_at = self.window[-1][0] if self.window else 0
+        baseline = Baseline(self.median, len(self.costs), self.first_at or 0, last_at, self.accepted_at)
+        return [self._reading(now, present)._replace(baseline=baseline)]
+
+    def _reading(self, now: int, present: Present) -> Reading:
+        running = [
+            _Run(r[0], r[1], r[2], r[3:5]) for r in present.running if r[2] and not self._is_forgiven(r[0], r[3:5])
+        ]
         last_runs = self.window[-min(_WINDOW_RUNS, len(self.window))][0] - 1 if self.window else now
         since = max(min(now - HOUR, last_runs), now - _LONGEST_WINDOW)
         costs = [cost for at, cost in self.window if at > since] + [run.cost for run in running]
@@ -146,7 +204,8 @@ class Runaway(Track):
                 f"({display.money(sum(run.cost for run in dear))} in all; {usual})"
             )
             at, limit = max(run.at for run in dear), self.bound if line == self.dear else line * len(dear)
-            return [Reading("breached", message, since, at, sum(costs), limit, n, usual=self.median * n)]
+            part = self._only_part(dear, running, since)
+            return Reading("breached", message, since, at, sum(costs), limit, n, usual=self.median * n, part=part)
         if not self.window or self.window[-1][0] <= now - HOUR or self.breached_at is not None:
-            return [Reading("too_little_data", "too few recent runs to call it healthy")]
-        return [Reading("healthy", usual)]
+            return Reading("too_little_data", "too few recent runs to call it healthy")
+        return Reading("healthy", usual)

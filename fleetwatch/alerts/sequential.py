@@ -1,9 +1,10 @@
 """A Bernoulli CUSUM against a baseline that it learns from the same runs. benchmarks/false_pauses.py measures it."""
 
+from copy import copy
 from math import exp, log, sqrt
 
 from fleetwatch import display
-from fleetwatch.alerts.verdicts import FRESH, MOST_UNKNOWN, Present, Reading, Track
+from fleetwatch.alerts.verdicts import FRESH, MOST_UNKNOWN, Baseline, Present, Reading, Track
 from fleetwatch.display import rough_share
 from fleetwatch.metrics.watched import DAY
 
@@ -32,7 +33,8 @@ _LEAST_RATE = 0.02  # so that a few failures never pause a fleet that had none
 _FIRST_RATE, _FIRST_RUNS = 0.3, 80  # assumed of a new agent, and fading: its odds times _ODDS straddle the ceiling
 _MEMORY = 4000  # runs
 _LEAST_RUNS = 20
-_RECENT = 80  # told runs, among which unknown stops are counted
+_RECENT = 80  # runs, among which unknown stops are counted
+_LONGEST_UNKNOWN = 200  # in a row; past that the source cannot tell at all, and there is nothing to learn
 _MOST_TICKETS = 10_000
 _LONGEST_REST = 4 * DAY
 
@@ -41,6 +43,7 @@ class Sequential(Track):
     """A run's value is 1 if it is bad and 0 if not; for the cache, the share of its input that missed.
 
     A stretch is the runs since the statistic left zero. It is learned from only once it has come back there.
+    A run with an unknown stop counts as not bad, so the test is of the failures that are certain.
     """
 
     def __init__(self, metric: str) -> None:
@@ -60,6 +63,9 @@ class Sequential(Track):
         self.counted, self.counted_bad = 0, 0.0
         self.tickets: set[int] = set()
         self.unknown_after: list[int] = []
+        self.known_at = -_LONGEST_UNKNOWN  # how many runs had been seen at the last known stop
+        self.first_at: int | None = None
+        self.accepted_at: int | None = None
         self._weigh()
 
     def _weigh(self) -> None:
@@ -92,11 +98,15 @@ class Sequential(Track):
             return None
         if at != self.at:
             self.at, self.before = at, (self.told, self.bad, self.unknown)
-        if value < 0:
-            self.unknown += 1
-            self.unknown_after = [*self.unknown_after[-_RECENT:], self.told]
-            return None
+            self.first_at = self.first_at or at
         self.told += 1
+        if value >= 0:
+            self.known_at = self.told
+        else:
+            value, self.unknown = 0, self.unknown + 1
+            self.unknown_after = [*self.unknown_after[-_RECENT:], self.told]
+            if self.told - self.known_at > _LONGEST_UNKNOWN and not self.level:
+                return None
         self.bad += value
         if self.former:
             self._recover(self.former, value)
@@ -152,35 +162,52 @@ class Sequential(Track):
         self.counted, self.proved_at = 0, None
         self.tickets.clear()
 
-    def resume(self, at: int, *, by_person: bool) -> None:
+    def forgive(self, at: int, *, by_person: bool) -> None:
         """The first resume of a breach may follow a fix. A second one accepts the new rate, if under the ceiling."""
-        super().resume(at, by_person=by_person)
+        super().forgive(at, by_person=by_person)
         if by_person and self.doubt:
             again = self.resumed and self.calm < 200
             if again and self.counted >= 10 and not (self.ceiling and self.counted_bad >= CEILING * self.counted):
                 if self.learned >= _LEAST_RUNS:
                     self.former = self.former or (self.learned, self.learned_bad)
                 self.learned, self.learned_bad = self.counted, self.counted_bad
+                self.accepted_at = at
                 self._weigh()
             self.resumed, self.calm = True, 0
-        self.doubt = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Drops the evidence, and keeps what is usual."""
+        self.doubt, self.before = 0, (self.told, self.bad, self.unknown)
         self._end_stretch()
 
+    def offshoot(self) -> "Sequential":
+        """After `restart`: a test for a part of the group, which begins with the group's baseline."""
+        other = copy(self)
+        other.tickets, other.resumed, other.former, other.accepted_at = set(), False, None, None
+        return other
+
     def judge(self, now: int, present: Present) -> list[Reading]:
-        told, bad, unknown = self.told - self.start[0], self.bad - self.start[1], self.unknown - self.start[2]
-        lately = sum(place > self.told - _RECENT for place in self.unknown_after) if self.told else self.unknown
-        if lately > MOST_UNKNOWN * (lately + min(self.told, _RECENT)) or (
-            self.level and unknown > MOST_UNKNOWN * (unknown + told)
-        ):
-            return [Reading("too_little_data", f"over {MOST_UNKNOWN:.0%} of recent stops are unknown")]
-        usual = self.learned_bad / self.learned if self.learned >= _LEAST_RUNS else None
-        if self.proved_at is not None:
-            return [self._breach(self.proved_at, told, bad, usual)]
-        if self.doubt:
-            return [Reading("too_little_data", "too few runs since its last breach to call it healthy")]
+        usual = self.learned_bad / self.learned if self.learned >= _LEAST_RUNS or self.accepted_at else None
+        reading = self._reading(usual)
         if usual is None:
-            return [Reading("too_little_data", f"learning what is usual: {display.counted(self.told, 'run')} so far")]
-        return [Reading("healthy", f"usual {rough_share(self._turned(usual))}", usual=self._turned(usual))]
+            return [reading]
+        baseline = Baseline(usual, round(self.learned), (self.first_at or 1) - 1, self.at, self.accepted_at)
+        return [reading._replace(baseline=baseline)]
+
+    def _reading(self, usual: float | None) -> Reading:
+        if self.proved_at is not None:
+            told, bad, unknown = self.told - self.start[0], self.bad - self.start[1], self.unknown - self.start[2]
+            breach = self._breach(self.proved_at, told, bad, usual)
+            return breach._replace(message=f"{breach.message}; {unknown:,} have an unknown stop") if unknown else breach
+        if sum(place > self.told - _RECENT for place in self.unknown_after) > MOST_UNKNOWN * min(self.told, _RECENT):
+            unsure = f"over {MOST_UNKNOWN:.0%} of recent stops are unknown, and the known failures are no breach"
+            return Reading("too_little_data", unsure)
+        if self.doubt:
+            return Reading("too_little_data", "too few runs since its last breach to call it healthy")
+        if usual is None:
+            return Reading("too_little_data", f"learning what is usual: {display.counted(self.told, 'run')} so far")
+        return Reading("healthy", f"usual {rough_share(self._turned(usual))}", usual=self._turned(usual))
 
     def _turned(self, bad: float) -> float:
         """From the share that is bad to the metric's own value."""

@@ -6,13 +6,27 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from fleetwatch.config import Rule
-from fleetwatch.metrics.watched import HOUR, when
+from fleetwatch.metrics import find_metric
+from fleetwatch.metrics.metric import Total
+from fleetwatch.metrics.watched import HOUR, Row, micros, when
 from fleetwatch.model.alerts import Alert, Result
-from fleetwatch.model.control import Scope
+from fleetwatch.model.control import Resume, Scope, inside
 
 FRESH = HOUR  # a breach that no run has borne out for this long is history: it begins no alert
 MOST_UNKNOWN = 0.2
+PART_KEYS = ("deploy", "tenant")  # by which a group's hold may be narrowed
+Part = tuple[str, str]
 Key = tuple[str, frozenset[tuple[str, str | None]], str | None, bool]
+
+
+class Baseline(NamedTuple):
+    """What a test has learned to be usual: a share of bad runs, or a run's cost."""
+
+    usual: float
+    n: int
+    since: int  # its first run and its last
+    at: int
+    accepted_at: int | None  # when a person's resume last raised it
 
 
 class Reading(NamedTuple):
@@ -26,6 +40,9 @@ class Reading(NamedTuple):
     hits: int | None = None
     usual: float | None = None
     fingerprint: str | None = None
+    subject: str | None = None
+    part: Part | None = None  # it speaks only of this part of the group
+    baseline: Baseline | None = None
 
 
 class Verdict(NamedTuple):
@@ -33,15 +50,21 @@ class Verdict(NamedTuple):
     group: Scope
     reading: Reading
 
+    @classmethod
+    def of(cls, rule: Rule, group: Scope, reading: Reading) -> "Verdict":
+        return cls(rule, group | dict([reading.part]) if reading.part else group, reading)
+
     @property
     def key(self) -> Key:
-        return self.rule.name, frozenset(self.group.items()), self.reading.fingerprint, self.reading.result == "error"
+        about = self.reading.fingerprint or self.reading.subject
+        return self.rule.name, frozenset(self.group.items()), about, self.reading.result == "error"
 
     def alert(self, now: datetime) -> Alert:
         rule, reading = self.rule, self.reading
         broken = reading.result == "error"
-        metric = rule.metric or {"runaway_spend": "cost_usd", "new_error": "error_rate"}.get(rule.test, rule.test)
-        identity = (rule.name, self.group, reading.fingerprint, broken, now)
+        metrics = {"runaway_spend": "cost_usd", "new_error": "error_rate", "bad_baseline": reading.subject}
+        metric = rule.metric or metrics.get(rule.test) or rule.test
+        identity = (rule.name, self.group, self.key[2], broken, now)
         return Alert(
             id=blake2b(repr(identity).encode(), digest_size=5).hexdigest(),
             rule=rule.name,
@@ -59,11 +82,13 @@ class Verdict(NamedTuple):
             fingerprint=reading.fingerprint,
             notify=rule.notify,
             broken=broken,
+            cap=is_cap(rule) and not broken,
+            subject=reading.subject,
         )
 
 
 def key_of(alert: Alert) -> Key:
-    return alert.rule, frozenset(alert.group.items()), alert.fingerprint, alert.broken
+    return alert.rule, frozenset(alert.group.items()), alert.fingerprint or alert.subject, alert.broken
 
 
 def failed(rule: Rule, error: Exception) -> Verdict:
@@ -71,10 +96,16 @@ def failed(rule: Rule, error: Exception) -> Verdict:
     return Verdict(rule, {}, Reading("error", f"The rule cannot be evaluated, so it guards nothing: {cause}"))
 
 
+def is_cap(rule: Rule) -> bool:
+    """Whether it limits a sum of money."""
+    metric = find_metric(rule.metric) if rule.metric and rule.above is not None else None
+    return isinstance(metric, Total) and metric.unit == "usd"
+
+
 class Present(NamedTuple):
     """What a group's settled runs cannot tell."""
 
-    running: Sequence[tuple[int, int, float | None]] = ()  # when each began, when it was last heard, its cost so far
+    running: Sequence[Row] = ()  # when each began and was last heard, its cost so far, its deploy and its tenant
     excused_until: int = 0  # intake was held until then, so silence means nothing
 
 
@@ -87,8 +118,21 @@ class Track:
         """True if the verdict may have changed."""
         raise NotImplementedError
 
+    def show(self, rows: Sequence[Row], column: int) -> bool:
+        """Rows of `watched.settled`, each with this test's value in `column`. True if the verdict may have changed."""
+        see, changed = self.see, False
+        for row in rows:
+            if see(row[0], row[1], row[2], row[column]):
+                changed = True
+        return changed
+
     def judge(self, now: int, present: Present) -> list[Reading]:
         raise NotImplementedError
 
-    def resume(self, at: int, *, by_person: bool) -> None:
+    def resume(self, resume: Resume, group: Scope) -> None:
+        """A resume that is narrower than the group lifts no hold of it, and forgives nothing."""
+        if inside(group, resume.scope):
+            self.forgive(micros(resume.at), by_person=resume.is_deliberate)
+
+    def forgive(self, at: int, *, by_person: bool) -> None:
         self.forgiven = max(self.forgiven, at)

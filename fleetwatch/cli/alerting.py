@@ -119,6 +119,8 @@ def rules(*, json: Json = False, csv: Csv = False, where: Where = HERE) -> None:
         indented(rule.sentence)
         for group in [group for group in rule.groups if group.result == rule.result != "healthy"][:_LISTED_GROUPS]:
             indented(f"{display.scope(group.group)}: {group.message}", "    ")
+        for warning in rule.warnings:
+            indented(warning, "    ")
         for snoozed in rule.snoozes:
             indented(_snoozed(snoozed), "    ")
 

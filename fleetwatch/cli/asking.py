@@ -39,9 +39,12 @@ WHOLE_FLEET = Scope()
 def print_answer(answer: GateAnswer, json: bool) -> None:
     if json:
         return print_json(answer)
-    say("PAUSED" if not answer.open else "OPEN for a probe" if answer.holds else "OPEN")
+    refused = "SKIP this ticket" if answer.skip_ticket else "PAUSED"
+    say(refused if not answer.open else "OPEN for a probe" if answer.holds else "OPEN")
     for reason in answer.reasons:
         paragraph(f"Hold: {reason}")
+    for remark in answer.notes:
+        paragraph(remark)
     return None
 
 
@@ -53,12 +56,12 @@ def _typed_by_hand() -> bool:
 def gate(
     *, claim: str | None = None, peek: bool = False, json: bool = False, scope: Scope = WHOLE_FLEET, where: Where = HERE
 ) -> int:
-    """Ask whether another ticket may be taken. Exits with 0 if so, and with 75 if intake is paused.
+    """Ask whether another ticket may be taken. Exits with 0 if so, and with 75 if not.
 
     Parameters
     ----------
     claim
-        The ticket that is about to be taken. During a probe, it takes one of the places.
+        The ticket that is about to be taken. With --json, a grant has `claim_id` and `run_token`.
     peek
         Do not count this as a harness asking. A command typed at a terminal never is.
     json
@@ -66,6 +69,7 @@ def gate(
     """
     if peek and claim is not None:
         raise UsageError("give --peek or --claim, not both")
+    where.require_database()
     if claim is None:
         answer = where.call(gating.gate, gating.GateRequest(**scope.fields, peek=peek or _typed_by_hand()))
     else:

@@ -24,7 +24,12 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "running": ("failures:running", "--order silence --limit 10"),
         "gate": ("asking:gate", "--agent coder", "--agent coder --claim PROJ-7"),
         "pause": ("gating:pause", "--agent coder --reason 'v42 loops'"),
-        "resume": ("gating:resume", "--agent coder --reason 'rolled back' --probe"),
+        "resume": (
+            "gating:resume",
+            "--agent coder --reason 'rolled back' --probe",
+            "--ticket PROJ-7 --reason 'reworded'",
+        ),
+        "quarantine": ("gating:quarantine", "", "--agent coder --json"),
         "alerts": ("alerting:alerts", "--firing"),
         "snooze": ("alerting:snooze", "denial-rate --for 2h --reason 'new sandbox'", "denial-rate --end"),
         "rules": ("alerting:rules", ""),

@@ -1,4 +1,4 @@
-"""`pause`, `resume` and `audit`."""
+"""`pause`, `resume`, `quarantine` and `audit`."""
 
 from typing import Annotated
 
@@ -6,17 +6,19 @@ from cyclopts import Parameter
 
 from fleetwatch import display
 from fleetwatch.cli.asking import WHOLE_FLEET, Scope, print_answer
+from fleetwatch.cli.layout import Dollars
 from fleetwatch.cli.options import EVERYTHING, HERE, Count, Csv, Json, Where, Which
-from fleetwatch.cli.output import indented, note, paragraph, printed_as_data
+from fleetwatch.cli.output import indented, note, paragraph, print_table, printed_as_data
 from fleetwatch.cli.person import user_name
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import gating
+from fleetwatch.operations import gating, pausing, resuming
 
 
 def pause(
     *,
     reason: str,
+    ticket: str | None = None,
     by: str | None = None,
     abort: bool = False,
     json: Json = False,
@@ -29,19 +31,25 @@ def pause(
     ----------
     reason
         Why. Harnesses get it back from the gate.
+    ticket
+        Only this ticket, which workers then skip.
     by
         Who; by default, your user name.
     abort
         Also ask running work to stop: the client's `run.should_stop` becomes true.
     """
-    request = gating.PauseRequest(**scope.fields, reason=reason, by=by or user_name(), abort=abort)
-    print_answer(where.call(gating.pause, request, create=True), json)
+    request = pausing.PauseRequest(**scope.fields, ticket=ticket, reason=reason, by=by or user_name(), abort=abort)
+    if where.is_missing:
+        note(f"There was no database at {where.place}. This makes one, and pauses no fleet that uses another.")
+    print_answer(where.call(pausing.pause, request, create=True), json)
 
 
 def resume(
     *,
     reason: str,
     probe: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None,
+    ticket: str | None = None,
+    quarantined: bool = False,
     by: str | None = None,
     json: Json = False,
     scope: Scope = WHOLE_FLEET,
@@ -55,17 +63,39 @@ def resume(
         Why it is safe to go on.
     probe
         First let 3 tickets through, or the number given, and lift the holds only if all of them succeed.
+    ticket
+        Only this ticket's holds. It ends a quarantine.
+    quarantined
+        Also end every quarantine inside the scope.
     by
         Who; by default, your user name.
     """
     if probe and len(probe) > 1:
         raise UsageError("--probe takes one number, or none")
     places = probe[0] if probe else probe is not None
-    request = gating.ChangeRequest(**scope.fields, reason=reason, by=by or user_name(), probe=places)
-    resumed = where.call(gating.resume, request)
+    request = resuming.ResumeRequest(
+        **scope.fields, ticket=ticket, reason=reason, by=by or user_name(), probe=places, quarantined=quarantined
+    )
+    where.require_database()
+    resumed = where.call(resuming.resume, request)
     verb, holds = ("Probing", resumed.probed) if places else ("Lifted", resumed.lifted)
     note(f"{verb} {display.counted(len(holds), 'hold')}.")
     print_answer(resumed, json)
+
+
+def quarantine(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHING, where: Where = HERE) -> None:
+    """List the tickets that have failed too often in a row. `resume --ticket T` releases one."""
+    from fleetwatch.operations import quarantine as listing  # the rules, which a pause must not wait for
+
+    found = where.call(listing.quarantine, which.filters)
+    if printed_as_data(found, listing.Quarantined.__struct_fields__, json, csv):
+        return None
+    if not found:
+        return note("No ticket is in quarantine.")
+    rows = (
+        (t.ticket_id, t.agent or "", display.time(t.since), f"{t.failed_runs:,}", Dollars(t.cost_usd)) for t in found
+    )
+    return print_table(("Ticket", "Agent", "Since", "Failed runs", "Cost"), rows, numbers_from=3)
 
 
 def audit(

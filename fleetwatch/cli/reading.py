@@ -32,7 +32,7 @@ def status(*, json: Json = False, which: Which = EVERYTHING, where: Where = HERE
     if found.explained:
         found.explained.address = linked_at(found.explained.address, access)
     if json:
-        keys = ("gate", "alerts", "last_event_at", "warnings", "outcomes", "explained")
+        keys = ("gate", "alerts", "last_event_at", "warnings", "outcomes", "explained", "ticket_holds")
         return print_json({**{key: getattr(found, key) for key in keys}, "metrics": found.metrics.flat()})
     say("\n".join(screen(found)))
     return None if found.metrics.measures["runs"].value else name_near_misses(which, where)

@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 
 from fleetwatch.cli.given import NOTHING_GIVEN, Given
 from fleetwatch.cli.options import HERE, Where
+from fleetwatch.model.access import new_secret
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations.keyring import from_environment, new_secret
+from fleetwatch.operations.keyring import from_environment
 from fleetwatch.operations.service import Service
 from fleetwatch.store.place import Place
 

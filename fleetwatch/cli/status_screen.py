@@ -10,7 +10,7 @@ from fleetwatch.model.figures import Figures
 from fleetwatch.operations.access import Local, Remote
 from fleetwatch.operations.explaining import Explanation
 from fleetwatch.operations.incident_words import explained_share
-from fleetwatch.operations.phrases import DEFAULT_URL, plain
+from fleetwatch.operations.phrases import DEFAULT_URL, held_tickets, plain
 from fleetwatch.operations.reading import Status
 
 _HEIGHT = 24
@@ -51,14 +51,15 @@ def _blocks(found: Status) -> Iterator[_Block]:
         for why, hold in zip(found.gate.reasons, found.gate.holds, strict=True)
         if not shown or hold.alert_id != shown
     ]
-    said = {shown, *(hold.alert_id for hold in found.gate.holds)}  # a rule's hold has its alert's message
+    said = {shown, *(hold.alert_id for hold in (*found.gate.holds, *found.ticket_holds))}  # each has its message
+    skipped = [held_tickets(found.ticket_holds)] if found.ticket_holds else []
     alerts = [f"{a.rule} ({a.id}) for {display.scope(a.group)}: {a.message}" for a in found.alerts if a.id not in said]
     stale = found.outcomes.warning  # said beside the figure that it spoils
     notes = [warning for warning in found.warnings if warning != stale]
     told = plain(found.explained.facts.get("Harness", [])) if found.explained else ""
     intake = [text for text in found.intake if text not in told]
     most = _LISTED - bool(shown)
-    for kind, lines in (("Hold", holds), ("Gate", intake), ("Alert", alerts), ("Note", notes)):
+    for kind, lines in (("Hold", holds), ("Gate", [*skipped, *intake]), ("Alert", alerts), ("Note", notes)):
         some = lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
         yield from ((_LISTING, _wrapped(_abridged(one_line(text, len(text))), None, f"{kind}: ")) for text in some)
     if not found.metrics.stop_reasons:

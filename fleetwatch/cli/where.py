@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fleetwatch.config import DEFAULT_DB, Settings, settings_file
-from fleetwatch.model.errors import UsageError
+from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.access import Local, Remote, local_or_served
 from fleetwatch.operations.configuring import checked_settings
 from fleetwatch.operations.service import Service
@@ -38,14 +38,27 @@ class Where:
             raise UsageError("--db is empty: give it a path, or leave it out")
         return place_of(self.db or os.environ.get("FLEETWATCH_DB") or DEFAULT_DB)
 
+    @property
+    def _server(self) -> str | None:
+        """A flag says more than the environment does."""
+        return self.url if self.url is not None or self.db is not None else os.environ.get("FLEETWATCH_URL") or None
+
+    @property
+    def is_missing(self) -> bool:
+        return self._server is None and not self.place.exists()
+
+    def require_database(self) -> None:
+        """For a command that would else take a mistyped path for an empty fleet, and say OPEN."""
+        if self.is_missing:
+            _ = self.settings  # a mistake in them is reported first
+            raise Failure(f"there is no database at {self.place}: check --db, or name a server with --url")
+
     @contextmanager
     def opened(self, *, create: bool = False) -> Iterator[Local | Remote]:
         if self.db and self.url:
             raise UsageError("give --db or --url, not both")
         settings = self.settings
-        # A flag says more than the environment does.
-        url = self.url if self.url is not None or self.db is not None else os.environ.get("FLEETWATCH_URL") or None
-        if url is not None:
+        if (url := self._server) is not None:
             yield Remote(url, _usual_file())
             return
         if not (create or self.place.exists()):

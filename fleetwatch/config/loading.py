@@ -4,11 +4,11 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from fleetwatch.config.rules import TESTS, Rule
+from fleetwatch.config.rules import Rule
 from fleetwatch.config.section import Section, expanded, suggestion
 from fleetwatch.config.settings import AgentLimits, Price, Settings
 from fleetwatch.model.errors import UsageError
@@ -132,7 +132,9 @@ def _in_plain_words(cause: str, kind: type[Section], place: str, path: str) -> s
         return (
             f"expected {' or '.join(_KINDS[name] for name in expected[1].split(' | ') if name in _KINDS)}{expected[2]}"
         )
-    if cause.startswith("Invalid enum value"):  # a rule's `test` and `action` are the only choices
-        choices = TESTS if path.startswith("test") else ("pause", "notify")
+    if cause.startswith("Invalid enum value"):
+        choices = next(
+            get_args(field.type) for field in msgspec.structs.fields(kind) if path.startswith(f"{field.name}`")
+        )
         return "expected " + " or ".join(f'"{choice}"' for choice in choices)
     return re.sub(r"Object missing required field (`\w+`)", r"missing key \1: add it", cause)

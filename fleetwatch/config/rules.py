@@ -6,7 +6,9 @@ from msgspec import Meta
 
 from fleetwatch.config.section import Count, Duration, Section, check_durations
 
-Test = Literal["threshold", "worsens", "runaway_spend", "new_error", "no_runs", "no_outcomes"]
+Test = Literal[
+    "threshold", "worsens", "runaway_spend", "new_error", "no_runs", "no_outcomes", "bad_baseline", "expired_claims"
+]
 TESTS: tuple[Test, ...] = get_args(Test)
 Threshold = Annotated[float, Meta(ge=-1e12, le=1e12)]  # a score may be under zero
 

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from datetime import timedelta
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
 
@@ -20,6 +20,7 @@ class AgentLimits(Section, frozen=True, kw_only=True):
     max_budget_usd: Amount | None = None
     max_tokens: Count | None = None
     deadline: Duration | None = None
+    max_attempts: Count = 5
 
     def __post_init__(self) -> None:
         check_durations(self, "deadline")
@@ -82,12 +83,14 @@ class Settings(Section, frozen=True, kw_only=True):
     review_usd_per_hour: Amount | None = None
     ticket_value_usd: Amount | None = None
     default_rules: bool = True
+    unjudged_after: Duration = "60s"
+    when_unjudged: Literal["closed", "open"] = "closed"
     heartbeat_url: str | None = None
     rules: tuple[Rule, ...] = ()
     notifiers: dict[str, dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
-        check_durations(self, "lost_after", "abandon_after")
+        check_durations(self, "lost_after", "abandon_after", "unjudged_after")
         if self.public_url and not re.match(r"https?://(\w|\[[\da-f:]+\])", self.public_url, re.IGNORECASE):
             raise ValueError(f"`public_url` is {self.public_url!r}, not an address such as https://fleet.example.com")
         if bool(self.user_header) != bool(self.trusted_proxies):

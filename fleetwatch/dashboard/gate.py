@@ -11,10 +11,11 @@ from fleetwatch.dashboard.address import ALERT, GATE, NOWHERE, SESSION, Address
 from fleetwatch.dashboard.health import alert_links, ignored
 from fleetwatch.dashboard.markup import Content, Html, link, listing, show, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice
-from fleetwatch.model.control import AuditEntry, Hold, Place, Probe, Progress
+from fleetwatch.model.claims import ClaimCounts
+from fleetwatch.model.control import AuditEntry, GateAnswer, Hold, Place, Probe, Progress, ticket_of
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.filters import label_pairs
-from fleetwatch.operations import gating, pages
+from fleetwatch.operations import gating, pages, pausing, resuming
 from fleetwatch.operations.service import Service
 
 _BY = "dashboard"
@@ -27,17 +28,23 @@ def render(service: Service, at: Address) -> None:
     left, right = st.columns([3, 2], gap="large")
     with left:
         warnings = map(ignored, activity.ignored, activity.lines[1:])
-        none = None if held else notice("No hold: every harness that asks may take a ticket.", kind="good")
+        none = (
+            None
+            if held or not service.gate.ask({}).open
+            else notice("No hold: every harness that asks may take a ticket.", kind="good")
+        )
         more = f"the oldest {_SCOPES_SHOWN} scopes of {len(held):,}" if len(held) > _SCOPES_SHOWN else None
         show(heading("Holds", more), warnings, none)
+        _show_notes()
         if held:
-            signed_in.invite(gating.resume, "Resuming", GATE)
+            signed_in.invite(resuming.resume, "Resuming", GATE)
         for each in held[:_SCOPES_SHOWN]:
             _resume_form(service, each, now)
         show(heading("Last asked", "by each agent's harness"), _asks(activity, now))
+        show(_claims(service.gate.claims.counts(now)))
     with right:
         show(heading("Pause intake", "with no field filled, the whole fleet's"))
-        signed_in.invite(gating.pause, "Pausing", GATE)
+        signed_in.invite(pausing.pause, "Pausing", GATE)
         _pause_form(service)
     entries = gating.audit(service, gating.AuditRequest(limit=_ENTRIES_SHOWN))
     whole = (
@@ -46,13 +53,23 @@ def render(service: Service, at: Address) -> None:
     show(heading("Audit log", "newest first", whole), _audit(entries))
 
 
-def _press(form: str, change: Callable[[str], object]) -> None:
+def _show_notes() -> None:
+    """What the last pause covers, or what the last resume left or accepted."""
+    show(notice(with_code(note), kind="warn.notes") for note in st.session_state.get("gate-notes", ()))
+
+
+def _claims(counts: ClaimCounts) -> Html:
+    expired = f"; {counts.expired:,} of the {counts.ended:,} that ended in the last day had no run" * bool(counts.ended)
+    return tag("p.dim.claims", f"{display.counted(counts.in_flight, 'claim')} in flight{expired}.")
+
+
+def _press(form: str, change: Callable[[str], GateAnswer]) -> None:
     """A refusal stays beside its form, with what was typed, until the next press."""
     state = st.session_state
     try:
         if not (note := state[f"{form}-note"].strip()):
             raise UsageError("Write a note first: it goes into the audit log.")
-        change(note)
+        state["gate-notes"] = change(note).notes
     except Failure as failure:
         state[f"{form}-refusal"] = str(failure)
     else:
@@ -65,14 +82,15 @@ def _refusal(form: str) -> Html | None:
 
 
 def _pause_form(service: Service) -> None:
-    def pause(note: str) -> None:
+    def pause(note: str) -> GateAnswer:
         agent, deploy, tenant, label = (st.session_state[f"pause-{key}"].strip() or None for key in keys)
         labels, abort = label_pairs([label] if label else []), st.session_state["pause-abort"]
-        request = gating.PauseRequest(
+        request = pausing.PauseRequest(
             agent=agent, deploy=deploy, tenant=tenant, labels=labels, reason=note, by=_BY, abort=abort
         )
-        signed_in.call(service, gating.pause, request)
+        answer = signed_in.call(service, pausing.pause, request)
         st.session_state["pause-abort"] = False
+        return answer
 
     keys = ("agent", "deploy", "tenant", "label")
     with st.form("pause", enter_to_submit=False):
@@ -91,11 +109,13 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
     # Only the holds that were on the screen are lifted, never one placed since.
     ids, form = tuple(hold.id for hold in held.holds), f"hold-{held.holds[0].id}"
 
-    def resume(note: str, probe: int | bool = False) -> None:
-        signed_in.call(service, gating.resume, gating.ChangeRequest(reason=note, by=_BY, holds=ids, probe=probe))
+    def resume(note: str, probe: int | bool = False) -> GateAnswer:
+        return signed_in.call(
+            service, resuming.resume, resuming.ResumeRequest(reason=note, by=_BY, holds=ids, probe=probe)
+        )
 
-    def probe(note: str) -> None:
-        resume(note, st.session_state[f"{form}-places"])
+    def probe(note: str) -> GateAnswer:
+        return resume(note, st.session_state[f"{form}-places"])
 
     holds = (_hold(hold, probed=held.probe is not None) for hold in held.holds)
     with st.form(form, enter_to_submit=False):
@@ -103,7 +123,7 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
         with st.container(horizontal=True, vertical_alignment="bottom"):
             st.text_input("Why it is safe to go on", key=f"{form}-note", placeholder="Required")
             st.number_input(
-                "Tickets to probe", 1, gating.MOST_PLACES, gating.PROBE_PLACES, key=f"{form}-places", width=110
+                "Tickets to probe", 1, resuming.MOST_PLACES, resuming.PROBE_PLACES, key=f"{form}-places", width=110
             )
             st.form_submit_button("Probe first", type="primary", on_click=_press, args=(form, probe))
             st.form_submit_button("Resume", on_click=_press, args=(form, resume))
@@ -112,7 +132,9 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
 def _hold(hold: Hold, *, probed: bool) -> Html:
     who = tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})")
     abort = tag("b", " Running work is asked to stop.") if hold.abort and not probed else None
-    return notice(hold.reason, " ", who, abort, " ", alert_links(hold.alert_id), kind="bad.hold")
+    resumed = tag("b", f" Resumed by {hold.deferred.by}: it lifts once the cap allows.") if hold.deferred else None
+    kind = "warn.hold" if ticket_of(hold.scope) else "bad.hold"
+    return notice(hold.reason, " ", who, abort, resumed, " ", alert_links(hold.alert_id), kind=kind)
 
 
 def _trial(held: gating.Held, now: datetime) -> Html | None:

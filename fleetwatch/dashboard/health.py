@@ -22,9 +22,10 @@ from fleetwatch.dashboard.navigation import tabs
 from fleetwatch.dashboard.parts import notice
 from fleetwatch.dashboard.trouble import explained
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import Hold, IgnoredHold
+from fleetwatch.model.control import UNJUDGED, Hold, IgnoredHold
 from fleetwatch.operations import gating, pages
 from fleetwatch.operations.pages import Health
+from fleetwatch.operations.phrases import held_tickets
 from fleetwatch.operations.service import Service
 
 _REFRESH_S = 3
@@ -41,9 +42,15 @@ def render(service: Service, path: str, at: Address) -> None:
         if path == FLEET:
             holding = {hold.alert_id for hold in health.gate.holds}
             show(tag("div.listed", (_hold(hold, health) for hold in health.gate.holds)))
-            show(tag("div.listed", (firing(alert) for alert in health.alerts if alert.id not in holding)))
+            said = holding | {hold.alert_id for hold in health.ticket_holds}
+            show(tag("div.listed", (firing(alert) for alert in health.alerts if alert.id not in said)))
+            skipped = health.ticket_holds and (held_tickets(health.ticket_holds), " · ", link(GATE, "See why"))
+            show(notice(skipped, kind="warn.skipped") if skipped else None)
             show(_heeded(pages.activity(service)) if holding else None)
-        show((notice(with_code(problem), kind="warn") for problem in health.problems), _unreadable(health))
+        shut = [hold for hold in health.gate.holds if hold.id == UNJUDGED]
+        problems = [problem for problem in health.problems if not (shut and problem.startswith(shut[0].reason[:40]))]
+        show(map(unjudged, shut) if path != FLEET else None)
+        show((notice(with_code(problem), kind="warn") for problem in problems), _unreadable(health))
 
 
 def _state(health: Health) -> Html:
@@ -108,6 +115,8 @@ def alert_links(alert_id: str | None) -> Html | None:
 
 def _hold(hold: Hold, health: Health) -> Html:
     """It speaks for its alert too, in words that hold still while the command is copied."""
+    if hold.id == UNJUDGED:
+        return unjudged(hold)
     probe = next((probe for probe in health.gate.probes if probe.scope == hold.scope), None)
     alert = any(alert.id == hold.alert_id for alert in health.alerts)
     command, wider = resume_command(hold, server_url())
@@ -130,6 +139,10 @@ def _hold(hold: Hold, health: Health) -> Html:
         ),
         kind="bad.hold.alert" if alert else "bad.hold",
     )
+
+
+def unjudged(hold: Hold) -> Html:
+    return notice(tag("b", "The gate is shut. "), hold.reason, ". It reopens by itself.", kind="bad.hold")
 
 
 def resume_command(hold: Hold, url: str) -> tuple[str, bool]:

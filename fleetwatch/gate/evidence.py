@@ -1,6 +1,6 @@
 """What the stored runs say of a probe, and of whether a hold is for a provider's errors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -14,12 +14,12 @@ from fleetwatch.metrics.intake import Trial
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Percentile, Ratio, Share
 from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.watched import Watched
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import Hold, Place, Probe, overlap
+from fleetwatch.model.control import Hold, Place, Probe, folded, overlap
 from fleetwatch.store.store import Store
 
-_SKEW = timedelta(seconds=5)  # by which a worker's clock may be behind
-_SECOND = timedelta(seconds=1)
+_LATE_SPANS = timedelta(minutes=1)
 _FAILURES = {"error_rate": "stop_reason = 'error'", "success_rate": "not succeeded"}
 
 # Why a run fails a probe: "" if it does not, and None if it cannot tell.
@@ -30,7 +30,7 @@ def for_provider_errors(store: Store, settings: Settings, alert: Alert) -> bool:
     """Whether most of the failures that made it fire were the provider's."""
     if alert.fingerprint or alert.metric not in _FAILURES:
         return is_provider_error(alert.fingerprint)
-    selection = Selection(settings, alert.fired_at).begun_after(store.control.resumes(), alert.group)
+    selection = Watched(settings, alert.fired_at).begun_after(store.control.resumes(), alert.group)
     errors = intake.errors_behind(store.db, selection, alert, _FAILURES[alert.metric])
     return 2 * sum(runs for error, runs in errors.items() if is_provider_error(error)) > sum(errors.values())
 
@@ -42,15 +42,17 @@ def judged(
     adopting = asked and not any(place.claimed for place in probe.places)
     if not (probe.places or adopting):
         return probe
-    earliest = max(probe.at - _SKEW, min(hold.at for hold in holds))
-    keys = sorted({*probe.scope, *(key for place in probe.places for key in place.scope)})
-    tickets = [place.ticket for place in probe.places if place.ticket]
-    runs = intake.trials(store.db, Selection(settings, now), earliest - _SECOND, probe.scope, tickets, keys)
-    runs = [run for run in runs if _began_after(run, earliest)]
+    claim_ids = [claim_id for place in probe.places for claim_id in place.claim_ids]
+    runs = intake.trials(store.db, Watched(settings, now), probe, claim_ids)
     if adopting:
         probe = _adopting(probe, runs)
-    shares = list(_shared_out(probe, runs))
-    faults = _faults(store, Selection(settings, now), [run for own in shares for run in own], holds)
+    shares = [[run for run in runs if _is_of(place, run)] for place in probe.places]
+    tried = [run for own in shares for run in own]
+    faults = _faults(store, Watched(settings, now), tried, holds)
+    for run in (run for run in tried if faults[run.run_id] == "" and not run.has_calls):
+        if intake.usually_has_calls(store.db, Watched(settings, now), run.agent, probe.at):
+            # Its spans may come a little after its end.
+            faults[run.run_id] = "made no model call" if now - run.last_event_at > _LATE_SPANS else None
     places = [
         _judged(probe, place, own, faults, now - settings.silence)
         for place, own in zip(probe.places, shares, strict=True)
@@ -58,9 +60,8 @@ def judged(
     return replace(probe, places=places)
 
 
-def _began_after(run: Trial, time: datetime) -> bool:
-    """Many sources cut their times to the second."""
-    return run.placed_at >= (time if run.placed_at.microsecond else time.replace(microsecond=0))
+def _is_of(place: Place, run: Trial) -> bool:
+    return run.claim_id in place.claim_ids if place.claimed else run.run_id == place.run_id
 
 
 def _adopting(probe: Probe, runs: list[Trial]) -> Probe:
@@ -68,7 +69,9 @@ def _adopting(probe: Probe, runs: list[Trial]) -> Probe:
     places = {place.ticket or place.run_id: place for place in probe.places}
     most = len(places) + progress(probe).free
     for run in runs:
-        if len(places) < most and _began_after(run, probe.at) and overlap(probe.scope, run.names):
+        # Many sources cut their times to the second.
+        began = probe.at if run.placed_at.microsecond else probe.at.replace(microsecond=0)
+        if len(places) < most and not run.claim_id and run.placed_at >= began and overlap(probe.scope, run.names):
             place = Place(
                 scope={"ticket": run.ticket_id} if run.ticket_id else {},
                 at=run.placed_at,
@@ -77,25 +80,6 @@ def _adopting(probe: Probe, runs: list[Trial]) -> Probe:
             )
             places.setdefault(run.ticket_id or run.run_id, place)
     return replace(probe, places=list(places.values()))
-
-
-def _shared_out(probe: Probe, runs: list[Trial]) -> Iterator[list[Trial]]:
-    """Each place's runs. A claim with no ticket gets the first run after it that no other place has."""
-    tickets = {place.ticket for place in probe.places if place.ticket}
-    taken = {place.run_id for place in probe.places}
-    for place in probe.places:
-        later = [run for run in runs if _began_after(run, place.at - _SKEW) and run.run_id not in place.old_runs]
-        if place.ticket:
-            yield [run for run in later if run.ticket_id == place.ticket]
-        elif own := [run for run in later if run.run_id == place.run_id]:
-            yield own
-        elif place.state == "freed":
-            yield []
-        else:
-            spare = (run for run in later if run.run_id not in taken and run.ticket_id not in tickets)
-            own = [run for run in spare if overlap(probe.scope | place.scope, run.names)][:1]
-            taken.update(run.run_id for run in own)
-            yield own
 
 
 def _faults(store: Store, selection: Selection, runs: list[Trial], holds: Sequence[Hold]) -> Faults:
@@ -138,11 +122,14 @@ def _judged(probe: Probe, place: Place, runs: list[Trial], faults: Faults, silen
         return replace(place, state="failed", run_id=failed.run_id, why=faults[failed.run_id] or "")
     if running := next((run for run in own if run.stop_reason == "running"), None):
         return replace(place, state="waiting", run_id=running.run_id, why="running")
-    if passed := next((run for run in own if faults[run.run_id] == ""), None):
+    good = [run for run in own if faults[run.run_id] == ""]
+    if passed := next((run for run in good if place.claimed and not run.self_reported), None):
         return replace(place, state="passed", run_id=passed.run_id, why="")
-    if runs and not own and not probe.scope.keys() <= place.scope.keys():
+    if runs and not own and not folded(probe.scope).keys() <= folded(place.scope).keys():
         return replace(place, state="freed", why="ran outside the hold's scope")
     # An end that proves nothing keeps the place as long as silence does, or such runs would stream through.
     over = place.state == "freed" or max([place.at, *(run.last_event_at for run in own)]) <= silent_before
     why = f"proves nothing ({own[-1].stop_reason})" if own else "never reported" if over else ""
+    if good:
+        why = "has only its agent's word that it ended well" if place.claimed else "succeeded, but made no claim"
     return replace(place, state="freed" if over else "waiting", run_id=own[-1].run_id if own else None, why=why)

@@ -8,9 +8,23 @@ from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.gate import probes
-from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import ITSELF, AuditEntry, Hold, Place, Probe, Resume, Scope, inside
+from fleetwatch.model.alerts import Alert, notice
+from fleetwatch.model.control import (
+    ITSELF,
+    RULE_AUTHOR,
+    UNJUDGED,
+    AuditEntry,
+    Hold,
+    Place,
+    Probe,
+    Resume,
+    Scope,
+    folded,
+    inside,
+)
 from fleetwatch.store.store import Store
+
+_CLAIMS_A_PLACE = 100  # a worker may repeat its claim without end
 
 
 class Ledger:
@@ -31,11 +45,10 @@ class Ledger:
         detail = "running work was asked to stop" if hold.abort else ""
         self._audit("pause", [hold], hold.by, hold.reason, detail, at=hold.at)
 
-    def hold_for(self, alert: Alert, *, provider_failed: bool) -> None:
+    def hold_for(self, alert: Alert, hold: Hold, *, provider_failed: bool = False) -> None:
+        """Shuts the gate for an alert that has just fired."""
         if _is_held(alert, self._control.holds()):
             return
-        by = _author(alert)
-        hold = Hold(id=alert.id, scope=alert.group, reason=alert.message, by=by, at=alert.fired_at, alert_id=alert.id)
         recent = [p for p in self._control.probes(alert.fired_at - probes.LONGEST_WAIT) if p.scope == hold.scope]
         if provider_failed:
             # A provider that fails again just after a probe passed has not recovered, so the wait goes on growing.
@@ -43,26 +56,49 @@ class Ledger:
             hold = replace(hold, probe_at=hold.at + probes.wait(back_offs), back_offs=back_offs)
         self._place(hold)
         for probe in (probe for probe in recent if not probe.ended_at):
-            if probe.automatic and not hold.probe_at:
+            if hold.cap or (probe.automatic and not hold.probe_at):  # no probe lifts a cap
                 self._cancel(probe, hold)
-            else:  # stragglers from before the pause must not outvote the probe; its own runs can fire the rule again
+            else:
                 self._control.save_probe(replace(probe, hold_ids=[*probe.hold_ids, hold.id]))
 
-    def resume(self, scope: Scope, holds: list[Hold], reason: str, by: str) -> None:
-        now = self._clock()
-        self._lift(Resume(scope=scope, reason=reason, by=by, at=now), holds)
-        self._audit("resume", holds, by, reason)
-        if not holds:  # it still forgives the runs before it
-            entry = AuditEntry(at=now, by=by, action="resume", scope=scope, reason=reason, detail="no hold was lifted")
-            self._store.audit.add(entry)
+    def resume(self, scope: Scope, holds: list[Hold], asked: Resume, remarks: Sequence[str] = ()) -> None:
+        """With no hold to lift, it still forgives the runs before it."""
+        resume = replace(asked.lifting(holds), scope=scope, at=self._clock())
+        self._control.add_resume(resume)
+        self._lift(resume, holds, remarks)
+        self._audit("resume", holds, resume.by, resume.reason, " ".join(remarks))
+        if not holds:
+            entry = AuditEntry(at=resume.at, by=resume.by, action="resume", scope=scope, reason=resume.reason)
+            self._store.audit.add(replace(entry, detail="no hold was lifted"))
 
-    def _lift(self, resume: Resume, holds: Sequence[Hold]) -> None:
+    def defer(self, holds: Sequence[Hold], asked: Resume) -> None:
+        """Keeps the holds of caps that are still exceeded, with the resume that will lift them."""
+        for hold in holds:
+            self._control.update_hold(replace(hold, cap=True, deferred=asked))
+        self._audit("resume_deferred", holds, asked.by, asked.reason, "the cap is still exceeded")
+
+    def lift_deferred(self, hold: Hold) -> None:
+        """It forgives no run, since that was done when it was asked for."""
+        assert hold.deferred
+        self._lift(replace(hold.deferred, scope=hold.scope, at=self._clock()), [hold])
+        self._audit("resume", [hold], hold.deferred.by, hold.deferred.reason, "the cap no longer applies")
+
+    def _lift(self, resume: Resume, holds: Sequence[Hold], remarks: Sequence[str] = ()) -> None:
         now = self._clock()
-        self._control.add_resume(resume, list(holds))
-        left = self._control.holds()
-        for alert in self._store.alerts.firing():
-            if alert.action == "pause" and inside(alert.group, resume.scope) and not _is_held(alert, left):
-                self._store.alerts.save(replace(alert, resolved_at=now))
+        self._control.lift(list(holds), resume)
+        left, lifted = self._control.holds(), {hold.alert_id for hold in holds}
+        how = "A probe passed, and intake resumed" if resume.probe else "Intake was resumed"
+        said = " ".join([f"{how} for {display.scope(resume.scope)}, by {resume.by}: {resume.reason}", *remarks])
+        ended = [
+            alert
+            for alert in self._store.alerts.firing()
+            if (alert.id in lifted or (alert.action == "pause" and inside(alert.group, resume.scope)))
+            and not (_is_held(alert, left) or alert.metric == UNJUDGED)
+        ]
+        for alert in ended:
+            self._store.alerts.save(replace(alert, resolved_at=now, resolution=said))
+        if not ended:  # else the messages that resolve them tell of it
+            self._store.alerts.announce(notice("resume", resume.scope, said, now))
         for probe in self._control.probes():
             ids = [hold.id for hold in left if hold.id in probe.hold_ids]
             if ids != probe.hold_ids:
@@ -82,21 +118,28 @@ class Ledger:
             automatic=by is None,
             back_offs=max(hold.back_offs for hold in holds),
         )
-        if begun := next((other for other in self._control.probes() if other.scope == scope), None):
+        if begun := next((other for other in self._control.probes() if folded(other.scope) == folded(scope)), None):
             probe = replace(
                 probe, id=begun.id, at=begun.at, places=begun.places, hold_ids=[*dict.fromkeys(begun.hold_ids + ids)]
             )
+        else:  # from here on the rules judge its runs, and no straggler from before it
+            self._control.add_resume(_resume_of(probe, holds))
         self._control.save_probe(probe)
-        self._audit("probe", holds, probe.by, reason, f"up to {display.counted(size, 'ticket')}")
+        self._audit("probe", holds, probe.by, reason, most := f"up to {display.counted(size, 'ticket')}")
+        if by:
+            said = f"A probe of {most} began for {display.scope(scope)}, by {by}: {reason}"
+            self._store.alerts.announce(notice("probe", scope, said, self._clock()))
 
-    def give_place(self, probe: Probe, scope: Scope) -> None:
-        from fleetwatch.metrics import intake
-
-        ticket = scope.get("ticket")
-        place = Place(scope=scope, at=self._clock(), old_runs=intake.run_ids(self._store.db, ticket) if ticket else [])
-        others = [other for other in probe.places if not ticket or other.ticket != ticket]
-        self._control.save_probe(replace(probe, places=[*others, place]))
-        self._audit("probe_claimed", self._holds_of(probe)[:1], "harness", f"{_named(place)} took a place")
+    def give_place(self, probe: Probe, scope: Scope, claim_id: str) -> None:
+        """The first claim takes over from the runs that made none."""
+        had = probes.place_of(probe, scope)
+        if had and had.state != "freed":
+            place = replace(had, claim_ids=[*had.claim_ids[-_CLAIMS_A_PLACE:], claim_id])
+        else:
+            place = Place(scope=scope, at=self._clock(), claim_ids=[claim_id])
+            self._audit("probe_claimed", self._holds_of(probe)[:1], "harness", f"{_named(place)} took a place")
+        places = [place if other is had else other for other in probe.places if other.claimed]
+        self._control.save_probe(replace(probe, places=places if had else [*places, place]))
 
     def _holds_of(self, probe: Probe) -> list[Hold]:
         return [hold for hold in self._control.holds() if hold.id in probe.hold_ids]
@@ -120,8 +163,9 @@ class Ledger:
         if failed := next((place for place in probe.places if place.state == "failed"), None):
             self._fail(probe, holds, f"{_named(failed)} {failed.why}")
         elif progress.done >= probe.size and all(place.state != "waiting" for place in probe.places):
-            # Dated at the probe's start, so that the rules judge its runs and none from before it.
-            self._lift(Resume(scope=probe.scope, reason=probe.reason, by=probe.by, at=probe.at), holds)
+            if (resume := _resume_of(probe, holds)) not in self._control.resumes():  # a hold has joined it since
+                self._control.add_resume(resume)
+            self._lift(resume, holds)
             self._audit("probe_passed", holds, ITSELF, str(progress), "the hold was lifted")
 
     def _fail(self, probe: Probe, holds: Sequence[Hold], why: str) -> None:
@@ -144,13 +188,19 @@ class Ledger:
                 self._store.audit.add(replace(entry, scope=group[0].scope, alert_id=alert_id))
 
 
-def _author(alert: Alert) -> str:
-    return f"rule {alert.rule}"
+def hold_of(alert: Alert) -> Hold:
+    by = RULE_AUTHOR + alert.rule
+    hold = Hold(id=alert.id, scope=alert.group, reason=alert.message, by=by, at=alert.fired_at, alert_id=alert.id)
+    return replace(hold, cap=alert.cap)
+
+
+def _resume_of(probe: Probe, holds: Sequence[Hold]) -> Resume:
+    return Resume(scope=probe.scope, reason=probe.reason, by=probe.by, at=probe.at, probe=True).lifting(holds)
 
 
 def _is_held(alert: Alert, holds: Sequence[Hold]) -> bool:
     """By its own hold, or by one that an earlier alert of its rule and group left."""
-    return any((hold.by, hold.scope) == (_author(alert), alert.group) for hold in holds)
+    return any(hold.alert_id == alert.id or (hold.rule, hold.scope) == (alert.rule, alert.group) for hold in holds)
 
 
 def _named(place: Place) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from fleetwatch.model.control import Hold, Probe, Progress, Scope, inside
+from fleetwatch.model.control import Hold, Place, Probe, Progress, Scope, folded, inside, ticket_of
 
 PLACES = 3
 FIRST_WAIT = timedelta(minutes=1)
@@ -18,13 +18,18 @@ def progress(probe: Probe) -> Progress:
     return Progress(scope=probe.scope, size=probe.size, free=free, done=done, failed=states["failed"])
 
 
-def has_place(probe: Probe, scope: Scope) -> bool:
-    ticket = scope.get("ticket")
-    return bool(ticket) and any(place.ticket == ticket and place.state != "freed" for place in probe.places)
+def place_of(probe: Probe, scope: Scope) -> Place | None:
+    """The place that a claim for this ticket has, freed or not."""
+    ticket = ticket_of(scope)
+    return next((p for p in probe.places if p.claimed and ticket and ticket_of(p.scope) == ticket), None)
 
 
-def admits(probe: Probe, scope: Scope) -> bool:
-    return has_place(probe, scope) or progress(probe).free > 0
+def admits(probe: Probe, scope: Scope, *, is_claim: bool) -> bool:
+    """Runs that made no claim keep out only more of their kind."""
+    if is_claim and not any(place.claimed for place in probe.places):
+        return True
+    place = place_of(probe, scope)
+    return bool(place and place.state != "freed") or progress(probe).free > 0
 
 
 def wait(back_offs: int) -> timedelta:
@@ -35,7 +40,7 @@ def by_scope(holds: Sequence[Hold]) -> list[list[Hold]]:
     """Each scope gets a probe of its own, since one agent's success says nothing of another's."""
     groups: dict[frozenset[tuple[str, str | None]], list[Hold]] = {}
     for hold in holds:
-        groups.setdefault(frozenset(hold.scope.items()), []).append(hold)
+        groups.setdefault(frozenset(folded(hold.scope).items()), []).append(hold)
     return list(groups.values())
 
 
@@ -45,7 +50,7 @@ def next_automatic(hold: Hold, holds: Sequence[Hold]) -> datetime | None:
 
 
 def due(holds: Sequence[Hold], probes: Sequence[Probe], now: datetime) -> list[list[Hold]]:
-    automatic = [h for h in holds if h.probe_at and all(probe.scope != h.scope for probe in probes)]
+    automatic = [h for h in holds if h.probe_at and all(folded(probe.scope) != folded(h.scope) for probe in probes)]
     return [
         group for group in by_scope(automatic) if all((at := next_automatic(h, holds)) and at <= now for h in group)
     ]

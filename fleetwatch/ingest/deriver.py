@@ -27,6 +27,7 @@ from fleetwatch.store.database import REBUILD_FROM
 from fleetwatch.store.store import Store
 
 _STRETCH_EVENTS = 48_000  # folded between two marks
+_SERVED_STRETCH_EVENTS = 16_000  # live data waits for one of these
 _PRICING = "pricing"
 _BATCHES_A_MARK = 50
 
@@ -55,7 +56,7 @@ class Deriver:
         """Folds every unit that has new events."""
         with self._folding, few_collections():
             if self._rebuild_from:
-                self._reread(lambda done, total: progress(done, 2 * total))
+                self._reread(settings, lambda done, total: progress(done, 2 * total))
                 return self.catch_up(settings, lambda done, total: progress(total + done, 2 * total))
             self._advance(settings, progress)
             if scopes := self.put_off.scopes:
@@ -121,8 +122,13 @@ class Deriver:
                 self._store.db.set_counter(_PRICING, _pricing(settings))
             sizes = self._store.events.batch_sizes(start, target)
             basis, total = self._basis(settings, target), sum(size for _, size in sizes)
-            for stretch in batches(sizes, itemgetter(1), full_at=_STRETCH_EVENTS, most=len(sizes)):
+            live = set(self._store.backlog.batches())
+            history_through = max((batch for batch, _ in sizes if batch not in live), default=0)
+            full_at = _SERVED_STRETCH_EVENTS if history_through and self._store.served else _STRETCH_EVENTS
+            for stretch in batches(sizes, itemgetter(1), full_at=full_at, most=len(sizes)):
                 through, size = stretch[-1][0], sum(size for _, size in stretch)
+                if done and self.watermark < history_through:
+                    self._fold_live(settings, basis)
                 scopes = self._store.events.scopes(self.watermark, through)
                 self._refold(scopes, basis, through, target, patient=patient)
                 self._mark(through)
@@ -130,6 +136,15 @@ class Deriver:
         self._refolder.join_changes()
         self._mark(target)
         return done
+
+    def _fold_live(self, settings: Settings, basis: Basis | None = None) -> None:
+        """Lets live data overtake a load of history. The watermark folds it again when it gets there."""
+        if self._store.served and (live := self._store.backlog.batches()):
+            events = self._store.events
+            basis = basis or Basis(settings, events.limit_history(), self._store.derived.deploys())
+            scopes = events.scopes_in(live)
+            self._refold(scopes, basis, last := max(events.last_batch, live[-1]), last, patient=True)
+            self._store.backlog.remove_through(live[-1])
 
     @contextmanager
     def held(self, catch_up: Settings | None = None) -> Iterator[None]:
@@ -150,9 +165,10 @@ class Deriver:
             self._reread_from(1)
             self.catch_up(settings, progress)
 
-    def _reread(self, progress: Progress) -> None:
+    def _reread(self, settings: Settings, progress: Progress) -> None:
         db, events = self._store.db, self._store.events
         self.put_off.forget(set(self.put_off.scopes))
+        self._store.derived.fill_server_times()
         self._mark(0)
         with db.transaction():
             faults.forget(db)
@@ -160,6 +176,7 @@ class Deriver:
         self.faulted = False
         for batch in range(self._rebuild_from, events.last_batch + 1):
             self._go_on()
+            self._fold_live(settings)
             reread(events, batch)
             if batch % _BATCHES_A_MARK == 0:
                 self._reread_from(batch + 1)
@@ -186,6 +203,7 @@ class Deriver:
         if batch != self.watermark:
             self._store.db.set_counter(WATERMARK, batch)
             self.watermark = batch
+            self._store.backlog.remove_through(batch)
 
     def _basis(self, settings: Settings, target: int) -> Basis:
         """Takes in new deploy records first, since they label the runs that started after them."""

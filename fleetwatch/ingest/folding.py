@@ -32,6 +32,7 @@ def joined(parts: Iterable[Folded]) -> Folded:
         whole.outcomes.extend(part.outcomes)
         whole.run_of_event.update(part.run_of_event)
         whole.findings.extend(part.findings)
+        whole.arrivals.update(part.arrivals)
     return whole
 
 

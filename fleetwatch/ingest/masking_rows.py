@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from fleetwatch.config import Settings
-from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest import masking
 from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.masking import KEY, Document
 from fleetwatch.ingest.masking_prompts import without_text
-from fleetwatch.ingest.masking_rules import MASK, masked, unquoted
+from fleetwatch.ingest.masking_rules import masked, unquoted
+from fleetwatch.ingest.masking_text import masked_text, replaced
 from fleetwatch.ingest.parsing import parse_again
 from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, TIME_FIELDS, field_name
 from fleetwatch.model.events import Context
@@ -43,12 +43,6 @@ def may_spool(settings: Settings) -> bool:
     return settings.privacy.store_text and not settings.privacy.mask_patterns
 
 
-def masked_text(text: str, settings: Settings) -> str:
-    """For what is no record: a file's name, an error, a reason that somebody typed."""
-    text = masked(text)
-    return _replaced([text], settings.privacy.mask_patterns).get(text, text)
-
-
 def mask_stored(store: Store, settings: Settings) -> bool:
     """Masks stored events by today's patterns. Returns whether the file still holds their old text."""
     every = ((batch, row) for batch in range(1, store.events.last_batch + 1) for row in store.events.batch(batch))
@@ -57,18 +51,6 @@ def mask_stored(store: Store, settings: Settings) -> bool:
         changed = [(batch, new) for (batch, old), new in zip(some, again, strict=True) if new._replace(links=()) != old]
         masked_events.replace(store.db, changed)
     return masked_events.left_behind(store.db)
-
-
-def _replaced(texts: Sequence[str], patterns: Sequence[str]) -> dict[str, str]:
-    """Those that a pattern matches, masked."""
-    found: dict[str, str] = {}
-    for pattern in map(compiled, patterns):
-        for text in texts:
-            if pattern.search(text.encode(errors="replace")):
-                parts = found.get(text, text).split(MASK)  # a mask is not masked again
-                done = (pattern.sub(lambda _: MASK.encode(), part.encode(errors="replace")) for part in parts)
-                found[text] = MASK.join(part.decode(errors="replace") for part in done)
-    return found
 
 
 def _masked_again(rows: Sequence[EventRow], settings: Settings, *, built_in: bool = False) -> list[EventRow]:
@@ -88,7 +70,7 @@ def _masked_once(rows: Sequence[EventRow], settings: Settings, built_in: bool) -
     around = {text for row in rows for text in (row.source, row.error or "")}
     for stored in {row.context for row in rows} | {row.reading or "" for row in rows if not row.body}:
         around.update(_texts_in(msgspec.json.decode(stored or "{}")))
-    found = _replaced(list(around.union(*texts)), patterns)
+    found = replaced(list(around.union(*texts)), patterns)
     listed = list(around) if built_in else []
     for text in (text for text, caught in zip(listed, masking.suspects(listed), strict=True) if caught):
         found[text] = masked(found.get(text, text))

@@ -28,6 +28,22 @@ def _rates(input: float, output: float, read: float | None, write: float | None,
     return Rates(input, input if read is None else read, write, write if write_1h is None else write_1h, output)
 
 
+# What the rules on spend charge for a model with no price. It is high, since a low guess would let a cap be passed.
+STAND_IN = Rates(input=15, cache_read=1.5, cache_write=18.75, cache_write_1h=30, output=75)
+
+
+def cost_at(rates: Rates, usage: Usage) -> float:
+    written = usage.cache_write or 0
+    for_an_hour = min(usage.cache_write_1h, written)
+    return (
+        (usage.input or 0) * rates.input
+        + (usage.cache_read or 0) * rates.cache_read
+        + (written - for_an_hour) * rates.cache_write
+        + for_an_hour * rates.cache_write_1h
+        + (usage.output or 0) * rates.output
+    ) / 1e6
+
+
 class Prices:
     def __init__(self, overrides: Mapping[str, Price]) -> None:
         self._overrides = {
@@ -41,17 +57,7 @@ class Prices:
         if not ((context := usage.context) or usage.output):
             return 0.0
         rates = model and self._rates(model, at, context if one_call else 0)
-        if not rates:
-            return None
-        written = usage.cache_write or 0
-        for_an_hour = min(usage.cache_write_1h, written)
-        return (
-            (usage.input or 0) * rates.input
-            + (usage.cache_read or 0) * rates.cache_read
-            + (written - for_an_hour) * rates.cache_write
-            + for_an_hour * rates.cache_write_1h
-            + (usage.output or 0) * rates.output
-        ) / 1e6
+        return cost_at(rates, usage) if rates else None
 
     def _rates(self, model: str, at: datetime, context: int) -> Rates | None:
         if self._overrides:

@@ -9,10 +9,12 @@ import msgspec
 from fleetwatch.ingest import folding
 from fleetwatch.ingest.changes import matching
 from fleetwatch.ingest.changes.sightings import holds_changes, sightings
+from fleetwatch.ingest.claim_matching import claims_of
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.tickets import standings
 from fleetwatch.ingest.fold.unit import Folded
 from fleetwatch.ingest.isolating import Unit, culprits
+from fleetwatch.ingest.server_times import set_server_times
 from fleetwatch.ingest.watermark import UNJOINED
 from fleetwatch.ingest.workers import Workers
 from fleetwatch.model.changes import Sighting
@@ -67,7 +69,7 @@ class Refolder:
         """Stores what the children made. Any fault is left to the fold here, which finds the record to blame."""
         if folded is not None:
             try:
-                self._save({scope for unit in units for scope in unit}, folded)
+                self._save({scope for unit in units for scope in unit}, folded, basis)
                 return folded.runs
             except (Failure, MemoryError):
                 raise
@@ -111,7 +113,7 @@ class Refolder:
         }
         folded = folding.joined(parts.values())
         broken = [(scope, fault) for scope, part in parts.items() for fault in part.faults]
-        self._save({scope for unit in units for scope in unit}, folded)
+        self._save({scope for unit in units for scope in unit}, folded, basis)
         return folded.runs, broken
 
     def _isolate(self, unit: set[int], extents: dict[int, Extent], basis: Basis, error: Exception) -> bool:
@@ -144,9 +146,14 @@ class Refolder:
 
     def drop(self, scopes: set[int]) -> None:
         self._save_changes(scopes, [])
-        self._save(scopes, Folded.empty())
+        self._replace(scopes, Folded.empty())
 
-    def _save(self, scopes: set[int], folded: Folded) -> None:
+    def _save(self, scopes: set[int], folded: Folded, basis: Basis) -> None:
+        claims = claims_of(self._store, folded.runs, folded.arrivals, scopes, basis.silence)
+        set_server_times(folded.runs, folded.arrivals, claims, basis.silence)
+        self._replace(scopes, folded)
+
+    def _replace(self, scopes: set[int], folded: Folded) -> None:
         derived = self._store.derived
         with self._store.db.transaction():
             tickets = derived.replace(

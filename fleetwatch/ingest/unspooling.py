@@ -1,6 +1,7 @@
 """Reads spooled requests into events. One is removed only after its commit, and reading it twice adds nothing."""
 
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import partial
@@ -44,7 +45,7 @@ def unspool(store: Store, settings: Settings, workers: Workers | None = None) ->
             continue
         rows += private(parsed.rows, settings)
         read.append(request)
-    store.events.append(rows, settings.caps, dated=True)
+    store.events.append(rows, settings.caps, dated=True, waited_s=max(time.time() - oldest[-1].written_ns / 1e9, 0))
     for request in read:
         store.spool.remove(request)
     return True

@@ -5,13 +5,19 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
+from fleetwatch.config import Settings
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import Hold, IgnoredHold, Probe, Scope
-from fleetwatch.model.times import CLOCK_SKEW
+from fleetwatch.model.times import CLOCK_SKEW, EARLIEST
 from fleetwatch.store.database import Database
 
 GRACE = timedelta(seconds=10)  # between a harness's asking and its run's start, clocks' differences included
+_HAS_CALLS = (
+    "coalesce(turns > 0 or input_tokens > 0 or cache_read_tokens > 0 or output_tokens > 0 or cost_usd > 0, false)"
+)
+_USUAL_RUNS = 50
+_VALUES_LISTED = 500
 
 
 class Trial(Struct, kw_only=True):
@@ -25,33 +31,49 @@ class Trial(Struct, kw_only=True):
     succeeded: bool | None
     breaches: list[str]
     tests: str | None
-    names: Scope = {}  # its values for the keys asked about, where it has them
+    agent: str | None
+    claim_id: str | None
+    self_reported: bool | None
+    has_calls: bool
+    names: Scope = {}  # its values for the probe's keys, where it has them
 
 
-def run_ids(db: Database, ticket: str) -> list[str]:
-    return db.column("select run_id from run_rows where ticket_id = $ticket", {"ticket": ticket})
-
-
-def trials(
-    db: Database, selection: Selection, since: datetime, scope: Scope, tickets: Sequence[str], keys: Sequence[str]
-) -> list[Trial]:
-    """The runs since a time that are on these tickets or name nothing outside the scope, the oldest first."""
-    values = {selection.column(key): f"{selection.bind(value)}::varchar" for key, value in scope.items()}
-    agree = (f"({column} is null or {column} = {value})" for column, value in values.items())
-    selection.where(f"placed_at >= {selection.bind(since)} and not fragment")
-    selection.where(
-        f"list_contains({selection.bind(list(tickets))}::varchar[], ticket_id) or {' and '.join(agree) or 'true'}"
-    )
-    fields = Trial.__struct_fields__[:-1]
-    columns = ", ".join([*fields, *map(selection.column, keys)])
+def trials(db: Database, selection: Selection, probe: Probe, claim_ids: Sequence[str]) -> list[Trial]:
+    """The runs under these claims or, with none, those that began with the probe. The oldest first."""
+    since = selection.bind(probe.at - timedelta(seconds=1))
+    selection.where(f"last_event_at >= {since} and not fragment")
+    if claim_ids:
+        selection.where(f"list_contains({selection.bind(list(claim_ids))}::varchar[], claim_id)")
+    else:
+        selection.where(f"placed_at >= {since}")
+    fields = Trial.__struct_fields__[:-2]
+    columns = ", ".join([*fields, _HAS_CALLS, *map(selection.in_any_case, probe.scope)])
     rows = db.rows(f"select {columns} from {selection.sql} order by placed_at, run_id", selection.params)
     return [
         Trial(
-            **dict(zip(fields, row, strict=False)),
-            names={key: value for key, value in zip(keys, row[len(fields) :], strict=True) if value is not None},
+            **dict(zip((*fields, "has_calls"), row, strict=False)),
+            names={key: value for key, value in zip(probe.scope, row[len(fields) + 1 :], strict=True) if value},
         )
         for row in rows
     ]
+
+
+def usually_has_calls(db: Database, selection: Selection, agent: str | None, before: datetime) -> bool:
+    """Whether most of an agent's runs show model calls. Completed ones come first, since others may not get far."""
+    selection.where(selection.matching({"agent": agent})).where(f"placed_at < {selection.bind(before)} and settled")
+    sql = f"""select {_HAS_CALLS} from {selection.sql}
+        order by stop_reason = 'completed' desc, placed_at desc limit {_USUAL_RUNS}"""
+    shown = db.column(sql, selection.params)
+    return 2 * sum(shown) > len(shown)
+
+
+def values(db: Database, key: str, wanted: str | None) -> set[str]:
+    """Some of the values that runs have had for a key, in lower case. `wanted` is among them if any run had it."""
+    selection = Selection(Settings(), EARLIEST)
+    column = f"lower({selection.column(key)})"
+    sql = f"""select value from (select distinct {column} as value from {selection.sql}) where value is not null
+        order by value = {selection.bind(wanted)}::varchar desc, value limit {_VALUES_LISTED}"""
+    return set(db.column(sql, selection.params))
 
 
 def errors_behind(db: Database, selection: Selection, alert: Alert, counted: str) -> dict[str | None, int]:
@@ -66,16 +88,18 @@ def ignoring(
     db: Database, selection: Selection, hold: Hold, since: datetime, probes: Iterable[Probe]
 ) -> IgnoredHold | None:
     """The runs inside a hold that started after a time, other than those that its probes let through."""
-    selection.where(f"started_at > {selection.bind(since)} and not fragment").where(selection.matching(hold.scope))
-    selection.where(f"started_at <= {selection.bind(selection.now + CLOCK_SKEW)}")
+    selection.where(f"placed_at > {selection.bind(since)} and started_at is not null and not fragment")
+    selection.where(selection.covered_by(hold.scope)).where(
+        f"placed_at <= {selection.bind(selection.now + CLOCK_SKEW)}"
+    )
     for probe in probes:
-        let_through = [f"started_at >= {selection.bind(probe.at - GRACE)}"]
+        let_through = [f"placed_at >= {selection.bind(probe.at - GRACE)}"]
         if probe.ended_at:
-            let_through.append(f"started_at <= {selection.bind(probe.ended_at + GRACE)}")
+            let_through.append(f"placed_at <= {selection.bind(probe.ended_at + GRACE)}")
         if all(place.claimed and place.ticket for place in probe.places):  # else no run can be told from a probe's
             tickets = selection.bind([place.ticket for place in probe.places])
             let_through.append(f"coalesce(list_contains({tickets}::varchar[], ticket_id), {bool(probe.places)})")
         selection.where(f"not ({' and '.join(let_through)})")
-    sql = f"select count(*), min(started_at), max(started_at), arg_max(run_id, started_at) from {selection.sql}"
+    sql = f"select count(*), min(started_at), max(placed_at), arg_max(run_id, placed_at) from {selection.sql}"
     [(runs, first, last, run_id)] = db.rows(sql, selection.params)
     return IgnoredHold(hold=hold, runs=runs, since=first, last_at=last, last_run_id=run_id) if runs else None

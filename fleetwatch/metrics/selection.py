@@ -7,7 +7,7 @@ from typing import Self
 
 from fleetwatch.config import Settings, suggestion
 from fleetwatch.metrics import metric_named
-from fleetwatch.model.control import Resume, Scope
+from fleetwatch.model.control import Resume, Scope, folded, scope_key
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.runs import STOP_REASONS
@@ -48,6 +48,11 @@ _RUNS = """(
         )
     )
 )"""
+
+# When a run settled for the rules, which go by the server's clock.
+JUDGED_AT = """(case when stop is null and server_last_event_at > $silent_before then null
+    when stop is null or stop = 'lost' and stop_inferred then least(server_settled_at, server_last_event_at + $silence)
+    else server_settled_at end)"""
 
 
 class Selection:
@@ -98,14 +103,29 @@ class Selection:
         ]
         return " and ".join(tests) or "true"
 
+    def in_any_case(self, key: str) -> str:
+        """As `column`, for a key that a person typed."""
+        if (name := scope_key(key).lower()) in COLUMNS:
+            return COLUMNS[name]
+        return f"labels[list_filter(map_keys(labels), lambda name: lower(name) = {self.bind(label_name(name))})[1]]"
+
+    def covered_by(self, scope: Scope) -> str:
+        """As `matching`, but in any letter case, as a hold matches."""
+        tests = [
+            f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(value or None)}::varchar)"
+            for key, value in scope.items()
+        ]
+        return " and ".join(tests) or "true"
+
     def begun_after(self, resumes: Iterable[Resume], keys: Collection[str]) -> Self:
         """Leaves out the runs from before a resume that covers a whole group of these keys.
 
         A narrower resume forgives nothing, as it does not lift that group's hold either.
         """
-        covering = sorted((r for r in resumes if set(r.scope) <= set(keys)), key=lambda resume: resume.at)
-        for resume in {frozenset(resume.scope.items()): resume for resume in covering}.values():
-            self.where(f"not ({self.matching(resume.scope)} and placed_at < {self.bind(resume.at)})")
+        names = folded(dict.fromkeys(keys)).keys()
+        covering = sorted((r for r in resumes if folded(r.scope).keys() <= names), key=lambda resume: resume.at)
+        for resume in {frozenset(folded(resume.scope).items()): resume for resume in covering}.values():
+            self.where(f"not ({self.covered_by(resume.scope)} and server_placed_at < {self.bind(resume.at)})")
         return self
 
 
@@ -151,11 +171,17 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         selection.where(selection.matching(alert.group))
         since, until = selection.bind(alert.since), selection.bind(alert.resolved_at or now)
         # As the rules read them. A stored column lets the engine skip the older runs.
-        selection.where(f"last_event_at >= {selection.bind(alert.since - settings.silence)}")
-        if alert.metric == "cost_usd" and alert.value > alert.threshold:  # a rule on spend counts running runs too
-            selection.where(f"(settled_at is null or settled_at > {since}) and least(placed_at, settled_at) <= {until}")
+        selection.where(f"server_last_event_at >= {selection.bind(alert.since - settings.silence)}")
+        selection.where("not undated_history")
+        if alert.cap or (
+            alert.metric == "cost_usd" and alert.value > alert.threshold
+        ):  # a rule on spend counts running runs too
+            began = f"least(server_placed_at, {JUDGED_AT})"
+            selection.where(f"coalesce({JUDGED_AT} > {since}, true) and {began} <= {until}")
         else:
-            selection.where(f"settled_at > {since} and settled_at <= {until}")
-        if alert.action == "pause":
-            selection.begun_after((r for r in store.control.resumes() if r.at < alert.fired_at), alert.group)
+            selection.where(f"{JUDGED_AT} > {since} and {JUDGED_AT} <= {until}")
+        if alert.action == "pause" and not alert.cap:
+            earlier = [resume for resume in store.control.resumes() if resume.at < alert.fired_at]
+            of_spend = alert.metric == "cost_usd"
+            selection.begun_after((r for r in earlier if r.forgives_spend or not of_spend), alert.group)
     return selection

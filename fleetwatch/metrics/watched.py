@@ -26,9 +26,25 @@ def when(at: int) -> datetime:
     return EARLIEST + at * _MICROSECOND
 
 
+# The rules go by the server's clock. Among runs that came together, their own times still give the order.
+_BY_SERVER_CLOCK = """(select * replace (
+        server_placed_at as placed_at, server_last_event_at as last_event_at, server_settled_at as settled_at
+    ) from (select *, settled_at as own_settled_at from run_rows))"""
+_BY_OWN_CLOCK = """(select * replace (placed_at as server_placed_at, false as undated_history),
+    settled_at as own_settled_at from run_rows)"""
+# What the rules on spend count.
+SPEND = "coalesce(cost_usd + stand_in_cost_usd, cost_usd, stand_in_cost_usd)"
+FIRST_VALUE = 5  # the place in a row of `settled`
+
+
 class Watched(Selection):
-    def __init__(self, settings: Settings, now: datetime, among: Selection | None = None) -> None:
+    """`own_clock` is for questions about the past, which take each run to have been reported on time."""
+
+    def __init__(
+        self, settings: Settings, now: datetime, among: Selection | None = None, *, own_clock: bool = False
+    ) -> None:
         super().__init__(settings, now)
+        self.rows = _BY_OWN_CLOCK if own_clock else _BY_SERVER_CLOCK
         self._silence = micros(EARLIEST + settings.silence)
         if among:
             self.params |= {key: value for key, value in among.params.items() if key not in self.params}
@@ -46,7 +62,7 @@ class Watched(Selection):
 def spent_by(tick: str) -> str:
     """A run's cost at a time before its last event is taken to have grown evenly."""
     began, last = "epoch_us(placed_at)", "epoch_us(last_event_at)"
-    return f"""cost_usd * case when {tick} >= {last} or {tick} >= epoch_us(settled_at) then 1
+    return f"""{SPEND} * case when {tick} >= {last} or {tick} >= epoch_us(settled_at) then 1
         else greatest({tick} - {began}, 0) / greatest({last} - {began}, 1) end"""
 
 
@@ -55,7 +71,7 @@ class Windows(Watched):
 
     def at(self, ticks: range, window: int, *, running: bool) -> Self:
         self._ticks, self._window, self._running = ticks, window, running
-        return self.near(ticks[0] - window, ticks[-1])
+        return self.near(ticks[0] - window, ticks[-1]).where("not undated_history")
 
     @property
     def sql(self) -> str:
@@ -74,15 +90,15 @@ class Windows(Watched):
 def settled(
     db: Database, runs: Watched, keys: Sequence[str], values: Sequence[str], after: int, until: int
 ) -> Iterator[list[Row]]:
-    """Rows of (settled, began, ticket, *values, *keys), in order. Ask the database nothing else until the last."""
+    """Rows of (settled, began, ticket, deploy, tenant, *values, *keys), in order. Ask nothing else until the last."""
     runs.near(after, until).where("not fragment")
     # Runs of one instant are shuffled: sorted by name, the failed ones might come all in a row.
     # MD5 shuffles them alike on every engine. A ticket's hash only tells it from the others.
     sql = f"""select epoch_us(settled_at) as settled_us, epoch_us(placed_at),
-            case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end,
+            case when ticket_id is not null then (hash(ticket_id) >> 1)::bigint end, deploy, tenant,
             {", ".join(values)}{runs.keys(keys)}
         from {runs.sql} where settled_us > {after} and settled_us <= {until}
-        order by settled_us, md5_number_upper(run_id)"""
+        order by settled_us, own_settled_at, md5_number_upper(run_id)"""
     with db.in_use():
         cursor = db.execute(sql, runs.params)
         while rows := cursor.fetchmany(_ROWS_AT_ONCE):
@@ -90,9 +106,10 @@ def settled(
 
 
 def under_way(db: Database, runs: Watched, keys: Sequence[str], at: int) -> list[Row]:
-    """Rows of (began, last heard, cost so far, *keys)."""
+    """Rows of (began, last heard, cost so far, deploy, tenant, *keys)."""
     runs.near(at, at).where(f"not fragment and (settled_at is null or epoch_us(settled_at) > {at})")
-    sql = f"""select epoch_us(placed_at), least(epoch_us(last_event_at), {at}), {spent_by(str(at))}{runs.keys(keys)}
+    sql = f"""select epoch_us(placed_at), least(epoch_us(last_event_at), {at}), {spent_by(str(at))}, deploy,
+            tenant{runs.keys(keys)}
         from {runs.sql}"""
     return db.rows(sql, runs.params)
 
@@ -104,10 +121,10 @@ def first_after(db: Database, runs: Watched, after: int) -> int | None:
     return found
 
 
-def digests(db: Database, size: int) -> dict[int, Row]:
+def digests(db: Database, runs: Watched, size: int) -> dict[int, Row]:
     """For each period of this size, something that changes when a run that settled in it, or later, does."""
     sql = f"""select epoch_us(least(settled_at, last_event_at)) // {size}, count(*),
-        sum(hash(last_batch, stop, cost_usd, deploy) >> 32) from run_rows group by 1"""
+        sum(hash(last_batch, stop, cost_usd, deploy) >> 32) from {runs.rows} group by 1"""
     return {row[0] * size: row for row in db.rows(sql)}
 
 
@@ -131,6 +148,25 @@ def newest(db: Database, runs: Watched, at: int) -> int | None:
     )
     found: int | None = db.value(sql, runs.params)
     return found
+
+
+def has_settled(db: Database, runs: Watched, after: int) -> bool:
+    runs.near(after, micros(runs.now)).where(f"epoch_us(settled_at) > {after}")
+    return bool(db.value(f"select true from {runs.sql} limit 1", runs.params))
+
+
+def stand_ins(db: Database, runs: Watched, after: int, most: int) -> list[Row]:
+    """Rows of (model with no price, runs, their stand-in cost, the first's end, the last's), the costliest first."""
+    runs.near(after, micros(runs.now)).where("stand_in_cost_usd > 0 and not undated_history")
+    sql = f"""select unpriced_models[1] as unpriced, count(*), sum(stand_in_cost_usd) as usd,
+            epoch_us(min(last_event_at)), epoch_us(max(last_event_at))
+        from {runs.sql} where epoch_us(last_event_at) > {after} group by unpriced order by usd desc limit {most}"""
+    return db.rows(sql, runs.params)
+
+
+def claim_ids(db: Database, runs: Watched, after: int) -> list[str]:
+    runs.near(after, micros(runs.now)).where("claim_id is not null")
+    return db.column(f"select claim_id from {runs.sql}", runs.params)
 
 
 def outcome_hours(db: Database) -> list[int]:

@@ -1,16 +1,20 @@
 """Tokens, and who is asking."""
 
+import hashlib
 import ipaddress
+import secrets
 from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
 
+from fleetwatch.model.claims import Claim
 from fleetwatch.model.errors import Failure
 
 Role = Literal["ingest", "viewer", "operator"]
 # With no token, a caller is `anonymous` where the server needs none, and `nobody` where it does.
-Standing = Literal[Role, "anonymous", "nobody"]
+# `run` is the holder of a claim's run token.
+Standing = Literal[Role, "run", "anonymous", "nobody"]
 
 LOCAL = "local"  # the name of the operator token in the file beside the database
 CALLER_HEADER = "x-fleetwatch-caller"  # how the guard tells a page whose websocket it is
@@ -21,6 +25,15 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
+
+
+def new_secret() -> str:
+    return f"fw_{secrets.token_hex(32)}"
+
+
+def hashed(secret: str) -> str:
+    """A quick hash will do, since a secret is random and long."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 class Token(Struct, frozen=True, kw_only=True):
@@ -39,6 +52,7 @@ class Caller(Struct, frozen=True):
     tenant: str | None = None
     user: str | None = None  # as a trusted proxy says
     by_cookie: bool = False
+    claim: Claim | None = None  # whose run token it holds
 
 
 class Unauthorized(Failure):

@@ -1,13 +1,15 @@
 """Alerts."""
 
 from datetime import datetime
-from typing import Literal
+from secrets import token_hex
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from fleetwatch.model.control import Scope, inside
 
 Result = Literal["breached", "healthy", "too_little_data", "error"]
+ChangeKind = Literal["fired", "resolved", "notice"]
 
 
 class Alert(Struct, kw_only=True):
@@ -30,13 +32,22 @@ class Alert(Struct, kw_only=True):
     fingerprint: str | None = None  # the error that it is about
     notify: tuple[str, ...] = ()  # the notifiers that its rule names; none means all
     broken: bool = False  # it says that the rule itself fails, and nothing of the fleet
+    cap: bool = False  # its rule limits spend, which no resume forgives
+    subject: str | None = None  # what tells it from its rule's other alerts for the group: a metric, or a model
+    resolution: str | None = None  # who ended it and why, where a resume did
+
+
+def notice(name: str, scope: Scope, message: str, at: datetime) -> Alert:
+    """A message that stands alone, such as that of a resume. It is sent as an alert is, and never fires."""
+    figures: dict[str, Any] = {"value": 0, "threshold": 0, "n": 0, "since": at, "fired_at": at, "resolved_at": at}
+    return Alert(id=token_hex(5), rule=name, group=scope, action="notify", metric=name, message=message, **figures)
 
 
 class AlertChange(Struct, kw_only=True):
     """What notifiers are told of, in order."""
 
     seq: int
-    kind: Literal["fired", "resolved"]
+    kind: ChangeKind
     alert: Alert
 
 

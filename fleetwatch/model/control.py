@@ -1,13 +1,18 @@
 """The gate, and who moved it."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # Keys are agent, deploy, tenant or a label's name. None stands for the runs that have no such value.
 Scope = dict[str, str | None]
 ITSELF = "fleetwatch"  # as the `by` of what nobody asked for
+UNJUDGED = "unjudged"  # the id of the hold that stands while live data is not being judged; it is never stored
+SCOPE_KEYS = ("agent", "deploy", "tenant", "ticket")
+RULE_AUTHOR = "rule "  # begins the `by` of a rule's hold
 
 
 class Hold(Struct, kw_only=True):
@@ -23,13 +28,37 @@ class Hold(Struct, kw_only=True):
     probe_at: datetime | None = None  # of the next automatic probe: only a rule's hold for provider errors has one
     back_offs: int = 0  # how often the wait for that probe has doubled
     last_probe: str | None = None  # how its last probe failed
+    quarantine: bool = False  # its ticket has failed too often
+    cap: bool = False  # it is for spend past a cap, which no resume forgives
+    deferred: "Resume | None" = None  # a resume that takes effect once the cap is no longer exceeded
+
+    @property
+    def rule(self) -> str | None:
+        return self.by.removeprefix(RULE_AUTHOR) if self.alert_id else None
 
 
 class Resume(Struct, kw_only=True):
+    """Runs that began before it place no further hold inside its scope."""
+
     scope: Scope
     reason: str
     by: str
     at: datetime
+    probe: bool = False  # it is the start of a probe
+    rules: list[str] | None = None  # those whose holds it lifts; None in formats that did not keep them
+
+    def lifting(self, holds: Iterable[Hold]) -> "Resume":
+        return replace(self, rules=sorted({hold.rule for hold in holds if hold.rule}))
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether a person has looked at a breach and let work go on untried."""
+        return self.by != ITSELF and not self.probe
+
+    @property
+    def forgives_spend(self) -> bool:
+        """Neither a drill nor an automatic probe says anything about the money that was spent."""
+        return self.by != ITSELF and self.rules != []
 
 
 class Place(Struct, kw_only=True):
@@ -38,7 +67,7 @@ class Place(Struct, kw_only=True):
     scope: Scope  # as its claim named it, with the ticket if it named one
     at: datetime
     claimed: bool = True  # else the run of a harness that only asks
-    old_runs: list[str] = []  # the ticket's runs that were known at the claim
+    claim_ids: list[str] = []  # its ticket may be claimed again
     state: Literal["waiting", "passed", "failed", "freed"] = "waiting"
     run_id: str | None = None
     why: str = ""
@@ -80,6 +109,11 @@ class GateAnswer(Struct, omit_defaults=True):
     reasons: list[str]
     holds: list[Hold]
     probes: list[Progress] = []
+    claim_id: str | None = None
+    run_token: str | None = None
+    retry_after_s: int | None = None
+    skip_ticket: bool = False  # only this ticket is refused
+    notes: list[str] = []  # what a pause covers, or what a resume left
 
 
 class Ask(Struct, kw_only=True):
@@ -110,10 +144,26 @@ class AuditEntry(Struct, kw_only=True):
     detail: str = ""  # what fleetwatch adds to the reason given
 
 
+def scope_key(written: str) -> str:
+    """A label that is named like a built-in key is that key."""
+    key = written.casefold()
+    return "ticket" if key == "ticket_id" else key if key in SCOPE_KEYS else written
+
+
+def folded(scope: Scope) -> Scope:
+    """Scopes match in any letter case."""
+    return {scope_key(key).casefold(): value and value.casefold() for key, value in scope.items()}
+
+
+def ticket_of(scope: Scope) -> str | None:
+    return folded(scope).get("ticket")
+
+
 def overlap(scope: Scope, other: Scope) -> bool:
     """Neither names a different value for a key of the other."""
-    return all(other.get(key, value) == value for key, value in scope.items())
+    named = folded(other)
+    return all(named.get(key, value) == value for key, value in folded(scope).items())
 
 
 def inside(scope: Scope, wider: Scope) -> bool:
-    return wider.items() <= scope.items()
+    return folded(wider).items() <= folded(scope).items()

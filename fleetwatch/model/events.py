@@ -21,6 +21,9 @@ from fleetwatch.model.runs import (
 )
 from fleetwatch.model.traits import Answered, Asked, Told
 
+Route = Literal["otlp", "file", "bulk"]  # `bulk` is a file of many runs, or one of many files
+FEW_RUNS = 5  # more in one file are a load of history
+
 
 class Labels(Stored, frozen=True, kw_only=True):
     """Whose work a record is."""
@@ -29,6 +32,7 @@ class Labels(Stored, frozen=True, kw_only=True):
     deploy: str | None = None
     tenant: str | None = None
     ticket: str | None = None
+    claim: str | None = None
     other: dict[str, str] = {}
 
 
@@ -267,6 +271,8 @@ class Context(Stored, frozen=True, kw_only=True):
     name: str | None = None  # the task that its file or folder is named after
     path: str | None = None  # a hash of its file's path, by which a file that is written again is known
     trial: str | None = None  # the folder that it shares with a harness's result
+    bound_tenant: str | None = None  # the tenant that its sender's token is bound to
+    bound_claim: str | None = None  # the claim whose run token sent it
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -277,3 +283,5 @@ class Event(Struct, frozen=True, gc=False):
     seen_at: datetime  # when it arrived or its file was last written; used only where nothing has a time
     context: Context
     reading: Reading
+    received_at: datetime | None = None  # by the server's clock; formats before 4 kept neither this nor the route
+    route: Route | None = None

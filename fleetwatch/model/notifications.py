@@ -2,11 +2,11 @@
 
 import hashlib
 from datetime import datetime
-from typing import Literal, Self
+from typing import Self
 
 from msgspec import Struct
 
-from fleetwatch.model.alerts import Alert
+from fleetwatch.model.alerts import Alert, ChangeKind
 from fleetwatch.model.briefs import Brief
 
 
@@ -14,13 +14,13 @@ class Message(Struct, kw_only=True):
     """Stored whole, so that each try sends the same."""
 
     id: str
-    kind: Literal["fired", "resolved"]
+    kind: ChangeKind
     alert: Alert
     brief: Brief
     test: bool = False
 
     @classmethod
-    def of(cls, kind: Literal["fired", "resolved"], alert: Alert, brief: Brief, seq: int = 0) -> Self:
+    def of(cls, kind: ChangeKind, alert: Alert, brief: Brief, seq: int = 0) -> Self:
         key = hashlib.sha256(f"{alert.id} {alert.fired_at} {kind} {seq}".encode()).hexdigest()[:32]
         return cls(id=f"msg_{key}", kind=kind, alert=alert, brief=brief)
 

@@ -90,6 +90,7 @@ class Run(RunFigures, kw_only=True):
     stop_reason: StopReason
     succeeded: bool | None
     ticket_status: str | None
+    claim_id: str | None = None
 
 
 class RunRow(RunFigures, kw_only=True):
@@ -114,6 +115,18 @@ class RunRow(RunFigures, kw_only=True):
     escape_hatches: list[str] = []
     score_sums: dict[str, float] = {}
     score_counts: dict[str, int] = {}
+    claim_id: str | None = None
+    stand_in_cost_usd: float | None = None  # of its tokens that have no price, for the rules on spend alone
+    # The rest tell how it reached this server. The rules go by these times.
+    server_placed_at: datetime | None = None
+    server_last_event_at: datetime | None = None
+    server_settled_at: datetime | None = None
+    clock_skew_s: float | None = None  # how far its own times are ahead of the server's
+    undated_history: bool | None = False
+    self_reported: bool | None = False  # only its agent has said how it ended
+
+
+ARRIVAL_FIELDS = RunRow.__struct_fields__[RunRow.__struct_fields__.index("server_placed_at") :]
 
 
 class Step(Struct, kw_only=True, gc=False):

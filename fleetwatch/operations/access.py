@@ -14,7 +14,7 @@ import msgspec
 from fleetwatch.config import Settings
 from fleetwatch.model.access import Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.operations import gating
+from fleetwatch.operations import gating, judging
 from fleetwatch.operations.long_list import LongList, item_type
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.registry import OPERATIONS
@@ -49,8 +49,9 @@ class Local:
         service = self.service
         if service.gate.needs_tending or not isinstance(request, gating.Scoped):
             service.catch_up()  # a load that was killed may have left events unfolded
+        judging.vouch(service, may_judge=function in (gating.gate, gating.claim))
         if function.__name__ not in _CHANGE_NOTHING:
-            service.gate.tend(service.settings)
+            service.gate.tend()
         reply = function(service, request)
         service.gate.asks.store()
         return reply

@@ -9,7 +9,8 @@ from msgspec.structs import asdict, replace
 from fleetwatch.alerts import rules
 from fleetwatch.alerts.evaluator import Evaluator, Interventions, changes, is_news
 from fleetwatch.alerts.verdicts import Verdict
-from fleetwatch.config import Rule, Settings
+from fleetwatch.config import Rule, Settings, suggestion
+from fleetwatch.metrics import census, listings
 from fleetwatch.metrics.watched import micros
 from fleetwatch.model.alerts import Alert, Result, Snooze
 from fleetwatch.model.control import Scope, overlap
@@ -48,7 +49,8 @@ def _verdicts(service: Service, request: CheckRequest) -> tuple[Settings, dateti
         interventions = interventions._replace(resumes=[resume for resume in interventions.resumes if resume.at <= now])
     elif settings == service.settings:
         return settings, now, interventions, service.lookout.verdicts(settings, interventions, now)
-    return settings, now, interventions, Evaluator(service.store.db).verdicts(settings, interventions, now)
+    evaluator = Evaluator(service.store, own_clock=bool(request.at))
+    return settings, now, interventions, evaluator.verdicts(settings, interventions, now)
 
 
 @operation
@@ -56,9 +58,9 @@ def check(service: Service, request: CheckRequest) -> list[Alert]:
     """The alerts that would be firing after a pass of the live loop."""
     settings, now, interventions, verdicts = _verdicts(service, request)
     # A stored alert says nothing of another rule that has its name.
-    same = {rule.name for rule in rules.active_rules(settings) if rule in rules.active_rules(service.settings)}
-    firing = [alert for alert in service.store.alerts.firing() if alert.fired_at <= now and alert.rule in same]
-    found = changes(settings, verdicts, firing, interventions.snoozes, now)
+    other = {rule.name for rule in rules.active_rules(service.settings) if rule not in rules.active_rules(settings)}
+    firing = [alert for alert in service.store.alerts.firing() if alert.fired_at <= now and alert.rule not in other]
+    found = changes(settings, verdicts, firing, interventions, now)
     return [*found.going_on, *found.begun]
 
 
@@ -76,6 +78,7 @@ class RuleState(Struct, kw_only=True):
     result: Result  # the worst of its groups'
     groups: list[GroupResult]
     snoozes: list[Snooze]
+    warnings: list[str] = []
 
 
 @operation
@@ -99,9 +102,24 @@ def list_rules(service: Service, request: CheckRequest) -> list[RuleState]:
             result=ranked[0].result if ranked else "too_little_data",
             groups=ranked,
             snoozes=[snooze for snooze in interventions.snoozes if snooze.rule == rule.name],
+            warnings=missing_labels(service, rule),
         )
         found.append(state)
     return found
+
+
+def missing_labels(service: Service, rule: Rule) -> list[str]:
+    """Its groups are then not what its sentence says."""
+    db = service.store.db
+    if not (wanted := rules.labels_of(rule)) or not census.has_runs(db):
+        return []
+    known = listings.label_keys(db)
+    return [
+        f"The rule {rule.name} groups by the label `{label}`, which no run has, so it does not tell runs apart by it"
+        + (suggestion(label, known) or ".")
+        for label in wanted
+        if label not in known
+    ]
 
 
 class AlertsRequest(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from fleetwatch import display
 from fleetwatch.alerts import notify
 from fleetwatch.alerts.notify import HEARTBEAT, Route
 from fleetwatch.alerts.notify.courier import BEAT_EVERY_S, Courier
-from fleetwatch.model.alerts import Alert, AlertChange
+from fleetwatch.model.alerts import AlertChange
 from fleetwatch.model.briefs import Brief
 from fleetwatch.model.notifications import Message
 from fleetwatch.operations import explaining
@@ -56,24 +56,34 @@ class Dispatcher:
             channels = [name for name in everyone if routes[name].notifier in alert.notify] or everyone
             if self._new and (store.alerts.named(alert.id) or alert).resolved_at:
                 channels = [name for name in channels if name not in self._new]
-        message = Message.of(change.kind, alert, self._brief(alert), change.seq) if channels else None
+        message = Message.of(change.kind, alert, self._brief(change), change.seq) if channels else None
         with store.outbox.changing():
             if message:
                 store.outbox.add(message, channels, self._service.clock())
             store.outbox.advance(change.seq)
 
-    def _brief(self, alert: Alert) -> Brief:
+    def _brief(self, change: AlertChange) -> Brief:
+        alert = change.alert
+        if change.kind == "notice":
+            return Brief(title=explaining.title(alert), lines=[display.one_line(alert.message, 1000)])
         try:
             return explaining.brief(self._service, alert)
         except Exception:
             log.exception("Alert %s cannot be explained, and is sent with its own message alone.", alert.id)
-            return Brief(title=f"{alert.rule} for {display.scope(alert.group)}", lines=[alert.message])
+            return Brief(
+                title=f"{alert.rule} for {display.scope(alert.group)}",
+                lines=[*filter(None, (alert.resolution, alert.message))],
+            )
 
 
 def rules_are_running(service: Service) -> bool:
     """Lately, and on data that is still being counted."""
-    last = service.lookout.evaluated_at
-    recent = last is not None and (service.clock() - last).total_seconds() < BEAT_EVERY_S
+    last = service.gate.health.judged_through or service.lookout.evaluated_at
+    recent = (
+        service.lookout.evaluated_at is not None
+        and last is not None
+        and (service.clock() - last).total_seconds() < BEAT_EVERY_S
+    )
     return recent and not any(job in service.problems for job in _NEEDED_BY_RULES)
 
 

@@ -1,18 +1,22 @@
 """Whether the figures can be trusted."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.alerts.notify import health
+from fleetwatch.alerts.rules import active_rules
 from fleetwatch.metrics import census, gaps, listings, silences, sources
 from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
 from fleetwatch.metrics.silences import Agent, Outcomes
+from fleetwatch.metrics.skew import Skew, clock_skews
 from fleetwatch.metrics.sources import RejectedLine, Source
+from fleetwatch.model.claims import ClaimCounts
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.notifications import Channel
+from fleetwatch.operations.alerting import missing_labels
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Lag, Service
@@ -63,6 +67,8 @@ class Diagnosis(Struct, kw_only=True):
     serving: bool  # only a server evaluates the rules and delivers
     rules_evaluated_at: datetime | None
     channels: list[Channel]
+    claims: ClaimCounts
+    clock_skews: list[Skew]
 
     @property
     def findings(self) -> int:
@@ -101,17 +107,21 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
             serving=service.store.served,
             rules_evaluated_at=service.lookout.evaluated_at,
             channels=health.channels(service.store.outbox, service.settings),
+            claims=service.gate.claims.counts(now),
+            clock_skews=clock_skews(db, now - timedelta(hours=24)),
         )
     # An agent that the gate holds is meant to be silent.
     held = {hold.scope.get("agent", "") for hold in service.gate.ask({}).holds if set(hold.scope) <= {"agent"}}
     for agent in found.agents:
         agent.quiet = agent.quiet and not held & {agent.agent, ""}
-    found.problems = _alerting_problems(found) + _problems(found)
+    found.problems = [*_alerting_problems(found), *map(_skew_problem, found.clock_skews), *_problems(found)]
+    for what in (what for rule in active_rules(service.settings) for what in missing_labels(service, rule)):
+        found.problems.append(Problem("unknown_label", what, "Correct its `by`, or send the label with each run."))
     if undated:
-        what = f"{display.counted(undated, 'run')} with no time, so charts and rules go by when each file was written."
+        what = f"{display.counted(undated, 'run')} with no time, so charts go by when each file was written."
         found.problems.append(Problem("undated", what, "Send `started_at`, or keep files' times when you copy them."))
     if misdated:
-        what = f"{display.counted(misdated, 'run')} dated before 2000 or after tomorrow, and so in no rule's window."
+        what = f"{display.counted(misdated, 'run')} dated before 2000 or after tomorrow, and so in no page's window."
         found.problems.append(Problem("misdated", what, "Set the sender's clock, and check the unit of its times."))
     if (last := found.last_event_at) and now - last > service.settings.silence and "" not in held:
         what = f"The newest data is {display.span((now - last).total_seconds())} old."
@@ -125,6 +135,18 @@ def rejected_problem(count: int) -> Problem:
         "rejected",
         f"{display.counted(count, 'record')} in this database could not be read.",
         "Mend each line and load its file again, or mend what sends it.",
+    )
+
+
+def _skew_problem(skew: Skew) -> Problem:
+    where = f" on the worker {display.one_line(skew.worker, 60)}" if skew.worker else ""
+    how = "fast" if skew.seconds > 0 else "slow" if skew.claimed else "slow, or its records come that late"
+    what = (
+        f"has clock skew{where}: its clock is {display.span(abs(skew.seconds))} {how} "
+        f"({display.counted(skew.runs, 'run')} in the last day). The rules go by the server's clock."
+    )
+    return Problem(
+        "clock_skew", what, "Set the worker's clock.", skew.agent or "(no agent)", {"agent": skew.agent or ""}
     )
 
 

@@ -7,10 +7,11 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch import display
+from fleetwatch.alerts import quarantine
 from fleetwatch.gate.probes import next_automatic
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.briefs import Brief, Link
-from fleetwatch.model.control import inside, overlap
+from fleetwatch.model.control import UNJUDGED, inside, overlap, ticket_of
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating, incidents
 from fleetwatch.operations import incident_words as words
@@ -106,7 +107,7 @@ def _headline(alert: Alert, incident: Incident) -> tuple[str, Line]:
     if not (excess := incident.excess):
         return alert.message, []
     counted = words.count(incident, excess)
-    if plain(counted) in alert.message:
+    if plain(counted) in alert.message or "have an unknown stop" in alert.message:
         return alert.message, []
     stated = re.search(rf"[\d,]+ of [\d,]+ runs? (?:{re.escape(excess.did)}|ended in an error not seen)", alert.message)
     if not (stated and excess.during.bad) or alert.resolved_at:
@@ -135,6 +136,8 @@ def _clock(at: datetime, day: datetime) -> str:
 def _intake(service: Service, alert: Alert) -> tuple[Intake, Line]:
     """As it is now, whoever placed the hold."""
     answer = service.gate.ask(alert.group)
+    if answer.holds and all(ticket_of(hold.scope) for hold in answer.holds):
+        return "open", line(Phrase("OPEN", "gate"), ", but for this ticket, which workers are told to skip")
     if not answer.holds:
         why = ": this rule only notifies" if alert.action == "notify" else ": its hold was lifted"
         return "open", line(Phrase("OPEN", "gate"), " for this scope", why)
@@ -165,6 +168,14 @@ def _harness(service: Service, alert: Alert) -> Line:
 
 
 def _advice(incident: Incident, alert: Alert) -> str:
+    if alert.subject == quarantine.SUBJECT:
+        return "Read these sessions. `fleetwatch resume --ticket TICKET` releases the ticket."
+    if alert.metric == UNJUDGED:
+        return "The gate reopens by itself once the rules have caught up. The server's log has the cause."
+    if alert.metric == "unpriced_runs":
+        return "Metrics leave these runs' cost unknown. `fleetwatch doctor` lists the models that have no price."
+    if alert.metric == "expired_claims":
+        return "Check that its workers report their runs, with the claim's `claim_id` or ticket."
     if incident.excess and incident.examples:
         return "Read these sessions before changing a cap."
     if alert.broken:
@@ -178,11 +189,12 @@ def _advice(incident: Incident, alert: Alert) -> str:
 
 def brief(service: Service, alert: Alert) -> Brief:
     """For a notification, of an alert that has fired or has resolved."""
+    resolution = [display.one_line(alert.resolution, 1000)] if alert.resolution else []
     try:
         found = explained(service, alert)
     except Failure:  # a bare page is better than none
-        return Brief(title=title(alert), lines=[display.one_line(alert.message, 500)])
-    lines = [found.message, *(f"{name}: {plain(fact)}" for name, fact in found.facts.items())]
+        return Brief(title=title(alert), lines=[*resolution, display.one_line(alert.message, 500)])
+    lines = [*resolution, found.message, *(f"{name}: {plain(fact)}" for name, fact in found.facts.items())]
     examples = [] if alert.resolved_at else found.examples
     if not service.settings.public_url:
         lines += [f"Example: {display.one_line(example.run_id, 80)} ({plain(example.summary)})" for example in examples]

@@ -17,7 +17,7 @@ from fleetwatch.metrics import exports, findings, listings
 from fleetwatch.metrics.selection import Selection, select
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.findings import Finding
-from fleetwatch.model.runs import RunRow, ShownStep, Step
+from fleetwatch.model.runs import ARRIVAL_FIELDS, RunRow, ShownStep, Step
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.operations import naming, showing
 from fleetwatch.operations.registry import operation
@@ -27,6 +27,7 @@ from fleetwatch.store.derived import OutcomeRow
 RECORDS_A_PART = 4000  # a part holds whole runs, so one longer than this is a part by itself
 _RUN_FIELDS = {*KNOWN_FIELDS, "labels", "stop_detail", "cost_source"} - {"scope"}
 _NOT_A_MARKERS = {*exported.NAMES, *exported.STEP_FIELDS["marker"], "kind", "labels", "input", "output", exported.KEY}
+_OPTIONAL = ("claim_id", "stand_in_cost_usd")
 _BARE_STEP = msgspec.to_builtins(Step(type="marker"))
 
 
@@ -103,7 +104,8 @@ def _runs(
 
 def _records(row: RunRow, stop_reason: str, steps: list[ShownStep], cited: list[Finding]) -> list[Json]:
     rest = msgspec.to_builtins(row) | {"cited": msgspec.to_builtins(cited)}
-    del rest["last_batch"]
+    for key in ("last_batch", *ARRIVAL_FIELDS, *(key for key in _OPTIONAL if rest[key] is None)):
+        del rest[key]
     listed = [_step(step) for step in steps]
     version = digest(msgspec.json.encode((rest, listed), order="sorted"))[:12]  # tells two exports of one run apart
     refused = {"ended_at"} if row.started_at and row.ended_at and row.ended_at < row.started_at else set()

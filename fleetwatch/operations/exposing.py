@@ -101,6 +101,19 @@ def _state(service: Service, agents: list[str]) -> Iterator[Sample]:
     gate = service.gate.ask({})
     yield Sample("gate_open", "1 while no hold shuts the gate for anyone, else 0.", gate.open)
     yield Sample("gate_holds", "Holds in force.", len(gate.holds))
+    yield Sample(
+        "gate_ticket_holds", "Holds on single tickets, which leave the gate open.", len(service.gate.state.ticket_holds)
+    )
+    judged = service.gate.health.judged_through
+    yield Sample(
+        "judged_timestamp_seconds",
+        "All live data from before this has been judged.",
+        judged.timestamp() if judged else None,
+    )
+    claims = service.gate.claims.counts(service.clock())
+    yield Sample("claims_in_flight", "Claims that are granted and have not ended.", claims.in_flight)
+    expired = claims.expired / claims.ended if claims.ended else None
+    yield Sample("claims_expired_ratio", "Of the claims that ended in the last 24 hours, those with no run.", expired)
     held = {agent for hold in gate.holds if (agent := hold.scope.get("agent"))}  # a long pause leaves it no runs
     for agent in [*agents, *sorted(held - set(agents))[: scraped.MOST]]:
         is_open = service.gate.ask({"agent": agent or None}).open

@@ -1,5 +1,6 @@
-"""The gate: asking it, moving it, and whether harnesses heed it."""
+"""The gate: asking it, claiming work, and whether harnesses heed it."""
 
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Annotated
 
@@ -7,31 +8,53 @@ from msgspec import Meta, Struct
 
 from fleetwatch import display
 from fleetwatch.gate import probes
-from fleetwatch.model.control import Ask, AuditEntry, GateAnswer, Hold, IgnoredHold, Probe, Progress, Scope, overlap
+from fleetwatch.gate.gate import Decision
+from fleetwatch.ingest.record import MOST_LABELS
+from fleetwatch.model.access import Caller
+from fleetwatch.model.claims import Applicant
+from fleetwatch.model.control import (
+    SCOPE_KEYS,
+    Ask,
+    AuditEntry,
+    GateAnswer,
+    Hold,
+    IgnoredHold,
+    Probe,
+    Progress,
+    Scope,
+    overlap,
+    scope_key,
+    ticket_of,
+)
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, each_once
 from fleetwatch.model.times import EARLIEST, LATEST, moment_of
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
+from fleetwatch.store.files import Unwritable
 
-PROBE_PLACES = probes.PLACES
-MOST_PLACES = 1000
 _IGNORED_FOR = timedelta(hours=24)  # how long a run that ignored a hold is warned of
+_LOCAL = Caller("operator")  # a command that has the database itself
+COMMIT_WAIT_S = 2  # after this, as during an erasure, a claim is granted from memory and stored when it can be
 
 
 class Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     agent: str | None = None
     deploy: str | None = None
     tenant: str | None = None
+    ticket: str | None = None
     labels: dict[str, str] = {}
 
     @property
     def scope(self) -> Scope:
-        named = {"agent": self.agent, "deploy": self.deploy, "tenant": self.tenant}
-        scope = each_once([*((key, value) for key, value in named.items() if value is not None), *self.labels.items()])
+        named = [(key, value) for key in SCOPE_KEYS if (value := getattr(self, key)) is not None]
+        labels = [(scope_key(key.removeprefix("label.")), value) for key, value in self.labels.items()]
+        scope = each_once((key, value.strip()) for key, value in (*named, *labels))
         # An unset shell variable must not widen a resume, nor slip a request past a hold.
-        if empty := next((key for key, value in scope.items() if not value.strip()), None):
+        if empty := next((key for key, value in scope.items() if not value), None):
             raise UsageError(f"`{empty}` is empty: give it a value, or leave it out")
+        if len(labels) > MOST_LABELS:
+            raise UsageError(f"the limit is {MOST_LABELS} labels")
         return dict(scope)
 
 
@@ -40,15 +63,7 @@ class GateRequest(Scoped, frozen=True, kw_only=True):
 
 
 class ClaimRequest(Scoped, frozen=True, kw_only=True):
-    ticket: str | None = None
-
-    @property
-    def scope(self) -> Scope:
-        if self.ticket is None:
-            return super().scope
-        if not self.ticket.strip():
-            raise UsageError("`ticket` is empty: give it a value, or leave it out")
-        return super().scope | {"ticket": self.ticket.strip()}
+    max_budget_usd: Annotated[float, Meta(ge=0, le=1e12)] | None = None
 
 
 class Noted(Scoped, frozen=True, kw_only=True):
@@ -60,27 +75,6 @@ class Noted(Scoped, frozen=True, kw_only=True):
             raise UsageError("`reason` is empty: say why")
         if not self.by.strip():
             raise UsageError("`by` is empty: say who")
-
-
-class PauseRequest(Noted, frozen=True, kw_only=True):
-    abort: bool = False
-
-
-class ChangeRequest(Noted, frozen=True, kw_only=True):
-    """A resume."""
-
-    probe: int | bool = False  # how many tickets to try first; true is the usual number
-    holds: tuple[str, ...] = ()  # ids: only these of the holds inside the scope
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.probe is not False and not 1 <= self.probe <= MOST_PLACES:
-            raise UsageError(f"`probe` is a number of tickets from 1 to {MOST_PLACES:,}, not {self.probe}")
-
-
-class Resumed(GateAnswer, kw_only=True):
-    lifted: list[Hold]
-    probed: list[Hold]
 
 
 class Activity(Struct):
@@ -105,43 +99,38 @@ class AuditRequest(Struct, frozen=True):
     limit: Annotated[int, Meta(ge=0, le=10**12)] | None = None  # the newest so many
 
 
-@operation
-def gate(service: Service, request: GateRequest) -> GateAnswer:
-    return service.gate.admits(request.scope, harness=not request.peek)
+def _masked(service: Service, request: Scoped) -> Scope:
+    if not (scope := request.scope):
+        return scope
+    from fleetwatch.ingest.masking_text import masked_scope  # its patterns, which a command with a server never needs
+
+    return masked_scope(scope, service.settings)
 
 
 @operation
-def claim(service: Service, request: ClaimRequest) -> GateAnswer:
-    return claim_at_once(service, request) or service.gate.claim(request.scope)
-
-
-def claim_at_once(service: Service, request: ClaimRequest) -> GateAnswer | None:
-    """The answer, unless it must wait for a commit."""
-    return service.gate.claim_at_once(request.scope)
-
-
-def _masked(reason: str, service: Service) -> str:
-    from fleetwatch.ingest.masking_rows import masked_text  # every reader with it, which `gate` must not wait for
-
-    return masked_text(reason, service.settings)
+def gate(service: Service, request: GateRequest, caller: Caller = _LOCAL) -> GateAnswer:
+    return service.gate.admits(_masked(service, request), caller.tenant, harness=not request.peek)
 
 
 @operation
-def pause(service: Service, request: PauseRequest) -> GateAnswer:
-    service.gate.pause(request.scope, _masked(request.reason, service), request.by, abort=request.abort)
-    return service.gate.ask({})
+def claim(service: Service, request: ClaimRequest, caller: Caller = _LOCAL) -> GateAnswer:
+    applicant = _applicant(service, request, caller)
+    answer, commit = service.gate.claim_at_once(applicant) or service.gate.claim(applicant)
+    if commit:
+        with suppress(TimeoutError):
+            commit.result(COMMIT_WAIT_S if service.store.served else None)
+        if (refusal := service.gate.claims.refusal) and not service.store.served:  # a command's memory ends with it
+            raise Unwritable(refusal[1])
+    return answer
 
 
-@operation
-def resume(service: Service, request: ChangeRequest) -> Resumed:
-    lifted, probed, reason = [], [], _masked(request.reason, service)
-    if request.probe:
-        size = PROBE_PLACES if request.probe is True else request.probe
-        probed = service.gate.probe(request.scope, size, reason, request.by, request.holds)
-    else:
-        lifted = service.gate.resume(request.scope, reason, request.by, request.holds)
-    left = service.gate.ask({})
-    return Resumed(left.open, left.reasons, left.holds, left.probes, lifted=lifted, probed=probed)
+def claim_at_once(service: Service, request: ClaimRequest, caller: Caller) -> Decision | None:
+    """From memory, unless it would take a place in a probe."""
+    return service.gate.claim_at_once(_applicant(service, request, caller))
+
+
+def _applicant(service: Service, request: ClaimRequest, caller: Caller) -> Applicant:
+    return Applicant(_masked(service, request), caller.token, caller.tenant, request.max_budget_usd)
 
 
 @operation
@@ -165,7 +154,8 @@ def audit(service: Service, request: AuditRequest) -> list[AuditEntry]:
 
 def held(service: Service) -> list[Held]:
     state, found = service.gate.state, []
-    for holds in probes.by_scope(state.holds):
+    # Those on single tickets come last, so that many of them cannot push the fleet's off a page.
+    for holds in sorted(probes.by_scope(state.holds), key=lambda holds: bool(ticket_of(holds[0].scope))):
         probe = next(filter(None, map(state.probe_of, holds)), None)
         times = [at for hold in holds if (at := probes.next_automatic(hold, state.holds))]
         found.append(
@@ -183,14 +173,15 @@ def held(service: Service) -> list[Held]:
 def activity(service: Service, *, with_runs: bool = True) -> Activity:
     """When harnesses last asked, and the runs that started in spite of a hold."""
     from fleetwatch.metrics import intake
+    from fleetwatch.metrics.watched import Watched
 
     now, asks, ignored = service.clock(), service.gate.asks.latest(), []
-    groups = probes.by_scope(service.gate.state.holds) if with_runs else []
+    groups = probes.by_scope(service.gate.state.facing({}).holds) if with_runs else []
     tried = service.store.control.probes(now - _IGNORED_FOR) if groups else []
     for hold, *_ in groups:
         since = max(hold.at + intake.GRACE, now - _IGNORED_FOR)
         own = [probe for probe in tried if hold.id in probe.hold_ids]
-        if found := intake.ignoring(service.store.db, service.select(Filters()), hold, since, own):
+        if found := intake.ignoring(service.store.db, Watched(service.settings, now), hold, since, own):
             ignored.append(found)
     last = asks[0].at if asks else None
     asked = f"A harness last asked the gate {display.age(last, now)}." if last else "No harness has asked the gate."

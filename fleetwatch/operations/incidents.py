@@ -13,10 +13,10 @@ from fleetwatch.metrics.cohorts import FAILED, Cohort, Symptom
 from fleetwatch.metrics.incidents import Deploy, Hit, Toll
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Total
-from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.selection import JUDGED_AT, Selection
 from fleetwatch.metrics.suspects import Factor, Tally
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import Scope
+from fleetwatch.model.control import UNJUDGED, Scope
 from fleetwatch.model.errors import NotFound
 from fleetwatch.model.figures import Measure
 from fleetwatch.model.filters import Filters
@@ -82,7 +82,7 @@ def of_window(service: Service, filters: Filters) -> Incident:
 def _of_alert(service: Service, alert: Alert) -> Incident:
     during = service.select(Filters(alert=alert.id))
     scope = _lasting(alert.group)
-    before = _before(service, during, scope).where(f"settled_at <= {during.bind(alert.since)}")
+    before = _before(service, during, scope).where(f"{JUDGED_AT} <= {during.bind(alert.since)}")
     rule = next((rule for rule in active_rules(service.settings) if rule.name == alert.rule), None)
     # Runaway spend is about what each run costs, where a cap on spend is about their sum.
     metric = find_metric("cost_p90" if rule and rule.test == "runaway_spend" and not alert.broken else alert.metric)
@@ -168,7 +168,7 @@ def _leave_out(before: Selection, alerts: Iterable[Alert], start: datetime) -> N
     """An earlier incident is not the usual."""
     for alert in [alert for alert in alerts if alert.since < start][-20:]:
         since, until = before.bind(alert.since), before.bind(alert.resolved_at or start)
-        before.where(f"not ({before.matching(alert.group)} and settled_at > {since} and placed_at <= {until})")
+        before.where(f"not ({before.matching(alert.group)} and {JUDGED_AT} > {since} and server_placed_at <= {until})")
 
 
 def _having(runs: Selection, key: str, value: str) -> Symptom:
@@ -216,7 +216,7 @@ def _studied(
             suspect += f" and placed_at >= {cohort.during.bind(began)}"
         excess.first = incidents.first_bad(cohort, symptom, suspect)
         examples = incidents.examples(cohort, symptom, suspect, _EXAMPLES)
-    elif alert and not alert.broken and alert.metric != "no_outcomes":
+    elif alert and not alert.broken and alert.metric not in ("no_outcomes", UNJUDGED):
         examples = incidents.last_heard(cohort, _EXAMPLES)
     deploys = [d for d in incidents.deploys(cohort, scope.get("agent")) if d.deploy == scope.get("deploy", d.deploy)]
     earlier = sum(deploy.at < cohort.start for deploy in deploys)

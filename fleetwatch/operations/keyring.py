@@ -1,6 +1,5 @@
 """Tells whose a token, a cookie or a sign-in link is, from memory."""
 
-import hashlib
 import hmac
 import os
 import secrets
@@ -8,7 +7,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TypeVar, get_args
 
-from fleetwatch.model.access import LOCAL, Role, Token, Unauthorized
+from fleetwatch.model.access import LOCAL, Role, Token, Unauthorized, hashed, new_secret
+from fleetwatch.model.claims import Claim
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.service import Service
 from fleetwatch.store.tokens import SignIn
@@ -19,15 +19,6 @@ SIGN_IN_LASTS = timedelta(days=30)
 LINK_LASTS = timedelta(minutes=10)
 VARIABLES: dict[str, Role] = {f"FLEETWATCH_{role.upper()}_TOKEN": role for role in get_args(Role)}
 LOCAL_TOKEN = Token(name=LOCAL, role="operator")
-
-
-def new_secret() -> str:
-    return f"fw_{secrets.token_hex(32)}"
-
-
-def hashed(secret: str) -> str:
-    """A quick hash will do, since a secret is random and long."""
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def _found(secret: str, known: Mapping[str, T]) -> T | None:
@@ -79,6 +70,11 @@ class Keyring:
         if token := _found(secret, self._tokens()):
             return token
         raise Unauthorized("the token is not one of this server's: it is mistyped, or has been revoked")
+
+    def claim(self, secret: str) -> Claim | None:
+        """The claim whose run token this is. Revoking the token that made a claim ends its run token too."""
+        claim = self._service.gate.claims.by_run_token(hashed(secret))
+        return claim if claim and claim.token in (None, *(token.name for token in self._tokens().values())) else None
 
     def signed_in(self, cookie: str) -> Token | None:
         return self._of(_found(cookie, self._service.store.tokens.sign_ins))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 
 from msgspec import Struct
 
@@ -15,6 +16,7 @@ from fleetwatch.model.events import Labels
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 from fleetwatch.store import masked_events
+from fleetwatch.store.database import UNJUDGED_SINCE
 from fleetwatch.store.followed import Loaded
 
 
@@ -90,6 +92,8 @@ def ingest(
     report = loader.load(store, settings, files, labels, now, advance, request.spelling, bind, receipts, workers)
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
+    if report.runs and not store.served and store.derived.has_recent(before, now - timedelta(hours=1)):
+        store.db.set_counter(UNJUDGED_SINCE, store.db.counter(UNJUDGED_SINCE) or int(now.timestamp()))
     return report
 
 

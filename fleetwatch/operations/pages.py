@@ -14,7 +14,7 @@ from fleetwatch.metrics.listings import Order
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import GateAnswer
+from fleetwatch.model.control import GateAnswer, Hold
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
@@ -46,6 +46,7 @@ class Health(Struct):
     problems: list[str] = []
     behind: bool = False  # the fold lags noticeably
     readable: bool = True
+    ticket_holds: list[Hold] = []
 
 
 class Overview(Struct):
@@ -70,6 +71,7 @@ class Deploy(Struct):
 def health(service: Service) -> Health:
     """The gate answers from memory, so it is known even when the store fails."""
     found = Health(service.clock(), service.gate.ask({}), len(active_rules(service.settings)))
+    found.ticket_holds = service.gate.state.ticket_holds
     try:
         found.alerts = service.store.alerts.firing()
         found.last_event_at = last = listings.last_event_at(service.store.db, found.now)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.config import Settings
+from fleetwatch.model.control import Hold, ticket_of
 
 DEFAULT_URL = "http://127.0.0.1:4318"
 
@@ -105,3 +106,11 @@ def _code(text: str) -> str:
 def too_low(unpriced_runs: float | None) -> str:
     runs = display.counted(int(unpriced_runs or 0), "run")
     return f"Spend is too low: the cost of {runs} is not fully known." if unpriced_runs else ""
+
+
+def held_tickets(holds: Sequence[Hold]) -> str:
+    """Holds on single tickets, which leave the gate open."""
+    tickets = list(dict.fromkeys(hold.scope.get("ticket") or ticket_of(hold.scope) or "" for hold in holds))
+    some = ", ".join(display.one_line(ticket, 40) for ticket in tickets[-3:]) + (", …" if len(tickets) > 3 else "")
+    why = "in quarantine" if all(hold.quarantine for hold in holds) else "held"
+    return f"Workers skip {display.counted(len(tickets), 'ticket')} {why}: {some}"

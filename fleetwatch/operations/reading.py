@@ -14,7 +14,7 @@ from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import COLUMNS, label_name
 from fleetwatch.metrics.silences import Outcomes
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import GateAnswer, overlap
+from fleetwatch.model.control import UNJUDGED, GateAnswer, Hold, overlap, ticket_of
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
@@ -51,6 +51,7 @@ class Status(Struct):
     outcomes: Outcomes  # of the whole fleet, whatever the filters
     explained: Explanation | None = None  # the most pressing of the alerts
     intake: list[str] = []  # whether harnesses heed a person's hold; an alert's explanation says it of a rule's
+    ticket_holds: list[Hold] = []  # they leave the gate open
 
 
 @operation
@@ -117,8 +118,12 @@ def _status(service: Service, request: Filters, figures: Figures) -> Status:
         request = replace(request, alert=service.store.alerts.meant(request.alert).id)
     pressing = explained(service, _most_pressing(alerts, request)) if alerts else None
     gate = service.gate.ask({})
-    intake = gating.activity(service).lines if any(not hold.alert_id for hold in gate.holds) else []
-    return Status(now, gate, alerts, last, figures, warnings, outcomes, pressing, intake)
+    intake = (
+        gating.activity(service).lines if any(not hold.alert_id and hold.id != UNJUDGED for hold in gate.holds) else []
+    )
+    return Status(
+        now, gate, alerts, last, figures, warnings, outcomes, pressing, intake, service.gate.state.ticket_holds
+    )
 
 
 def _most_pressing(alerts: list[Alert], filters: Filters) -> Alert:
@@ -126,5 +131,8 @@ def _most_pressing(alerts: list[Alert], filters: Filters) -> Alert:
     named = {key: value for key in ("agent", "deploy", "tenant") if (value := getattr(filters, key))} | filters.labels
     return max(
         alerts,
-        key=lambda a: (a.id == filters.alert, overlap(a.group, named), a.action == "pause", bool(a.hits), a.fired_at),
+        key=lambda a: (
+            *(a.id == filters.alert, overlap(a.group, named), not ticket_of(a.group)),
+            *(a.action == "pause", bool(a.hits), a.fired_at),
+        ),
     )

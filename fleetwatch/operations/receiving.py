@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -156,7 +157,8 @@ class Receiver:
         service = self._service
         try:
             if unread := [(request.unread, request.unread_spans) for request in group if request.unread]:
-                service.store.spool.add(unread)
+                with service.store.backlog.storing(spool := partial(service.store.spool.add, unread)):
+                    spool()
             rows = (row for request in group for row in request.rows)
             service.store.events.append(rows, service.settings.caps, dated=True)
         except Exception as error:

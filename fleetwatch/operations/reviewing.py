@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from fleetwatch.ingest.masking_rows import masked_text
+from fleetwatch.ingest.masking_text import masked_text
 from fleetwatch.metrics import findings, listings, review_queue
 from fleetwatch.metrics.review_queue import QueuedRun, Reason, State, Tally
 from fleetwatch.model.errors import NotFound, UsageError

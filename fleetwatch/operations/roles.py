@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from fleetwatch.model.access import LOCAL, Caller, Forbidden, Role, Standing, Unauthorized
+from fleetwatch.model.control import scope_key
 from fleetwatch.operations.gating import GateRequest, Scoped
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.statements import StatementRequest
@@ -19,8 +20,9 @@ OPERATE: Rule = frozenset({"operator"})
 CAUTION: Rule = OPERATE | {"anonymous"}  # changes that cannot open the gate
 READ: Rule = CAUTION | {"viewer"}
 WRITE: Rule = CAUTION | {"ingest"}
+REPORT: Rule = WRITE | {"run"}  # telemetry, which a run token may add to its own run
 ANY_ROLE: Rule = READ | WRITE
-PUBLIC: Rule = ANY_ROLE | {"nobody"}
+PUBLIC: Rule = ANY_ROLE | {"run", "nobody"}
 
 PAGES = READ  # all that Streamlit serves: pages, their websocket, downloads, uploads and scripts
 
@@ -30,10 +32,10 @@ ROUTES: dict[str, Rule] = {
     "/sign-out": PUBLIC,
     "/metrics": READ,
     "/openapi.json": ANY_ROLE,
-    "/v1/traces": WRITE,
-    "/v1/logs": WRITE,
-    "/v1/metrics": WRITE,
-    "/api/v1/ingest": WRITE,
+    "/v1/traces": REPORT,
+    "/v1/logs": REPORT,
+    "/v1/metrics": REPORT,
+    "/api/v1/ingest": REPORT,
     "/api/v1/gate": ANY_ROLE,
     "/api/v1/gate/claim": WRITE,
     "/api/v1/pause": CAUTION,
@@ -82,6 +84,7 @@ OPERATIONS: dict[str, Rule] = {
     "list_rules": READ,
     "metrics": READ,
     "open_step": READ,
+    "quarantine": READ,
     "report": READ,
     "requeue": READ,
     "review": READ,
@@ -129,7 +132,9 @@ def permitted(service: Service, caller: Caller, function: Callable[[Service, Q],
     if caller.tenant:
         if not isinstance(asked, Scoped):
             raise Forbidden(f"`{name}` is about the whole fleet, and {caller.token} is bound to a tenant")
-        labels = {key: value for key, value in asked.labels.items() if key != "tenant"}
+        labels = {
+            key: value for key, value in asked.labels.items() if scope_key(key.removeprefix("label.")) != "tenant"
+        }
         asked = replace(asked, tenant=caller.tenant, labels=labels)
     if isinstance(asked, GateRequest) and (caller.by_cookie or caller.role not in WRITE):
         asked = replace(asked, peek=True)  # a harness's asking bears on probes

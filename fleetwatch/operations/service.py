@@ -45,12 +45,12 @@ class Service:
         self.settings = settings
         self.clock = clock
         self.store = Store(db, settings.memory_limit_mb or MEMORY_MB)
-        self.store.tallies.clock = clock
+        self.store.tallies.clock = self.store.backlog.clock = clock
         self.store.events.sift = self._sift
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.problems: dict[str, str] = {}  # what keeps a server's background work from running, by its name
         self.stalls = Stalls(self.problems)
-        self.gate = Gate(self.store, clock)
+        self.gate = Gate(self.store, clock, lambda: self.settings)
         self._making = threading.Lock()  # guards the making of the next two
         self.made_deriver: Deriver | None = None  # making it reads the history, which may be out of reach
         self.made_lookout: Lookout | None = None
@@ -147,4 +147,5 @@ class Service:
     def close(self) -> None:
         if self.made_deriver:
             self.made_deriver.workers.close()
+        self.gate.claims.close()
         self.store.close()

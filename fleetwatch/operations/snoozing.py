@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from fleetwatch import display
 from fleetwatch.alerts import rules
 from fleetwatch.config import suggestion
-from fleetwatch.ingest.masking_rows import masked_text
+from fleetwatch.ingest.masking_text import masked_scope, masked_text
 from fleetwatch.model.alerts import Snooze
-from fleetwatch.model.control import AuditEntry, inside
+from fleetwatch.model.control import AuditEntry, Scope, folded, inside
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.times import duration
 from fleetwatch.operations.gating import Scoped
@@ -30,9 +30,10 @@ class SnoozeRequest(Scoped, frozen=True, kw_only=True):
 @operation
 def snooze(service: Service, request: SnoozeRequest) -> list[Snooze]:
     """Returns the snoozes that are now in force."""
-    request = replace(request, reason=masked_text(request.reason, service.settings))
-    store, scope = service.store, request.scope
-    wanted = None if request.duration is None else _new_snooze(service, request, request.duration)
+    store, settings = service.store, service.settings
+    request = replace(request, reason=masked_text(request.reason, settings), by=masked_text(request.by, settings))
+    scope = masked_scope(request.scope, settings)
+    wanted = None if request.duration is None else _new_snooze(service, request, scope, request.duration)
     with service.gate.changing():
         now = service.clock()
         own = [old for old in store.alerts.snoozes(now) if old.rule == request.rule]
@@ -49,12 +50,13 @@ def snooze(service: Service, request: SnoozeRequest) -> list[Snooze]:
     return store.alerts.snoozes(now)
 
 
-def _new_snooze(service: Service, request: SnoozeRequest, length: str) -> Snooze:
+def _new_snooze(service: Service, request: SnoozeRequest, scope: Scope, length: str) -> Snooze:
     named, now = {rule.name: rule for rule in rules.active_rules(service.settings)}, service.clock()
     if request.rule not in named:
         raise UsageError(f"no rule is named `{request.rule}`{suggestion(request.rule, [*named])}")
     keys = rules.group_keys(named[request.rule])
-    if other := next((key for key in request.scope if key not in keys), None):
+    known = folded(dict.fromkeys((*keys, *rules.part_keys(named[request.rule]))))
+    if other := next((key for key in scope if key.casefold() not in known), None):
         raise UsageError(f"{request.rule} judges {' and '.join(keys) or 'the whole fleet'}, not each {other}")
     if not (request.reason.strip() and request.by.strip()):
         raise UsageError("a snooze needs a `reason`, and who it is `by`")
@@ -64,4 +66,4 @@ def _new_snooze(service: Service, request: SnoozeRequest, length: str) -> Snooze
     except ValueError as error:
         raise UsageError(f"for: {error}") from None
     said = {"rule": request.rule, "reason": request.reason, "by": request.by}
-    return Snooze(id=secrets.token_hex(5), scope=request.scope, at=now, until=now + lasts, **said)
+    return Snooze(id=secrets.token_hex(5), scope=scope, at=now, until=now + lasts, **said)

@@ -6,10 +6,10 @@ import secrets
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from fleetwatch.model.access import LOCAL, Role, Token
+from fleetwatch.model.access import LOCAL, Role, Token, hashed, new_secret
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import NotFound, UsageError
-from fleetwatch.operations.keyring import LOCAL_TOKEN, VARIABLES, from_environment, hashed, new_secret
+from fleetwatch.operations.keyring import LOCAL_TOKEN, VARIABLES, from_environment
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 

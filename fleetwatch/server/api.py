@@ -21,10 +21,12 @@ from fleetwatch.model.control import AuditEntry, GateAnswer
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.model.filters import Filters, each_once, filters_from
 from fleetwatch.model.runs import Run
-from fleetwatch.operations import bundling, gating, loading, paging, reading, roles, uploading
-from fleetwatch.operations.gating import ChangeRequest, ClaimRequest, GateRequest, PauseRequest, Resumed
+from fleetwatch.operations import bundling, gating, loading, paging, pausing, reading, resuming, roles, uploading
+from fleetwatch.operations.gating import ClaimRequest, GateRequest
 from fleetwatch.operations.paging import Paging, Part, RunsPaging
+from fleetwatch.operations.pausing import Paused, PauseRequest
 from fleetwatch.operations.registry import every_operation
+from fleetwatch.operations.resuming import Resumed, ResumeRequest
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.tokens import SignInLink
 from fleetwatch.server import openapi, parsing
@@ -99,8 +101,8 @@ def _table() -> list[tuple[Handler, Described]]:
         row(_health, "GET /healthz", "Whether the server's own work goes on; 503 if not", Health),
         row(_gate, "GET /api/v1/gate", "Ask the gate", GateAnswer, GateRequest),
         posted(gating.claim, "/api/v1/gate/claim", "Ask to take a ticket", ClaimRequest, GateAnswer),
-        *(posted(gating.pause, f"{at}/pause", "Put a hold on intake", PauseRequest, GateAnswer) for at in both),
-        *(posted(gating.resume, f"{at}/resume", "Lift holds", ChangeRequest, Resumed) for at in both),
+        *(posted(pausing.pause, f"{at}/pause", "Put a hold on intake", PauseRequest, Paused) for at in both),
+        *(posted(resuming.resume, f"{at}/resume", "Lift holds", ResumeRequest, Resumed) for at in both),
         row(_audit, "GET /api/v1/audit", "Who changed what", list[AuditEntry], Filters, Paging),
         row(_runs, "GET /api/v1/runs", "List runs", list[Run], Filters, RunsPaging),
         row(_metrics, "GET /api/v1/metrics", "Each group's keys and metrics", groups, Filters, Grouping, Paging),
@@ -121,9 +123,13 @@ async def _health(door: Door, request: Request) -> object:
 async def _called(service: Service, caller: Caller, function: Callable[[Service, Any], object], asked: Any) -> object:
     asked = roles.permitted(service, caller, function, asked)
     if function is gating.gate:  # from memory, so that busy threads never delay it
-        return gating.gate(service, asked)
-    if function is gating.claim and (answer := gating.claim_at_once(service, asked)):
-        return answer
+        return gating.gate(service, asked, caller)
+    if function is gating.claim:
+        if (decision := gating.claim_at_once(service, asked, caller)) is None:
+            return await asyncio.to_thread(gating.claim, service, asked, caller)
+        if decision.commit:
+            await asyncio.wait([asyncio.wrap_future(decision.commit)], timeout=gating.COMMIT_WAIT_S)
+        return decision.answer
     # Uploads and readers may hold every one of Starlette's threads.
     in_a_thread: Any = run_in_threadpool if "viewer" in roles.OPERATIONS[function.__name__] else asyncio.to_thread
     return await in_a_thread(lambda: json_response(function(service, asked)))

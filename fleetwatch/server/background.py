@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fleetwatch import display
 from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations import judging
 from fleetwatch.operations.configuring import checked_settings
 from fleetwatch.operations.retaining import Sweeper
 from fleetwatch.operations.service import Service
@@ -51,7 +52,7 @@ class Checkpoints:
 
 def standard_jobs(service: Service, config: Path | None) -> list[Job]:
     def rules() -> None:
-        for alert in service.lookout.evaluate(service.settings):
+        for alert in judging.judge(service):
             what = "is broken" if alert.broken else "pauses intake" if alert.action == "pause" else "fires"
             log.warning(display.printable(f"{alert.rule} {what} for {display.scope(alert.group)}: {alert.message}"))
 
@@ -65,7 +66,8 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
 
     def writer() -> None:
         # A load balancer sends nothing to a server that is unhealthy, so only trying finds that room is back.
-        if service.store.db.trouble or "receiver" in service.problems:
+        if service.store.db.trouble or service.store.backlog.refusal or "receiver" in service.problems:
+            service.store.backlog.retry()
             service.store.db.try_writing()
             if not service.stalls.has_stalled("receiver"):
                 service.problems.pop("receiver", None)
@@ -78,6 +80,7 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
             swapped_at = time.monotonic()
         made = {"fold": service.made_deriver, "rules": service.made_lookout}
         service.stalls.check({name: part.moved_at for name, part in made.items() if part}, swapped_at)
+        judging.find_cause(service)
 
     jobs = [
         Job("spool", 0.05, spool),
@@ -88,7 +91,9 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
         Job("writer", 1, writer),
         Job("watchdog", 0.5, watchdog),
         Job("retention", 5, Sweeper(service).step),
-        Job("probes", 1, lambda: service.gate.tend(service.settings)),
+        Job("probes", 1, service.gate.tend),
+        Job("claims", 1, lambda: service.gate.claims.tend(service.settings, service.clock())),
+        Job("outage alerts", 1, judging.OutageAlerts(service).step),
     ]
     return [*jobs, Job("settings", 2, settings)] if config else jobs
 
@@ -99,6 +104,7 @@ def running(service: Service, jobs: list[Job]) -> Iterator[None]:
     threads = [
         threading.Thread(target=_repeat, args=(job, service, stopping), name=job.name, daemon=True) for job in jobs
     ]
+    judging.start_serving(service)
     for thread in threads:
         thread.start()
     try:
@@ -110,6 +116,7 @@ def running(service: Service, jobs: list[Job]) -> Iterator[None]:
         deadline = time.monotonic() + _LAST_WAIT_S
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        judging.stop_serving(service)
 
 
 def _repeat(job: Job, service: Service, stopping: threading.Event) -> None:

@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from fleetwatch.model.access import Caller, Token, TooMany, Unauthorized, is_loopback
+from fleetwatch.model.access import Caller, Token, TooMany, Unauthorized, hashed, is_loopback
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations.keyring import Keyring, hashed
+from fleetwatch.operations.keyring import Keyring
 from fleetwatch.operations.ownership import FILE_HEADER, address_file
 from fleetwatch.operations.service import Service
 from fleetwatch.server.replies import error_response
@@ -36,6 +36,8 @@ class Door:
         scheme, _, secret = authorization.strip().partition(" ")
         token: Token | None
         if bearer := scheme.lower() == "bearer" and bool(secret.strip()):
+            if claim := self.keyring.claim(secret.strip()):
+                return Caller("run", f"the run token of {claim.id}", claim.token_tenant, claim=claim)
             token = self.keyring.token(secret.strip())
         else:
             token = self.keyring.signed_in(cookie) if cookie else None

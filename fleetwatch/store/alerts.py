@@ -1,12 +1,13 @@
 """Alerts, and the log of their changes that notifiers follow."""
 
+from collections.abc import Collection
 from datetime import datetime
 
 import msgspec
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.model.alerts import Alert, AlertChange, Snooze
+from fleetwatch.model.alerts import Alert, AlertChange, ChangeKind, Snooze
 from fleetwatch.model.errors import NotFound
 from fleetwatch.store.database import Database
 from fleetwatch.store.events import as_json
@@ -52,10 +53,21 @@ class Alerts:
         """Call it inside a transaction, with the gate's lock held, so that changes commit in order."""
         row = {"id": alert.id, "resolved": alert.resolved_at is not None, "alert": as_json(alert)}
         if self._db.value("select resolved from alert_rows where id = $id", row) != row["resolved"]:
-            kind = "resolved" if row["resolved"] else "fired"
-            sql = "insert into alert_changes values (nextval('alert_change_seq'), $kind, $alert)"
-            self._db.execute(sql, {**row, "kind": kind})
+            self._log("resolved" if row["resolved"] else "fired", alert)
         self._db.execute("insert or replace into alert_rows values ($id, $resolved, $alert)", row)
+
+    def announce(self, notice: Alert) -> None:
+        """Under the same lock as `save`."""
+        self._log("notice", notice)
+
+    def _log(self, kind: ChangeKind, alert: Alert) -> None:
+        sql = "insert into alert_changes values (nextval('alert_change_seq'), $kind, $alert)"
+        self._db.execute(sql, {"kind": kind, "alert": as_json(alert)})
+
+    def ended_about(self, subjects: Collection[str]) -> list[Alert]:
+        sql = """select alert from alert_rows
+            where resolved and list_contains($subjects::varchar[], alert ->> 'subject')"""
+        return list(map(_alert, self._db.column(sql, {"subjects": list(subjects)})))
 
     def changes(self, after: int) -> list[AlertChange]:
         rows = self._db.rows(

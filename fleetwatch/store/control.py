@@ -52,7 +52,9 @@ class Control:
     def resumes(self) -> list[Resume]:
         return [msgspec.json.decode(row, type=Resume) for row in self._db.column("from resumes")]
 
-    def add_resume(self, resume: Resume, lifted: list[Hold]) -> None:
-        row = {"resume": as_json(resume), "ids": [hold.id for hold in lifted]}
-        self._db.execute("insert into resumes values ($resume)", row)
+    def add_resume(self, resume: Resume) -> None:
+        self._db.execute("insert into resumes values ($resume)", {"resume": as_json(resume)})
+
+    def lift(self, holds: list[Hold], resume: Resume) -> None:
+        row = {"resume": as_json(resume), "ids": [hold.id for hold in holds]}
         self._db.execute("update holds set lifted_by = $resume where list_contains($ids::varchar[], id)", row)

@@ -20,7 +20,10 @@ _copies = count()
 REBUILD_FROM = "rebuild_from"  # a counter: the next batch whose records are to be read again; 0 for none
 WRITER = "writer"  # a counter: this file's id, if it is the control file of a history in ClickHouse
 JOINED = "joined"  # a counter: ClickHouse has taken that id
-OWN_COUNTERS = ("format", "tried_writing", WRITER, JOINED)  # they tell of the file, not of what it holds
+SERVED = "served"  # a counter: not 0 from a server's start until it stops in good order
+UNJUDGED_SINCE = "unjudged_since"  # a counter: when a command loaded recent runs that no rule has seen, in seconds
+# These tell of the file, not of what it holds.
+OWN_COUNTERS = ("format", "tried_writing", WRITER, JOINED, SERVED, UNJUDGED_SINCE)
 
 
 class Database(Engine):

@@ -58,6 +58,13 @@ _ATTEMPT_COLUMNS = """
 """
 
 
+class ClaimedRuns(Struct, frozen=True):
+    """The runs under one claim."""
+
+    settled: bool
+    heard_at: datetime
+
+
 class Standing(Struct, frozen=True):
     """Where a run's ticket stands. `ships` marks the run that the ship is credited to."""
 
@@ -163,9 +170,33 @@ class Derived:
             sql = "select list(scope) from run_rows where run_id in (from wanted) group by run_id having count(*) > 1"
             return self._db.column(sql)
 
+    def claimed(self, claim_ids: Sequence[str], since: datetime) -> list[tuple[str, str, int]]:
+        """The claim, id and scope of each run under one of these claims, which were granted from that time on."""
+        with self._db.staged("wanted", {"claim_id": claim_ids}, like="run_rows"):
+            sql = """select claim_id, run_id, scope from run_rows
+                where server_last_event_at >= $since and claim_id in (from wanted)"""
+            return self._db.rows(sql, {"since": since})
+
+    def claimed_runs(self, since: datetime, claim_ids: Sequence[str]) -> dict[str, ClaimedRuns]:
+        """By claim id, for those that have a run."""
+        sql = """select claim_id, bool_and(stop is not null), max(server_last_event_at) from run_rows
+            where server_last_event_at >= $since and claim_id in (from wanted) group by claim_id"""
+        with self._db.staged("wanted", {"claim_id": claim_ids}, like="run_rows"):
+            return {claim_id: ClaimedRuns(*rest) for claim_id, *rest in self._db.rows(sql, {"since": since})}
+
+    def fill_server_times(self) -> None:
+        """Rows from before format 4 have none, and no fold replaces those of sealed runs."""
+        self._db.execute("""update run_rows set server_placed_at = placed_at, server_last_event_at = last_event_at,
+            server_settled_at = settled_at where server_placed_at is null""")
+
     def runs_changed(self, after: int) -> int:
         """How many runs have events in batches after this one."""
         return int(self._db.value("select count(*) from run_rows where last_batch > $after", {"after": after}))
+
+    def has_recent(self, after: int, since: datetime) -> bool:
+        """Whether any of those runs was at work since this time."""
+        sql = "select true from run_rows where last_batch > $after and server_last_event_at > $since limit 1"
+        return bool(self._db.value(sql, {"after": after, "since": since}))
 
     def deploys(self) -> list[DeployRow]:
         return self._db.structs(DeployRow, 'from deploy_rows order by "at", deploy, agent')

@@ -4,15 +4,17 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
+from contextlib import nullcontext
+from datetime import datetime, timedelta
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import msgspec
 
 from fleetwatch.model import times
-from fleetwatch.model.events import Context, Event, Reading
+from fleetwatch.model.events import Context, Event, Reading, Route
 from fleetwatch.model.runs import Limits
+from fleetwatch.store.backlog import Backlog, is_live, routes
 from fleetwatch.store.database import Database
 from fleetwatch.store.links import Link, Links
 from fleetwatch.store.tallies import Tallies
@@ -52,6 +54,8 @@ class StoredEvent(msgspec.Struct, array_like=True, gc=False):
     seen_at: datetime
     context: str
     reading: str
+    received_at: datetime | None
+    route: Route | None
 
 
 class Extent(NamedTuple):
@@ -67,13 +71,24 @@ def as_json(value: object) -> str:
 def decoded(stored: Sequence[StoredEvent]) -> list[Event]:
     contexts = {text: _context(text) for text in {e.context for e in stored}}
     return [
-        Event(e.id, e.batch, e.format, e.position, e.seen_at, contexts[e.context], _reading(e.reading)) for e in stored
+        Event(
+            e.id,
+            e.batch,
+            e.format,
+            e.position,
+            e.seen_at,
+            contexts[e.context],
+            _reading(e.reading),
+            e.received_at,
+            e.route,
+        )
+        for e in stored
     ]
 
 
 class EventLog:
-    def __init__(self, db: Database, links: Links, tallies: Tallies) -> None:
-        self._db, self._links, self._tallies = db, links, tallies
+    def __init__(self, db: Database, links: Links, tallies: Tallies, backlog: Backlog) -> None:
+        self._db, self._links, self._tallies, self._backlog = db, links, tallies, backlog
         self.sift: Callable[[list[EventRow]], list[EventRow]] = list  # takes out what must not come back
         self.appending = threading.RLock()  # batches commit in the order of their numbers
         self._opened_at = time.time()
@@ -85,17 +100,24 @@ class EventLog:
         self._recent.append((batch := self._db.counter("batch"), self._opened_at))
         return batch
 
-    def append(self, rows: Iterable[EventRow], limits: dict[str, Limits], *, dated: bool = False) -> int:
+    def append(
+        self, rows: Iterable[EventRow], limits: dict[str, Limits], *, dated: bool = False, waited_s: float = 0
+    ) -> int:
         """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new.
 
         `dated`: a copy of a row has the same `seen_at`, so only events of that time need to be searched.
+        `waited_s`: they reached the server this long ago.
         """
-        offered = list(rows)
-        unique = {row.event_id: row for row in reversed(offered)}
-        if not unique:
+        if not (offered := list(rows)):
             return 0
+        write = partial(self._append, offered, limits, dated, timedelta(seconds=waited_s))
+        with self._backlog.storing(write) if is_live(offered) else nullcontext():
+            return write()
+
+    def _append(self, offered: list[EventRow], limits: dict[str, Limits], dated: bool, waited: timedelta) -> int:
+        unique = {row.event_id: row for row in reversed(offered)}
         with self.appending:
-            batch = self.last_batch + 1
+            batch, now = self.last_batch + 1, self._backlog.clock()
             with self._db.transaction():
                 seen = [row.seen_at for row in unique.values()]
                 where = "seen_at between $first and $last" if dated else "true"
@@ -107,11 +129,14 @@ class EventLog:
                     self._mend(offered)
                 if not new:
                     return 0
-                self._db.insert("events", {**_columns(new), "batch": [batch] * len(new)})
+                columns = {**_columns(new), "batch": [batch] * len(new), "route": routes(new)}
+                self._db.insert("events", {**columns, "received_at": [now - waited] * len(new)})
                 self._links.add(link for row in new for link in row.links)
                 self._db.set_counter("batch", batch)
                 self._note_limits(batch, limits)
             self._recent.append((batch, time.time()))
+            if is_live(new):
+                self._backlog.add(batch, now)
             self.last_batch = batch
         return sum(row.error is None for row in new)
 
@@ -196,6 +221,11 @@ class EventLog:
         sql = "select distinct scope from events where batch > $after and batch <= $through and scope > 0"
         return self._db.column(sql, {"after": after, "through": through})
 
+    def scopes_in(self, batches: Sequence[int]) -> list[int]:
+        sql = """select distinct scope from events
+            where batch between $first and $last and batch in (select unnest($batches::bigint[])) and scope > 0"""
+        return self._db.column(sql, {"first": min(batches), "last": max(batches), "batches": list(batches)})
+
     def extents(self, scopes: Collection[int]) -> dict[int, Extent]:
         with self._db.staged("wanted", {"scope": list(scopes)}, like="events"):
             sql = "select scope, min(batch), max(batch), count(*) from events where scope in (from wanted) group by 1"
@@ -208,8 +238,9 @@ class EventLog:
     def stored(self, scopes: Collection[int], first_batch: int, last_batch: int) -> dict[int, list[StoredEvent]]:
         with self._db.staged("wanted", {"scope": list(scopes)}, like="events"):
             rows = self._db.rows(
-                """select scope, event_id::varchar, batch, format, position, seen_at, context, reading from events
-                where batch between $first and $last and scope in (from wanted) and reading is not null""",
+                """select scope, event_id::varchar, batch, format, position, seen_at, context, reading, received_at,
+                    route
+                from events where batch between $first and $last and scope in (from wanted) and reading is not null""",
                 {"first": first_batch, "last": last_batch},
             )
         events: dict[int, list[StoredEvent]] = defaultdict(list)

@@ -10,6 +10,7 @@ from fleetwatch.store.seals import SEALED
 
 _VERDICT = ("tests", "review")
 _END = ("stop", "stop_inferred", "ended_at", "settled_at", "duration_s", "turns", "tool_calls", "tool_errors")
+_END_HERE = ("server_settled_at",)
 _SPEND = ("cost_usd", "cost_source", "reported_cost_usd")
 
 
@@ -44,7 +45,7 @@ def apart_from_sealed(db: Database, runs: Sequence[RunRow], parts: Sequence[Step
 
 def _amend(db: Database, run_id: str, late: RunRow) -> None:
     ended = late.stop not in (None, "unknown", "lost") and not late.stop_inferred
-    names = (*_VERDICT, *(_END if ended else ()), *(_SPEND if late.reported_cost_usd is not None else ()))
+    names = (*_VERDICT, *(_END + _END_HERE if ended else ()), *(_SPEND if late.reported_cost_usd is not None else ()))
     changes = ", ".join(f"{name} = coalesce(late.{name}, r.{name})" for name in names)
     with db.staged("late", columns_of([late]), like="run_rows"):
         db.execute(f"update run_rows r set {changes} from late where r.run_id = $id", {"id": run_id})

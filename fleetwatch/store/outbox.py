@@ -74,7 +74,7 @@ class Outbox:
     def standing(self, channel: str, resolved_since: datetime) -> list[Message]:
         """The last word sent of each alert that still fires, or has just resolved."""
         sql = f"""select message from outbox where channel = $channel and state = 'sent' and {_LATEST}
-            and (kind = 'fired' or due_at > $since) order by seq"""
+            and (kind = 'fired' or kind = 'resolved' and due_at > $since) order by seq"""
         return list(map(_message, self._db.column(sql, {"channel": channel, "since": resolved_since})))
 
     def tried(self, waiting: Waiting, state: State, error: str | None, due_at: datetime) -> None:
@@ -116,10 +116,10 @@ class Outbox:
         return {channel.name: channel for channel in self._db.structs(Channel, sql)}
 
     def prune(self, channels: list[str], done_before: datetime, queued_before: datetime) -> None:
-        """Forgets resolved alerts: those done with, and those that wait for a channel that is no longer set."""
+        """Forgets notices and resolved alerts: those done with, and those whose channel is no longer set."""
         params = {"channels": channels, "done": done_before, "queued": queued_before}
         gone = "not list_contains($channels::varchar[], {})".format
-        over = f"""select channel, alert_id from outbox where kind = 'resolved' and {_LATEST}
+        over = f"""select channel, alert_id from outbox where kind <> 'fired' and {_LATEST}
             and if(state = 'waiting', queued_at < $queued and {gone("channel")}, due_at < $done)"""
         with self.changing():
             self._db.execute(f"delete from outbox where (channel, alert_id) in ({over})", params)

@@ -6,7 +6,9 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.store import files
 from fleetwatch.store.alerts import Alerts
 from fleetwatch.store.audit import Audit
+from fleetwatch.store.backlog import Backlog
 from fleetwatch.store.changes import Changes
+from fleetwatch.store.claims import ClaimTable
 from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
@@ -37,11 +39,13 @@ class Store:
         self.backups = self.db.backups
         self.links = Links(self.db)
         self.tallies = Tallies(self.db)
-        self.events = EventLog(self.db, self.links, self.tallies)
+        self.backlog = Backlog()
+        self.events = EventLog(self.db, self.links, self.tallies, self.backlog)
         self.seals = Seals(self.db)
         self.derived = Derived(self.db, self.seals)
         self.changes = Changes(self.db)
         self.control = Control(self.db)
+        self.claims = ClaimTable(self.db)
         self.alerts = Alerts(self.db)
         self.audit = Audit(self.db)
         self.outbox = Outbox(self.db)

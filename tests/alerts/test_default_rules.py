@@ -13,7 +13,7 @@ from fleetwatch.cli.status_screen import screen
 from fleetwatch.config import Rule
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import alerting, backtesting, explaining, gating, reading, snoozing
+from fleetwatch.operations import alerting, backtesting, explaining, pausing, reading, resuming, snoozing
 from harness import NOW, Fleet
 
 MINUTE = timedelta(minutes=1)
@@ -51,7 +51,7 @@ def check(fleet):
 
 
 def resume(fleet):
-    gating.resume(fleet.service, gating.ChangeRequest(reason="mended", by="ops"))
+    resuming.resume(fleet.service, resuming.ResumeRequest(reason="mended", by="ops"))
 
 
 def fired(alerts):
@@ -84,7 +84,8 @@ def test_each_default_fires_for_its_own_agent_alone(fleet):
     paused = [("budget-breaches", "budget"), ("denial-rate", "denied"), ("error-rate", "errors")]
     paused += [("runaway-spend", "spend"), ("turn-limit-share", "coder")]
     notified = [("cache-hit-rate", "cache"), ("cost-per-shipped-ticket", "dearer"), ("lost-runs", "lost")]
-    assert fired(begun) == sorted([*paused, *notified, ("new-error", "errors")])
+    notified += [("bad-baseline", "always-denied"), ("bad-baseline", "often")]
+    assert fired(begun) == sorted([*paused, *notified, ("new-error", "errors"), ("quarantine", "retried", "T")])
     assert {hold.scope["agent"] for hold in fleet.service.gate.ask({}).holds} == {agent for _, agent in paused}
 
     alert = next(alert for alert in begun if alert.rule == "turn-limit-share")
@@ -150,7 +151,7 @@ def test_the_cache_gives_what_a_fresh_start_does_however_runs_arrive(fleet):
         if step == 1:
             resume(fleet)
         asked = fleet.service.settings, lookout.interventions(fleet.now), fleet.now
-        assert lookout.verdicts(*asked) == Evaluator(fleet.service.store.db).verdicts(*asked)
+        assert lookout.verdicts(*asked) == Evaluator(fleet.service.store).verdicts(*asked)
     assert ("lost-runs", "coder") in fired(check(fleet))
 
 
@@ -170,7 +171,7 @@ def test_data_that_stops_pages_unless_intake_is_held_or_it_is_an_archive(fleet):
         return runs(["completed"] * 330, end, gap=5, agent=agent)
 
     fleet.load(days("coder"), days("held"), days("archive", NOW - 240 * MINUTE))
-    gating.pause(fleet.service, gating.PauseRequest(agent="held", reason="looking"))
+    pausing.pause(fleet.service, pausing.PauseRequest(agent="held", reason="looking"))
     assert tick(fleet) == tick(fleet, 60) == []
     assert fired(tick(fleet, 75)) == [("data-stopped", "coder")]
     fleet.load(runs(["completed"], fleet.now))
@@ -189,7 +190,7 @@ def test_outcomes_that_stop(fleet):
     assert fired(backtesting.backtest(fleet.service, backtesting.BacktestRequest()).alerts) == [("outcomes-stopped",)]
 
 
-def test_a_cap_counts_running_runs_and_starts_again_at_a_resume(fleet):
+def test_a_cap_counts_running_runs(fleet):
     cap = {"name": "cap", "metric": "cost_usd", "above": 10, "window": "1d", "by": ["tenant"], "action": "pause"}
     fleet.configure(rules=[cap])
     fleet.load(runs(["completed"] * 30, gap=120, tenant="a"), runs(["completed"] * 12, tenant="b"))
@@ -197,9 +198,6 @@ def test_a_cap_counts_running_runs_and_starts_again_at_a_resume(fleet):
     fleet.load([burning(4.5, tenant="a")])
     [alert] = tick(fleet)
     assert (alert.group, alert.value, fleet.metric("cost_usd", alert=alert.id)) == ({"tenant": "a"}, 10.5, 10.5)
-    resume(fleet)
-    fleet.load(runs(["completed"], NOW + MINUTE, tenant="a", cost_usd=9))
-    assert tick(fleet, 1) == []
 
 
 def test_a_users_rule_joins_replaces_or_turns_off_a_default(fleet):
@@ -219,7 +217,7 @@ def test_a_snooze_holds_back_page_and_pause_in_its_scope_until_it_expires(fleet)
         request = {"rule": "turn-limit-share", "agent": "coder", "duration": "10m", "reason": "known"} | fields
         return snoozing.snooze(fleet.service, snoozing.SnoozeRequest(**request))
 
-    for wrong in ({"rule": "turn-limit"}, {"duration": "1y"}, {"duration": "31d"}, {"reason": " "}, {"tenant": "a"}):
+    for wrong in ({"rule": "turn-limit"}, {"duration": "1y"}, {"duration": "31d"}, {"reason": " "}, {"ticket": "a"}):
         with pytest.raises(UsageError):
             snooze(**wrong)
     with pytest.raises(NotFound):

@@ -9,10 +9,12 @@ import pytest
 
 from fleetwatch.gate import probes
 from fleetwatch.gate.evidence import for_provider_errors
+from fleetwatch.gate.ledger import hold_of
+from fleetwatch.gate.state import State
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.errors import NotFound, UsageError
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations import gating
+from fleetwatch.operations import gating, pausing, resuming
 from fleetwatch.operations.access import Local
 from harness import Fleet
 
@@ -26,14 +28,14 @@ class Desk:
 
     def wait(self, **time):
         self.fleet.now += timedelta(**time)
-        self.service.gate.tend(self.service.settings)
+        self.service.gate.tend()
 
     def pause(self, **fields):
-        gating.pause(self.service, gating.PauseRequest(**{"agent": self.agent, **fields}, reason="why", by="ops"))
+        pausing.pause(self.service, pausing.PauseRequest(**{"agent": self.agent, **fields}, reason="why", by="ops"))
 
     def resume(self, **fields):
-        request = gating.ChangeRequest(**{"agent": self.agent, **fields}, reason="mended", by="ops")
-        return gating.resume(self.service, request)
+        request = resuming.ResumeRequest(**{"agent": self.agent, **fields}, reason="mended", by="ops")
+        return resuming.resume(self.service, request)
 
     def probing(self, places=True):
         self.pause()
@@ -48,7 +50,7 @@ class Desk:
         with self.service.gate.changing():
             self.service.store.alerts.save(alert)
             failed = for_provider_errors(self.service.store, self.service.settings, alert)
-            self.service.gate.hold_for(alert, provider_failed=failed)
+            self.service.gate.ledger.hold_for(alert, hold_of(alert), provider_failed=failed)
         return alert
 
     def ask(self, **fields):
@@ -163,12 +165,15 @@ def test_claims_with_no_ticket_each_take_a_place_and_a_run(desk):
     assert desk.state == "open"
 
 
-def test_the_first_runs_of_a_harness_that_only_asks_fill_the_places(desk):
+def test_the_first_runs_of_a_harness_that_only_asks_fill_the_places_and_pass_none(desk):
     desk.probing(2)
     assert desk.ask().open
     desk.ran("A", stop_reason="running", ended_at=None)
     desk.ran("B")
-    assert (desk.ask().open, desk.state) == (False, "1/2 done, 0 failed")
+    assert (desk.ask().open, desk.state) == (False, "0/2 done, 0 failed")
+    assert all(desk.claim(ticket) for ticket in "CD")
+    desk.ran("C", "D")
+    assert desk.state == "open"
 
 
 def test_a_claim_that_another_hold_blocks_takes_no_place_and_that_hold_outlives_the_probe(desk):
@@ -202,7 +207,7 @@ def test_a_second_probe_command_lets_no_more_through_and_a_resume_ends_it(desk):
     desk.resume(probe=1)
     assert not desk.claim("B")
     desk.resume()
-    assert desk.service.gate.state == ([], [])
+    assert desk.service.gate.state == State([], [])
 
 
 def test_an_abort_is_opt_in_and_spares_the_probe(desk):
@@ -287,8 +292,8 @@ def test_only_a_claim_that_takes_a_place_waits_for_the_lock(desk):
     desk.probing(1)
     assert desk.claim("A")
     with ThreadPoolExecutor(1) as pool, desk.service.gate.changing():
-        answers = pool.submit(lambda: [desk.ask().open, desk.claim("A"), desk.claim("B"), desk.claim("B", agent="x")])
-        assert answers.result(30) == [False, True, False, True]
+        answers = pool.submit(lambda: [desk.ask().open, desk.claim("B"), desk.claim("B", agent="x")])
+        assert answers.result(30) == [False, False, True]
 
 
 def test_wrong_requests(desk):

@@ -6,7 +6,7 @@ import pytest
 
 from fleetwatch.metrics import METRICS
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import alerting, explaining, gating, snoozing
+from fleetwatch.operations import alerting, explaining, gating, pausing, resuming, snoozing
 from fleetwatch.operations.phrases import plain
 from fleetwatch.store.files import Unwritable
 from harness import NOW, Fleet
@@ -39,11 +39,11 @@ def gate(fleet, **scope):
 
 
 def pause(fleet, **scope):
-    return gating.pause(fleet.service, gating.PauseRequest(**scope, reason="looking", by="ops"))
+    return pausing.pause(fleet.service, pausing.PauseRequest(**scope, reason="looking", by="ops"))
 
 
 def resume(fleet, **scope):
-    return gating.resume(fleet.service, gating.ChangeRequest(**scope, reason="mended", by="ops"))
+    return resuming.resume(fleet.service, resuming.ResumeRequest(**scope, reason="mended", by="ops"))
 
 
 def firing(fleet):
@@ -234,7 +234,8 @@ def test_holds_and_resumes_survive_a_restart(tmp_path):
         runs(fleet, "max_turns", "max_turns")
         tick(fleet)
         resume(fleet)
-        held = pause(fleet, tenant="acme")
+        pause(fleet, tenant="acme")
+        held = gate(fleet)
     with closing(Fleet(tmp_path / "f.duckdb", rules=[RULE])) as fleet:
         assert (tick(fleet, 1), gate(fleet)) == ([], held)
         [resumed] = fleet.service.store.control.resumes()
@@ -288,7 +289,7 @@ def test_a_pause_that_cannot_be_stored_holds_and_is_stored_once_there_is_room(fl
             resume(fleet)
     [hold] = gate(fleet).holds
     assert (service.store.control.holds(), len(service.warnings())) == ([], 1)
-    service.gate.tend(service.settings)
+    service.gate.tend()
     assert (service.store.control.holds(), gate(fleet).holds, service.warnings()) == ([hold], [hold], [])
 
 

@@ -37,7 +37,7 @@ class Shown:
         return self.track.judge(self.now, Present(**present))[-1]
 
     def resume(self, by_person=True):
-        self.track.resume(self.now + 1, by_person=by_person)
+        self.track.forgive(self.now + 1, by_person=by_person)
 
 
 def share(one_in, runs):
@@ -112,11 +112,16 @@ def test_a_persons_second_resume_accepts_a_rate_under_the_ceiling(lasting, by_pe
     assert fleet.show([1] * 20)
 
 
-def test_over_a_fifth_unknown_is_too_little_data():
-    fleet = rate(share(20, 1000))
-    assert fleet.show([1, 1, UNKNOWN] * 20) is None
-    assert fleet.reading().result == "too_little_data"
-    assert rate(share(20, 1000)).show(([1] * 5 + [UNKNOWN]) * 3)
+def test_unknown_stops_hide_no_known_failure_and_are_no_failure_themselves():
+    assert rate(share(20, 1000)).show([1, 1, UNKNOWN] * 20) <= 12
+    only_failures_are_known = rate()
+    assert only_failures_are_known.show(([1] + [UNKNOWN] * 19) * 100) is None
+    assert only_failures_are_known.reading().result == "too_little_data"
+    assert only_failures_are_known.show([1, UNKNOWN, UNKNOWN] * 20)
+
+
+def test_a_source_that_could_not_tell_sets_no_baseline():
+    assert rate([UNKNOWN] * 3000).show(share(7, 1000)) is None
 
 
 def test_the_cache_is_judged_against_its_usual():
@@ -139,7 +144,7 @@ def test_runaway_spend_is_dear_runs_and_not_many_runs():
 
 def test_money_that_burns_in_running_runs_is_seen_until_a_resume():
     fleet = Shown(Runaway(), costs(200, spread=0.5))
-    running = [(fleet.now - HOUR, fleet.now, 15.0)] * 4
+    running = [(fleet.now - HOUR, fleet.now, 15.0, None, None)] * 4
     assert "4 still running" in fleet.reading(running=running).message
     fleet.resume()
     assert fleet.reading(running=running).result != "breached"

@@ -134,7 +134,7 @@ def test_an_empty_database_says_how_to_get_data_in_and_leaves_no_file(fw, tmp_pa
     assert "fleetwatch ingest" in fw("status").out
     assert fw("runs", "--json").json == []
     assert fw("metrics", "--json").json[0]["success_rate"] is None
-    assert (fw("gate").status, fw("check").status) == (0, 0)
+    assert (fw("gate").status, fw("check").status) == (1, 0)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -238,7 +238,7 @@ def test_each_mistake_has_its_exit_status_and_cause(fw, loaded):
 def test_the_database_may_be_named_by_the_environment(fw, monkeypatch):
     monkeypatch.setenv("FLEETWATCH_DB", "data/other.duckdb")
     fw("pause", "--reason", "why")
-    assert (fw("gate", "--db", "data/other.duckdb").status, fw("gate", "--db", "third.duckdb").status) == (75, 0)
+    assert (fw("gate", "--db", "data/other.duckdb").status, fw("gate", "--db", "third.duckdb").status) == (75, 1)
 
 
 def test_with_a_url_nothing_falls_back_to_a_local_database(fw, tmp_path, monkeypatch):

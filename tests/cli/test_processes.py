@@ -5,7 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import command, environment
+from harness import Fleet, command, environment
 
 
 def test_concurrent_commands_take_turns(tmp_path):
@@ -22,6 +22,7 @@ def test_concurrent_commands_take_turns(tmp_path):
 def test_a_pipe_that_stays_open_does_not_keep_the_gate_waiting(tmp_path):
     argv = [sys.executable, "-m", "fleetwatch"]
     options = {"cwd": tmp_path, "env": environment(), "stdout": subprocess.PIPE, "text": True}
+    Fleet(tmp_path / "fleetwatch.duckdb").close()
     with subprocess.Popen([*argv, "ingest", "-", "--json"], stdin=subprocess.PIPE, **options) as ingest:
         # More than a pipe holds, so the command is reading by the time this returns.
         ingest.stdin.write(json.dumps({"run_id": "r", "turns": 1}) + " " * 2**21 + "\n")

@@ -21,7 +21,7 @@ from fleetwatch.ingest.masking_rules import MASK, masked
 from fleetwatch.ingest.otlp import rows as otlp_rows
 from fleetwatch.ingest.otlp.parser import Export, parse
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import gating, reviewing, showing, snoozing
+from fleetwatch.operations import pausing, resuming, reviewing, showing, snoozing
 from fleetwatch.operations.keyring import new_secret
 from fleetwatch.operations.receiving import Receiver
 from tests import spans
@@ -247,9 +247,9 @@ def test_typed_reasons_and_notes_are_masked():
     with closing(Fleet(privacy={"mask_patterns": [r"ACME-\w+"]})) as fleet:
         fleet.load([{"run_id": "r", "stop_reason": "completed"}])
         service, said = fleet.service, {"reason": typed, "by": "ann"}
-        assert f"{PLANTED} {MASK} {MASK}" in gating.pause(service, gating.PauseRequest(**said)).reasons[0]
-        gating.resume(service, gating.ChangeRequest(**said, probe=1))
-        gating.resume(service, gating.ChangeRequest(**said))
+        assert f"{PLANTED} {MASK} {MASK}" in pausing.pause(service, pausing.PauseRequest(**said)).reasons[0]
+        resuming.resume(service, resuming.ResumeRequest(**said, probe=1))
+        resuming.resume(service, resuming.ResumeRequest(**said))
         snoozing.snooze(service, snoozing.SnoozeRequest(**said, rule="error-rate", duration="1h"))
         reviewing.mark_run(service, reviewing.MarkRequest(id="r", mark=None, note=typed, by="ann"))
         assert leaked(stored(fleet), [SECRETS[0], own]) == []

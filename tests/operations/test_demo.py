@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import alerting, backtesting, capping, gating
+from fleetwatch.operations import alerting, backtesting, capping, pausing, resuming
 from fleetwatch.operations.configuring import checked_settings
 from fleetwatch.operations.demo import fleet as simulation
 from fleetwatch.operations.demo import story
@@ -192,16 +192,16 @@ def test_workers_obey_the_gate_and_a_probe_or_a_resume_brings_the_rollback(monke
         assert running.isdisjoint(run.run_id for run in fleet.runs(stop_reason="running"))
         assert fleet.metric("shipped_tickets") > shipped
 
-        gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back", probe=True))
+        resuming.resume(service, resuming.ResumeRequest(agent="coder", reason="rolled back", probe=True))
         assert [run.deploy for run in live(fleet, 4) if run.agent == "coder"] == ["coder-v43"] * 3
-        gating.resume(service, gating.ChangeRequest(agent="coder", reason="rolled back"))
+        resuming.resume(service, resuming.ResumeRequest(agent="coder", reason="rolled back"))
         assert {run.deploy for run in live(fleet, 20) if run.agent == "coder"} == {"coder-v43"}
         rollback = fleet.metrics(deploy="coder-v43")
         assert rollback["runs"] > 30
         assert rollback["max_turns_share"] < 0.2
         assert service.gate.ask({}).open
 
-        gating.pause(service, gating.PauseRequest(labels={"repo": "payments"}, reason="a freeze"))
+        pausing.pause(service, pausing.PauseRequest(labels={"repo": "payments"}, reason="a freeze"))
         assert {run.labels["repo"] for run in live(fleet, 10)} == {"storefront", "search", "notifications"}
         assert service.store.events.rejected_count() == 0
 

@@ -12,7 +12,7 @@ import spans
 from fleetwatch.ingest import loader
 from fleetwatch.ingest.otlp.parser import Export, parse
 from fleetwatch.model.filters import Filters, filters_from
-from fleetwatch.operations import gating, loading, pages, reading
+from fleetwatch.operations import loading, pages, pausing, reading
 from fleetwatch.operations.doctor import DoctorRequest, doctor
 from fleetwatch.operations.views import View
 from fleetwatch.store.events import EventRow
@@ -235,7 +235,7 @@ def test_an_agent_is_quiet_only_against_its_own_rhythm_and_the_others(fleet):
     assert quiet() == ["fixer"]
     fleet.now = at(700)  # the whole fleet rests
     assert quiet() == ["fixer"]
-    gating.pause(fleet.service, gating.PauseRequest(agent="fixer", reason="on purpose", by="me"))
+    pausing.pause(fleet.service, pausing.PauseRequest(agent="fixer", reason="on purpose", by="me"))
     assert quiet() == []
 
 

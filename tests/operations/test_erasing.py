@@ -167,7 +167,7 @@ def test_a_kill_during_the_swap_is_finished_at_the_next_open(tmp_path):
 def test_names_go_too_and_spend_stays(fleet):
     fleet.load(work("acme", SECRET, repo="acme-site"), [{"run_id": "acme", "status": "shipped"}], work("b", OTHER))
     fleet.service.gate.pause({"tenant": "of-acme"}, "of-acme asked", "me")
-    fleet.service.gate.resume({}, "done", "me")
+    fleet.resume("done")
     erased(fleet, "tenant", "of-acme", names=True)
     fleet.load(work("acme", SECRET, repo="acme-site"))
     fleet.rebuild()

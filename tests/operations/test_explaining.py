@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 
 from fleetwatch.cli.status_screen import in_full, screen
 from fleetwatch.dashboard.address import Address
+from fleetwatch.gate.ledger import hold_of
 from fleetwatch.metrics import factors
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.errors import NotFound, UsageError
@@ -91,7 +92,7 @@ def fire(fleet, id, agent, metric="max_turns_share", action="notify", **fields):
     with fleet.service.gate.changing():
         fleet.service.store.alerts.save(alert)
         if action == "pause":
-            fleet.service.gate.hold_for(alert)
+            fleet.service.gate.ledger.hold_for(alert, hold_of(alert))
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +111,8 @@ def fleet():
     fire(fleet, "broken", None, "rule_error", broken=True)
     fleet.service.gate.pause({"agent": "flat", "repo": "r1"}, "just in case", "ops")
     fleet.now = FIRED + timedelta(minutes=20)
-    fleet.service.gate.resume({"agent": "whole"}, "rolled back", "ops")
-    fleet.service.gate.resume({"agent": "odd"}, HOSTILE, HOSTILE)
+    fleet.resume("rolled back", agent="whole")
+    fleet.resume(HOSTILE, HOSTILE, agent="odd")
     fleet.now = NOW
     yield fleet
     fleet.close()

@@ -9,6 +9,7 @@ import pytest
 
 from captures import FIXTURES
 from fleetwatch.model.filters import Filters
+from fleetwatch.model.runs import ARRIVAL_FIELDS
 from fleetwatch.operations import exporting
 from harness import NOW, SAMPLES, SHARED, Fleet, command, needs_shared
 
@@ -65,7 +66,9 @@ def figures(fleet):
         "runs": fleet.runs(),
         "metrics": json.loads(msgspec.json.encode(fleet.metrics()), parse_float=lambda x: float(f"{float(x):.9g}")),
         "tickets": fleet.tickets(),
-        "rows": rows("select * exclude (scope, anchor, last_batch) from run_rows order by run_id"),
+        "rows": rows(
+            f"select * exclude (scope, anchor, last_batch, {', '.join(ARRIVAL_FIELDS)}) from run_rows order by run_id"
+        ),
         "steps": rows("select * exclude (scope, event_ids) from step_rows order by run_id, seq"),
         "findings": rows("select * exclude (scope) from finding_rows order by all"),
         "deploys": rows("from deploy_rows order by all"),

@@ -149,7 +149,7 @@ def test_a_bare_result_of_a_sealed_run_is_no_new_run(fleet):
 def test_ended_holds_and_alerts_expire_and_those_in_force_stay(fleet):
     gate, store = fleet.service.gate, fleet.service.store
     gate.pause({"agent": "a"}, "over", "me"), gate.pause({"agent": "b"}, "in force", "me")
-    gate.resume({"agent": "a"}, "mended", "me")
+    fleet.resume(agent="a")
     fields = {"rule": "r", "group": {}, "action": "notify", "metric": "m", "value": 1, "threshold": 0, "n": 1}
     for name, resolved_at in (("over", NOW), ("firing", None)):
         store.alerts.save(Alert(id=name, message="", since=NOW, fired_at=NOW, resolved_at=resolved_at, **fields))

@@ -44,7 +44,7 @@ def test_a_restore_gives_every_table_back_and_drops_a_stale_log_and_spool(stored
     back_up(stored)
     before, figures = tables(stored), stored.metrics()
     stored.load([{"run_id": "later"}])
-    stored.service.gate.resume({}, "why", "me")
+    stored.resume()
     stored.service.store.spool.add([(request(agent("later", "", 0, 9)), 1)])
     log = files.beside(stored.db, "wal").read_bytes()
     stored.close()

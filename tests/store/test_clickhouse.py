@@ -10,7 +10,7 @@ import engines
 from claude_lines import prompt, said
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import gating
+from fleetwatch.operations import gating, pausing
 from fleetwatch.operations.access import local_or_served
 from fleetwatch.operations.migrating import table_definitions
 from fleetwatch.operations.querying import SqlRequest, sql
@@ -222,7 +222,7 @@ def test_with_clickhouse_out_of_reach_a_command_trusts_only_the_writer_s_control
         raise Unreachable("no reply")
 
     with closing(Fleet(place)) as fleet:
-        gating.pause(fleet.service, gating.PauseRequest(reason="v42 loops"))
+        pausing.pause(fleet.service, pausing.PauseRequest(reason="v42 loops"))
     monkeypatch.setattr(Connections, "query", refuse)
     assert not is_open(place)
     with pytest.raises(Unreachable):
@@ -231,7 +231,7 @@ def test_with_clickhouse_out_of_reach_a_command_trusts_only_the_writer_s_control
 
 def test_the_control_file_is_not_taken_for_an_empty_history(place):
     with closing(Fleet(place)) as fleet:
-        gating.pause(fleet.service, gating.PauseRequest(reason="v42 loops"))
+        pausing.pause(fleet.service, pausing.PauseRequest(reason="v42 loops"))
     with pytest.raises(Failure, match="holds only control state"):
         Fleet(Place(place.path))
     with pytest.raises(Failure, match="is empty, but"):

@@ -53,6 +53,8 @@ def assert_whole(fleet, number):
     assert "loop" in next(run for run in now["runs"] if run["run_id"] == "looper")["findings"]
     for run in then["runs"]:
         run.pop("findings", None)
+    for place in (place for probe in then.get("probes", ()) for place in probe["places"]):
+        assert place.pop("old_runs") == []
     assert (len(then["holds"]), len(then["alerts"])) == (2, 1)
     assert as_far_as(then, now) == then
     assert store.alerts.changes(store.outbox.cursor) == []

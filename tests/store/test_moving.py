@@ -14,7 +14,7 @@ from metrics.fleets import PRICES, generate
 import engines
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
-from fleetwatch.operations import erasing, gating, pages, recovering, roles
+from fleetwatch.operations import erasing, pages, pausing, recovering, roles
 from fleetwatch.operations.long_list import LongList
 from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.registry import every_operation
@@ -138,7 +138,7 @@ def test_a_backup_from_clickhouse_is_a_duckdb_history_and_restores_to_clickhouse
 def small(tmp_path):
     with closing(Fleet(path := tmp_path / "small.duckdb")) as fleet:
         fleet.load([{"run_id": "r1", "turns": 3}])
-        gating.pause(fleet.service, gating.PauseRequest(reason="v42 loops"))
+        pausing.pause(fleet.service, pausing.PauseRequest(reason="v42 loops"))
     return Place(path)
 
 

@@ -45,7 +45,8 @@ class Alertmanager(Notifier, frozen=True, kw_only=True):
             for key, value in alert.group.items()
         }
         # With the id among them, a late resolve cannot end the next alert of the same rule and scope.
-        own = (alert.rule, alert.id, alert.action, "critical" if alert.action == "pause" else "warning", "fleetwatch")
+        severity = "info" if message.kind == "notice" else "critical" if alert.action == "pause" else "warning"
+        own = (alert.rule, alert.id, alert.action, severity, "fleetwatch")
         described = [*map(text.inert, text.lines(message)), *(f"{text.inert(x.text)}: {x.url}" for x in links)]
         return {
             "labels": scope | dict(zip(_OWN_LABELS, own, strict=True)) | self.labels,

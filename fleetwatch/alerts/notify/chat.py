@@ -61,7 +61,7 @@ class Chat(Notifier, frozen=True, kw_only=True):
             title=title,
             body=("\n\n" if markdown else "\n").join(lines) or title,
             body_format=NotifyFormat.MARKDOWN if markdown else NotifyFormat.TEXT,
-            notify_type=firing if message.kind == "fired" else NotifyType.SUCCESS,
+            notify_type={"fired": firing, "resolved": NotifyType.SUCCESS, "notice": NotifyType.INFO}[message.kind],
             overflow=None if "overflow=" in self.apprise else OverflowMode.SPLIT,  # a service refuses what is too long
         ):
             raise http.refusal(_last.status) if _last.status else Undelivered("apprise could not deliver it")

@@ -1,5 +1,6 @@
 """PagerDuty's Events API v2."""
 
+import re
 from urllib.parse import urlsplit
 
 import msgspec
@@ -28,6 +29,8 @@ class PagerDuty(Notifier, frozen=True, kw_only=True):
             raise Misconfigured(f"`severity` is not one of {', '.join(_SEVERITIES)}")
 
     def send(self, message: Message) -> None:
+        parts = urlsplit(self.url)
+        path = parts.path if parts.path.strip("/") else "/v2/enqueue"
         event: dict[str, object] = {
             "routing_key": self.pagerduty,
             "dedup_key": f"fleetwatch-{message.alert.id}"[:_KEY_CHARS],
@@ -35,15 +38,18 @@ class PagerDuty(Notifier, frozen=True, kw_only=True):
         }
         if message.kind == "fired":
             event |= self._trigger(message)
-        parts = urlsplit(self.url)
-        url = self.url if parts.path.strip("/") else parts._replace(path="/v2/enqueue").geturl()
-        http.request(url, msgspec.json.encode(event), self.timeout_s)
+        elif message.kind == "notice":  # a change event shows on the service, and wakes nobody
+            payload = {"summary": _summary(message), "source": "fleetwatch", "timestamp": message.at}
+            event, path = (
+                {"routing_key": self.pagerduty, "payload": payload},
+                re.sub("/enqueue/?$", "/change/enqueue", path),
+            )
+        http.request(parts._replace(path=path).geturl(), msgspec.json.encode(event), self.timeout_s)
 
     def _trigger(self, message: Message) -> dict[str, object]:
         alert, lines = message.alert, list(map(text.without_pings, text.lines(message)))
-        summary = text.without_pings(f"{text.title(message)}: {text.one_line(alert.message)}")
         payload = {
-            "summary": summary.encode()[:_SUMMARY_BYTES].decode(errors="ignore"),
+            "summary": _summary(message),
             "source": "fleetwatch",
             "severity": self.severity or ("critical" if alert.action == "pause" else "warning"),
             "timestamp": alert.fired_at,
@@ -53,3 +59,8 @@ class PagerDuty(Notifier, frozen=True, kw_only=True):
         }
         links = [{"href": link.url, "text": text.without_pings(link.text)} for link in text.links(message)]
         return {"event_action": "trigger", "payload": payload, "links": links, "client": "fleetwatch"}
+
+
+def _summary(message: Message) -> str:
+    summary = text.without_pings(f"{text.title(message)}: {text.one_line(message.alert.message)}")
+    return summary.encode()[:_SUMMARY_BYTES].decode(errors="ignore")

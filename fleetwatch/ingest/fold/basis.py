@@ -21,6 +21,7 @@ class Basis:
         self.prices = Prices(settings.prices)
         self.prefer_priced = settings.prefer_priced_cost
         self.outcomes = settings.outcomes
+        self.silence = settings.silence
         self.detectors = switched_on(settings.detectors)
         self._history = history
         self._present = settings.caps

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from fleetwatch.ingest import paths
 from fleetwatch.ingest.fold import files, harness, stops
+from fleetwatch.ingest.fold.arrival import is_self_reported
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, has_ended
 from fleetwatch.ingest.fold.episode import Ending, Episode
@@ -135,6 +136,9 @@ def run_row(
         files_outside_scope=_first(stated.files_outside_scope, outside),
         cache_hits=dict(Counter(name for name, hit in sorted(lookups) if hit)),
         cache_lookups=dict(Counter(name for name, _ in sorted(lookups))),
+        claim_id=next(filter(None, (event.context.bound_claim for event in events)), labels.claim),
+        stand_in_cost_usd=_tidy(bill.stand_in_cost),
+        self_reported=is_self_reported(draft, events),
     )
     return row, bill.charges
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.merging import Merged
 from fleetwatch.ingest.fold.usage import known_sum, minus, total, whole_sum
-from fleetwatch.ingest.prices import Prices, base_name
+from fleetwatch.ingest.prices import STAND_IN, Prices, base_name, cost_at
 from fleetwatch.model.events import ModelCall, Spend, Totals, Usage
 from fleetwatch.model.runs import CostSource
 
@@ -58,6 +58,10 @@ class Bill:
             return []  # a reported total covers them
         covered = {charge.model for charge in self.charges if charge.reported and not charge.call}
         return [charge for charge in self.charges if charge.cost is None and charge.model not in covered]
+
+    @property
+    def stand_in_cost(self) -> float | None:
+        return sum(cost_at(STAND_IN, charge.usage) for charge in self.unpriced if charge.usage) or None
 
     @property
     def source(self) -> CostSource:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from fleetwatch.ingest.filing import digest
+from fleetwatch.ingest.fold.arrival import Arrival, arrival
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, drafts
 from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
@@ -40,10 +41,11 @@ class Folded(NamedTuple):
     run_of_event: dict[str, str]
     findings: list[Finding]
     faults: list[Exception]  # of detectors
+    arrivals: dict[str, Arrival]  # by run id
 
     @classmethod
     def empty(cls) -> "Folded":
-        return cls([], [], [], {}, [], [])
+        return cls([], [], [], {}, [], [], {})
 
 
 def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
@@ -89,6 +91,8 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         row, charges = run_row(run_id, draft, bills, exited, basis)
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
+        if arrived := arrival(draft, events, row):
+            folded.arrivals[run_id] = arrived
         folded.outcomes.extend(grading.graded(draft, row) if logs else ())
         listed, facts = steps(run_id, draft.episodes, charges)
         add_service_figures(row, listed, draft)

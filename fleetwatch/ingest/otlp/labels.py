@@ -57,6 +57,7 @@ def _labels(stated: Attributes) -> Labels:
         deploy=text(stated, "fleetwatch.deploy"),
         tenant=text(stated, "fleetwatch.tenant"),
         ticket=text(stated, *_TICKET),
+        claim=text(stated, "fleetwatch.claim.id"),
         other={
             key.removeprefix(_LABEL)[:LABEL_CHARS]: as_text(value)[:LABEL_CHARS] for key, value in other[:MOST_LABELS]
         },

@@ -35,7 +35,7 @@ RUN_FIELDS: dict[str, Callable[[object], Any]] = {
 }
 ID_FIELDS = {"run_id", "session_id", "ticket_id"}
 TOTAL_FIELDS = ("cost_usd", "total_usd", "amount_usd")
-KNOWN_FIELDS = {*RUN_FIELDS, *TOTAL_FIELDS, *ID_FIELDS, "stop_reason", "agent", "deploy", "tenant", "model"}
+KNOWN_FIELDS = {*RUN_FIELDS, *TOTAL_FIELDS, *ID_FIELDS, "stop_reason", "agent", "deploy", "tenant", "model", "claim_id"}
 TIME_FIELDS = {key for key, parse in RUN_FIELDS.items() if parse is values.time} | {"since", "until"}
 NUMBER_FIELDS = {key for key, parse in RUN_FIELDS.items() if parse in (values.count, values.amount, values.seconds)}
 NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens", *TOTAL_FIELDS}

@@ -55,6 +55,7 @@ def read(record: Json) -> Reading:
     has_both = reader is _outcome and fields.has("stop_reason")
     run, session = fields.take("run_id", values.name), fields.take("session_id", values.name)
     agent, deploy, tenant, ticket = (fields.take(k, values.name) for k in ("agent", "deploy", "tenant", "ticket_id"))
+    claim = fields.take("claim_id", values.name)
     facts = [fact := reader(fields, run)]
     match fact:
         case Outcome() if not (ticket or run):
@@ -72,7 +73,7 @@ def read(record: Json) -> Reading:
         case ModelCall() | ToolCall() | Marker() if not (run or session):
             raise ValueError("a step needs `run_id`")
     other = {key: values.text(value)[:LABEL_CHARS] for key, value in fields.rest().items()}
-    labels = Labels(agent=agent, deploy=deploy, tenant=tenant, ticket=ticket, other=other)
+    labels = Labels(agent=agent, deploy=deploy, tenant=tenant, ticket=ticket, claim=claim, other=other)
     return Reading(facts=facts, run=run, session=session, labels=labels, exported=row)
 
 

@@ -18,7 +18,11 @@ class Layout(NamedTuple):
 LAYOUTS = {
     "events": Layout("batch, _row", ("scope", "event_id"), ("seen_at",)),
     "links": Layout("_row", ("scope", "abs(key)")),
-    "run_rows": Layout("placed_at", ("scope", "run_id", "ticket_id", "session_id"), ("settled_at", "last_event_at")),
+    "run_rows": Layout(
+        "placed_at",
+        ("scope", "run_id", "ticket_id", "session_id"),
+        ("settled_at", "last_event_at", "server_last_event_at"),
+    ),
     "step_rows": Layout("_row", ("scope", "run_id"), ("at",)),
     "finding_rows": Layout("_row", ("scope", "run_id")),
     "outcome_rows": Layout("_row", ("scope", "ticket_id", "run_id")),

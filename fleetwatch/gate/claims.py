@@ -1,0 +1,150 @@
+"""The claims in flight, held in memory. Those that are granted together share a commit."""
+
+import threading
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import islice
+
+from msgspec.structs import replace
+
+from fleetwatch.config import Settings
+from fleetwatch.model.claims import Claim, ClaimCounts, ClaimState
+from fleetwatch.model.control import folded
+from fleetwatch.model.times import EARLIEST
+from fleetwatch.store.derived import ClaimedRuns
+from fleetwatch.store.files import Unwritable
+from fleetwatch.store.store import Store
+
+# How long a claim's run token outlives it: an exporter may flush late, and a silent run may speak again.
+_GRACE: dict[ClaimState, timedelta] = {"released": timedelta(hours=1)}
+_LONGEST_GRACE = timedelta(days=1)
+_MOST_KEPT = 100_000
+_UNUSED_KEPT = timedelta(days=30)
+_PRUNE_EVERY = timedelta(hours=1)
+_COUNTED = timedelta(hours=24)
+
+
+class Claims:
+    def __init__(self, store: Store, now: datetime) -> None:
+        self._store, self._opened_at = store, now
+        self._lock = threading.Lock()  # guards the three below, and changes to `_known`
+        self._unstored: list[Claim] = []
+        self._commit: Future[None] | None = None  # the one that will take the next claim
+        self.in_flight: dict[str, Claim] = {}
+        self._writer = ThreadPoolExecutor(1, "claims")
+        self._pruned_at = EARLIEST
+        self.refusal: tuple[datetime, str] | None = None  # since when claims could not be stored, and why
+
+    @cached_property
+    def _known(self) -> dict[str, Claim]:
+        """Those whose run token still works, by its hash."""
+        stored = self._store.claims.open_after(self._opened_at - _LONGEST_GRACE)[-_MOST_KEPT:]
+        kept = [claim for claim in stored if not _is_over(claim, self._opened_at)]
+        self.in_flight |= {claim.id: claim for claim in kept if not claim.ended_at}
+        return {claim.run_token_hash: claim for claim in kept}
+
+    def recent(self) -> list[Claim]:
+        """The oldest first. The first call reads the stored ones, so a server makes it before it listens."""
+        return list(self._known.values())
+
+    def by_run_token(self, token_hash: str) -> Claim | None:
+        return self._known.get(token_hash)
+
+    def add(self, claim: Claim) -> Future[None]:
+        """Returns its commit. If that fails, the claim stands and is stored with a later one."""
+        with self._lock:
+            self._known[claim.run_token_hash] = self.in_flight[claim.id] = claim
+            self._unstored.append(claim)
+            return self._next_commit()
+
+    def _next_commit(self) -> Future[None]:
+        self._commit = self._commit or self._writer.submit(self._write)
+        return self._commit
+
+    def _write(self) -> None:
+        with self._lock:
+            claims, self._unstored, self._commit = self._unstored, [], None
+        try:
+            if claims:
+                self._store.claims.add(claims)
+            self.refusal = None
+        except Unwritable as error:
+            self.refusal = self.refusal or (claims[0].at, str(error))
+            with self._lock:
+                self._unstored = [*claims, *self._unstored][-_MOST_KEPT:]
+
+    def tend(self, settings: Settings, now: datetime) -> None:
+        """Releases the claims whose runs have settled, and expires those that have gone silent."""
+        claims = self.recent()
+        with self._lock:
+            commit = self._next_commit()
+        commit.result()  # so that each of them has a row to change
+        if self.refusal:
+            return
+        ended = list(self._ended([claim for claim in claims if claim.state != "released"], now, settings.silence))
+        if ended:
+            self._store.claims.end(ended)
+        over = [claim for claim in claims if _is_over(claim, now)]
+        with self._lock:
+            for claim in ended:
+                self.in_flight.pop(claim.id, None)
+                if claim.run_token_hash in self._known:
+                    self._known[claim.run_token_hash] = claim
+            self._drop([*over, *islice(claims, max(len(claims) - _MOST_KEPT, 0))])
+        if abs(now - self._pruned_at) > _PRUNE_EVERY:
+            kept = settings.retention.ages.get("runs")
+            self._store.claims.prune(now - _UNUSED_KEPT, now - max(kept, _LONGEST_GRACE) if kept else EARLIEST)
+            self._pruned_at = now
+
+    def _ended(self, claims: Collection[Claim], now: datetime, silence: timedelta) -> Iterable[Claim]:
+        if not claims:
+            return
+        runs = self._store.derived.claimed_runs(min(claim.at for claim in claims), [claim.id for claim in claims])
+        latest: dict[object, str] = {}
+        for claim in claims:
+            state = _state(claim, runs.get(claim.id), now - silence)
+            if state == "expired" and claim.ended_at:
+                continue
+            if state == "expired" and claim.ticket:  # a harness may repeat a claim, as when a reply is lost
+                latest = latest or {_work(other): other.id for other in self.recent()}
+                state = "expired" if latest.get(_work(claim), claim.id) == claim.id else "replaced"
+            if state not in (claim.state, "granted"):
+                yield replace(claim, state=state, ended_at=now)
+
+    def _drop(self, claims: Iterable[Claim]) -> None:
+        for claim in claims:
+            self._known.pop(claim.run_token_hash, None)
+            self.in_flight.pop(claim.id, None)
+
+    def forget(self, ids: Collection[str]) -> None:
+        """For claims whose rows were deleted."""
+        claims = [claim for claim in self.recent() if claim.id in ids]
+        with self._lock:
+            self._drop(claims)
+
+    def counts(self, now: datetime) -> ClaimCounts:
+        states = self._store.claims.states(now - _COUNTED)
+        expired = states.get("expired", 0)
+        ended = states.get("released", 0) + states.get("lost", 0) + expired
+        return ClaimCounts(in_flight=states.get("granted", 0), ended=ended, expired=expired)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+
+def _state(claim: Claim, runs: ClaimedRuns | None, silent_before: datetime) -> ClaimState:
+    if runs is None:
+        return "expired" if claim.at <= silent_before else "granted"
+    if runs.settled:
+        return "released"
+    return "lost" if runs.heard_at <= silent_before else "granted"
+
+
+def _work(claim: Claim) -> object:
+    return frozenset(folded(claim.scope).items())
+
+
+def _is_over(claim: Claim, now: datetime) -> bool:
+    return claim.ended_at is not None and now - claim.ended_at > _GRACE.get(claim.state, _LONGEST_GRACE)

@@ -1,0 +1,26 @@
+"""A dead man's switch: the gate shuts unless the rules keep confirming that they have judged the live data."""
+
+from datetime import datetime
+
+from fleetwatch import display
+from fleetwatch.config import Settings
+from fleetwatch.model.control import ITSELF, UNJUDGED, Hold
+from fleetwatch.model.times import duration
+
+
+class Health:
+    """It reads only memory, so it cannot hang with what it watches."""
+
+    def __init__(self) -> None:
+        self.judged_through: datetime | None = None  # all that came before this; None while nothing is watched
+        self.cause = ""  # why that is not the present
+
+    def overdue(self, settings: Settings, now: datetime) -> Hold | None:
+        """What the hold would be, whatever `when_unjudged` says."""
+        if (since := self.judged_through) is None or now - since < (most := duration(settings.unjudged_after)):
+            return None
+        reason = f"Live data has not been judged since {display.time(since)}: {self.cause}"
+        return Hold(id=UNJUDGED, scope={}, reason=reason, by=ITSELF, at=since + most)
+
+    def hold(self, settings: Settings, now: datetime) -> Hold | None:
+        return self.overdue(settings, now) if settings.when_unjudged == "closed" else None

@@ -1,0 +1,24 @@
+"""What a policy is given, and what it answers."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from fleetwatch.gate.state import State
+from fleetwatch.model.claims import Claim
+from fleetwatch.model.control import Scope
+
+
+class Request(NamedTuple):
+    scope: Scope
+    now: datetime
+    facing: State  # the holds that cover it, and their probes
+    in_flight: Collection[Claim]
+    is_claim: bool  # else it only asks
+    token_tenant: str | None = None
+
+
+class Refusal(NamedTuple):
+    reason: str | None = None  # where the holds do not say it already
+    retry_after_s: float | None = None  # where the wait is known
+    skip_ticket: bool = False  # any other ticket would pass this policy

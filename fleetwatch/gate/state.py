@@ -1,0 +1,61 @@
+"""The holds in force and the probes under way."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from fleetwatch import display
+from fleetwatch.gate import probes
+from fleetwatch.model.control import GateAnswer, Hold, Probe, Scope, overlap, ticket_of
+
+
+@dataclass(frozen=True)
+class State:
+    holds: list[Hold]
+    probes: list[Probe]
+
+    @cached_property
+    def _by_ticket(self) -> dict[str | None, list[Hold]]:
+        found = defaultdict(list)
+        for hold in self.holds:
+            found[ticket_of(hold.scope)].append(hold)
+        return dict(found)
+
+    @property
+    def ticket_holds(self) -> list[Hold]:
+        return [hold for hold in self.holds if ticket_of(hold.scope)]
+
+    def facing(self, scope: Scope) -> "State":
+        """A hold blocks a request unless the request names a different value for one of the hold's keys.
+
+        A hold on a ticket blocks only a request that names that ticket.
+        """
+        if not self.holds:
+            return self
+        near = [hold for ticket in dict.fromkeys([None, ticket_of(scope)]) for hold in self._by_ticket.get(ticket, ())]
+        holds = [hold for hold in near if overlap(hold.scope, scope)]
+        return State(holds, [probe for probe in self.probes if any(hold.id in probe.hold_ids for hold in holds)])
+
+    def probe_of(self, hold: Hold) -> Probe | None:
+        return next((probe for probe in self.probes if hold.id in probe.hold_ids), None)
+
+    def holds_of(self, probe: Probe) -> list[Hold]:
+        return [hold for hold in self.holds if hold.id in probe.hold_ids]
+
+    def next_probe(self, hold: Hold) -> datetime | None:
+        return hold.probe_at and probes.next_automatic(hold, self.holds)
+
+    def answer(self, is_open: bool) -> GateAnswer:
+        # A hold that stopped running work must not stop its own probe's.
+        holds = [replace(hold, abort=False) if self.probe_of(hold) else hold for hold in self.holds]
+        return GateAnswer(is_open, [*map(self.describe, holds)], holds, [*map(probes.progress, self.probes)])
+
+    def describe(self, hold: Hold) -> str:
+        text = f"{display.scope(hold.scope)}: {hold.reason} (by {hold.by}, {display.time(hold.at)})"
+        if probe := self.probe_of(hold):
+            return f"probing, {probes.progress(probe)}; {text}"
+        again = self.next_probe(hold)
+        return "; ".join(filter(None, (hold.last_probe, text, f"next probe {display.time(again)}" if again else None)))

@@ -1,0 +1,78 @@
+"""Gives each run the times by which the rules judge it: the server's if it is live, and its own if it is history."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+
+from fleetwatch.ingest.fold.arrival import Arrival
+from fleetwatch.model.claims import Claim
+from fleetwatch.model.events import FEW_RUNS
+from fleetwatch.model.runs import RunRow
+from fleetwatch.model.times import CLOCK_SKEW, EARLIEST, MOST_AHEAD
+
+_SOUND = timedelta(minutes=1)  # a clock that is within this of the server's is believed
+_BEFORE_THE_LAST_HOUR = timedelta(minutes=61)  # only a run from the last hour can start an alert
+
+
+def set_server_times(
+    runs: Sequence[RunRow], arrivals: Mapping[str, Arrival], claims: Mapping[str, Claim], silence: timedelta
+) -> None:
+    together = Counter((run.scope, arrivals[run.run_id].batch) for run in runs if run.run_id in arrivals)
+    for run in runs:
+        arrival, claim = arrivals.get(run.run_id), claims.get(run.run_id)
+        _shift(run, timedelta())
+        if arrival is None:
+            continue
+        lag = arrival.at - _last_work(run)
+        if claim or arrival.route == "otlp" or -MOST_AHEAD <= lag < -_SOUND:  # history is never dated ahead
+            _go_live(run, arrival, claim, lag, silence)
+        elif _is_undated(run) and (arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS):
+            run.undated_history = True
+            _shift(run, -_BEFORE_THE_LAST_HOUR)
+
+
+def _last_work(run: RunRow) -> datetime:
+    return min(run.settled_at or run.last_event_at, run.last_event_at)
+
+
+def _is_undated(run: RunRow) -> bool:
+    return run.started_at is None and run.ended_at is None
+
+
+def _shift(run: RunRow, by: timedelta) -> None:
+    run.server_placed_at = max(run.placed_at + by, EARLIEST)
+    run.server_last_event_at = max(run.last_event_at + by, EARLIEST)
+    run.server_settled_at = run.settled_at and max(run.settled_at + by, EARLIEST)
+
+
+def _take_claim(run: RunRow, arrival: Arrival, claim: Claim) -> None:
+    """A run need not repeat its claim's names. Without them, its hold would not cover the next such claim."""
+    names = claim.scope
+    if not arrival.names_agent and (run.claim_id or claim.ticket):
+        run.agent = names.get("agent") or run.agent
+    if run.claim_id:
+        run.deploy, run.tenant = run.deploy or names.get("deploy"), run.tenant or names.get("tenant")
+        run.ticket_id = run.ticket_id or claim.ticket
+    run.claim_id = claim.id
+
+
+def _go_live(run: RunRow, arrival: Arrival, claim: Claim | None, lag: timedelta, silence: timedelta) -> None:
+    names_claim = run.claim_id is not None
+    if claim:
+        _take_claim(run, arrival, claim)
+    _shift(run, lag)
+    run.server_last_event_at = arrival.at
+    began = min(run.placed_at if timedelta() <= lag <= _SOUND else run.placed_at + lag, arrival.first_at)
+    was_delayed = claim and lag > timedelta() and run.placed_at >= claim.at - _SOUND
+    if was_delayed:
+        began = min(run.placed_at, began)
+    elif abs(lag) > _SOUND and not _is_undated(run):
+        run.clock_skew_s = round(-lag.total_seconds())
+    # What a resume forgives is what was admitted before it. A claim that is used again much later admits nothing.
+    if claim and began - claim.at < silence and (names_claim or run.clock_skew_s):
+        began = claim.at
+    run.server_placed_at = max(began, claim.at) if claim else began
+    if claim and not was_delayed and lag > CLOCK_SKEW:
+        # The claim proves that the clock is slow, and by that clock the run would be lost while it runs.
+        run.placed_at, run.last_event_at = run.placed_at + lag, run.last_event_at + lag
+        run.settled_at = run.server_settled_at

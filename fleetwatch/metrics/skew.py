@@ -1,0 +1,26 @@
+"""Workers whose clocks differ from the server's."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from fleetwatch.store.database import Database
+
+_LEAST_S = 120
+_MOST_LISTED = 20
+
+
+class Skew(Struct):
+    agent: str | None
+    worker: str | None
+    seconds: float  # ahead of the server's, at the median
+    runs: int
+    claimed: bool  # a claim rules out that the runs only came late
+
+
+def clock_skews(db: Database, since: datetime) -> list[Skew]:
+    sql = f"""select agent, worker, list_sort(list(clock_skew_s))[count(*) // 2 + 1] as seconds, count(*) as runs,
+            bool_or(claim_id is not null) as claimed
+        from run_rows where server_last_event_at > $since and abs(clock_skew_s) >= {_LEAST_S}
+        group by agent, worker, clock_skew_s > 0 order by runs desc, agent, worker limit {_MOST_LISTED}"""
+    return db.structs(Skew, sql, {"since": since})

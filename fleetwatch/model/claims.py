@@ -1,0 +1,44 @@
+"""Claims: what the gate has admitted."""
+
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from fleetwatch.model.control import Scope
+
+# `expired` had no run. `replaced` had none either, but its work was claimed again. `lost` had one that went silent.
+ClaimState = Literal["granted", "released", "lost", "expired", "replaced"]
+
+
+class Applicant(NamedTuple):
+    """Who asks for a claim, and for what."""
+
+    scope: Scope
+    token: str | None = None
+    token_tenant: str | None = None
+    max_budget_usd: float | None = None
+
+
+class Claim(Struct, kw_only=True, omit_defaults=True):
+    """A lease on one piece of work. Its times are the server's own."""
+
+    id: str
+    scope: Scope  # with the ticket, if it names one
+    at: datetime
+    run_token_hash: str
+    token: str | None = None  # the name of the token that asked
+    token_tenant: str | None = None  # the tenant that this token is bound to
+    max_budget_usd: float | None = None
+    state: ClaimState = "granted"
+    ended_at: datetime | None = None
+
+    @property
+    def ticket(self) -> str | None:
+        return self.scope.get("ticket")
+
+
+class ClaimCounts(Struct, kw_only=True):
+    in_flight: int
+    ended: int  # in the last 24 hours
+    expired: int  # of those, with no run
