@@ -2,13 +2,13 @@
 
     python benchmarks/false_pauses.py [--runs 6000000] [--trials 300] [--seed 1]
 
-The runs are simulated and independent. The default rule is the product's own, as the server and `backtest` run it.
+The runs are simulated. The default rule is the product's own, as the server and `backtest` run it.
 """
 
 import argparse
 import heapq
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf, sqrt
 from random import Random
 from statistics import median_high
@@ -18,9 +18,13 @@ from measuring import print_table
 from fleetwatch.alerts.backtest import Timeline
 from fleetwatch.alerts.replay import new_track
 from fleetwatch.alerts.rules import DEFAULT_RULES
-from fleetwatch.metrics.watched import MINUTE
+from fleetwatch.metrics.watched import FIRST_VALUE, MINUTE
 
-Pauses = Callable[[int, int, bool], bool]  # shown a run's end, its start and whether it was bad; resumed at once
+Run = tuple[
+    int, int, int, str | None, str | None, bool
+]  # its end, start, ticket, deploy, tenant, and whether it was bad
+Pauses = Callable[[Run], bool]  # it is resumed at once
+Traffic = Callable[[Random, float], Iterator[Run]]  # one agent's healthy runs, at a rate of failures
 FLEET_RUNS = 20_000  # then a new agent starts, with nothing learned
 WORKERS = 40
 RATES = (0.01, 0.03, 0.05, 0.07, 0.1, 0.15)
@@ -30,11 +34,11 @@ def default_rule() -> Pauses:
     rule = next(rule for rule in DEFAULT_RULES if rule.name == "turn-limit-share")
     track = new_track(rule)
 
-    def pauses(at: int, began: int, bad: bool) -> bool:
-        if not track.show([(at, began, at, None, None, bad)], 5):
+    def pauses(run: Run) -> bool:
+        if not track.show([run], FIRST_VALUE):
             return False
-        timeline = Timeline(0, at)
-        timeline.judge(rule, {}, track, at, pause=0)
+        timeline = Timeline(0, run[0])
+        timeline.judge(rule, {}, track, run[0], pause=0)
         return bool(timeline.alerts)
 
     return pauses
@@ -44,8 +48,9 @@ def fixed_window(size: int, share: float) -> Pauses:
     last: deque[bool] = deque(maxlen=size)
     count = 0
 
-    def pauses(at: int, began: int, bad: bool) -> bool:
+    def pauses(run: Run) -> bool:
         nonlocal count
+        bad = run[-1]
         count += bad - (len(last) == size and last[0])
         last.append(bad)
         if len(last) < size or count <= share * size:
@@ -64,12 +69,57 @@ RULES: dict[str, Callable[[], Pauses]] = {
 }
 
 
-def false_pauses(rule: Callable[[], Pauses], rate: float, runs: int, seed: int) -> int:
-    chance, found = Random(f"{seed} {rate}").random, 0
-    for _ in range(runs // FLEET_RUNS):
-        pauses = rule()
-        found += sum([pauses(at, at, chance() < rate) for at in range(0, FLEET_RUNS * MINUTE, MINUTE)])
-    return found
+def _minutes() -> range:
+    return range(MINUTE, (FLEET_RUNS + 1) * MINUTE, MINUTE)
+
+
+def independent(rng: Random, rate: float) -> Iterator[Run]:
+    chance = rng.random
+    return ((at, at, at, None, None, chance() < rate) for at in _minutes())
+
+
+def many_tenants(rng: Random, rate: float) -> Iterator[Run]:
+    """Ten tenants of unequal size, and a second deploy on a tenth of the runs. All fail alike."""
+    tenants = rng.choices([f"t{n}" for n in range(10)], [1 / (n + 1) for n in range(10)], k=FLEET_RUNS)
+    for at, tenant in zip(_minutes(), tenants, strict=True):
+        yield at, at, at, "canary" if rng.random() < 0.1 else "stable", tenant, rng.random() < rate
+
+
+def clustered(size: float, *, same_ticket: bool = False) -> Traffic:
+    """Failures come in rows of this mean length, at the same rate overall."""
+
+    def runs(rng: Random, rate: float) -> Iterator[Run]:
+        goes_on, bad, ticket = 1 - 1 / size, False, 0
+        begins = rate * (1 - goes_on) / (1 - rate)
+        for at in _minutes():
+            ticket = ticket if bad and same_ticket else at
+            bad = rng.random() < (goes_on if bad else begins)
+            yield at, at, ticket, None, None, bad
+
+    return runs
+
+
+def bad_hours(rng: Random, rate: float) -> Iterator[Run]:
+    """Each hour has a rate of its own, with a standard deviation of half the mean."""
+    for at in _minutes():
+        if at % (60 * MINUTE) == MINUTE:
+            hourly = rng.gammavariate(4, rate / 4)
+        yield at, at, at, None, None, rng.random() < hourly
+
+
+TRAFFIC: dict[str, Traffic] = {
+    "Independent, over 10 tenants and 2 deploys": many_tenants,
+    "Retries of one ticket, 3 in a row on average": clustered(3, same_ticket=True),
+    "Bursts of 1.5 on average": clustered(1.5),
+    "Bursts of 2": clustered(2),
+    "Bursts of 3": clustered(3),
+    "Good and bad hours": bad_hours,
+}
+
+
+def false_pauses(rule: Callable[[], Pauses], rate: float, runs: int, seed: int, traffic: Traffic = independent) -> int:
+    rng = Random(f"{seed} {rate}")
+    return sum(sum(map(rule(), traffic(rng, rate))) for _ in range(runs // FLEET_RUNS))
 
 
 def upper_bound(count: int) -> float:
@@ -88,7 +138,7 @@ def to_pause(rule: Callable[[], Pauses], usual: float, risen: float, history: in
             heapq.heappush(running, (now + int(took * MINUTE), now, bad))
             admitted += 1
         now, began, bad = heapq.heappop(running)
-        if pauses(now, began, bad) and admitted > history:
+        if pauses((now, began, now, None, None, bad)) and admitted > history:
             return admitted - history
     return inf
 
@@ -106,14 +156,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
 
-    def per_100k(name: str, rate: float) -> str:
+    def per_100k(name: str, rate: float, traffic: Traffic = independent) -> str:
         runs = max(args.runs // (1 if name == "Default" else 10) // FLEET_RUNS, 1) * FLEET_RUNS
-        count = false_pauses(RULES[name], rate, runs, args.seed)
+        count = false_pauses(RULES[name], rate, runs, args.seed, traffic)
         return f"{count * 1e5 / runs:,.2f} ({upper_bound(count) * 1e5 / runs:,.2f})"
 
     print(f"False pauses per 100,000 runs (95% upper bound), over {args.runs:,} runs; a tenth for fixed windows\n")
     rows = [[f"{rate:.0%}", *(per_100k(name, rate) for name in RULES)] for rate in RATES]
     print_table(["Healthy rate", *RULES], rows)
+    print("\nThe same at a healthy rate of 5%, with other traffic\n")
+    rows = [[title, *(per_100k(name, 0.05, traffic) for name in RULES)] for title, traffic in TRAFFIC.items()]
+    print_table(["Failures", *RULES], rows)
     print(f"\nTickets admitted from the change to the pause: the median of {args.trials} trials\n")
     cases = [(0.05, risen, history, 1) for risen in (0.2, 0.6) for history in (2000, 500, 200)]
     cases += [(0.05, 0.2, 2000, WORKERS), (0.05, 0.6, 2000, WORKERS)]

@@ -54,6 +54,4 @@ def unpriced(db: Database, runs: Watched) -> Iterator[Verdict]:
             f"{display.money(usd)} for {display.counted(count, 'run')} in the last day. "
             "Give it one under [prices], then run `fleetwatch rebuild`"
         )
-        yield Verdict(
-            UNPRICED, {}, Reading("breached", message, first - 1, last, count, 0, count, subject=model or "?")
-        )
+        yield Verdict(UNPRICED, {}, Reading("breached", message, first - 1, last, usd, 0, count, subject=model or "?"))

@@ -90,7 +90,17 @@ class Evaluator:
         found += guarded([QUARANTINE], failing)
         if _judges_spend(rules):
             found += guarded([UNPRICED], partial(caps.unpriced, self._db, self._runs(settings, now)))
-        return found
+        return [self._with_stand_in_named(verdict, settings, now) for verdict in found]
+
+    def _with_stand_in_named(self, verdict: Verdict, settings: Settings, now: datetime) -> Verdict:
+        """Its dollars are then no real cost, which it must say."""
+        rule, group, reading = verdict
+        if reading.result == "breached" and (rule.test == "runaway_spend" or reading.subject == baselines.COST):
+            runs = self._runs(settings, now).near(reading.since, micros(now))
+            if watched.stand_in_share(self._db, runs.where(runs.matching(group))):
+                said = f"{reading.message}; tokens with no price are counted at a stand-in price"
+                return Verdict(rule, group, reading._replace(message=said))
+        return verdict
 
     def _runs(self, settings: Settings, now: datetime) -> Watched:
         return Watched(settings, now, own_clock=self._own_clock)

@@ -8,6 +8,7 @@ from fleetwatch.alerts.verdicts import PART_KEYS, is_cap
 from fleetwatch.config import Rule, Settings, suggestion
 from fleetwatch.metrics import metric_named
 from fleetwatch.metrics.selection import COLUMNS, label_name
+from fleetwatch.model.alerts import STAND_IN
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.times import duration
 
@@ -31,7 +32,7 @@ DEFAULT_RULES = (
 )
 # These two follow from the limits and from the rules on spend, so `default_rules` does not turn them off.
 QUARANTINE = Rule(name="quarantine", metric="success_rate", below=0)
-UNPRICED = Rule(name="unpriced-spend", metric="unpriced_runs", above=0, by=())
+UNPRICED = Rule(name="unpriced-spend", metric=STAND_IN, above=0, by=())
 # Keys that no claim can name, so that a hold on one would stop all work.
 _UNKNOWN_AT_A_CLAIM = ("session", "session_id", "stop_reason", "fingerprint", "tests", "review", "ticket_status")
 _NOTIFY_ONLY = ("no_runs", "no_outcomes", "bad_baseline", "expired_claims")

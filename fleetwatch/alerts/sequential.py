@@ -35,6 +35,7 @@ _MEMORY = 4000  # runs
 _LEAST_RUNS = 20
 _RECENT = 80  # runs, among which unknown stops are counted
 _LONGEST_UNKNOWN = 200  # in a row; past that the source cannot tell at all, and there is nothing to learn
+_MOST_REPEATS = 0.75  # so that a fleet that fails every run is still paused within 40
 _MOST_TICKETS = 10_000
 _LONGEST_REST = 4 * DAY
 
@@ -44,11 +45,14 @@ class Sequential(Track):
 
     A stretch is the runs since the statistic left zero. It is learned from only once it has come back there.
     A run with an unknown stop counts as not bad, so the test is of the failures that are certain.
+    Where a healthy agent's failures come in bursts, one that follows another weighs less: a Markov CUSUM.
     """
 
     def __init__(self, metric: str) -> None:
         self.metric, self.ceiling = metric, metric not in NO_CEILING
         self.learned = self.learned_bad = 0.0
+        self.learned_repeats = 0.0  # failures right after a failure
+        self.after_failure = False
         self.level = 0.0
         self.doubt = 0.0  # after a breach: the evidence of health that is still wanted
         self.stepped_at = 0
@@ -60,7 +64,7 @@ class Sequential(Track):
         self.told, self.bad, self.unknown = 0, 0.0, 0  # of all runs seen
         self.at, self.before = -1, (0, 0.0, 0)  # those three, before the runs of the latest instant
         self.since, self.start = 0, (0, 0.0, 0)  # and before the stretch
-        self.counted, self.counted_bad = 0, 0.0
+        self.counted, self.counted_bad, self.counted_repeats = 0, 0.0, 0
         self.tickets: set[int] = set()
         self.unknown_after: list[int] = []
         self.known_at = -_LONGEST_UNKNOWN  # how many runs had been seen at the last known stop
@@ -70,7 +74,12 @@ class Sequential(Track):
 
     def _weigh(self) -> None:
         if self.learned > _MEMORY:
-            self.learned, self.learned_bad = _MEMORY, self.learned_bad * _MEMORY / self.learned
+            kept = _MEMORY / self.learned
+            self.learned, self.learned_bad, self.learned_repeats = (
+                _MEMORY,
+                self.learned_bad * kept,
+                self.learned_repeats * kept,
+            )
         n, share = self.learned, self.learned_bad / max(self.learned, 1)
         # Set high while it is unsure: a baseline that is too low pauses, and then never learns better.
         usual = (self.learned_bad + 1.5) / (n + 1.5) + 2 * share * sqrt(max(share * (1 - share), 0) / max(n, 1))
@@ -92,6 +101,19 @@ class Sequential(Track):
         self.limit = _LIMIT + min(max(25 * (usual - 0.06), 0), 1.2)  # a higher rate has speed to spare
         if self.ceiling:
             self.limit -= 2.5 * new  # the assumed rate is margin enough
+        self.down_after, self.span_after = self.down, self.span
+        if (again := self._repeat_rate(share)) > usual:
+            risen = _ODDS * again / (1 + (_ODDS - 1) * again)
+            self.down_after = log((1 - risen) / (1 - again))
+            self.span_after = log(risen / again) - self.down_after
+
+    def _repeat_rate(self, share: float) -> float:
+        """How often a failure is followed by another, set high. It is 0 unless chance cannot explain that."""
+        bad, repeats = self.learned_bad, self.learned_repeats
+        if not self.ceiling or repeats < 2 or repeats < bad * share + 3 * sqrt(bad * share):
+            return 0
+        rate = (repeats + 1) / (bad + 2)
+        return min(rate + 2 * sqrt(max(rate * (1 - rate), 0) / bad), _MOST_REPEATS)
 
     def see(self, at: int, began: int, ticket: int | None, value: float | None) -> bool | None:
         if value is None or began < self.forgiven:
@@ -125,13 +147,15 @@ class Sequential(Track):
         self.recovery = max(self.recovery + value * log(low / high) + (1 - value) * log((1 - low) / (1 - high)), 0)
         if self.recovery >= _LIMIT:
             (self.learned, self.learned_bad), self.former, self.recovery = former, None, 0
+            self.learned_repeats = 0
             self._weigh()
 
     def _step(self, at: int, ticket: int | None, value: float) -> bool | None:
         if at - self.stepped_at > _LONGEST_REST or (self.proved_at is not None and at - self.proved_at > FRESH):
             self._end_stretch()  # history must not lend its weight to a new failure
         self.stepped_at = at
-        step = self.down + value * self.span
+        is_after = self.after_failure
+        step = self.down_after + value * self.span_after if is_after else self.down + value * self.span
         if step > 0 and ticket is not None:
             if ticket in self.tickets:
                 return None
@@ -141,6 +165,8 @@ class Sequential(Track):
             self.since, self.start = at - 1, self.before
         self.counted += 1
         self.counted_bad += value
+        self.after_failure = value == 1
+        self.counted_repeats += is_after and value == 1
         self.level += step
         if self.level >= self.limit:
             self.level = self.doubt = self.limit
@@ -153,13 +179,14 @@ class Sequential(Track):
             if not doubted:
                 self.learned += self.counted
                 self.learned_bad += self.counted_bad
+                self.learned_repeats += self.counted_repeats
                 self.calm += self.counted
             self._end_stretch()
         return doubted and not self.doubt
 
     def _end_stretch(self) -> None:
         self.level = self.counted_bad = 0.0
-        self.counted, self.proved_at = 0, None
+        self.counted, self.counted_repeats, self.after_failure, self.proved_at = 0, 0, False, None
         self.tickets.clear()
 
     def forgive(self, at: int, *, by_person: bool) -> None:
@@ -171,6 +198,7 @@ class Sequential(Track):
                 if self.learned >= _LEAST_RUNS:
                     self.former = self.former or (self.learned, self.learned_bad)
                 self.learned, self.learned_bad = self.counted, self.counted_bad
+                self.learned_repeats = self.counted_repeats
                 self.accepted_at = at
                 self._weigh()
             self.resumed, self.calm = True, 0

@@ -7,6 +7,7 @@ from typing import Self
 
 from fleetwatch.config import Settings, suggestion
 from fleetwatch.metrics import metric_named
+from fleetwatch.model.alerts import STAND_IN
 from fleetwatch.model.control import Resume, Scope, folded, scope_key
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
@@ -172,7 +173,7 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         since, until = selection.bind(alert.since), selection.bind(alert.resolved_at or now)
         # As the rules read them. A stored column lets the engine skip the older runs.
         selection.where(f"server_last_event_at >= {selection.bind(alert.since - settings.silence)}")
-        selection.where("not undated_history")
+        selection.where("stand_in_cost_usd > 0" if alert.metric == STAND_IN else "true").where("not undated_history")
         if alert.cap or (
             alert.metric == "cost_usd" and alert.value > alert.threshold
         ):  # a rule on spend counts running runs too

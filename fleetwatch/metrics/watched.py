@@ -164,6 +164,11 @@ def stand_ins(db: Database, runs: Watched, after: int, most: int) -> list[Row]:
     return db.rows(sql, runs.params)
 
 
+def stand_in_share(db: Database, runs: Selection) -> float:
+    """How much of what the rules count for these runs is at the stand-in price."""
+    return float(db.value(f"select sum(stand_in_cost_usd) / nullif(sum({SPEND}), 0) from {runs.sql}", runs.params) or 0)
+
+
 def claim_ids(db: Database, runs: Watched, after: int) -> list[str]:
     runs.near(after, micros(runs.now)).where("claim_id is not null")
     return db.column(f"select claim_id from {runs.sql}", runs.params)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from fleetwatch.model.control import Scope, inside
 
 Result = Literal["breached", "healthy", "too_little_data", "error"]
+STAND_IN = "stand_in_cost"  # the metric of an alert that a model has no price
 ChangeKind = Literal["fired", "resolved", "notice"]
 
 

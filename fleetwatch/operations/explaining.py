@@ -9,7 +9,7 @@ from msgspec import Struct
 from fleetwatch import display
 from fleetwatch.alerts import quarantine
 from fleetwatch.gate.probes import next_automatic
-from fleetwatch.model.alerts import Alert
+from fleetwatch.model.alerts import STAND_IN, Alert
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.control import UNJUDGED, inside, overlap, ticket_of
 from fleetwatch.model.errors import Failure
@@ -76,6 +76,8 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
         "Cause": words.cause(incident, excess) if excess else [],
         "Findings": words.classes(incident, excess) if excess else [],
     }
+    if alert.metric in incidents.NO_INCIDENT and alert.action == "notify":  # another alert's hold is not its business
+        facts = {"Since": facts["Since"]}
     examples = [
         Example(
             run.run_id,
@@ -172,7 +174,7 @@ def _advice(incident: Incident, alert: Alert) -> str:
         return "Read these sessions. `fleetwatch resume --ticket TICKET` releases the ticket."
     if alert.metric == UNJUDGED:
         return "The gate reopens by itself once the rules have caught up. The server's log has the cause."
-    if alert.metric == "unpriced_runs":
+    if alert.metric == STAND_IN:
         return "Metrics leave these runs' cost unknown. `fleetwatch doctor` lists the models that have no price."
     if alert.metric == "expired_claims":
         return "Check that its workers report their runs, with the claim's `claim_id` or ticket."

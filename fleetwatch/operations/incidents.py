@@ -8,14 +8,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.alerts.rules import active_rules
-from fleetwatch.metrics import census, cohorts, factors, find_metric, findings, incidents, listings, metric_named
+from fleetwatch.metrics import (
+    census,
+    cohorts,
+    factors,
+    find_metric,
+    findings,
+    incidents,
+    listings,
+    metric_named,
+    watched,
+)
 from fleetwatch.metrics.cohorts import FAILED, Cohort, Symptom
 from fleetwatch.metrics.incidents import Deploy, Hit, Toll
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.metric import Total
 from fleetwatch.metrics.selection import JUDGED_AT, Selection
 from fleetwatch.metrics.suspects import Factor, Tally
-from fleetwatch.model.alerts import Alert
+from fleetwatch.model.alerts import STAND_IN, Alert
 from fleetwatch.model.control import UNJUDGED, Scope
 from fleetwatch.model.errors import NotFound
 from fleetwatch.model.figures import Measure
@@ -26,6 +36,7 @@ from fleetwatch.model.times import iso_text, moment
 from fleetwatch.operations.phrases import Query
 from fleetwatch.operations.service import Service
 
+NO_INCIDENT = (UNJUDGED, STAND_IN, "expired_claims")  # alerts of these metrics blame no run
 _EXAMPLES = 3
 _TICKETS_LISTED = 25
 _EARLIER_DEPLOYS = 20
@@ -86,6 +97,10 @@ def _of_alert(service: Service, alert: Alert) -> Incident:
     rule = next((rule for rule in active_rules(service.settings) if rule.name == alert.rule), None)
     # Runaway spend is about what each run costs, where a cap on spend is about their sum.
     metric = find_metric("cost_p90" if rule and rule.test == "runaway_spend" and not alert.broken else alert.metric)
+    if alert.metric in NO_INCIDENT:
+        metric = None
+    elif metric and metric.unit == "usd" and watched.stand_in_share(service.store.db, during) > 0.5:
+        metric = metric_named("unpriced_runs")  # the runs that have a cost are not the cause
     if not isinstance(metric, Total):  # an hourly rate needs a period with no holes
         _leave_out(before, (a for a in service.store.alerts.history() if a.metric == alert.metric), alert.since)
     cohort = Cohort(service.store.db, during, before, alert.since, alert.resolved_at or during.now)
@@ -216,7 +231,7 @@ def _studied(
             suspect += f" and placed_at >= {cohort.during.bind(began)}"
         excess.first = incidents.first_bad(cohort, symptom, suspect)
         examples = incidents.examples(cohort, symptom, suspect, _EXAMPLES)
-    elif alert and not alert.broken and alert.metric not in ("no_outcomes", UNJUDGED):
+    elif alert and not alert.broken and alert.metric not in ("no_outcomes", *NO_INCIDENT):
         examples = incidents.last_heard(cohort, _EXAMPLES)
     deploys = [d for d in incidents.deploys(cohort, scope.get("agent")) if d.deploy == scope.get("deploy", d.deploy)]
     earlier = sum(deploy.at < cohort.start for deploy in deploys)

@@ -1,0 +1,110 @@
+"""How long the gate takes to answer when many workers claim at once, beside a server that does nothing.
+
+    python benchmarks/claims.py [--workers 200] [--bursts 30] [--against CHECKOUT]
+
+In a burst every worker sends one request at the same moment, on a new connection as the client does. `--against`
+measures another checkout too. The load runs on the same machine, and stops by itself.
+"""
+
+import argparse
+import json
+import selectors
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from measuring import print_table
+from servers import Fleetwatch, Server, serving
+
+_NOTHING = """
+import sys, uvicorn
+async def app(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"13")]})
+    await send({"type": "http.response.body", "body": b'{"open":true}'})
+uvicorn.run(app, port=int(sys.argv[1]), lifespan="off", access_log=False)
+"""
+
+
+class Idle(Fleetwatch):
+    """The same HTTP server, with an app that answers a constant."""
+
+    def launch(self, port: str) -> tuple[list[str | Path], dict[str, str]]:
+        return [sys.executable, "-c", _NOTHING, port], {}
+
+
+class Checkout(Fleetwatch):
+    root: Path
+
+    def launch(self, port: str) -> tuple[list[str | Path], dict[str, str]]:
+        return super().launch(port)[0], {"PYTHONPATH": str(self.root)}
+
+
+def claim(number: int) -> bytes:
+    body = json.dumps({"agent": "coder", "deploy": "v42", "ticket": f"T-{number}"})
+    head = "POST /api/v1/gate/claim HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close"
+    return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+def ask(number: int) -> bytes:
+    return b"GET /api/v1/gate?agent=coder HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n\r\n"
+
+
+def burst(address: str, requests: list[bytes]) -> Iterator[float]:
+    """Each request's time in ms, from before its connection until its whole answer."""
+    host, _, port = address.partition(":")
+    with selectors.DefaultSelector() as waiting:
+        for request in requests:
+            began, connection = time.perf_counter(), socket.socket()
+            connection.connect((host, int(port)))
+            connection.sendall(request)
+            waiting.register(connection, selectors.EVENT_READ, (began, connection, bytearray()))
+        while waiting.get_map():
+            if not (ready := waiting.select(30)):
+                raise SystemExit("the server did not answer")
+            for key, _ in ready:
+                began, connection, reply = key.data
+                reply += (part := connection.recv(65536))
+                if not part:
+                    if b'"open":true' not in reply:
+                        raise SystemExit(f"a request was refused: {bytes(reply)!r}")
+                    waiting.unregister(connection)
+                    connection.close()
+                    yield (time.perf_counter() - began) * 1000
+
+
+def measured(server: Server, workers: int, bursts: int) -> list[str]:
+    def times(request: Callable[[int], bytes], size: int) -> str:
+        found: list[float] = []
+        for number in range(bursts + 1):
+            took = list(burst(running.address, [request(number * size + n) for n in range(size)]))
+            found += took if number else []  # the first warms up
+            time.sleep(0.3)
+        found.sort()
+        return f"{found[len(found) // 2]:.1f} / {found[len(found) * 99 // 100]:.1f}"
+
+    with serving(server) as running:
+        return [times(claim, workers), times(ask, workers), times(claim, 1)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=200)
+    parser.add_argument("--bursts", type=int, default=30)
+    parser.add_argument("--against", type=Path, help="another checkout of fleetwatch")
+    args = parser.parse_args()
+    kinds: dict[str, type[Fleetwatch]] = {"fleetwatch": Fleetwatch, "An app that does nothing": Idle}
+    if args.against:
+        kinds[str(args.against)], Checkout.root = Checkout, args.against.resolve()
+    rows = []
+    for name, kind in kinds.items():
+        with TemporaryDirectory() as home:
+            rows.append([name, *measured(kind(Path(home)), args.workers, args.bursts)])
+    print("Milliseconds, as p50 / p99\n")
+    print_table(["Server", f"{args.workers} claims at once", f"{args.workers} asks at once", "One claim"], rows)
+
+
+if __name__ == "__main__":
+    main()
