@@ -20,6 +20,7 @@ from fleetwatch.store.store import Store
 # How long a claim's run token outlives it: an exporter may flush late, and a silent run may speak again.
 _GRACE: dict[ClaimState, timedelta] = {"released": timedelta(hours=1)}
 _LONGEST_GRACE = timedelta(days=1)
+_LONGEST_FOLD = timedelta(minutes=2)  # of a large session, whose rows come after the others'
 _MOST_KEPT = 100_000
 _UNUSED_KEPT = timedelta(days=30)
 _PRUNE_EVERY = timedelta(hours=1)
@@ -34,6 +35,8 @@ class Claims:
         self._commit: Future[None] | None = None  # the one that will take the next claim
         self.in_flight: dict[str, Claim] = {}
         self._writer = ThreadPoolExecutor(1, "claims")
+        self._runs: dict[str, ClaimedRuns] = {}  # of the claims in flight, as read up to the next line's time
+        self._read_through: datetime | None = None
         self._pruned_at = EARLIEST
         self.refusal: tuple[datetime, str] | None = None  # since when claims could not be stored, and why
 
@@ -75,17 +78,24 @@ class Claims:
             with self._lock:
                 self._unstored = [*claims, *self._unstored][-_MOST_KEPT:]
 
-    def tend(self, settings: Settings, now: datetime) -> None:
-        """Releases the claims whose runs have settled, and expires those that have gone silent."""
-        claims = self.recent()
+    def tend(self, settings: Settings, now: datetime, judged_through: datetime | None) -> None:
+        """Releases the claims whose runs have settled, and expires those that have gone silent.
+
+        Silence counts only up to `judged_through`, since a run's report may be waiting in a backlog.
+        """
+        claims, through = self.recent(), judged_through or now
         with self._lock:
             commit = self._next_commit()
         commit.result()  # so that each of them has a row to change
         if self.refusal:
             return
-        ended = list(self._ended([claim for claim in claims if claim.state != "released"], now, settings.silence))
-        if ended:
+        unreleased = [claim for claim in claims if claim.state != "released"]
+        if unreleased:
+            since = self._read_through or min(claim.at for claim in unreleased)
+            self._runs |= self._store.derived.claimed_runs(since - _LONGEST_FOLD)
+        if ended := list(self._ended(unreleased, now, through - settings.silence)):
             self._store.claims.end(ended)
+        self._read_through = through
         over = [claim for claim in claims if _is_over(claim, now)]
         with self._lock:
             for claim in ended:
@@ -93,18 +103,18 @@ class Claims:
                 if claim.run_token_hash in self._known:
                     self._known[claim.run_token_hash] = claim
             self._drop([*over, *islice(claims, max(len(claims) - _MOST_KEPT, 0))])
+            self._runs = {claim_id: runs for claim_id, runs in self._runs.items() if claim_id in self.in_flight}
         if abs(now - self._pruned_at) > _PRUNE_EVERY:
             kept = settings.retention.ages.get("runs")
             self._store.claims.prune(now - _UNUSED_KEPT, now - max(kept, _LONGEST_GRACE) if kept else EARLIEST)
             self._pruned_at = now
 
-    def _ended(self, claims: Collection[Claim], now: datetime, silence: timedelta) -> Iterable[Claim]:
-        if not claims:
-            return
-        runs = self._store.derived.claimed_runs(min(claim.at for claim in claims), [claim.id for claim in claims])
+    def _ended(self, claims: Iterable[Claim], now: datetime, silent_before: datetime) -> Iterable[Claim]:
         latest: dict[object, str] = {}
         for claim in claims:
-            state = _state(claim, runs.get(claim.id), now - silence)
+            state = _state(claim, self._runs.get(claim.id), silent_before)
+            if state == "granted" and claim.ended_at and claim.id in self._runs:
+                state = "lost"  # its run has spoken late, so it did have one
             if state == "expired" and claim.ended_at:
                 continue
             if state == "expired" and claim.ticket:  # a harness may repeat a claim, as when a reply is lost

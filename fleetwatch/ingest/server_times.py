@@ -11,7 +11,7 @@ from fleetwatch.model.runs import RunRow
 from fleetwatch.model.times import CLOCK_SKEW, EARLIEST, MOST_AHEAD
 
 _SOUND = timedelta(minutes=1)  # a clock that is within this of the server's is believed
-_BEFORE_THE_LAST_HOUR = timedelta(minutes=61)  # only a run from the last hour can start an alert
+_LONG_AGO = timedelta(days=5)  # the rules learn from such a run, and it lends no weight to one of today
 
 
 def set_server_times(
@@ -28,7 +28,7 @@ def set_server_times(
             _go_live(run, arrival, claim, lag, silence)
         elif _is_undated(run) and (arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS):
             run.undated_history = True
-            _shift(run, -_BEFORE_THE_LAST_HOUR)
+            _shift(run, -_LONG_AGO)
 
 
 def _last_work(run: RunRow) -> datetime:

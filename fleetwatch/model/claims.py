@@ -20,7 +20,7 @@ class Applicant(NamedTuple):
     max_budget_usd: float | None = None
 
 
-class Claim(Struct, kw_only=True, omit_defaults=True):
+class Claim(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A lease on one piece of work. Its times are the server's own."""
 
     id: str

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from fleetwatch.model.errors import UsageError
 
@@ -23,6 +24,7 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
+@lru_cache(maxsize=256)  # the gate reads a setting for each request
 def duration(value: str | float) -> timedelta:
     """`90s`, `15m`, `1h30m`, `7d`, `2 weeks`, or a number of seconds."""
     if isinstance(value, str):

@@ -3,6 +3,7 @@
 import logging
 import time
 from datetime import datetime, timedelta
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import ITSELF, UNJUDGED, AuditEntry, Hold
 from fleetwatch.model.times import EARLIEST, duration
 from fleetwatch.operations.service import Service
+from fleetwatch.store.backlog import Refusal
 from fleetwatch.store.database import SERVED, UNJUDGED_SINCE
 from fleetwatch.store.files import Unwritable
 
@@ -27,6 +29,10 @@ def judge(service: Service) -> list[Alert]:
     if (at := service.lookout.judged_at) and "large sessions" not in service.problems:
         service.gate.health.judged_through = min([at, *(since for since, _ in waiting)])
     return begun
+
+
+def tend_claims(service: Service) -> None:
+    service.gate.claims.tend(service.settings, service.clock(), service.gate.health.judged_through)
 
 
 def _waiting(service: Service) -> list[tuple[datetime, str]]:
@@ -104,8 +110,12 @@ class OutageAlerts:
 def start_serving(service: Service) -> None:
     service.gate.claims.recent()
     service.gate.health.judged_through = service.clock()
-    _set(service, SERVED, _RUNNING)
     _set(service, UNJUDGED_SINCE, 0)
+    try:
+        (write := partial(service.store.db.set_counter, SERVED, _RUNNING))()
+    except Unwritable as error:  # a supervisor that restarts it on a full disk must not reopen the gate each time
+        service.gate.health.judged_through = since = service.clock() - duration(service.settings.unjudged_after)
+        service.store.backlog.refusal = Refusal(since, str(error), write)
 
 
 def stop_serving(service: Service) -> None:
@@ -132,5 +142,5 @@ def vouch(service: Service, *, may_judge: bool) -> None:
     if may_judge and loaded and now - EARLIEST - timedelta(seconds=loaded) >= duration(service.settings.unjudged_after):
         service.catch_up()
         service.lookout.evaluate(service.settings)
-        service.gate.claims.tend(service.settings, now)
+        tend_claims(service)
         _set(service, UNJUDGED_SINCE, 0)

@@ -30,6 +30,7 @@ from fleetwatch.operations.resuming import Resumed, ResumeRequest
 from fleetwatch.operations.service import Service
 from fleetwatch.operations.tokens import SignInLink
 from fleetwatch.server import openapi, parsing
+from fleetwatch.server.commits import committed
 from fleetwatch.server.door import Door
 from fleetwatch.server.openapi import Described
 from fleetwatch.server.replies import error_response, json_response
@@ -128,7 +129,7 @@ async def _called(service: Service, caller: Caller, function: Callable[[Service,
         if (decision := gating.claim_at_once(service, asked, caller)) is None:
             return await asyncio.to_thread(gating.claim, service, asked, caller)
         if decision.commit:
-            await asyncio.wait([asyncio.wrap_future(decision.commit)], timeout=gating.COMMIT_WAIT_S)
+            await committed(decision.commit, gating.COMMIT_WAIT_S)
         return decision.answer
     # Uploads and readers may hold every one of Starlette's threads.
     in_a_thread: Any = run_in_threadpool if "viewer" in roles.OPERATIONS[function.__name__] else asyncio.to_thread

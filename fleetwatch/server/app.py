@@ -29,6 +29,7 @@ from fleetwatch.operations.service import Service
 from fleetwatch.server import api, background, logs, otlp_http, prometheus, sign_in
 from fleetwatch.server.background import Job
 from fleetwatch.server.door import Door
+from fleetwatch.server.fast_routes import FastRoutes
 from fleetwatch.server.guard import Guard
 from fleetwatch.server.listening import bound, port_needed
 from fleetwatch.server.responsiveness import short_pauses
@@ -104,7 +105,8 @@ class Server:
         routes = [*otlp_http.routes(self.receiver), *prometheus.routes(self.service), *api.routes(self.door)]
         routes += sign_in.routes(self.door)
         guard = Middleware(Guard, self.door, routes, sees_peers=self._service is not None)  # not under `streamlit run`
-        return {"routes": routes, "lifespan": self._lifespan, "middleware": [guard, Middleware(_PagesOnDemand)]}
+        middleware = [guard, Middleware(FastRoutes, routes), Middleware(_PagesOnDemand)]
+        return {"routes": routes, "lifespan": self._lifespan, "middleware": middleware}
 
     def serve(
         self, host: str, port: int, advice: Callable[[str], str] = lambda url: "", grpc_port: int | None = None

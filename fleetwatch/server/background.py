@@ -92,7 +92,7 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
         Job("watchdog", 0.5, watchdog),
         Job("retention", 5, Sweeper(service).step),
         Job("probes", 1, service.gate.tend),
-        Job("claims", 1, lambda: service.gate.claims.tend(service.settings, service.clock())),
+        Job("claims", 1, lambda: judging.tend_claims(service)),
         Job("outage alerts", 1, judging.OutageAlerts(service).step),
     ]
     return [*jobs, Job("settings", 2, settings)] if config else jobs

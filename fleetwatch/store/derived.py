@@ -177,12 +177,11 @@ class Derived:
                 where server_last_event_at >= $since and claim_id in (from wanted)"""
             return self._db.rows(sql, {"since": since})
 
-    def claimed_runs(self, since: datetime, claim_ids: Sequence[str]) -> dict[str, ClaimedRuns]:
-        """By claim id, for those that have a run."""
+    def claimed_runs(self, since: datetime) -> dict[str, ClaimedRuns]:
+        """By claim id, of the runs that have been heard of since this time."""
         sql = """select claim_id, bool_and(stop is not null), max(server_last_event_at) from run_rows
-            where server_last_event_at >= $since and claim_id in (from wanted) group by claim_id"""
-        with self._db.staged("wanted", {"claim_id": claim_ids}, like="run_rows"):
-            return {claim_id: ClaimedRuns(*rest) for claim_id, *rest in self._db.rows(sql, {"since": since})}
+            where server_last_event_at >= $since and claim_id is not null group by claim_id"""
+        return {claim_id: ClaimedRuns(*rest) for claim_id, *rest in self._db.rows(sql, {"since": since})}
 
     def fill_server_times(self) -> None:
         """Rows from before format 4 have none, and no fold replaces those of sealed runs."""

@@ -1,5 +1,6 @@
 """The default rules, caps, snoozes and the back-test, on a database."""
 
+import time
 from contextlib import closing
 from datetime import timedelta
 from itertools import count
@@ -7,6 +8,7 @@ from random import Random
 
 import pytest
 
+from fleetwatch.alerts import replay
 from fleetwatch.alerts.evaluator import Evaluator
 from fleetwatch.alerts.runaway import Runaway
 from fleetwatch.cli.status_screen import screen
@@ -301,3 +303,46 @@ def test_a_back_test_does_not_learn_a_long_incident(fleet):
     last = backtesting.backtest(fleet.service, backtesting.BacktestRequest()).alerts[-1]
     assert last.fired_at > NOW - 90 * MINUTE
     assert last.usual < 0.06
+
+
+def test_a_drill_does_not_forgive_a_run_that_is_burning_money(fleet):
+    fleet.load(runs(["completed"] * 150))
+    pausing.pause(fleet.service, pausing.PauseRequest(reason="a drill"))
+    resume(fleet)
+    fleet.load([burning(60)])
+    assert fired(tick(fleet)) == [("runaway-spend", "coder")]
+
+
+def test_a_bad_baseline_is_reported_once_and_is_judged_against_the_other_agents(fleet):
+    fleet.load(runs(["completed"] * 150), runs(["completed"] * 40, agent="lavish", cost_usd=20))
+    [alert] = tick(fleet)
+    assert "a run usually costs $20.00 (n=40; ceiling $50.00; other agents $0.50)" in alert.message
+    fleet.now += timedelta(hours=25)
+    for _ in range(2):
+        fleet.load(runs(["completed"], fleet.now, agent="lavish", cost_usd=20))
+        assert (tick(fleet), fleet.service.store.alerts.firing()) == ([], [])
+
+
+def test_a_back_test_keeps_a_cap_paused_while_it_is_exceeded(fleet):
+    cap = Rule(name="cap", metric="cost_usd", above=10, window="5h", action="pause")
+    for days in (3, 2):
+        fleet.load(runs(["completed"], NOW - timedelta(days=days), cost_usd=11, took=0))
+    found = backtesting.backtest(fleet.service, backtesting.BacktestRequest(rules=alerting.RuleSet((cap,), False)))
+    assert (found.firings, found.minutes_paused) == (2, 600)
+
+
+def test_after_a_slow_replay_live_runs_are_judged_ahead_of_new_history(fleet, monkeypatch):
+    def usual():
+        [rule] = [r for r in alerting.list_rules(fleet.service, alerting.CheckRequest()) if r.name == "error-rate"]
+        return rule.groups[0].message
+
+    monkeypatch.setattr(replay, "_SLOW_S", 0)
+    monkeypatch.setattr(replay, "_REST", 1e9)
+    fleet.load(runs(["completed"] * 100, NOW - timedelta(days=2)))
+    assert (tick(fleet), usual()) == ([], "usual 0%")
+    fleet.load(runs((["completed"] * 9 + ["error"]) * 10, NOW - timedelta(days=3)), runs(["max_turns"] * 20))
+    assert (fired(tick(fleet)), usual()) == ([("turn-limit-share", "coder")], "usual 0%")
+    later = time.monotonic() + 1e12
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    fleet.now += MINUTE
+    assert usual() == "usual 5%"

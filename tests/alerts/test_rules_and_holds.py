@@ -305,3 +305,32 @@ def test_too_few_runs_to_tell_resolve_nothing(tripped):
     runs(tripped, "completed")
     tick(tripped)
     assert len(firing(tripped)) == 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "stops", "fires"),
+    [
+        ({}, "max_turns max_turns max_turns unknown unknown", True),
+        ({}, "max_turns max_turns unknown unknown", False),
+        ({"metric": "success_rate", "above": None, "below": 0.5}, "error error error unknown unknown", True),
+        ({"metric": "success_rate", "above": None, "below": 0.5}, "error error unknown unknown", False),
+    ],
+)
+def test_a_threshold_fires_if_it_is_passed_whatever_the_unknown_stops_were(fleet, rule, stops, fires):
+    fleet.configure(rules=[RULE | rule])
+    runs(fleet, *stops.split())
+    assert bool(tick(fleet)) == fires
+
+
+def test_history_inside_a_long_window_starts_no_alert_until_a_live_run_joins_it(fleet):
+    fleet.configure(rules=[RULE | {"window": "1d"}])
+    runs(fleet, "max_turns", "max_turns", ago=300)
+    assert tick(fleet) == []
+    runs(fleet, "max_turns")
+    assert [alert.n for alert in tick(fleet)] == [3]
+
+
+def test_the_runs_that_have_no_ticket_are_not_one_ticket(fleet):
+    fleet.configure(rules=[RULE | {"by": ["ticket"]}])
+    runs(fleet, "max_turns", "max_turns")
+    assert (tick(fleet), gate(fleet).open) == ([], True)

@@ -1,6 +1,7 @@
 """The tests that learn, as pure functions of the runs that they are shown."""
 
 import sys
+from itertools import islice
 from random import Random
 
 import pytest
@@ -205,3 +206,10 @@ def test_where_errors_that_never_come_again_are_usual_a_new_one_must_repeat():
     assert fleet.show(["d", "e", None, "f"]) is None
     assert fleet.show(["g", None, "g", "g"]) == 4
     assert fleet.reading().message.startswith("3 of 4 runs")
+
+
+def test_an_agent_whose_failures_come_in_bursts_is_not_paused_for_them_and_is_for_an_outage():
+    default, bursts = false_pauses.RULES["Default"], false_pauses.clustered(2)
+    assert false_pauses.false_pauses(default, 0.05, 100_000, 1, bursts) <= 3
+    fleet = rate([int(run[-1]) for run in islice(bursts(Random(1), 0.05), 3000)])
+    assert fleet.show([1] * 40) > 10

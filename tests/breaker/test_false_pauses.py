@@ -9,6 +9,7 @@ from harness import command, eventually
 
 def test_undated_runs_are_history_in_bulk_and_live_one_by_one(live):
     undated = {"started_at": None, "ended_at": None}
+    live.send(["error"], ago=timedelta(minutes=59))
     live.send(["error"] * 40, **undated)
     live.send(["error"] * 40, ticket_id=f"{live.agent}-again", **undated)
     live.send(["error"])

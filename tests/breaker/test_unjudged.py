@@ -13,6 +13,7 @@ from fleetwatch.alerts.runaway import Runaway
 from fleetwatch.ingest import deriver
 from fleetwatch.operations import gating, judging, snoozing
 from fleetwatch.operations.access import Local
+from fleetwatch.store.files import Unwritable
 from harness import NOW, Fleet, command, eventually, serving
 
 from .conftest import Live, live_server
@@ -106,6 +107,20 @@ def runs(count, stop="completed", ago=timedelta(), name="r"):
 def test_a_rule_loop_that_hangs(served):
     assert [after(served, seconds, judge=False) for seconds in (59, 1)] == [True, "the rules have not finished a pass"]
     assert (served.resume().open, after(served, 0)) == (False, True)
+
+
+def test_a_restart_on_a_full_disk_does_not_reopen_the_gate(fleet, monkeypatch):
+    def write(name, value):
+        if is_full:
+            raise Unwritable("the disk is full")
+
+    is_full = True
+    monkeypatch.setattr(fleet.service.store.db, "set_counter", write)
+    judging.start_serving(fleet.service)
+    assert after(fleet, 0) == "it cannot be stored (the disk is full)"
+    is_full = False
+    fleet.service.store.backlog.retry()
+    assert after(fleet, 0) is True
 
 
 def test_a_pausing_rule_that_fails_until_it_is_snoozed(served, monkeypatch):

@@ -263,3 +263,16 @@ from fleetwatch.alerts import notify
 notify.validate(notify.Settings(notifiers={"a": {"apprise": "json://127.0.0.1"}}, heartbeat_url="http://127.0.0.1"))
 sys.exit(bool({"httpx", "apprise"} & set(sys.modules)))"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_resume_reaches_every_notifier_once_and_opens_no_incident(post, receivers):
+    hook, pagerduty, alertmanager = receivers(), receivers(), receivers()
+    post.notify(hook=hook.webhook, pd={"pagerduty": "key", "url": pagerduty.url}, am={"alertmanager": alertmanager.url})
+    post.resume("the drill is over", agent="coder")
+    for seconds in (0, 60, 3600):
+        post.deliver(seconds)
+    [change], [sent], [info] = pagerduty.got, hook.got, alertmanager.got
+    assert (change.path, set(change.json)) == ("/v2/change/enqueue", {"routing_key", "payload"})
+    assert change.json["payload"]["summary"].endswith("by ops: the drill is over")
+    assert (sent.json["type"], info.json[0]["labels"]["severity"]) == ("alert.notice", "info")
+    assert post.service.store.db.value("select count(*) from outbox") == 0
