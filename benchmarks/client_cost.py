@@ -90,6 +90,7 @@ def main(rounds: int) -> None:
         return spread([measure(*argv).cpu_s * 1000 for _ in range(rounds)], "ms")
 
     with tempfile.TemporaryDirectory() as temporary, serving(folder := Path(temporary)) as url:
+        os.environ["FLEETWATCH_CLIENT_STATE_DIR"] = str(folder / "state")
         client, product = folder / "client", folder / "product"
         sizes = [
             f"{installed_mb(venv, source):.0f} MB" for venv, source in ((client, ROOT / "client"), (product, ROOT))

@@ -8,7 +8,7 @@ import sys
 
 from fleetwatch_client import Fleet
 
-fleet = Fleet(url=sys.argv[1], token=os.environ.get("FLEETWATCH_INGEST_TOKEN", ""))
+fleet = Fleet(url=sys.argv[1], token=os.environ.get("FLEETWATCH_INGEST_TOKEN", ""), state_dir="off")
 for line in sys.stdin.buffer:
     fleet.record(line)
 os._exit(0)  # the pipe closes when the demo ends, however it ends, and then there is no server to flush to

@@ -14,26 +14,30 @@ from fleetwatch_client import Fleet
 
 MAX_TURNS = 30
 MAX_BUDGET_USD = 2
+SKIP_TICKET, TRY_LATER = 65, 75  # exit statuses, as those of `fleetwatch-client exec`
 
 fleet = Fleet(agent="coder", deploy=os.environ.get("GIT_SHA"))
 
 
 async def work(ticket: str, prompt: str, test_command: str) -> int:
-    if not await asyncio.to_thread(fleet.claim, ticket):
-        return 75
+    answer = await asyncio.to_thread(fleet.try_claim, ticket, max_budget_usd=MAX_BUDGET_USD)
+    if not answer.open:
+        print(*answer.reasons, sep="\n", file=sys.stderr)
+        return SKIP_TICKET if answer.skip_ticket else TRY_LATER
     with fleet.run(ticket=ticket, max_turns=MAX_TURNS, max_budget_usd=MAX_BUDGET_USD, scope=["src/**"]) as run:
         options = ClaudeAgentOptions(
             max_turns=MAX_TURNS,
             max_budget_usd=MAX_BUDGET_USD,
             permission_mode="acceptEdits",
             cli_path=os.environ.get("CLAUDE_CLI"),
-            env=run.env(),  # Claude Code's own events add the calls that the messages leave out
+            env=run.env(),  # it hides the worker's token, and adds the calls that the messages leave out
         )
         async for message in query(prompt=prompt, options=options):
             run.observe(message)
             if run.should_stop:
                 return 1
-        tests = await asyncio.create_subprocess_shell(test_command)
+        # The tests run the agent's code, so they must not see the worker's token either.
+        tests = await asyncio.create_subprocess_shell(test_command, env=os.environ | run.env())
         passed = await tests.wait() == 0
         run.tests(passed=passed)
         # Here a worker pushes its branch, opens a pull request, and calls run.opened(url).

@@ -41,6 +41,8 @@ jobs:
               claude -p --max-turns 30 --permission-mode acceptEdits --output-format stream-json --verbose || status=$?
           if [ "$status" = 75 ]; then
             echo "::notice::fleetwatch has paused intake, or cannot be reached"
+          elif [ "$status" = 65 ]; then
+            echo "::notice::fleetwatch has quarantined $TICKET, or holds it"
           else
             echo "ran=true" >>"$GITHUB_OUTPUT"
             exit "$status"

@@ -1,17 +1,26 @@
+import atexit
 import gc
 import os
+import shutil
+import tempfile
+import uuid
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import databases
 import engines
-from harness import Fleet
+from harness import STATE_VARIABLE, Fleet
 
 LONGEST = ("client", "dashboard", "tasks", "test_demo", "test_wheel")
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each command starts
+# Nothing may write to the real home folder, even from a fixture that many tests share.
+STATE_HOME = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="fleetwatch-test-state-")
+os.environ.pop(STATE_VARIABLE, None)
+atexit.register(shutil.rmtree, STATE_HOME, ignore_errors=True)
 settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -24,6 +33,14 @@ gc.set_threshold(100_000)  # as the commands do
 def fleet():
     with closing(Fleet()) as fleet:
         yield fleet
+
+
+@pytest.fixture(autouse=True)
+def state_dir():
+    """The client's, so that no test sends another's records. Clients in other processes get it too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(STATE_VARIABLE, folder := os.path.join(STATE_HOME, uuid.uuid4().hex))
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True, scope="module")

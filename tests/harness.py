@@ -29,6 +29,7 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_traces"
 SHARED = ROOT.parent / "shared"
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
+STATE_VARIABLE = "FLEETWATCH_CLIENT_STATE_DIR"
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared, with the recorded traces, is absent")
 
@@ -102,6 +103,7 @@ class Fleet:
 
 def environment(**extra):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("FLEETWATCH_", "OTEL_"))}
+    inherited |= {key: value for key, value in os.environ.items() if key == STATE_VARIABLE}
     return inherited | {"FLEETWATCH_DEBUG": "1"} | extra  # so that a crash shows as a traceback
 
 

@@ -1,11 +1,12 @@
-"""Asks fleetwatch's gate, and reports runs to it. `Fleet` and `Run` are the whole public interface."""
+"""Asks fleetwatch's gate, and reports runs to it. `Fleet`, `Run` and `Answer` are the whole public interface."""
 
 from typing import TYPE_CHECKING
 
-__all__ = ["Fleet", "Run"]
+__all__ = ["Answer", "Fleet", "Run"]
 
 if TYPE_CHECKING:
     from fleetwatch_client._fleet import Fleet
+    from fleetwatch_client._gate import Answer
     from fleetwatch_client._run import Run
 else:
 

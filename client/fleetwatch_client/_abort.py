@@ -30,11 +30,11 @@ class AbortWatch:
     def _poll(self) -> None:
         for polls in itertools.count():
             try:
-                answer = self._gate.ask(self._scope)
-                if answer.abort:
-                    self.cause = "; ".join(["asked to stop", *answer.reasons])
-                if answer.held or polls % _POLLS_PER_REFRESH == 1:
-                    self._gate.refresh()
+                reply = self._gate.ask(self._scope)
+                if reply.abort:
+                    self.cause = "; ".join(["asked to stop", *reply.answer.reasons])
+                if polls % _POLLS_PER_REFRESH == 1 or reply.holds:
+                    self._gate.refresh(self._scope)
             except Unreachable:
                 pass  # an outage stops no work, and the sender reports it
             except Refused as refusal:

@@ -5,17 +5,23 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
-from fleetwatch_client._gate import Answer, Gate
+from fleetwatch_client._gate import LAST_ANSWER_S, Answer, Gate, WhenUnreachable
+from fleetwatch_client._pruning import RECORDS
 from fleetwatch_client._scope import Scope
 from fleetwatch_client._server import Server, Unreachable
+from fleetwatch_client._state import StateFolder
 
 if TYPE_CHECKING:
     from fleetwatch_client._fleet import Fleet
 
 PAUSED = 75
+SKIP_TICKET = 65  # from `exec`, so that a loop which waits on 75 moves on
+_EXIT_WAIT_S = 10
+_REPEAT_S = 3600  # the same command this soon after it failed is a retry
 
 
 def main() -> None:
@@ -34,21 +40,27 @@ def main() -> None:
 
 
 def _gate(args: argparse.Namespace, server: Server) -> int:
-    answer = _ask(args, server, claim=args.ticket is not None)
+    answer, _ = _ask(args, server, claim=args.ticket is not None)
     if args.json:
-        print(json.dumps({"open": answer.open, "reasons": answer.reasons}))
+        print(json.dumps(answer._asdict()))
     return 0 if answer.open else PAUSED
 
 
 def _exec(args: argparse.Namespace, server: Server) -> int:
     if os.name != "posix":
         sys.exit("fleetwatch-client: exec needs Linux, macOS or another POSIX system")
-    if not _ask(args, server, claim=True).open:
-        return PAUSED
+    answer, has_answered = _ask(args, server, claim=True)
+    if not answer.open:
+        if has_answered:  # a probe may be waiting for a run that an earlier `exec` could not send
+            _send_leftovers(server, args.exit_wait_s)
+        return SKIP_TICKET if answer.skip_ticket else PAUSED
     from fleetwatch_client._exec import execute
     from fleetwatch_client._fleet import Fleet
 
-    names = {key: getattr(args, key) for key in ("agent", "deploy", "tenant", "exit_wait_s")}
+    names = {
+        key: getattr(args, key)
+        for key in ("agent", "deploy", "tenant", "exit_wait_s", "when_unreachable", "last_answer_s")
+    }
     fields = ("ticket", "run_id", "max_turns", "max_budget_usd", "max_tokens", "deadline_s", "scope")
     fleet = Fleet(url=server.url, labels=dict(args.label), **names)
     return execute(fleet.run(**{key: getattr(args, key) for key in fields}), args.command)
@@ -66,13 +78,32 @@ def _send(args: argparse.Namespace, server: Server) -> int:
         _say(f"{file}: its last record is unfinished")
     counts = ", ".join(f"{key}: {report[key]}" for key in ("files", "runs", "events", "rejected"))
     print(json.dumps(report) if args.json else counts)
+    _send_leftovers(server, _EXIT_WAIT_S)
     # A folder may hold other things too, but a file that was named was meant.
     return int(bool(report["rejected"] or not report["files"] or set(skipped) & {*args.files, "<stdin>"}))
 
 
 def _outcome(args: argparse.Namespace, server: Server) -> int:
     fields = {key: getattr(args, key) for key in ("review_minutes", "run_id", "deploy", "at")}
-    return _report(args, server, lambda fleet: fleet.outcome(args.ticket, args.status, url=args.change, **fields))
+    state = StateFolder(server)
+    attempt = f"outcome-{state.digest(repr((args.ticket, args.status, fields)))}"
+    # A script repeats a command that failed, and the failed try is sent from disk too. The server tells reviews that
+    # name no change apart by their time alone.
+    if args.review_minutes is not None and not (args.change or args.at):
+        fields["at"] = _time_of_first_try(state, attempt)
+    status = _report(args, server, lambda fleet: fleet.outcome(args.ticket, args.status, url=args.change, **fields))
+    if status == 0:
+        state.remove(attempt)
+    return status
+
+
+def _time_of_first_try(state: StateFolder, attempt: str) -> datetime:
+    at = now = datetime.now(UTC)
+    with suppress(OSError):
+        if (first := state.read(attempt)) and now.timestamp() - os.path.getmtime(state.file(attempt)) < _REPEAT_S:
+            at = _time(first.decode())
+        state.write(attempt, [at.isoformat().encode()])
+    return at
 
 
 def _deploy(args: argparse.Namespace, server: Server) -> int:
@@ -85,18 +116,33 @@ def _report(args: argparse.Namespace, server: Server, write: Callable[["Fleet"],
 
     write(fleet := Fleet(url=server.url, agent=getattr(args, "agent", None), exit_wait_s=args.exit_wait_s))
     _process.at_exit()
-    return int(fleet.dropped > 0)
+    return int(fleet.dropped > 0 or fleet._outbox.unsent > 0)  # a CI job's disk ends with it
+
+
+def _send_leftovers(server: Server, wait_s: float) -> None:
+    if (state := StateFolder(server)).names(RECORDS):
+        from fleetwatch_client import _process
+
+        _process.outbox_for(server, state, wait_s)
+        _process.at_exit()
 
 
 def _scope(args: argparse.Namespace) -> Scope:
     return Scope(args.agent, args.deploy).narrowed(args.ticket, args.tenant, dict(args.label))
 
 
-def _ask(args: argparse.Namespace, server: Server, *, claim: bool) -> Answer:
-    answer = Gate(server, args.when_unreachable).decide(_scope(args), claim=claim)
-    for reason in answer.reasons:
-        _say(reason if answer.open else f"paused: {reason}")
-    return answer
+def _ask(args: argparse.Namespace, server: Server, *, claim: bool) -> tuple[Answer, bool]:
+    """The answer, and whether the server gave it."""
+    gate = Gate(server, StateFolder(server), args.when_unreachable, args.last_answer_s)
+    answer = gate.decide(_scope(args), claim=claim, max_budget_usd=args.max_budget_usd)
+    if gate.has_answered or answer.skip_ticket:  # otherwise a warning has said why
+        for reason in answer.reasons:
+            _say(reason if answer.open or answer.skip_ticket else f"paused: {reason}")
+    if answer.skip_ticket:
+        _say(f"skip {args.ticket or 'this ticket'} and take another: only this ticket is refused")
+    elif answer.retry_after_s:
+        _say(f"ask again in {answer.retry_after_s} s")
+    return answer, gate.has_answered
 
 
 def _say(text: str) -> None:
@@ -151,7 +197,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     gate = command(_gate, "Exit with 0 if work may start, and 75 if not.")
-    run = command(_exec, "Ask the gate, then run a command and report it as a run.")
+    run = command(_exec, "Claim, then run a command and report it. Exit with 75 if paused, and 65 to skip the ticket.")
     send = command(_send, "Upload traces or records.")
     outcome = command(_outcome, "Say what became of a ticket.")
     deploy = command(_deploy, "Say that a deploy went out.")
@@ -162,18 +208,23 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--label", type=_label, action="append", default=[], metavar="KEY=VALUE")
         each.add_argument("--claim" if each is gate else "--ticket", dest="ticket", type=_name)
     for each in (gate, run):
-        each.add_argument("--when-unreachable", choices=("open", "closed"), default="closed", help="by default closed")
+        choices = get_args(WhenUnreachable)
+        each.add_argument("--when-unreachable", choices=choices, default="closed", help="by default closed")
+        each.add_argument("--last-answer-s", type=_amount, default=LAST_ANSWER_S, help="how long `last` holds; 300")
+        each.add_argument("--max-budget-usd", type=_amount, help="reported with the claim, not imposed")
     for each in (gate, send):
         each.add_argument("--json", action="store_true", help="print the answer as JSON")
     for each in (run, outcome, deploy):
-        each.add_argument("--exit-wait-s", type=_amount, default=10, help="how long to keep trying to send; 10")
+        each.add_argument(
+            "--exit-wait-s", type=_amount, default=_EXIT_WAIT_S, help="how long to keep trying to send; 10"
+        )
     for each in (run, outcome):
         each.add_argument("--run-id", type=_name)
     for each in (outcome, deploy):
         each.add_argument("--at", type=_time, help="an ISO 8601 time; by default now")
 
-    for flag, kind in {"turns": _count, "tokens": _count, "budget-usd": _amount}.items():
-        run.add_argument(f"--max-{flag}", type=kind, help="reported, not imposed")
+    for flag in ("--max-turns", "--max-tokens"):
+        run.add_argument(flag, type=_count, help="reported, not imposed")
     run.add_argument("--deadline-s", type=_amount, help="reported, not imposed")
     run.add_argument("--scope", type=_name, action="append", metavar="GLOB", help="what the run may change")
     run.add_argument("command", nargs="+", metavar="COMMAND", help="after --")

@@ -16,11 +16,12 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from fleetwatch_client._server import Reply, Server, Unreachable
 from fleetwatch_client._warnings import warn
 
+BATCH_BYTES = 2**20
 _TIMEOUT_S = 30
 _LONGEST_PAUSE_S = 1
 _LONGEST_RETRY_AFTER_S = 30
 _QUIET_TRIES = 6  # about three seconds: a restart is not worth a warning
-_PASSING = (408, 429, 502, 503, 504)
+_PASSING = (408, 429, *range(502, 600))
 _ABOUT_THE_CONTENT = (400, 413, 500)
 
 
@@ -38,7 +39,9 @@ def _logs_request(scope_logs: bytes) -> bytes:
 
 
 LOGS = Signal("/v1/logs", _logs_request)  # an item is a ScopeLogs with one record
-SPANS = Signal("/v1/traces", bytes)  # an item is a whole request with one span
+SPANS = Signal("/v1/traces", bytes)  # an item is a whole request: one span of the worker's, or a child's batch
+LOG_REQUESTS = Signal("/v1/logs", bytes)  # an item is a child's whole request
+SIGNALS = (LOGS, SPANS, LOG_REQUESTS)  # files on disk name each by its place here
 
 
 class Delivery:
@@ -47,23 +50,25 @@ class Delivery:
         self._drop = drop
         self.trouble: str | None = None  # why the batch in hand is still unsent
 
-    def send(self, signal: Signal, items: list[bytes], *, patient: bool = True) -> None:
+    def send(self, signal: Signal, items: list[bytes], *, patient: bool = True) -> bool:
+        """False if they were refused for another reason than their content, such as the token."""
         reply = self._post(signal.path, signal.request(b"".join(items)), patient)
         if reply.status in _ABOUT_THE_CONTENT and len(items) > 1:
             # A proxy's size limit, or one bad item: neither should cost the others.
-            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                self.send(signal, half, patient=False)
-        elif not 200 <= reply.status < 300:
+            halves = (items[: len(items) // 2], items[len(items) // 2 :])
+            return False not in [self.send(signal, half, patient=False) for half in halves]
+        if not 200 <= reply.status < 300:
             self._drop(len(items), f"the server answered {reply.problem}")
-        else:
-            try:
-                # The replies for logs and for spans have the same fields on the wire.
-                partial = ExportLogsServiceResponse.FromString(reply.body).partial_success
-            except DecodeError:
-                self._drop(len(items), "what answered is not an OTLP receiver")
-                return
-            if partial.rejected_log_records > 0:
-                self._drop(partial.rejected_log_records, f"the server rejected them: {partial.error_message}")
+            return reply.status in _ABOUT_THE_CONTENT
+        try:
+            # The replies for logs and for spans have the same fields on the wire.
+            partial = ExportLogsServiceResponse.FromString(reply.body).partial_success
+        except DecodeError:
+            self._drop(len(items), "what answered is not an OTLP receiver")
+            return False
+        if partial.rejected_log_records > 0:
+            self._drop(partial.rejected_log_records, f"the server rejected them: {partial.error_message}")
+        return True
 
     def _post(self, path: str, body: bytes, patient: bool) -> Reply:
         """Tries for as long as the server is away or busy. The queue behind it is what is bounded."""

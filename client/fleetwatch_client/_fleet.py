@@ -1,5 +1,6 @@
 """A worker's handle on fleetwatch."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterable, Mapping
@@ -7,11 +8,12 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from fleetwatch_client import _process
-from fleetwatch_client._gate import Gate, WhenUnreachable
+from fleetwatch_client import _grants, _process
+from fleetwatch_client._gate import LAST_ANSWER_S, Answer, Gate, WhenUnreachable
 from fleetwatch_client._run import Run
 from fleetwatch_client._scope import Scope, name
 from fleetwatch_client._server import Server
+from fleetwatch_client._state import StateFolder
 from fleetwatch_client._stream import Stream, stated
 from fleetwatch_client._text import iso
 
@@ -24,7 +26,8 @@ class Fleet:
 
     `url` and `token` default to FLEETWATCH_URL and FLEETWATCH_TOKEN. `when_unreachable` is what `claim` answers when
     fleetwatch does not: "open", "closed", or "last", its last answer for `last_answer_s` and closed without one.
-    `exit_wait_s` bounds the wait for unsent records when the process exits.
+    `exit_wait_s` bounds the wait for unsent records when the process exits. Unsent records and the last answer are
+    kept under `state_dir`: by default FLEETWATCH_CLIENT_STATE_DIR or the user's state folder, and nowhere if "off".
     """
 
     def __init__(
@@ -37,21 +40,40 @@ class Fleet:
         url: str | None = None,
         token: str | None = None,
         when_unreachable: WhenUnreachable = "last",
-        last_answer_s: float = 300,
+        last_answer_s: float = LAST_ANSWER_S,
         exit_wait_s: float = 10,
+        state_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._scope = Scope(name(agent), name(deploy)).narrowed(tenant=tenant, labels=labels)
         self._server = Server(url, token)
-        self._gate = Gate(self._server, when_unreachable, last_answer_s)
-        self._outbox = _process.outbox_for(self._server, exit_wait_s)
+        state = StateFolder(self._server, state_dir)
+        self._gate = Gate(self._server, state, when_unreachable, last_answer_s)
+        self._outbox = _process.outbox_for(self._server, state, exit_wait_s)
         self._stream = Stream(self._outbox)
         _process.watch_sigterm()
 
     def claim(
-        self, ticket: str | int | None = None, *, tenant: str | None = None, labels: Mapping[str, object] | None = None
+        self,
+        ticket: str | int | None = None,
+        *,
+        tenant: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        max_budget_usd: float | None = None,
     ) -> bool:
         """Whether the gate lets this worker take a ticket. During a probe, a yes takes one of its few places."""
-        return self._gate.decide(self._scope.narrowed(ticket, tenant, labels)).open
+        return self.try_claim(ticket, tenant=tenant, labels=labels, max_budget_usd=max_budget_usd).open
+
+    def try_claim(
+        self,
+        ticket: str | int | None = None,
+        *,
+        tenant: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        max_budget_usd: float | None = None,
+    ) -> Answer:
+        """Claims as `claim` does, and returns the whole answer: why not, and whether to skip the ticket or wait."""
+        self._outbox.leftovers.look()  # a probe may be waiting for a run that another worker could not send
+        return self._gate.decide(self._scope.narrowed(ticket, tenant, labels), max_budget_usd=max_budget_usd)
 
     def run(
         self,
@@ -75,7 +97,8 @@ class Fleet:
             scope=None if scope is None else [scope] if isinstance(scope, str) else list(scope),
         )
         whose = self._scope.narrowed(ticket, tenant, labels)
-        return Run(self._server, self._outbox, self._gate, whose, name(run_id) or str(uuid.uuid4()), fields)
+        grant = _grants.take(self._server, whose, max_budget_usd)
+        return Run(self._server, self._outbox, self._gate, whose, name(run_id) or str(uuid.uuid4()), fields, grant)
 
     def outcome(
         self,
@@ -114,8 +137,10 @@ class Fleet:
         return self._outbox.dropped
 
     def flush(self, timeout_s: float = 10) -> bool:
-        """Waits until the server has answered for all that is queued. False if the time ran out first."""
-        return self._outbox.flush(timeout_s)
+        """Waits until the server has answered for all that is queued or was left on disk. False if time ran out."""
+        until, leftovers = time.monotonic() + timeout_s, self._outbox.leftovers
+        leftovers.look(now=True)
+        return self._outbox.flush(timeout_s) and leftovers.wait(until - time.monotonic(), through_outage=True)
 
     def _event(self, record: Mapping[str, object], at: datetime | None) -> None:
         when = at.astimezone().isoformat() if isinstance(at, datetime) else at or iso(time.time())

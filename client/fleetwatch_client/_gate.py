@@ -1,18 +1,21 @@
 """Asks the gate, and decides in its place when it cannot be reached."""
 
 import json
-import time
+import math
 from typing import Literal, NamedTuple, get_args
 
-from fleetwatch_client._scope import Scope
+from fleetwatch_client import _grants
+from fleetwatch_client._last_answers import HoldScope, LastAnswers, Moment
+from fleetwatch_client._scope import Scope, name
 from fleetwatch_client._server import Reply, Server, Unreachable
-from fleetwatch_client._warnings import warn
+from fleetwatch_client._state import StateFolder
+from fleetwatch_client._warnings import contained, warn
 
 WhenUnreachable = Literal["open", "closed", "last"]
 
+LAST_ANSWER_S = 300
 _TIMEOUT_S = 5
 _REFUSALS = (400, 401, 403)
-_SCOPES_REMEMBERED = 1000
 
 
 class Refused(Exception):
@@ -20,78 +23,134 @@ class Refused(Exception):
 
 
 class Answer(NamedTuple):
+    """The gate's answer to a claim. It is true if work may start."""
+
     open: bool
     reasons: list[str]
-    abort: bool = False
-    held: bool = False  # with `open`: only a probe's few tickets may pass
+    skip_ticket: bool = False  # only this ticket is refused: take another
+    retry_after_s: float | None = None  # when to ask again, where that is known
+    claim_id: str | None = None
+    run_token: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.open
+
+    def __repr__(self) -> str:
+        shown = (f"{key}={value!r}" for key, value in self._asdict().items() if key != "run_token")
+        return f"Answer({', '.join(shown)})"
+
+
+class GateReply(NamedTuple):
+    answer: Answer
+    holds: list[HoldScope]  # with an open answer: only a probe's few tickets may pass
+    abort: bool
 
 
 class Gate:
-    def __init__(self, server: Server, when_unreachable: WhenUnreachable, last_answer_s: float = 0) -> None:
+    def __init__(
+        self, server: Server, state: StateFolder, when_unreachable: WhenUnreachable, last_answer_s: float
+    ) -> None:
         if when_unreachable not in get_args(WhenUnreachable):
             raise ValueError(f"when_unreachable is 'open', 'closed' or 'last', not {when_unreachable!r}")
         self._server = server
         self._when_unreachable = when_unreachable
-        self._last_answer_s = float(last_answer_s)
-        self._open_at: dict[Scope, float] = {}  # scopes whose last answer was open; the next ticket is another one
+        self._last = LastAnswers(state, float(last_answer_s) if when_unreachable == "last" else 0)
         self._claimed: Scope | None = None
+        self.has_answered = False  # the last decision was the server's own
 
-    def decide(self, scope: Scope, *, claim: bool = True) -> Answer:
+    def decide(self, scope: Scope, *, claim: bool = True, max_budget_usd: float | None = None) -> Answer:
         """For work that is about to start. Only a claim, with a ticket or without, takes a place in a probe."""
-        self._claimed = shared = scope._replace(ticket=None)
+        self._claimed, self.has_answered, asked_at = scope._replace(ticket=None), False, Moment.now()
         try:
-            answer = self._claim(shared, scope.ticket) if claim else self._get(shared.query())
+            reply = self._parsed(self._claim(scope, max_budget_usd) if claim else self._get(scope.query()))
         except Refused as refusal:
-            answer = Answer(False, [])
             warn("gate refused", f"the gate refused the request ({refusal}); taking it as closed")
+            return Answer(False, [f"the gate refused the request ({refusal})"])
         except Unreachable as error:
-            is_open = self._when_unreachable == "open" or self._age(shared) < self._trusted_s
-            warn(f"gate {is_open}", f"{error}; taking the gate as {'open' if is_open else 'closed'}")
-            return Answer(is_open, [])
-        self._remember(shared, answer)
+            return self._without_the_gate(scope, error)
+        self.has_answered = True
+        self._remember(scope, reply, asked_at)
+        if (answer := reply.answer) and answer.claim_id:
+            _grants.add(self._server, _grants.Grant(answer.claim_id, answer.run_token, scope, max_budget_usd))
         return answer
 
-    def ask(self, scope: Scope) -> Answer:
+    def ask(self, scope: Scope) -> GateReply:
         """For work under way. It must not pass for a harness that asks before it starts."""
-        return self._get([*scope.query(), ("peek", "true")])
+        asked_at, reply = Moment.now(), self._parsed(self._get([*scope.query(), ("peek", "true")]))
+        if reply.holds:
+            self._remember(scope, reply, asked_at)
+        return reply
 
-    def _get(self, query: list[tuple[str, str]]) -> Answer:
-        return _answer(self._server.request("/api/v1/gate", query=query, timeout=_TIMEOUT_S))
-
-    def refresh(self) -> None:
+    def refresh(self, running: Scope) -> None:
         """Called during a run, which may well last longer than the answer that let it start is trusted."""
-        if (scope := self._claimed) is not None and self._trusted_s:
-            self._remember(scope, self.ask(scope))
+        if self._last.trusted_s:
+            scope, asked_at = self._claimed or running._replace(ticket=None), Moment.now()
+            if not (reply := self.ask(scope)).holds:
+                self._remember(scope, reply, asked_at)
 
-    def _claim(self, scope: Scope, ticket: str | None) -> Answer:
-        query = [(k, v) for k, v in scope.query() if not (ticket and k == "label" and v.startswith("ticket="))]
-        body = json.dumps({"ticket": ticket}).encode()
-        return _answer(self._server.request("/api/v1/gate/claim", query=query, body=body, timeout=_TIMEOUT_S))
+    def _get(self, query: list[tuple[str, str]]) -> Reply:
+        return self._server.request("/api/v1/gate", query=query, timeout=_TIMEOUT_S)
 
-    @property
-    def _trusted_s(self) -> float:
-        return self._last_answer_s if self._when_unreachable == "last" else 0
+    def _claim(self, scope: Scope, max_budget_usd: float | None) -> Reply:
+        pairs = scope._replace(ticket=None).query()
+        query = [(k, v) for k, v in pairs if not (scope.ticket and k == "label" and v.startswith("ticket="))]
 
-    def _age(self, scope: Scope) -> float:
-        return time.monotonic() - self._open_at.get(scope, float("-inf"))
+        def post(**fields: object) -> Reply:
+            body = json.dumps({"ticket": scope.ticket, **fields}, default=str).encode()
+            return self._server.request("/api/v1/gate/claim", query=query, body=body, timeout=_TIMEOUT_S)
 
-    def _remember(self, scope: Scope, answer: Answer) -> None:
-        if answer.held or not answer.open:  # one place in a probe is no leave to go on through an outage
-            self._open_at.pop(scope, None)
-            return
-        if len(self._open_at) >= _SCOPES_REMEMBERED:
-            self._open_at = {}
-        self._open_at[scope] = time.monotonic()
+        if max_budget_usd in (None, math.inf):
+            return post()
+        reply = post(max_budget_usd=max_budget_usd)
+        # Release 0.1.0 of the server takes no budget.
+        return post() if reply.status == 400 and "unknown field `max_budget_usd`" in reply.problem else reply
 
+    def _parsed(self, reply: Reply) -> GateReply:
+        if reply.status in _REFUSALS:
+            if reply.status != 400:  # a token that is refused has no last answer
+                self._last.note_hold({})
+            raise Refused(reply.problem)
+        if reply.status != 200:
+            raise Unreachable(f"the gate answered {reply.problem}")
+        try:
+            said = json.loads(reply.body)
+            wait = said.get("retry_after_s")
+            answer = Answer(
+                open=said["open"] is True,
+                reasons=[str(reason) for reason in said["reasons"]],
+                skip_ticket=said.get("skip_ticket") is True,
+                retry_after_s=wait if isinstance(wait, int | float) else None,
+                claim_id=name(said.get("claim_id")),
+                run_token=name(said.get("run_token")),
+            )
+            holds: list[HoldScope] = [{k: name(v) for k, v in hold.get("scope", {}).items()} for hold in said["holds"]]
+            return GateReply(answer, holds, any(hold.get("abort") is True for hold in said["holds"]))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise Unreachable("what answered is not fleetwatch's gate") from None
 
-def _answer(reply: Reply) -> Answer:
-    if reply.status in _REFUSALS:
-        raise Refused(reply.problem)
-    if reply.status != 200:
-        raise Unreachable(f"the gate answered {reply.problem}")
-    try:
-        said = json.loads(reply.body)
-        abort = any(hold.get("abort") is True for hold in said["holds"])
-        return Answer(said["open"] is True, [str(reason) for reason in said["reasons"]], abort, bool(said["holds"]))
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise Unreachable("what answered is not fleetwatch's gate") from None
+    def _remember(self, scope: Scope, reply: GateReply, asked_at: Moment) -> None:
+        """A hold counts even while it is probed: one place in a probe is no leave to go on through an outage."""
+        answer, shared = reply.answer, scope._replace(ticket=None)
+        on_tickets = [hold for hold in reply.holds if hold.get("ticket")]
+        wider = [hold for hold in reply.holds if not hold.get("ticket")]
+        with contained("remembering the gate's answer"):
+            if scope.ticket:
+                own = [hold if scope.is_covered_by(hold) else scope.as_hold() for hold in on_tickets]
+                self._last.note_ticket(scope, own or ([scope.as_hold()] if answer.skip_ticket else []))
+            for hold in wider:
+                # The server may have masked a name, or put its token's tenant in.
+                self._last.note_hold(hold if scope.is_covered_by(hold) else shared.as_hold())
+            if not wider and (answer.open or answer.skip_ticket):
+                self._last.note_open(shared, asked_at)
+            elif not reply.holds:
+                self._last.note_hold(shared.as_hold())
+
+    def _without_the_gate(self, scope: Scope, error: Unreachable) -> Answer:
+        answer = Answer(True, []) if self._when_unreachable == "open" else Answer(False, [str(error)])
+        with contained("reading the gate's last answer"):
+            if self._last.trusted_s and self._last.is_open(scope):
+                held = Answer(False, [f"{scope.ticket} was on hold when the gate last answered"], skip_ticket=True)
+                answer = held if self._last.is_ticket_held(scope) else Answer(True, [])
+        taken_as = "open" if answer else "open to other tickets" if answer.skip_ticket else "closed"
+        warn(f"gate {taken_as}", f"{error}; taking the gate as {taken_as}")
+        return answer

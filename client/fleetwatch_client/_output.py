@@ -67,5 +67,5 @@ class Output:
         # `--output-format json --verbose` prints all the messages as one array.
         for message in value if isinstance(value, list) else [value]:
             if isinstance(message, dict) and message:
-                self._run.observe(text if message is value and b"\n" not in text else message)
+                self._run._observe_output(text if message is value and b"\n" not in text else message)
         return True

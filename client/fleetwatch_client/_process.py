@@ -10,19 +10,21 @@ from types import FrameType
 
 from fleetwatch_client._outbox import Outbox
 from fleetwatch_client._server import Server
+from fleetwatch_client._state import StateFolder
 from fleetwatch_client._warnings import contained
 
 _SIGTERM_WAIT_S = 5  # half of what `docker stop` allows
 _BEFORE_HANDLER_S = 2  # the app's own handler is kept waiting, and an exit through it flushes again
 
-_outboxes: dict[tuple[str, str], Outbox] = {}
+_outboxes: dict[tuple[str, bool], Outbox] = {}
 interrupters: set[Callable[[str], None]] = set()  # one for each run in flight
 
 
-def outbox_for(server: Server, exit_wait_s: float) -> Outbox:
+def outbox_for(server: Server, state: StateFolder, exit_wait_s: float) -> Outbox:
     """Shared, so that a Fleet for each ticket costs no thread for each."""
-    outbox = _outboxes.setdefault((server.url, server.token), Outbox(server))
+    outbox = _outboxes.setdefault((state.path, state.is_off), Outbox(server, state))  # the path names server and token
     outbox.exit_wait_s = max(outbox.exit_wait_s, exit_wait_s)
+    outbox.leftovers.look(now=True)
     return outbox
 
 
@@ -58,7 +60,7 @@ def _wind_up(cause: str, at_most_s: float, *, last: bool) -> None:
         for outbox in list(_outboxes.values()):
             left = min(outbox.exit_wait_s, at_most_s) - (time.monotonic() - began)
             if last:
-                outbox.finish(left)
+                outbox.finish(left, with_leftovers=cause != "SIGTERM")
             else:
                 outbox.flush(left)
 

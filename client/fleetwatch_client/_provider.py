@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from fleetwatch_client._delivery import SPANS
 from fleetwatch_client._outbox import Outbox
-from fleetwatch_client._run_span import RUN_ID, random_id
+from fleetwatch_client._run_span import RUN_IDS, random_id
 from fleetwatch_client._text import RECORD_BYTES
 from fleetwatch_client._warnings import described
 
@@ -43,12 +43,13 @@ class _ToOutbox(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: context.Context | None = None) -> None:
         # Its parents end after it, or never if the worker is killed. This way its spend shows in the run at once.
-        if isinstance(run_id := context.get_value(RUN_ID, parent_context), str):
-            span.set_attribute("fleetwatch.run.id", run_id)
+        if isinstance(run_ids := context.get_value(RUN_IDS, parent_context), dict):
+            span.set_attributes(run_ids)
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
-            self._outbox.put(SPANS, _encoded(span))
+            run_id = (span.attributes or {}).get("fleetwatch.run.id")
+            self._outbox.put(SPANS, _encoded(span), run_id if isinstance(run_id, str) else None)
         except Exception as error:
             self._outbox.drop(f"a span cannot be sent: {described(error)}")
 

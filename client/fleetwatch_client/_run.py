@@ -5,21 +5,27 @@ import sys
 import time
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from fleetwatch_client import _process
 from fleetwatch_client._abort import AbortWatch
 from fleetwatch_client._endings import Ending, of_exception
-from fleetwatch_client._environment import child_environment
+from fleetwatch_client._environment import bypassing_proxies, child_environment
 from fleetwatch_client._gate import Gate
+from fleetwatch_client._grants import Grant
+from fleetwatch_client._log_records import template
 from fleetwatch_client._outbox import Outbox
 from fleetwatch_client._run_span import RunSpan
 from fleetwatch_client._scope import Scope
 from fleetwatch_client._server import Server
-from fleetwatch_client._stream import Stream, stated, template
+from fleetwatch_client._stream import Stream, stated
 from fleetwatch_client._text import iso
 from fleetwatch_client._warnings import contained
 
+if TYPE_CHECKING:
+    from fleetwatch_client._relay import Route
+
+_FROM_AGENT = {"fleetwatch.from_agent": "true"}  # the server confines such a record to its run
 _END_WAIT_S = 2
 _END_WAIT_IN_EVENT_LOOP_S = 0.1  # every other task waits too
 
@@ -28,14 +34,25 @@ class Run:
     """Made by `Fleet.run`, for one `with` block. Its methods only queue a record, and any thread may call them."""
 
     def __init__(
-        self, server: Server, outbox: Outbox, gate: Gate, scope: Scope, run_id: str, fields: Mapping[str, object]
+        self,
+        server: Server,
+        outbox: Outbox,
+        gate: Gate,
+        scope: Scope,
+        run_id: str,
+        fields: Mapping[str, object],
+        grant: Grant | None,
     ) -> None:
         self._id, self._server, self._outbox, self._scope = run_id, server, outbox, scope
-        self._fields = dict(fields)
-        self._attributes = {"fleetwatch.run.id": run_id, **scope.attributes()}
+        self._fields = {**fields, **stated(claim_id=grant and grant.claim_id)}
+        self._ids = {"fleetwatch.run.id": run_id, **({"fleetwatch.claim.id": grant.claim_id} if grant else {})}
+        self._run_token = grant.run_token if grant else None
+        self._route: Route | None = None
+        self._attributes = self._ids | scope.attributes()
         self._shared = template(self._attributes)
-        self._stream = Stream(outbox)
-        self._span = RunSpan(run_id)
+        self._shared_by_output = template(self._attributes | _FROM_AGENT)
+        self._stream = Stream(outbox, run_id)
+        self._span = RunSpan(self._ids)
         self._abort = AbortWatch(gate, scope)
         self._started: float | None = None
         self._ended: dict[str, object] = {}
@@ -111,15 +128,25 @@ class Run:
         """The run opened this pull request, which `Fleet.outcome` can later settle by the same URL."""
         record = stated(type="outcome", status="open", ticket_id=self._scope.ticket, run_id=self._id, url=url)
         # Without the deploy: an outcome that names one speaks only of that deploy's runs.
-        self._stream.send({**record, "at": iso(time.time())}, template({"fleetwatch.run.id": self._id}), vital=True)
+        self._stream.send({**record, "at": iso(time.time())}, template(self._ids), vital=True)
 
     def stop(self, reason: str, detail: str | None = None) -> None:
         """States the stop reason, such as `deadline`, and overrules the trace. Leaving the block ends the run."""
         self._state(**stated(stop_reason=reason, stop_detail=detail))
 
     def env(self) -> dict[str, str]:
-        """Variables to lay over a child process's environment, so that its own telemetry joins this run."""
-        return child_environment(self._server, self._attributes, self._span.ids)
+        """Variables to lay over a child process's environment, so that its own telemetry joins this run.
+
+        They replace the worker's token with one that is good for this run's telemetry only.
+        """
+        url, token, extra = self._server.url, self._run_token or "", {}
+        if self._server.token and not token:
+            with contained("listening for a child's telemetry"):
+                from fleetwatch_client._relay import Route  # a claimed run never needs it
+
+                route = self._route = self._route or Route(self._attributes | _FROM_AGENT, self._stream.put)
+                url, token, extra = route.url, route.token, bypassing_proxies("127.0.0.1")
+        return child_environment(url, token, self._attributes, self._span.ids, worker_token=self._server.token) | extra
 
     def __enter__(self) -> Self:
         if self._started is not None:
@@ -141,9 +168,13 @@ class Run:
                 self._end(self._ending(error))
                 _process.interrupters.discard(self._interrupt)
                 self._abort.stop()
+                if self._route:
+                    self._route.close()
             self._span.leave(end=own)
-            if not self._outbox.struggling:  # in an outage, waiting would slow every run and save none
-                self._outbox.flush(_END_WAIT_IN_EVENT_LOOP_S if _in_event_loop() else _END_WAIT_S)
+            self._outbox.end_run(_END_WAIT_IN_EVENT_LOOP_S if _in_event_loop() else _END_WAIT_S)
+
+    def _observe_output(self, message: object) -> None:
+        self._stream.send(message, self._shared_by_output)
 
     def _ending(self, error: BaseException | None) -> Ending:
         if self._signalled:

@@ -8,7 +8,7 @@ from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, TraceFlags
 
 from fleetwatch_client._warnings import contained
 
-RUN_ID = context.create_key("fleetwatch.run.id")
+RUN_IDS = context.create_key("fleetwatch.run.ids")  # the attributes that name the run and its claim
 
 
 def random_id(size: int) -> int:
@@ -17,8 +17,8 @@ def random_id(size: int) -> int:
 
 
 class RunSpan:
-    def __init__(self, run_id: str) -> None:
-        self._run_id = run_id
+    def __init__(self, run_ids: Mapping[str, str]) -> None:
+        self._run_ids = run_ids
         sampled = TraceFlags(TraceFlags.SAMPLED)
         self._span: Span = NonRecordingSpan(SpanContext(random_id(16), random_id(8), False, sampled))
 
@@ -33,7 +33,7 @@ class RunSpan:
             # With no real provider, the API hands back an invalid span or the outer one.
             if span.get_span_context().is_valid and span.get_span_context().span_id != outer.span_id:
                 self._span = span
-        self._token = context.attach(context.set_value(RUN_ID, self._run_id, trace.set_span_in_context(self._span)))
+        self._token = context.attach(context.set_value(RUN_IDS, self._run_ids, trace.set_span_in_context(self._span)))
 
     def leave(self, *, end: bool) -> None:
         context.detach(self._token)

@@ -27,6 +27,16 @@ class Scope(NamedTuple):
     def names(self) -> dict[str, str]:
         return _stated(agent=self.agent, deploy=self.deploy, tenant=self.tenant)
 
+    def as_hold(self) -> dict[str, str]:
+        """As a hold's scope spells it."""
+        return dict(self.labels) | self.names | _stated(ticket=self.ticket)
+
+    def is_covered_by(self, hold: Mapping[str, str | None]) -> bool:
+        """As at the gate: unless it names a different value for one of the hold's keys, in any letter case."""
+        named = {key.casefold(): value.casefold() for key, value in self.as_hold().items()}
+        wanted = ((key.casefold(), value and value.casefold()) for key, value in hold.items())
+        return all(named.get(key, value) == value for key, value in wanted)
+
     def query(self) -> list[tuple[str, str]]:
         """The gate has one space of keys, in which a ticket is a label, and it refuses a key given twice."""
         labels = dict(self.labels) | _stated(ticket=self.ticket)

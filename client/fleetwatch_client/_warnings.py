@@ -20,6 +20,11 @@ def warn(topic: str, message: str, *, now: bool = False) -> bool:
     return True
 
 
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _last:
+        warn(topic, message)
+
+
 @contextmanager
 def contained(doing: str) -> Iterator[None]:
     try:

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from harness import serving
+from harness import STATE_VARIABLE, serving
 from workers import Api, Front
 
 
@@ -32,7 +32,7 @@ def front(server):
 def _own_process(monkeypatch):
     monkeypatch.setattr("fleetwatch_client._warnings._last", {})
     for key in list(os.environ):
-        if key.startswith(("FLEETWATCH_", "OTEL_")):
+        if key.startswith(("FLEETWATCH_", "OTEL_")) and key != STATE_VARIABLE:
             monkeypatch.delenv(key)
     handler = signal.getsignal(signal.SIGTERM)
     yield

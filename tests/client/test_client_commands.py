@@ -60,6 +60,7 @@ def test_exec_passes_everything_through_and_sends_only_json(server, front, agent
     done = finished(CLIENT, "exec", "--agent", agent, *command, stdin=given, url=front.url)
     assert (done.returncode, done.stdout == given, done.stderr) == (3, True, "complaint\n")
     assert [body["type"] for body, *_ in front.records()] == ["run", "model_call", "model_call", "run"]
+    assert [said.get("fleetwatch.from_agent") for _, said, _ in front.records()] == [None, "true", "true", None]
     server.expect(agent, {"stop_reason": "error", "stop_detail": "exit status 3", "cost_usd": 2})
 
 

@@ -113,13 +113,13 @@ def test_a_hung_server_blocks_nothing_and_a_full_queue_keeps_the_end(server, fro
     server.expect(agent, {"stop_reason": "completed", **kept})
 
 
-def test_with_no_server_the_worker_ends_as_it_would_and_says_what_is_lost():
+def test_with_no_server_and_no_state_folder_the_worker_ends_as_it_would_and_says_what_is_lost():
     code = """
         with fleet.run() as run:
             run.tool_call("Read")
         sys.exit(7)
     """
-    done = finished(*script("coder", code, exit_wait_s=0.5), url=nowhere())
+    done = finished(*script("coder", code, exit_wait_s=0.5, state_dir="off"), url=nowhere())
     assert done.returncode == 7
     assert "records dropped so far: 3 (unsent at exit" in done.stderr
     assert "Traceback" not in done.stderr

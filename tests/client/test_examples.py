@@ -37,6 +37,8 @@ def test_the_claude_agent_sdk_worker(own_server, tmp_path):
     own_server.expect("coder", first)
 
     assert "ResultError" in work("T-2", MAX_TURNS).stderr
+    own_server.post("pause", ticket="T-4", reason="it loops")
+    assert work("T-4", MAX_TURNS).returncode == 65
     own_server.post("pause", agent="coder", reason="bad deploy")
     assert work("T-3", MAX_TURNS).returncode == 75
     own_server.expect("coder", first, {"ticket_id": "T-2", "stop_reason": "max_turns", "turns": 3, "cost_usd": 0.082})
@@ -51,9 +53,10 @@ def test_the_framework_with_plain_otlp(server):
     server.expect("triager", {"ticket_id": "T-7", "deploy": "v42", **figures})
 
 
-def test_the_shell_loop_waits_out_a_pause(own_server, tmp_path):
-    for ticket in ("T-1", "T-2"):
+def test_the_shell_loop_waits_out_a_pause_and_skips_a_held_ticket(own_server, tmp_path):
+    for ticket in ("T-0", "T-1", "T-2"):
         (tmp_path / f"{ticket}.md").write_text("Fix it")
+    own_server.post("pause", ticket="T-0", reason="it loops")
     own_server.post("pause", agent="coder", reason="bad deploy")
     env = {"CLAUDE_CLI": stand_in(tmp_path), "RECORDING": str(MAX_TURNS), "DEPLOY": "v42", "PAUSE_S": "0.1"}
     path = os.pathsep.join([str(CLIENT.parent), os.environ["PATH"]])
@@ -62,9 +65,9 @@ def test_the_shell_loop_waits_out_a_pause(own_server, tmp_path):
     ) as loop:
         assert b"bad deploy" in loop.stderr.readline()
         assert own_server.get("runs") == []
-        own_server.post("resume", reason="rolled back")
+        own_server.post("resume", agent="coder", reason="rolled back")
         said, _ = loop.communicate(timeout=120)
-    assert said == b"T-1 ended with status 1\nT-2 ended with status 1\n"
+    assert said == b"T-0 was skipped\nT-1 ended with status 1\nT-2 ended with status 1\n"
     each = {"deploy": "v42", "stop_reason": "max_turns", "turns": 3, "cost_usd": 0.082}
     own_server.expect("coder", {"ticket_id": "T-1", **each}, {"ticket_id": "T-2", **each})
 

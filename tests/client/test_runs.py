@@ -23,8 +23,9 @@ def client(server, agent):
 
 def test_the_public_names_are_these_and_all_are_documented():
     names = {kind: {name for name in dir(kind) if not name.startswith("_")} for kind in (Fleet, Run)}
-    assert fleetwatch_client.__all__ == ["Fleet", "Run"]
-    assert names[Fleet] == {"claim", "run", "outcome", "deployed", "record", "tracer_provider", "dropped", "flush"}
+    assert fleetwatch_client.__all__ == ["Answer", "Fleet", "Run"]
+    reporting = {"run", "outcome", "deployed", "record", "tracer_provider", "dropped", "flush"}
+    assert names[Fleet] == {"claim", "try_claim", *reporting}
     page = (ROOT / "docs/client.md").read_text()
     assert [n for kind in names for n in names[kind] if f"`{kind.__name__.lower()}.{n}" not in page] == []
 

@@ -34,15 +34,17 @@ DEFAULT_SIGNALS = (
 
 
 class Api:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, operator_token=None):
+        self.url, self.headers = url, {"Authorization": f"Bearer {operator_token}"} if operator_token else {}
 
     def get(self, route, **query):
-        with urllib.request.urlopen(f"{self.url}/api/v1/{route}?{urlencode(query)}", timeout=60) as reply:
+        request = urllib.request.Request(f"{self.url}/api/v1/{route}?{urlencode(query)}", headers=self.headers)
+        with urllib.request.urlopen(request, timeout=60) as reply:
             return json.load(reply)
 
     def post(self, route, **body):
-        request = urllib.request.Request(f"{self.url}/api/v1/{route}", json.dumps(body).encode(), as_operator(self.url))
+        headers = self.headers or as_operator(self.url)
+        request = urllib.request.Request(f"{self.url}/api/v1/{route}", json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=60) as reply:
             return json.load(reply)
 
@@ -63,9 +65,10 @@ class Api:
 class Front(ThreadingHTTPServer):
     """Passes requests to the real server and keeps them. `meddle(request)` may return a reply in its place."""
 
-    def __init__(self, behind):
+    def __init__(self, behind, *, with_tokens=False):
         super().__init__(("127.0.0.1", 0), _Request)
         self.behind, self.url = behind, f"http://127.0.0.1:{self.server_port}"
+        self.passed_headers = ("Content-Type", "Authorization") if with_tokens else ("Content-Type",)
         self.requests, self.meddle = [], lambda request: None
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -107,7 +110,7 @@ class _Request(BaseHTTPRequestHandler):
     do_GET = do_POST
 
     def passed_on(self):
-        headers = {"Content-Type": self.headers.get("Content-Type", "")}
+        headers = {name: self.headers.get(name, "") for name in self.server.passed_headers}
         request = urllib.request.Request(self.server.behind + self.path, self.body or None, headers)
         try:
             reply = urllib.request.urlopen(request, timeout=60)
@@ -118,6 +121,14 @@ class _Request(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+def down(request):
+    return 503, b""
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 def closed_port():
@@ -133,7 +144,7 @@ def nowhere():
 def started(*argv, url, cwd=None, **env):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     argv = [*DEFAULT_SIGNALS, *map(str, argv)]
-    env = environment(FLEETWATCH_URL=url, **env)
+    env = environment(**{"FLEETWATCH_URL": url, **env})
     with subprocess.Popen(argv, env=env, cwd=cwd, start_new_session=True, **pipes) as process:
         try:
             yield process
