@@ -25,6 +25,7 @@ def token(
     *,
     role: Role | None = None,
     tenant: str | None = None,
+    by: str | None = None,
     json: Json = False,
     csv: Csv = False,
     where: Where = HERE,
@@ -41,6 +42,8 @@ def token(
         For create: ingest writes traces and asks the gate, viewer reads, operator does everything.
     tenant
         For create: whatever this ingest token sends is this tenant's.
+    by
+        Who; by default, your user name. A link's browser makes its changes under this name.
     """
     if action != "create" and (role or tenant is not None):
         raise UsageError("--role and --tenant are for `token create`")
@@ -48,26 +51,29 @@ def token(
         raise UsageError(f"`token {action}` takes no name")
     if csv and action != "list":
         raise UsageError("--csv is for `token list`")
+    if by is not None and action == "list":
+        raise UsageError("`token list` takes no --by")
+    by = by or user_name()
     if action == "create":
-        return _create(where, name, role, tenant, json)
+        return _create(where, name, role, tenant, by, json)
     if action == "revoke":
-        return _revoke(where, name, json)
-    return _list(where, json, csv) if action == "list" else _link(where, json)
+        return _revoke(where, name, by, json)
+    return _list(where, json, csv) if action == "list" else _link(where, by, json)
 
 
-def _create(where: Where, name: str | None, role: Role | None, tenant: str | None, json: bool) -> None:
+def _create(where: Where, name: str | None, role: Role | None, tenant: str | None, by: str, json: bool) -> None:
     if role is None:
         raise UsageError("give --role: ingest, viewer or operator")
-    request = tokens.NewTokenRequest(role=role, name=name, tenant=tenant, by=user_name())
+    request = tokens.NewTokenRequest(role=role, name=name, tenant=tenant, by=by)
     made = where.call(tokens.create_token, request, create=True)
     note(f"Made the {role} token {made.name}. It is shown this once.")
     return print_json(made) if json else say(made.token)
 
 
-def _revoke(where: Where, name: str | None, json: bool) -> None:
+def _revoke(where: Where, name: str | None, by: str, json: bool) -> None:
     if name is None:
         raise UsageError("name the token to revoke: see `fleetwatch token list`")
-    gone = where.call(tokens.revoke_token, tokens.RevokeRequest(name=name, by=user_name()))
+    gone = where.call(tokens.revoke_token, tokens.RevokeRequest(name=name, by=by))
     if json:
         return print_json(gone)
     return say("Signed out the local token's browsers." if name == LOCAL else f"Revoked the {gone.role} token {name}.")
@@ -83,10 +89,10 @@ def _list(where: Where, json: bool, csv: bool) -> None:
     return print_table(("Name", "Role", "Tenant", "Made"), rows, numbers_from=4)
 
 
-def _link(where: Where, json: bool) -> None:
+def _link(where: Where, by: str, json: bool) -> None:
     with where.opened() as access:
         if not isinstance(access, Remote):
             raise Failure(f"no server is running on {where.place}: start `fleetwatch serve`, or name one with --url")
-        link = access.sign_in_link()
-    note("Open this within 10 minutes. It signs one browser in as an operator.")
+        link = access.sign_in_link(by)
+    note("Open this within 10 minutes. It signs one browser in as an operator, under your name.")
     return print_json(link) if json else say(link.url)

@@ -113,7 +113,7 @@ def _snoozing(service: Service, rules: list[RuleState]) -> None:
 def _change(service: Service, rule: str, scope: Scope, length: str | None, reason: str) -> None:
     labels = {key: value for key, value in scope.items() if value}
     try:
-        request = snoozing.SnoozeRequest(rule=rule, labels=labels, duration=length, reason=reason, by="dashboard")
+        request = snoozing.SnoozeRequest(rule=rule, labels=labels, duration=length, reason=reason)
         signed_in.call(service, snoozing.snooze, request)
     except Failure as error:
         show(notice(with_code(str(error)), kind="bad"))

@@ -18,7 +18,6 @@ from fleetwatch.model.filters import label_pairs
 from fleetwatch.operations import gating, pages, pausing, resuming
 from fleetwatch.operations.service import Service
 
-_BY = "dashboard"
 _SCOPES_SHOWN = 20
 _ENTRIES_SHOWN = 100
 
@@ -83,23 +82,22 @@ def _refusal(form: str) -> Html | None:
 
 def _pause_form(service: Service) -> None:
     def pause(note: str) -> GateAnswer:
-        agent, deploy, tenant, label = (st.session_state[f"pause-{key}"].strip() or None for key in keys)
-        labels, abort = label_pairs([label] if label else []), st.session_state["pause-abort"]
-        request = pausing.PauseRequest(
-            agent=agent, deploy=deploy, tenant=tenant, labels=labels, reason=note, by=_BY, abort=abort
-        )
+        scope = {key: st.session_state[f"pause-{key}"].strip() or None for key in keys}
+        label, abort = st.session_state["pause-label"].strip(), st.session_state["pause-abort"]
+        labels, by = label_pairs([label] if label else []), signed_in.name("pause")
+        request = pausing.PauseRequest(**scope, labels=labels, reason=note, by=by, abort=abort)
         answer = signed_in.call(service, pausing.pause, request)
         st.session_state["pause-abort"] = False
         return answer
 
-    keys = ("agent", "deploy", "tenant", "label")
+    keys = ("agent", "deploy", "tenant", "ticket")
     with st.form("pause", enter_to_submit=False):
         show(_refusal("pause"))
         for column, key in zip(st.columns(len(keys)), keys, strict=True):
-            column.text_input(
-                key.capitalize(), key=f"pause-{key}", placeholder="KEY=VALUE" if key == "label" else "any"
-            )
+            column.text_input(key.capitalize(), key=f"pause-{key}", placeholder="any")
+        st.text_input("Label", key="pause-label", placeholder="KEY=VALUE")
         st.text_input("Why pause", key="pause-note", placeholder="Required. Harnesses get it back from the gate.")
+        signed_in.ask_name("pause")
         with st.container(horizontal=True, vertical_alignment="center"):
             st.form_submit_button("Pause", type="primary", on_click=_press, args=("pause", pause))
             st.checkbox("Also ask running work to stop", key="pause-abort")
@@ -110,9 +108,7 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
     ids, form = tuple(hold.id for hold in held.holds), f"hold-{held.holds[0].id}"
 
     def resume(note: str, probe: int | bool = False) -> GateAnswer:
-        return signed_in.call(
-            service, resuming.resume, resuming.ResumeRequest(reason=note, by=_BY, holds=ids, probe=probe)
-        )
+        return signed_in.call(service, resuming.resume, resuming.ResumeRequest(reason=note, holds=ids, probe=probe))
 
     def probe(note: str) -> GateAnswer:
         return resume(note, st.session_state[f"{form}-places"])

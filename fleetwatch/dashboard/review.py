@@ -132,15 +132,20 @@ def _remark(remark: Remark) -> Html:
 def _form(service: Service, reviewed: Reviewed) -> None:
     run_id = reviewed.run.run_id
     # A form of its own for each run, so that a half-typed note does not follow the reader to the next.
-    with st.form(f"mark-{run_id.encode().hex()}", clear_on_submit=True, enter_to_submit=False, border=False):
+    # A save empties it by giving it a new key, so that a refusal keeps what was typed.
+    form = f"mark-{run_id.encode().hex()}-{st.session_state.get('marks-saved', 0)}"
+    with st.form(form, enter_to_submit=False, border=False):
         note = st.text_area("Note", max_chars=reviewing.NOTE_CHARS, height=68, placeholder="What you saw, if anything")
+        signed_in.ask_name(form)
         with st.container(horizontal=True):
             offered = (mark for mark in _BUTTONS if mark != "unread" or reviewed.mark != "unread")
             pressed = [mark for mark in offered if st.form_submit_button(_BUTTONS[mark])]
     for mark in pressed:
         try:
-            signed_in.call(service, reviewing.mark_run, MarkRequest(run_id, by="dashboard", mark=mark, note=note))
+            request = MarkRequest(run_id, by=signed_in.name(form), mark=mark, note=note)
+            signed_in.call(service, reviewing.mark_run, request)
         except Failure as error:
-            show(notice(f"Nothing was saved: {error}.", kind="warn"))
+            show(notice(f"Nothing was saved: {str(error).removesuffix('.')}.", kind="warn"))
         else:
+            st.session_state["marks-saved"] = st.session_state.get("marks-saved", 0) + 1
             st.rerun()

@@ -9,11 +9,16 @@ import streamlit as st
 from fleetwatch.dashboard.address import NOWHERE, Address, server_url
 from fleetwatch.dashboard.markup import Content, link, tag
 from fleetwatch.model.access import CALLER_HEADER, Caller, Forbidden, Unauthorized
+from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import roles
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.signatures import UNNAMED, signed_in_as
 
 Q = TypeVar("Q")
 R = TypeVar("R")
+
+_NAME = "your-name"
+_WRAPPED = "This browser was started under an agent's run, so it may only read and pause."
 
 
 def caller() -> Caller:
@@ -26,13 +31,39 @@ def call(service: Service, function: Callable[[Service, Q], R], request: Q) -> R
     try:
         request = roles.permitted(service, caller(), function, request)
     except (Unauthorized, Forbidden):
-        raise Forbidden("Only an operator may do this. Sign in as one first") from None
+        is_wrapped = caller().role == "wrapped"
+        raise Forbidden(_WRAPPED if is_wrapped else "Only an operator may do this. Sign in as one first") from None
     return function(service, request)
+
+
+def _is_nameless() -> bool:
+    return not ((who := caller()).token or who.user)
+
+
+def ask_name(form: str) -> None:
+    """A field for whoever is not signed in. It remembers the last name that was given."""
+    if _is_nameless():
+        last = st.session_state.get(_NAME, "")
+        st.text_input("Your name", last, key=f"{form}-name", placeholder="Required, since you are not signed in")
+
+
+def name(form: str) -> str:
+    """The `by` of a change made with that form."""
+    if not _is_nameless():
+        return UNNAMED
+    if not (typed := str(st.session_state.get(f"{form}-name", "")).strip()):
+        raise UsageError("Give your name first: you are not signed in.")
+    st.session_state[_NAME] = typed
+    return typed
 
 
 def invite(function: Callable[..., object], what: str, path: str) -> None:
     """Says how to sign in, to whoever may not call the operation."""
-    if not roles.allows(who := caller(), function.__name__):
+    if roles.allows(who := caller(), function.__name__):
+        return
+    if who.role == "wrapped":
+        _show("invite", _WRAPPED)
+    else:
         command = tag("code", f"fleetwatch token link --url {server_url()}")
         local = (", or open the link that this prints: ", command) if who.role == "anonymous" else "."
         _show("invite", f"{what} needs an operator. ", _to_sign_in("Sign in", path), " with a token", local)
@@ -40,8 +71,7 @@ def invite(function: Callable[..., object], what: str, path: str) -> None:
 
 def footer(path: str, at: Address) -> None:
     if (who := caller()).token:
-        name = f"{who.user}, with" if who.user else "Signed in with"
-        _show("footer", f"{name} the {who.role} token {who.token} · ", link("sign-in", "Sign out"))
+        _show("footer", f"{signed_in_as(who)} · ", link("sign-in", "Sign out"))
     else:
         _show("footer", _to_sign_in("Sign in", at.to(path)))
 

@@ -13,10 +13,10 @@ from fleetwatch.model.errors import Failure
 
 Role = Literal["ingest", "viewer", "operator"]
 # With no token, a caller is `anonymous` where the server needs none, and `nobody` where it does.
-# `run` is the holder of a claim's run token.
-Standing = Literal[Role, "run", "anonymous", "nobody"]
+# `run` is the holder of a claim's run token, and `wrapped` a process under an agent's run that shows no token.
+Standing = Literal[Role, "run", "wrapped", "anonymous", "nobody"]
 
-LOCAL = "local"  # the name of the operator token in the file beside the database
+LOCAL = "local"  # the name of the operator token that a server leaves for its own user's commands
 CALLER_HEADER = "x-fleetwatch-caller"  # how the guard tells a page whose websocket it is
 
 
@@ -53,6 +53,8 @@ class Caller(Struct, frozen=True):
     user: str | None = None  # as a trusted proxy says
     by_cookie: bool = False
     claim: Claim | None = None  # whose run token it holds
+    link_maker: str | None = None  # the name given by whoever made the link that signed it in
+    os_user: str | None = None  # of a command that has opened the database itself
 
 
 class Unauthorized(Failure):

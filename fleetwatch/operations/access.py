@@ -1,9 +1,10 @@
 """Runs an operation wherever the database is: in this process, or in the server that owns it."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar, cast
@@ -12,13 +13,14 @@ from urllib.parse import unquote, urlencode, urlsplit
 import msgspec
 
 from fleetwatch.config import Settings
-from fleetwatch.model.access import Unauthorized, is_loopback
+from fleetwatch.model.access import Caller, Forbidden, Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.operations import gating, judging
+from fleetwatch.operations import gating, judging, roles
 from fleetwatch.operations.long_list import LongList, item_type
 from fleetwatch.operations.ownership import FILE_HEADER, address_file, local_token, turn
 from fleetwatch.operations.registry import OPERATIONS
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.wrapped_runs import refuse_if_wrapped, this_process_is_wrapped
 from fleetwatch.store.place import Place
 
 # `gate` goes through here, so what only loading or a server needs is imported where it is used.
@@ -40,13 +42,29 @@ _LOADING_MB = 200
 _CHANGE_NOTHING = ("check", "backtest")
 
 
+def _os_user() -> str:
+    """By its id, since anyone can set USER."""
+    if sys.platform == "win32":
+        return os.getlogin()
+    import pwd
+
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # a container's user may have no name
+        return str(os.getuid())
+
+
 class Local:
+    """Whoever can open the database is its operator, unless the process is under an agent's run."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
 
     def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
         """With no server to judge probes as time passes, each command does."""
         service = self.service
+        caller = Caller("wrapped" if this_process_is_wrapped() else "operator", os_user=_os_user())
+        request = roles.permitted(service, caller, function, request)
         if service.gate.needs_tending or not isinstance(request, gating.Scoped):
             service.catch_up()  # a load that was killed may have left events unfolded
         judging.vouch(service, may_judge=function in (gating.gate, gating.claim))
@@ -59,6 +77,7 @@ class Local:
     def ingest(self, request: "IngestRequest", files: "list[Source]", advance: Callable[[int], None]) -> "LoadReport":
         from fleetwatch.operations import loading
 
+        refuse_if_wrapped("loading files")
         if self.service.settings.memory_limit_mb is None:
             self.service.store.db.limit_memory(_LOADING_MB)  # DuckDB would fill any more with what it has written
         return loading.ingest(self.service, request, files, advance, spread=True)
@@ -79,12 +98,13 @@ class Remote:
         self.url = url.rstrip("/")
         self._direct = is_loopback(parts.hostname)  # past any proxy
         self._token = (os.environ.get("FLEETWATCH_TOKEN", "") if token is None else token).strip()
+        self._is_inherited = token is None
         if db:
             self._take_local_token(address_file(db))
 
     def _take_local_token(self, file: Path) -> bool:
         url = self.url.replace("//localhost:", "//127.0.0.1:")  # at ::1 another program may listen
-        if self._token or not (token := local_token(file, url)):
+        if self._token or not (token := local_token(file, url)) or this_process_is_wrapped():
             return False
         self.url, self._token, self._direct = url, token, True
         return True
@@ -95,17 +115,36 @@ class Remote:
         response: HTTPResponse = build_opener(ProxyHandler({} if self._direct else None)).open(request, timeout=timeout)
         return response
 
-    def sign_in_link(self) -> "SignInLink":
+    def sign_in_link(self, by: str = "") -> "SignInLink":
         from fleetwatch.operations.tokens import SignInLink
 
-        return self._post("sign-in-link", b"", "application/json", SignInLink, _GATE_TIMEOUT_S)
+        refuse_if_wrapped("a sign-in link")
+        path = f"sign-in-link?{urlencode({'by': by})}"
+        return self._post(path, b"", "application/json", SignInLink, _GATE_TIMEOUT_S)
 
     def call(self, function: Callable[[Service, Q], R], request: Q) -> R:
         name = function.__name__
         timeout = _GATE_TIMEOUT_S if name in ("gate", "claim") else _TIMEOUT_S
-        body = msgspec.json.encode(request)
-        reply: R = self._post(f"operations/{name}", body, "application/json", OPERATIONS[name].reply, timeout)
-        return reply
+        rule, body = roles.OPERATIONS[name], msgspec.json.encode(request)
+        # A wrapped run that has been given an ingest token on purpose is a harness too.
+        if "wrapped" not in rule and not (self._token and "ingest" in rule):
+            refuse_if_wrapped(f"`{name}`")
+        post: Callable[[], R] = partial(
+            self._post, f"operations/{name}", body, "application/json", OPERATIONS[name].reply, timeout
+        )
+        try:
+            return post()
+        except Forbidden:
+            if not ("wrapped" in rule and self._token and self._is_inherited and this_process_is_wrapped()):
+                raise
+            # The token that came with the run must not cost it what anyone on loopback may do.
+            token, self._token = self._token, ""
+            try:
+                with suppress(Unauthorized):
+                    return post()
+            finally:
+                self._token = token
+            raise
 
     def ingest(self, request: "IngestRequest", files: "list[Source]", advance: Callable[[int], None]) -> "LoadReport":
         from fleetwatch.ingest.loader import LoadReport
@@ -159,7 +198,7 @@ class Remote:
             return Failure(f"{self.url} answered {error.code} {error.reason}")
         if error.code == Unauthorized.http_status:
             return Unauthorized(f"{message}. Commands send the token in FLEETWATCH_TOKEN")
-        return UsageError(message) if error.code == UsageError.http_status else Failure(message)
+        return next((kind for kind in (UsageError, Forbidden) if kind.http_status == error.code), Failure)(message)
 
     def answers(self) -> bool:
         import http.client

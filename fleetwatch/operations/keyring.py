@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TypeVar, get_args
 
-from fleetwatch.model.access import LOCAL, Role, Token, Unauthorized, hashed, new_secret
+from fleetwatch.model.access import LOCAL, Caller, Role, Token, Unauthorized, hashed, new_secret
 from fleetwatch.model.claims import Claim
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.signatures import clean_name
 from fleetwatch.store.tokens import SignIn
 
 T = TypeVar("T")
@@ -61,29 +62,38 @@ class Keyring:
             return LOCAL if name == LOCAL else key
         raise Unauthorized("the token has been revoked")
 
-    def _of(self, sign_in: SignIn | None) -> Token | None:
+    def _of(self, sign_in: SignIn | None) -> Caller | None:
         if sign_in is None or sign_in.expires_at <= self._service.clock():
             return None
-        return LOCAL_TOKEN if sign_in.token_key == LOCAL else self._tokens().get(sign_in.token_key)
+        token = LOCAL_TOKEN if sign_in.token_key == LOCAL else self._tokens().get(sign_in.token_key)
+        if token is None:
+            return None
+        return Caller(token.role, token.name, token.tenant, by_cookie=True, link_maker=sign_in.link_maker)
 
-    def token(self, secret: str) -> Token:
+    def bearer(self, secret: str) -> Caller:
+        if claim := self._service.gate.claims.by_run_token(hashed(secret)):
+            if not self._stands(claim):
+                raise Unauthorized("the run token has ended, since the token that made its claim was revoked")
+            return Caller("run", f"the run token of {claim.id}", claim.token_tenant, claim=claim)
         if token := _found(secret, self._tokens()):
-            return token
-        raise Unauthorized("the token is not one of this server's: it is mistyped, or has been revoked")
+            return Caller(token.role, token.name, token.tenant)
+        raise Unauthorized(
+            "the token is not one of this server's: it is mistyped, has been revoked, or was for a run that is over"
+        )
 
-    def claim(self, secret: str) -> Claim | None:
-        """The claim whose run token this is. Revoking the token that made a claim ends its run token too."""
-        claim = self._service.gate.claims.by_run_token(hashed(secret))
-        return claim if claim and claim.token in (None, *(token.name for token in self._tokens().values())) else None
+    def _stands(self, claim: Claim) -> bool:
+        """A later token of the same name does not bring back a revoked one's run tokens."""
+        makers = (token for token in self._tokens().values() if token.name == claim.token)
+        return claim.token is None or any((token.created_at or claim.at) <= claim.at for token in makers)
 
-    def signed_in(self, cookie: str) -> Token | None:
+    def signed_in(self, cookie: str) -> Caller | None:
         return self._of(_found(cookie, self._service.store.tokens.sign_ins))
 
-    def sign_in(self, token: Token) -> str:
+    def sign_in(self, caller: Caller) -> str:
         """Returns the value for a cookie, which is no token."""
         tokens, cookie, now = self._service.store.tokens, secrets.token_hex(32), self._service.clock()
         with tokens.changing():
-            tokens.sign_in(hashed(cookie), SignIn(self._key(token.name), now + SIGN_IN_LASTS), now)
+            tokens.sign_in(hashed(cookie), SignIn(self._key(caller.token), now + SIGN_IN_LASTS, caller.link_maker), now)
         return cookie
 
     def sign_out(self, cookie: str) -> None:
@@ -91,14 +101,15 @@ class Keyring:
             with (tokens := self._service.store.tokens).changing():
                 tokens.sign_out(hashed(cookie))
 
-    def new_link(self, name: str | None) -> str:
-        """A code that stands for the named token, once."""
+    def new_link(self, caller: Caller, by: str) -> str:
+        """A code that stands for the caller's token, once, and carries the caller's name."""
+        maker = clean_name(caller.user or by, self._service.settings) or None
         code, now = secrets.token_hex(16), self._service.clock()
         self._links = {key: link for key, link in self._links.items() if link.expires_at > now}
-        self._links[hashed(code)] = SignIn(self._key(name), now + LINK_LASTS)
+        self._links[hashed(code)] = SignIn(self._key(caller.token), now + LINK_LASTS, maker)
         return code
 
-    def use_link(self, code: str) -> Token:
-        if token := self._of(self._links.pop(hashed(code), None)):
-            return token
+    def use_link(self, code: str) -> Caller:
+        if caller := self._of(self._links.pop(hashed(code), None)):
+            return caller
         raise Unauthorized("the link has been used, or has expired")

@@ -10,6 +10,7 @@ from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.operations.ownership import turn
 from fleetwatch.operations.service import MEMORY_MB, Service
+from fleetwatch.operations.wrapped_runs import refuse_if_wrapped
 from fleetwatch.store import backups, moving
 from fleetwatch.store.place import Place
 from fleetwatch.store.store import Store
@@ -27,6 +28,7 @@ class Migrated(Struct, frozen=True):
 def migrate(
     source: Place, target: Place, settings: Settings, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Migrated:
+    refuse_if_wrapped("`migrate`")
     if source.path == target.path:
         raise UsageError(f"the source and the target share {source.path}: name another target, or give it ?control=")
     if not source.exists():

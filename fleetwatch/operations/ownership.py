@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations import token_file
 
 FILE_HEADER = "Fleetwatch-Server-File"
 _SUFFIX = ".server"
@@ -47,18 +48,20 @@ def turn(db: Path) -> Iterator[str | None]:
             print(f"Waiting for another fleetwatch command to finish with {db.name}.", file=sys.stderr)
         time.sleep(_POLL_S)
     try:
-        address_file(db).unlink(missing_ok=True)  # a killed server left it
+        if address_file(db).exists():  # a killed server left it
+            address_file(db).unlink()
+            token_file.remove_abandoned()
         yield None
     finally:
         lock.release()
 
 
 @contextmanager
-def advertised(db: Path, url: str, token: str) -> Iterator[None]:
-    """Tells the user's other commands where the owner of the database listens, and its operator token."""
+def advertised(db: Path, url: str, token_path: Path) -> Iterator[None]:
+    """Tells the user's other commands where the owner of the database listens, and where its operator token is."""
     file = address_file(db)
     with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
-        out.write(f"{url}\n{token}\n")
+        out.write(f"{url}\n{token_path}\n")
     try:
         yield
     finally:
@@ -66,9 +69,9 @@ def advertised(db: Path, url: str, token: str) -> Iterator[None]:
 
 
 def local_token(file: Path, url: str) -> str | None:
-    """The operator token in a server's file, only if that server is the one at `url`."""
+    """The operator token that a server's address file leads to, only if that server is the one at `url`."""
     try:
         lines = file.read_text().splitlines() if file.suffix == _SUFFIX and file.is_file() else []
     except (OSError, ValueError):
         return None
-    return lines[1] if len(lines) == 2 and lines[0] == url else None
+    return token_file.read_token(Path(lines[1]), url) if len(lines) == 2 else None

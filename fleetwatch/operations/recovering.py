@@ -15,6 +15,7 @@ from fleetwatch.operations.migrating import migrate
 from fleetwatch.operations.ownership import turn
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import MEMORY_MB, Service
+from fleetwatch.operations.wrapped_runs import refuse_if_wrapped
 from fleetwatch.store import backups, files, restoring
 from fleetwatch.store.place import Place
 from fleetwatch.store.restoring import Restored
@@ -58,6 +59,7 @@ def backup(service: Service, request: BackupRequest) -> BackedUp:
 
 def restore(source: Path, place: Place, settings: Settings, confirm: Callable[[Restored], None]) -> Restored:
     """No operation, since it must not run in a server."""
+    refuse_if_wrapped("`restore`")
     db = place.path
     if not source.is_file():
         raise Failure(f"{source}: no such file")

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from fleetwatch.model.access import LOCAL, Caller, Forbidden, Role, Standing, Unauthorized
+from fleetwatch.model.access import Caller, Forbidden, Role, Standing, Unauthorized
 from fleetwatch.model.control import scope_key
+from fleetwatch.operations import wrapped_runs
 from fleetwatch.operations.gating import GateRequest, Scoped
 from fleetwatch.operations.service import Service
-from fleetwatch.operations.statements import StatementRequest
+from fleetwatch.operations.signatures import signature
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -18,7 +19,8 @@ Rule = frozenset[Standing]
 CLOSED: Rule = frozenset()
 OPERATE: Rule = frozenset({"operator"})
 CAUTION: Rule = OPERATE | {"anonymous"}  # changes that cannot open the gate
-READ: Rule = CAUTION | {"viewer"}
+PAUSE: Rule = CAUTION | {"wrapped"}
+READ: Rule = PAUSE | {"viewer"}
 WRITE: Rule = CAUTION | {"ingest"}
 REPORT: Rule = WRITE | {"run"}  # telemetry, which a run token may add to its own run
 ANY_ROLE: Rule = READ | WRITE
@@ -38,8 +40,8 @@ ROUTES: dict[str, Rule] = {
     "/api/v1/ingest": REPORT,
     "/api/v1/gate": ANY_ROLE,
     "/api/v1/gate/claim": WRITE,
-    "/api/v1/pause": CAUTION,
-    "/api/v1/gate/pause": CAUTION,
+    "/api/v1/pause": PAUSE,
+    "/api/v1/gate/pause": PAUSE,
     "/api/v1/resume": OPERATE,
     "/api/v1/gate/resume": OPERATE,
     "/api/v1/audit": READ,
@@ -57,7 +59,7 @@ OPERATIONS: dict[str, Rule] = {
     "claim": WRITE,
     "unchanged_files": WRITE,
     "outcome_cursor": CAUTION,
-    "pause": CAUTION,
+    "pause": PAUSE,
     "mark_run": CAUTION,
     "resume": OPERATE,
     "snooze": OPERATE,
@@ -102,7 +104,6 @@ OPERATIONS: dict[str, Rule] = {
 }
 
 _NAMES: dict[Role, str] = {"ingest": "an ingest", "viewer": "a viewer", "operator": "an operator"}
-_NO_NAME = ("", "api", "dashboard")
 
 
 def require(caller: Caller, rule: Rule, what: str) -> None:
@@ -110,10 +111,14 @@ def require(caller: Caller, rule: Rule, what: str) -> None:
         return
     if not rule:
         raise Forbidden(f"{what} has no rule of access, so it is closed")
+    if caller.role == "wrapped":
+        raise wrapped_runs.refusal(what)
     *others, last = (name for role, name in _NAMES.items() if role in rule)
     needs = f"{what} needs {', '.join(others)}{' or ' if others else ''}{last} token"
     if caller.token is None:
         raise Unauthorized(f"{needs}, and none was given")
+    if caller.role == "run":
+        raise Forbidden(f"{needs}, and a run token can only add telemetry to its own run")
     raise Forbidden(f"{needs}, and {caller.token} has the role {caller.role}")
 
 
@@ -138,19 +143,9 @@ def permitted(service: Service, caller: Caller, function: Callable[[Service, Q],
         asked = replace(asked, tenant=caller.tenant, labels=labels)
     if isinstance(asked, GateRequest) and (caller.by_cookie or caller.role not in WRITE):
         asked = replace(asked, peek=True)  # a harness's asking bears on probes
-    if isinstance(asked, StatementRequest) and caller.role not in CAUTION:
+    if name == "statement" and caller.role not in CAUTION:
         asked = replace(asked, keep=False)
     # In what only reads, `by` is a grouping.
     if "viewer" not in OPERATIONS[name] and isinstance(claimed := getattr(asked, "by", None), str):
-        asked = replace(asked, by=_signature(caller, claimed, proxied=bool(service.settings.user_header)))
+        asked = replace(asked, by=signature(caller, claimed, service.settings))
     return asked  # type: ignore[no-any-return]
-
-
-def _signature(caller: Caller, claimed: str, *, proxied: bool) -> str:
-    """What is known comes first, so that what is only claimed cannot pass for a person or a rule."""
-    known = f"token {caller.token}" if caller.token else "no token"
-    if caller.user:
-        return f"{caller.user} ({known})" if caller.token else caller.user
-    if caller.token in (None, LOCAL) and not proxied:
-        return claimed
-    return known if claimed in (*_NO_NAME, caller.token) else f"{known}, for {claimed}"

@@ -40,6 +40,10 @@ class RevokeRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     by: str = "api"
 
 
+class LinkRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    by: str = ""  # whose name the signed-in browser's changes carry
+
+
 class SignInLink(Struct):
     url: str
 

@@ -16,7 +16,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fleetwatch.ingest.loader import LoadReport, Source
-from fleetwatch.model.access import Caller
 from fleetwatch.model.control import AuditEntry, GateAnswer
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.model.filters import Filters, each_once, filters_from
@@ -28,7 +27,8 @@ from fleetwatch.operations.pausing import Paused, PauseRequest
 from fleetwatch.operations.registry import every_operation
 from fleetwatch.operations.resuming import Resumed, ResumeRequest
 from fleetwatch.operations.service import Service
-from fleetwatch.operations.tokens import SignInLink
+from fleetwatch.operations.tokens import LinkRequest, SignInLink
+from fleetwatch.operations.wrapped_runs import refusal
 from fleetwatch.server import openapi, parsing
 from fleetwatch.server.door import Door
 from fleetwatch.server.openapi import Described
@@ -91,7 +91,7 @@ def _table() -> list[tuple[Handler, Described]]:
 
     def posted(function: Callable[[Service, T], object], path: str, summary: str, kind: type[T], reply: type) -> Any:
         async def handler(door: Door, request: Request) -> object:
-            return await _called(door.service, request.user, function, await parsing.from_query_and_body(request, kind))
+            return await _called(door, request, function, await parsing.from_query_and_body(request, kind))
 
         return row(handler, f"POST {path}", summary, reply, kind, body=kind)
 
@@ -107,7 +107,7 @@ def _table() -> list[tuple[Handler, Described]]:
         row(_runs, "GET /api/v1/runs", "List runs", list[Run], Filters, RunsPaging),
         row(_metrics, "GET /api/v1/metrics", "Each group's keys and metrics", groups, Filters, Grouping, Paging),
         row(_ingest, "POST /api/v1/ingest", "Load a file", LoadReport, loading.IngestRequest, Upload, body=file),
-        row(_link, "POST /api/v1/sign-in-link", "A link that signs one browser in", SignInLink),
+        row(_link, "POST /api/v1/sign-in-link", "A link that signs one browser in", SignInLink, LinkRequest),
         *(row(_openapi, f"GET {at}/openapi.json", "This document", anything) for at in ("", "/api/v1")),
         row(_operation, "POST /api/v1/operations/{name}", "What commands use; it may change", Any, body=Any),
     ]
@@ -120,12 +120,15 @@ async def _health(door: Door, request: Request) -> object:
     return json_response(Health(not problems, list(said)), 503 if problems else 200)
 
 
-async def _called(service: Service, caller: Caller, function: Callable[[Service, Any], object], asked: Any) -> object:
+async def _called(door: Door, request: Request, function: Callable[[Service, Any], object], asked: Any) -> object:
+    service, caller = door.service, request.user
     asked = roles.permitted(service, caller, function, asked)
     if function is gating.gate:  # from memory, so that busy threads never delay it
         return gating.gate(service, asked, caller)
     if function is gating.claim:
         if (decision := gating.claim_at_once(service, asked, caller)) is None:
+            if await door.is_wrapped(request):  # whatever its token; other claims are too many to look into
+                raise refusal("a place in a probe")
             return await asyncio.to_thread(gating.claim, service, asked, caller)
         if decision.commit:
             await asyncio.wait([asyncio.wrap_future(decision.commit)], timeout=gating.COMMIT_WAIT_S)
@@ -138,7 +141,7 @@ async def _called(service: Service, caller: Caller, function: Callable[[Service,
 async def _gate(door: Door, request: Request) -> object:
     in_a_browser = "upgrade-insecure-requests" in request.headers  # sent when a person opens an address
     asked = parsing.converted({"peek": in_a_browser, **parsing.from_query(request)}, GateRequest)
-    return await _called(door.service, request.user, gating.gate, asked)
+    return await _called(door, request, gating.gate, asked)
 
 
 def _own_address(door: Door, request: Request) -> str:
@@ -184,7 +187,8 @@ async def _metrics(door: Door, request: Request) -> object:
 
 
 async def _link(door: Door, request: Request) -> object:
-    return SignInLink(f"{_own_address(door, request)}/sign-in?code={door.keyring.new_link(request.user.token)}")
+    asked = parsing.converted(parsing.params(request), LinkRequest)
+    return SignInLink(f"{_own_address(door, request)}/sign-in?code={door.keyring.new_link(request.user, asked.by)}")
 
 
 @cache
@@ -223,7 +227,7 @@ async def _operation(door: Door, request: Request) -> object:
         raise NotFound(f"this server has no operation {request.path_params['name']}: it may be an older release")
     roles.require_operation(request.user, request.path_params["name"])
     asked = parsing.converted(await parsing.json_body(request), operation.request)
-    return await _called(door.service, request.user, operation.function, asked)
+    return await _called(door, request, operation.function, asked)
 
 
 async def _no_route(door: Door, request: Request) -> object:

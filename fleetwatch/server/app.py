@@ -26,6 +26,8 @@ from fleetwatch.operations.keyring import VARIABLES
 from fleetwatch.operations.ownership import advertised, turn
 from fleetwatch.operations.receiving import Overloaded, Receiver
 from fleetwatch.operations.service import Service
+from fleetwatch.operations.token_file import TokenFile
+from fleetwatch.operations.wrapped_runs import refuse_if_wrapped
 from fleetwatch.server import api, background, logs, otlp_http, prometheus, sign_in
 from fleetwatch.server.background import Job
 from fleetwatch.server.door import Door
@@ -147,6 +149,7 @@ class Server:
 
     @contextmanager
     def _owning(self, host: str, port: int, listener: socket.socket | None = None) -> Iterator[str]:
+        refuse_if_wrapped("starting a server")
         settings = checked_settings(self._config)
         reachable = "127.0.0.1" if host in ("", "0.0.0.0", "localhost") else "::1" if host == "::" else host
         url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
@@ -168,10 +171,11 @@ class Server:
                 self._service, self._receiver = service, receiver
                 jobs = [*self._prepare(service), *background.standard_jobs(service, self._config)]
                 with (
+                    closing(TokenFile(url, door.keyring.local_secret, self._db.path)) as token_file,
                     short_pauses(),
-                    background.running(service, jobs),
+                    background.running(service, [*jobs, Job("token file", 2, token_file.refresh)]),
                     delivering(service),
-                    advertised(self._db.path, url, door.keyring.local_secret),
+                    advertised(self._db.path, url, token_file.path),
                 ):
                     yield url
 

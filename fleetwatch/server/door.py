@@ -1,17 +1,22 @@
 """Who a request is from, and whether it comes too often. HTTP and gRPC both ask here."""
 
+import asyncio
 import ipaddress
 import time
 from pathlib import Path
 from urllib.parse import quote
 
+from msgspec.structs import replace
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from fleetwatch.model.access import Caller, Token, TooMany, Unauthorized, hashed, is_loopback
+from fleetwatch.model.access import LOCAL, Caller, Forbidden, TooMany, Unauthorized, hashed, is_loopback
 from fleetwatch.model.errors import Failure
+from fleetwatch.operations import wrapped_runs
 from fleetwatch.operations.keyring import Keyring
 from fleetwatch.operations.ownership import FILE_HEADER, address_file
 from fleetwatch.operations.service import Service
+from fleetwatch.server.peers import FORWARDED, Connection, Peers, connection_of
 from fleetwatch.server.replies import error_response
 
 _BURST_S = 5  # a caller may use this many seconds' requests at once
@@ -25,6 +30,7 @@ class Door:
         self.on_loopback = is_loopback(host)
         # A browser sends a host's cookies to all its ports, so two servers must not share a name.
         self.cookie = f"fleetwatch-{hashed(str(db))[:8]}"
+        self._peers = Peers()
         self._paid_until: dict[tuple[str | None, str], float] = {}
 
     @property
@@ -34,19 +40,35 @@ class Door:
     def caller(self, authorization: str, cookie: str | None = None, user: str | None = None) -> Caller:
         """Any scheme but Bearer is a proxy's business."""
         scheme, _, secret = authorization.strip().partition(" ")
-        token: Token | None
-        if bearer := scheme.lower() == "bearer" and bool(secret.strip()):
-            if claim := self.keyring.claim(secret.strip()):
-                return Caller("run", f"the run token of {claim.id}", claim.token_tenant, claim=claim)
-            token = self.keyring.token(secret.strip())
+        caller: Caller | None
+        if scheme.lower() == "bearer" and secret.strip():
+            caller = self.keyring.bearer(secret.strip())
         else:
-            token = self.keyring.signed_in(cookie) if cookie else None
-        if token is None:
-            return Caller("nobody" if self.needs_tokens else "anonymous", user=user)
-        return Caller(token.role, token.name, token.tenant, user, by_cookie=not bearer)
+            caller = self.keyring.signed_in(cookie) if cookie else None
+        caller = caller or Caller("nobody" if self.needs_tokens else "anonymous")
+        return replace(caller, user=user) if user else caller
+
+    async def is_wrapped(self, request: HTTPConnection) -> bool:
+        """Whether it comes from a process under an agent's run. Finding that out takes milliseconds."""
+        return await asyncio.to_thread(self._peers.client_is, connection_of(request), wrapped_runs.is_wrapped)
+
+    async def require_unwrapped(self, request: HTTPConnection, caller: Caller) -> None:
+        """For an operator's token or link."""
+        if caller.token == LOCAL and not caller.by_cookie and request.scope.get(FORWARDED):
+            raise Forbidden("the local token is not taken through a proxy")
+        if await self.is_wrapped(request):
+            raise wrapped_runs.refusal("an operator's token")
+
+    def refuse_if_token_dropped(self, connection: Connection | None) -> None:
+        """For telemetry that comes with no token. It blocks."""
+        if wrapped_runs.any_was_given_a_token() and self._peers.client_is(connection, wrapped_runs.was_given_a_token):
+            raise Forbidden(
+                "a process under an agent's run may send only that run's telemetry, "
+                "with the token in OTEL_EXPORTER_OTLP_HEADERS"
+            )
 
     def refusal(self, failure: Failure) -> Response:
-        """Where anyone may read anyway, a command is told which file has the operator token."""
+        """Where anyone may read anyway, a command is told which file leads to the operator token."""
         response = error_response(failure)
         if isinstance(failure, Unauthorized) and not self.needs_tokens:
             response.headers[FILE_HEADER] = quote(bytes(address_file(self.db)))

@@ -8,21 +8,25 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from fleetwatch.model.access import CALLER_HEADER, Caller, Forbidden, Unauthorized, is_loopback
+from fleetwatch.model.access import CALLER_HEADER, LOCAL, Caller, Forbidden, Unauthorized, is_loopback
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import roles
 from fleetwatch.server import sign_in
 from fleetwatch.server.door import Door
+from fleetwatch.server.peers import FORWARDED, Address, connection_of
 from fleetwatch.server.replies import error_response
 
-_NEVER_LIMITED = {"/healthz", "/sign-in", "/sign-out", "/api/v1/gate", "/api/v1/gate/claim"}
-_NEVER_LIMITED |= {"/api/v1/operations/gate", "/api/v1/operations/claim"}
+_GATE = {"/api/v1/gate", "/api/v1/gate/claim", "/api/v1/operations/gate", "/api/v1/operations/claim"}
+_NEVER_LIMITED = {"/healthz", "/sign-in", "/sign-out", *_GATE}
+_CONNECTIONS_KEPT = 10_000
 _POLICY_VIOLATION = 1008
 _USER_CHARS = 200
 _LINGER_S = 10
@@ -35,13 +39,17 @@ class Guard:
         self, app: ASGIApp, door: Callable[[], Door], routes: Sequence[Route], *, sees_peers: bool = True
     ) -> None:
         self._app, self._door, self._routes, self._sees_peers = app, door, routes, sees_peers
+        self._senders: dict[Address, Address] = {}  # the connections that may send telemetry with no token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         request, route = HTTPConnection(scope), self._route(scope)
+        # Under `streamlit run`, uvicorn may have taken the peer's address from this header.
+        scope[FORWARDED] = not self._sees_peers and _is_forwarded(request)
         try:
-            scope["user"] = caller = self._admitted(request, route)
+            shown, caller = await self._admitted(request, route)
+            scope["user"] = caller
         except Failure as failure:
             if scope["type"] == "websocket":
                 return await WebSocketClose(_POLICY_VIOLATION)(scope, receive, send)
@@ -49,7 +57,7 @@ class Guard:
         if scope["type"] == "websocket":
             others = [pair for pair in scope["headers"] if pair[0] != CALLER_HEADER.encode()]
             scope["headers"] = [*others, (CALLER_HEADER.encode(), msgspec.json.encode(caller).hex().encode())]
-            receive, send = _while(lambda: self._is_still(request, caller), receive, send)
+            receive, send = _while(lambda: self._is_still(request, shown), receive, send)
         elif route is None:
             send = _unframed(send)
         return await self._app(scope, receive, send)
@@ -59,18 +67,41 @@ class Guard:
         method, path = scope.get("method"), scope["path"]
         return next((r for r in self._routes if method in (r.methods or ()) and r.path_regex.match(path)), None)
 
-    def _admitted(self, request: HTTPConnection, route: Route | None) -> Caller:
+    async def _admitted(self, request: HTTPConnection, route: Route | None) -> tuple[Caller, Caller]:
+        """The caller as its credentials show it, and as it may act."""
         door, path = self._door(), request.scope["path"]
         # Another site can make a browser send its cookie, so no change through the API rests on one.
         caller = self._caller(request, cookies=route is None or request.scope["method"] in ("GET", "HEAD"))
         _require_own_site(request, door, caller)
+        rule, what = (roles.ROUTES.get(route.path, roles.CLOSED), path) if route else (roles.PAGES, "the dashboard")
         if route and (name := path.removeprefix("/api/v1/operations/")) in roles.OPERATIONS:
-            roles.require_operation(caller, name)  # first, so that a refusal names the roles that would do
-        rule = roles.ROUTES.get(route.path, roles.CLOSED) if route else roles.PAGES
-        roles.require(caller, rule, path if route else "the dashboard")
+            rule, what = rule & roles.OPERATIONS[name], f"`{name}`"
+        roles.require(caller, rule, what)
         if path not in _NEVER_LIMITED:
             door.count(caller, _peer(request))
+        roles.require(vetted := await self._vetted(request, caller, rule), rule, what)
+        return caller, vetted
+
+    async def _vetted(self, request: HTTPConnection, caller: Caller, rule: roles.Rule) -> Caller:
+        """Looks at the process behind a request, unless it could only read or the gate would be slowed."""
+        door, path = self._door(), request.scope["path"]
+        if caller.role not in ("operator", "anonymous") or (path in _GATE and caller.token != LOCAL):
+            return caller
+        if caller.token and not caller.by_cookie:
+            await door.require_unwrapped(request, caller)
+        elif path.startswith("/v1/") and "viewer" not in rule:
+            await self._check_sender(request)
+        elif ("viewer" not in rule or request.scope["type"] == "websocket") and await door.is_wrapped(request):
+            return replace(caller, role="wrapped")
         return caller
+
+    async def _check_sender(self, request: HTTPConnection) -> None:
+        """Once for each connection: uvicorn gives all of its requests the same tuple."""
+        if (connection := connection_of(request)) and self._senders.get(connection.client) is not connection.client:
+            await run_in_threadpool(self._door().refuse_if_token_dropped, connection)
+            if len(self._senders) > _CONNECTIONS_KEPT:
+                self._senders = {}
+            self._senders[connection.client] = connection.client
 
     def _caller(self, request: HTTPConnection, *, cookies: bool) -> Caller:
         door = self._door()
@@ -78,11 +109,8 @@ class Guard:
         return door.caller(request.headers.get("authorization", ""), cookie, self._user(request, door))
 
     def _user(self, request: HTTPConnection, door: Door) -> str | None:
-        header, peer = door.service.settings.user_header, _peer(request)
-        if not (header and door.is_proxy(peer)):
-            return None
-        # Under `streamlit run`, uvicorn may have taken the peer's address from this header.
-        if not self._sees_peers and peer in ",".join(request.headers.getlist("x-forwarded-for")):
+        header = door.service.settings.user_header
+        if not (header and door.is_proxy(_peer(request))) or request.scope[FORWARDED]:
             return None
         named = request.headers.getlist(header)  # a proxy that adds to the sender's own puts its value last
         return named[-1].encode("latin-1").decode(errors="replace").strip()[:_USER_CHARS] or None if named else None
@@ -101,6 +129,11 @@ class Guard:
 
 def _peer(request: HTTPConnection) -> str:
     return request.client.host if request.client else ""
+
+
+def _is_forwarded(request: HTTPConnection) -> bool:
+    said = ",".join(request.headers.getlist("x-forwarded-for"))
+    return bool(said) and _peer(request) in said
 
 
 def _require_own_site(request: HTTPConnection, door: Door, caller: Caller) -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -16,6 +17,7 @@ from fleetwatch.operations import roles
 from fleetwatch.operations.receiving import Receiver
 from fleetwatch.server.door import Door
 from fleetwatch.server.otlp_http import reply_to
+from fleetwatch.server.peers import Connection
 
 _SERVICES: dict[Signal, str] = {
     "traces": "trace.v1.TraceService",
@@ -40,11 +42,12 @@ def serving(receiver: Receiver, door: Door, host: str, port: int) -> Iterator[st
     """Yields the address that it listens on."""
     host = f"[{host}]" if ":" in host else host
     with ThreadPoolExecutor(_THREADS, "grpc") as threads:
-        server = grpc.server(threads, [_Exports(receiver, door)], options=_OPTIONS)
+        server = grpc.server(threads, [exports := _Exports(receiver, door)], options=_OPTIONS)
         try:
             port = server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise Failure(f"cannot listen on {host}:{port}. Choose another with --grpc-port") from None
+        exports.address = (host.strip("[]"), port)
         server.start()
         try:
             yield f"{host}:{port}"
@@ -55,6 +58,7 @@ def serving(receiver: Receiver, door: Door, host: str, port: int) -> Iterator[st
 class _Exports(grpc.GenericRpcHandler):
     def __init__(self, receiver: Receiver, door: Door) -> None:
         self._receiver, self._door = receiver, door
+        self.address = ("", 0)
         self._signals = {f"/opentelemetry.proto.collector.{name}/Export": key for key, name in _SERVICES.items()}
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
@@ -70,12 +74,21 @@ class _Exports(grpc.GenericRpcHandler):
     def _export(self, caller: Caller, signal: Signal, body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             self._door.count(caller, context.peer().rpartition(":")[0])
+            if caller.role == "anonymous":
+                self._door.refuse_if_token_dropped(_connection(context.peer(), *self.address))
             with self._receiver.admitted() as hold:
                 hold(len(body))
                 receipt = self._receiver.submit(Export(signal, body), caller.tenant).result()
             return reply_to(signal, receipt).SerializeToString()
         except Failure as failure:
             return _refusing(failure)(body, context)
+
+
+def _connection(peer: str, host: str, port: int) -> Connection:
+    """gRPC writes a peer as `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
+    client, _, client_port = unquote(peer).partition(":")[2].rpartition(":")
+    client = client.strip("[]")
+    return Connection((client, int(client_port)), (client if host == "localhost" else host, port))
 
 
 def _refusing(failure: Failure) -> Callable[[object, grpc.ServicerContext], bytes]:

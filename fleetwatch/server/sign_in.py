@@ -10,10 +10,11 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from fleetwatch.dashboard.markup import Content, Html, tag, with_code
-from fleetwatch.model.access import Caller, Forbidden, Token
+from fleetwatch.model.access import Caller, Forbidden
 from fleetwatch.model.errors import Failure, TooLarge, UsageError
 from fleetwatch.operations import roles
 from fleetwatch.operations.keyring import SIGN_IN_LASTS
+from fleetwatch.operations.signatures import signed_in_as
 from fleetwatch.server.door import Door
 
 _FORM_BYTES = 16_384
@@ -41,12 +42,12 @@ def routes(door: Callable[[], Door]) -> list[Route]:
         try:
             if request.method == "POST":
                 fields = await _form(request)
-                token = door().keyring.token(fields.get("token", "").strip())
+                caller = door().keyring.bearer(fields.get("token", "").strip())
             elif request.method == "GET" and "code" in fields:
-                token = door().keyring.use_link(fields["code"])
+                caller = door().keyring.use_link(fields["code"])
             else:
                 return _page(fields.get("next", ""), _whose(request.user))
-            return await _signed_in(request, door(), token, fields.get("next", ""))
+            return await _signed_in(request, door(), caller, fields.get("next", ""))
         except Failure as failure:
             cause = tag("p.bad", f"Not signed in: {failure}.", role="alert")
             return _page(fields.get("next", ""), cause, failure.http_status)
@@ -78,11 +79,14 @@ async def _form(request: Request) -> dict[str, str]:
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
-async def _signed_in(request: Request, door: Door, token: Token, then: str) -> Response:
-    if token.role not in roles.PAGES:
-        raise Forbidden("an ingest token cannot read: use a viewer's or an operator's")
+async def _signed_in(request: Request, door: Door, caller: Caller, then: str) -> Response:
+    if caller.role not in roles.PAGES:
+        kind = "a run" if caller.role == "run" else "an ingest"
+        raise Forbidden(f"{kind} token cannot read: use a viewer's or an operator's")
+    if caller.role == "operator":
+        await door.require_unwrapped(request, caller)
     await asyncio.to_thread(door.keyring.sign_out, request.cookies.get(door.cookie, ""))
-    cookie = await asyncio.to_thread(door.keyring.sign_in, token)
+    cookie = await asyncio.to_thread(door.keyring.sign_in, caller)
     own_page = re.fullmatch(r"\./[\w-]*(\?.*)?", then, re.ASCII)
     response = RedirectResponse(then.removesuffix("?") if own_page else "./", 303, _HEADERS)
     # Lax, so that a link in a notification opens its page.
@@ -101,7 +105,7 @@ def _is_https(request: Request, door: Door) -> bool:
 def _whose(caller: Caller) -> Html | None:
     if not caller.by_cookie:
         return None
-    who = tag("p", f"Signed in with the {caller.role} token {caller.token}. ", tag("a", "Dashboard", href="./"))
+    who = tag("p", f"{signed_in_as(caller)}. ", tag("a", "Dashboard", href="./"))
     return tag("form", who, tag("p", tag("button", "Sign out")), method="post", action="sign-out")
 
 

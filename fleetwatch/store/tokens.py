@@ -18,6 +18,7 @@ _SIGN_INS_KEPT = 1000  # for each token
 class SignIn(NamedTuple):
     token_key: str
     expires_at: datetime
+    link_maker: str | None = None
 
 
 class Tokens:
@@ -52,7 +53,7 @@ class Tokens:
         params = {"hash": hashed, "now": now, **sign_in._asdict()}
         old = f"select hash from sign_ins where token_key = $token_key order by expires_at desc offset {_SIGN_INS_KEPT}"
         self._db.execute(f"delete from sign_ins where expires_at <= $now or hash in ({old})", params)
-        self._db.execute("insert into sign_ins values ($hash, $token_key, $expires_at)", params)
+        self._db.execute("insert into sign_ins values ($hash, $token_key, $expires_at, $link_maker)", params)
 
     def sign_out(self, hashed: str) -> None:
         self._db.execute("delete from sign_ins where hash = $hash", {"hash": hashed})

@@ -9,8 +9,8 @@ import pytest
 from fleetwatch.ingest.loader import Source
 from fleetwatch.model.access import Caller, Forbidden, Unauthorized
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import gating, roles, statements, uploading
-from fleetwatch.operations.keyring import LOCAL_TOKEN, Keyring, from_environment
+from fleetwatch.operations import gating, pausing, roles, statements, uploading
+from fleetwatch.operations.keyring import Keyring, from_environment
 from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.tokens import NewTokenRequest, RevokeRequest, create_token, revoke_token
 from fleetwatch.server.app import _checked
@@ -18,6 +18,8 @@ from fleetwatch.server.door import Door
 from harness import SAMPLES, Fleet, jsonl
 
 ACME = Caller("ingest", "workers", "acme")
+LOCAL = Caller("operator", "local")
+KEY = "sk-ant-api03-" + "a1B2" * 20
 
 
 def upload(fleet, content, name="file", caller=ACME, **request):
@@ -29,20 +31,62 @@ def test_tokens_and_sign_ins_outlive_a_restart_and_sign_ins_expire(tmp_path):
     with closing(Fleet(tmp_path / "db")) as fleet:
         made = create_token(fleet.service, NewTokenRequest(role="viewer", name="team"))
         before = Keyring(fleet.service)
-        cookies = [before.sign_in(token) for token in (made, LOCAL_TOKEN)]
+        cookies = [
+            before.sign_in(before.bearer(made.token)),
+            before.sign_in(before.use_link(before.new_link(LOCAL, "ana"))),
+        ]
     with closing(Fleet(tmp_path / "db")) as fleet:
         keyring = Keyring(fleet.service)
-        assert keyring.token(made.token).role == "viewer"
-        assert [keyring.signed_in(cookie).name for cookie in cookies] == ["team", "local"]
+        assert keyring.bearer(made.token).role == "viewer"
+        callers = [keyring.signed_in(cookie) for cookie in cookies]
+        assert [(caller.token, caller.link_maker) for caller in callers] == [("team", None), ("local", "ana")]
         with pytest.raises(Unauthorized):
-            keyring.token(before.local_secret)
+            keyring.bearer(before.local_secret)
         revoke_token(fleet.service, RevokeRequest(name="local"))
         assert keyring.signed_in(cookies[1]) is None
-        code = keyring.new_link("team")
+        code = keyring.new_link(callers[0], "")
         fleet.now += timedelta(days=30)
         assert keyring.signed_in(cookies[0]) is None
         with pytest.raises(Unauthorized):
             keyring.use_link(code)
+
+
+def test_a_run_token_outlives_a_restart_and_ends_with_the_token_that_made_its_claim(tmp_path):
+    with closing(Fleet(tmp_path / "db")) as fleet:
+        create_token(fleet.service, NewTokenRequest(role="ingest", name="workers"))
+        makers = (Caller("ingest", "workers"), LOCAL, Caller("anonymous"))
+        secrets = [gating.claim(fleet.service, gating.ClaimRequest(), maker).run_token for maker in makers]
+    with closing(Fleet(tmp_path / "db")) as fleet:
+        keyring = Keyring(fleet.service)
+        assert [keyring.bearer(secret).role for secret in secrets] == ["run"] * 3
+        revoke_token(fleet.service, RevokeRequest(name="workers"))
+        fleet.now += timedelta(seconds=1)
+        create_token(fleet.service, NewTokenRequest(role="ingest", name="workers"))  # as when a token is rotated
+        with pytest.raises(Unauthorized, match="the token that made its claim was revoked"):
+            keyring.bearer(secrets[0])
+        assert keyring.bearer(secrets[1]).role == "run"
+
+
+@pytest.mark.parametrize(
+    ("caller", "by", "entry"),
+    [
+        (LOCAL, "alice", "token local, for alice (unverified)"),
+        (LOCAL, "api", "token local"),
+        (Caller("operator", "local", link_maker="ana"), "api", "token local, for ana (unverified)"),
+        (Caller("operator", "ops"), "ops", "token ops"),
+        (Caller("operator", os_user="ana"), "ana", "local user ana"),
+        (Caller("anonymous"), "fleetwatch", "no token, for fleetwatch (unverified)"),
+        (Caller("anonymous"), "rule error-rate", "no token, for rule error-rate (unverified)"),
+        (Caller("anonymous"), "x)\nlead (token ops", "no token, for x] lead [token ops (unverified)"),
+        (Caller("anonymous"), KEY, "no token, for [masked] (unverified)"),
+        (Caller("anonymous", user="lead"), "alice", "lead (no token)"),
+        (Caller("anonymous", user="fleetwatch"), "api", "user fleetwatch (no token)"),
+        (Caller("operator", "ops", user=f"rule {KEY}"), "api", "user rule [masked] (token ops)"),
+    ],
+)
+def test_a_change_names_its_credential_and_marks_a_claimed_name(fleet, caller, by, entry):
+    asked = roles.permitted(fleet.service, caller, pausing.pause, pausing.PauseRequest(reason="why", by=by))
+    assert pausing.pause(fleet.service, asked).placed.by == entry
 
 
 def test_beyond_loopback_there_is_no_start_without_a_token_and_no_anonymous_caller(fleet, tmp_path):

@@ -103,14 +103,16 @@ def test_every_route_and_operation_with_every_role(ask):
     rules |= {f"POST /api/v1/operations/{name}": roles.OPERATIONS.get(name, ()) for name in every_operation()}
     rules |= dict.fromkeys([*(f"GET {path}" for path in PAGES), "PUT /_stcore/upload_file/a/b"], roles.PAGES)
     del rules["POST /sign-in"]  # its token is in the form
-    let_in = {}
-    for who, refusal in [*((role, 403) for role in TOKENS), (None, 401), ("mistyped", 401)]:
+    let_in, secrets = {}, {"run": ask("ingest", "POST /api/v1/gate/claim").json()["run_token"]}
+    for who, refusal in [*((role, 403) for role in (*TOKENS, "run")), (None, 401), ("mistyped", 401)]:
         # No route acts on this body.
-        statuses = {line: ask(who, line, content="{").status_code for line in rules}
+        statuses = {line: ask(secrets.get(who, who), line, content="{").status_code for line in rules}
         let_in[who] = {line for line, status in statuses.items() if status != refusal}
         assert let_in[who] == {line for line, rule in rules.items() if (who or "nobody") in rule}, who
     assert let_in[None] == {"GET /healthz", "GET /sign-in", "POST /sign-out"}
     assert let_in["operator"] == set(rules)
+    telemetry = {"POST /v1/traces", "POST /v1/logs", "POST /v1/metrics", "POST /api/v1/ingest"}
+    assert let_in["run"] - let_in[None] == telemetry
 
     def last_words(lines):
         return {line.rpartition("/")[2] for line in lines}
@@ -211,9 +213,22 @@ def test_the_audit_log_names_the_proxys_user_or_else_the_token(ask):
     ask("operator", "POST /api/v1/pause?reason=x&by=on-call", {"X-Forwarded-For": "192.0.2.1"})
     ask("operator", "POST /api/v1/resume?reason=x&by=on-call", {"X-User": "lead", "X-Forwarded-For": "192.0.2.1"})
     assert [entry["by"] for entry in ask("viewer", "GET /api/v1/audit?limit=2").json()] == [
-        "token FLEETWATCH_OPERATOR_TOKEN, for on-call",
+        "token FLEETWATCH_OPERATOR_TOKEN, for on-call (unverified)",
         "lead (token FLEETWATCH_OPERATOR_TOKEN)",
     ]
+
+
+def test_a_run_token_is_told_what_it_is_for_and_when_it_has_ended(ask):
+    worker = operate(ask, "create_token", role="ingest", name="leaver")["token"]
+    secret = ask(worker, "POST /api/v1/gate/claim").json()["run_token"]
+    assert ask(secret, "POST /api/v1/gate/claim").json()["error"] == (
+        "/api/v1/gate/claim needs an ingest or an operator token, and a run token can only add telemetry to its own run"
+    )
+    assert "a run token cannot read" in ask(None, "POST /sign-in", data={"token": secret}).text
+    assert ask(secret, "POST /v1/traces", json={}).status_code == 200
+    operate(ask, "revoke_token", name="leaver")
+    reply = ask(secret, "POST /v1/traces", json={})
+    assert (reply.status_code, "the token that made its claim was revoked" in reply.text) == (401, True)
 
 
 def test_a_tenants_token_hears_only_of_its_own_holds(ask):

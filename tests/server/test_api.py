@@ -52,7 +52,11 @@ def test_the_gates_routes(http, under):
     assert http.get("/gate").json() == {"open": True, "reasons": [], "holds": []}
     http.post(f"{under}/pause?label=team=web", json={"agent": "coder", "labels": {"os": "mac"}, "reason": "why"})
     [hold] = http.get("/gate").json()["holds"]
-    assert (hold["scope"], hold["reason"], hold["by"]) == ({"agent": "coder", "team": "web", "os": "mac"}, "why", "api")
+    assert (hold["scope"], hold["reason"], hold["by"]) == (
+        {"agent": "coder", "team": "web", "os": "mac"},
+        "why",
+        "token local",
+    )
     queries = ("agent=coder", "agent=fixer", "label=team=infra")
     assert [http.get(f"/gate?{query}").json()["open"] for query in queries] == [False, True, True]
     claims = (http.post("/gate/claim", json={"ticket": "T", "agent": agent}) for agent in ("coder", "fixer"))

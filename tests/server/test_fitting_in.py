@@ -63,7 +63,8 @@ def test_the_image_is_built_from_all_that_the_wheel_holds():
 
 @pytest.mark.parametrize(("url", "sent"), [("http://127.0.0.1:1", [None, "Bearer own"]), ("http://far.test", [None])])
 def test_only_a_server_on_loopback_may_name_the_file_of_its_token(tmp_path, monkeypatch, url, sent):
-    (file := tmp_path / "own.duckdb.server").write_text(f"{url}\nown\n")
+    (token := tmp_path / "local.token").write_text(f"{url}\nown\n")
+    (file := tmp_path / "own.duckdb.server").write_text(f"{url}\n{token}\n")
     seen = []
 
     def refuse(opener, request, timeout):

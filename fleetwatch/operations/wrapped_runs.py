@@ -1,0 +1,70 @@
+"""Recognises the processes under a run that the client wraps. The client's `_marking.py` leaves the marks.
+
+One mark is a variable in the environment of the process or of an ancestor. On Linux the other is the hard limit on
+file locks, which the kernel has not enforced since 2.4.25: every descendant inherits it, and can only lower it.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+
+from fleetwatch.model.access import Forbidden
+
+_VARIABLE = "FLEETWATCH_RUN_ID"
+_RLIMIT_LOCKS = 10  # Python's `resource` has no name for it
+_WITH_A_TOKEN, _WITH_NONE = 0, 1  # the limit says whether the run was given a token for its telemetry
+
+
+def _limit(pid: int) -> int | None:
+    if sys.platform == "linux":
+        import resource
+
+        with suppress(OSError):
+            return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+    return None
+
+
+def was_given_a_token(pid: int) -> bool:
+    """Whether it is under a run whose telemetry has no reason to come without a token. It is one system call."""
+    return _limit(pid) == _WITH_A_TOKEN
+
+
+def any_was_given_a_token() -> bool:
+    import psutil
+
+    return sys.platform == "linux" and any(map(was_given_a_token, psutil.pids()))
+
+
+def is_wrapped(pid: int) -> bool:
+    """It reads the environments that processes began with, so a harness may copy `run.env()` into its own."""
+    import psutil
+
+    seen = set()
+    while pid and pid not in seen:
+        seen.add(pid)
+        if _limit(pid) in (_WITH_A_TOKEN, _WITH_NONE):
+            return True
+        try:
+            process = psutil.Process(pid)
+            with suppress(psutil.AccessDenied):
+                if process.environ().get(_VARIABLE):
+                    return True
+            pid = process.ppid()
+        except (psutil.Error, OSError):
+            break
+    return False
+
+
+@cache
+def this_process_is_wrapped() -> bool:
+    return is_wrapped(os.getpid())
+
+
+def refusal(what: str) -> Forbidden:
+    return Forbidden(f"{what} is refused to a process under an agent's run, which may only read and pause")
+
+
+def refuse_if_wrapped(what: str) -> None:
+    if this_process_is_wrapped():
+        raise refusal(what)
