@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import suppress
 
-from fleetwatch_client import _process
+from fleetwatch_client import _marking, _process
 from fleetwatch_client._output import Output
 from fleetwatch_client._run import Run
 
@@ -53,7 +53,13 @@ class _Child:
                 signal.signal(number, self._forward)
         try:
             environment = os.environ | self._run.env()
-            process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, close_fds=False)
+            process = subprocess.Popen(
+                command,
+                stdout=subprocess.PIPE,
+                env=environment,
+                close_fds=False,
+                preexec_fn=lambda: _marking.mark(environment),
+            )
             self._process = process
             for early in self._early:
                 process.send_signal(early)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Literal, Self
 
-from fleetwatch_client import _process
+from fleetwatch_client import _marking, _process
 from fleetwatch_client._abort import AbortWatch
 from fleetwatch_client._endings import Ending, of_exception
 from fleetwatch_client._environment import child_environment
@@ -119,7 +119,8 @@ class Run:
 
     def env(self) -> dict[str, str]:
         """Variables to lay over a child process's environment, so that its own telemetry joins this run."""
-        return child_environment(self._server, self._attributes, self._span.ids)
+        _marking.mark_children()
+        return child_environment(self._server, self._attributes, self._span.ids) | {"FLEETWATCH_RUN_ID": self._id}
 
     def __enter__(self) -> Self:
         if self._started is not None:
