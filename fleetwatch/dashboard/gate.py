@@ -7,7 +7,7 @@ import streamlit as st
 
 from fleetwatch import display
 from fleetwatch.dashboard import signed_in
-from fleetwatch.dashboard.address import ALERT, GATE, NOWHERE, SESSION, Address
+from fleetwatch.dashboard.address import ALERT, ALERTS, GATE, NOWHERE, SESSION, Address
 from fleetwatch.dashboard.health import alert_links, ignored
 from fleetwatch.dashboard.markup import Content, Html, link, listing, show, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice
@@ -24,20 +24,20 @@ _ENTRIES_SHOWN = 100
 
 def render(service: Service, at: Address) -> None:
     now, activity, held = service.clock(), pages.activity(service), gating.held(service)
+    tickets = [each for each in held if ticket_of(each.scope)]
+    wider = [each for each in held if not ticket_of(each.scope)]
     left, right = st.columns([3, 2], gap="large")
     with left:
         warnings = map(ignored, activity.ignored, activity.lines[1:])
-        none = (
-            None
-            if held or not service.gate.ask({}).open
-            else notice("No hold: every harness that asks may take a ticket.", kind="good")
-        )
-        more = f"the oldest {_SCOPES_SHOWN} scopes of {len(held):,}" if len(held) > _SCOPES_SHOWN else None
-        show(heading("Holds", more), warnings, none)
-        _show_notes()
+        none = None if wider else _no_hold(is_open=service.gate.ask({}).open, skipping=bool(tickets))
+        show(heading("Holds", _how_many(wider)), warnings, _notes(service, "resume"), none)
         if held:
             signed_in.invite(resuming.resume, "Resuming", GATE)
-        for each in held[:_SCOPES_SHOWN]:
+        for each in wider[:_SCOPES_SHOWN]:
+            _resume_form(service, each, now)
+        if tickets:
+            show(heading("Skipped tickets", _how_many(tickets) or "workers skip these, and take others"))
+        for each in tickets[:_SCOPES_SHOWN]:
             _resume_form(service, each, now)
         show(heading("Last asked", "by each agent's harness"), _asks(activity, now))
         show(_claims(service.gate.claims.counts(now)))
@@ -45,6 +45,7 @@ def render(service: Service, at: Address) -> None:
         show(heading("Pause intake", "with no field filled, the whole fleet's"))
         signed_in.invite(pausing.pause, "Pausing", GATE)
         _pause_form(service)
+        show(_notes(service, "pause"))
     entries = gating.audit(service, gating.AuditRequest(limit=_ENTRIES_SHOWN))
     whole = (
         with_code(f"the last {_ENTRIES_SHOWN}; `fleetwatch audit` has all") if entries[_ENTRIES_SHOWN - 1 :] else None
@@ -52,9 +53,28 @@ def render(service: Service, at: Address) -> None:
     show(heading("Audit log", "newest first", whole), _audit(entries))
 
 
-def _show_notes() -> None:
-    """What the last pause covers, or what the last resume left or accepted."""
-    show(notice(with_code(note), kind="warn.notes") for note in st.session_state.get("gate-notes", ()))
+def _how_many(held: list[gating.Held]) -> str | None:
+    return f"the oldest {_SCOPES_SHOWN} of {len(held):,}" if len(held) > _SCOPES_SHOWN else None
+
+
+def _no_hold(*, is_open: bool, skipping: bool) -> Html:
+    if not is_open:  # the top of the page gives the cause
+        return notice("There is nothing to resume: the gate is shut only until live data is judged again.")
+    if skipping:
+        return notice("No hold on the fleet: a harness may take any ticket but those below.", kind="good")
+    return notice("No hold: every harness that asks may take a ticket.", kind="good")
+
+
+def _hold_ids(service: Service) -> set[str]:
+    return {hold.id for hold in service.gate.state.holds}
+
+
+def _notes(service: Service, of: str) -> Html | None:
+    """What the last pause covers, or what the last resume left or accepted, until the holds change again."""
+    kind, ids, notes = st.session_state.get("gate-notes", ("", None, ()))
+    if not (kind == of and notes and ids == _hold_ids(service)):
+        return None
+    return notice((tag("div", with_code(note)) for note in notes), kind="warn.notes")
 
 
 def _claims(counts: ClaimCounts) -> Html:
@@ -62,15 +82,16 @@ def _claims(counts: ClaimCounts) -> Html:
     return tag("p.dim.claims", f"{display.counted(counts.in_flight, 'claim')} in flight{expired}.")
 
 
-def _press(form: str, change: Callable[[str], GateAnswer]) -> None:
+def _press(service: Service, form: str, change: Callable[[str], GateAnswer]) -> None:
     """A refusal stays beside its form, with what was typed, until the next press."""
     state = st.session_state
     try:
         if not (note := state[f"{form}-note"].strip()):
             raise UsageError("Write a note first: it goes into the audit log.")
-        state["gate-notes"] = change(note).notes
+        notes = change(note).notes
+        state["gate-notes"] = ("pause" if form == "pause" else "resume", _hold_ids(service), notes)
     except Failure as failure:
-        state[f"{form}-refusal"] = str(failure)
+        state[f"{form}-refusal"] = str(failure)[:1].upper() + str(failure)[1:]
     else:
         state[f"{form}-refusal"] = state[f"{form}-note"] = ""
 
@@ -87,7 +108,8 @@ def _pause_form(service: Service) -> None:
         labels, by = label_pairs([label] if label else []), signed_in.name("pause")
         request = pausing.PauseRequest(**scope, labels=labels, reason=note, by=by, abort=abort)
         answer = signed_in.call(service, pausing.pause, request)
-        st.session_state["pause-abort"] = False
+        # A scope that was left behind would narrow the next pause.
+        st.session_state.update({f"pause-{key}": "" for key in (*keys, "label")} | {"pause-abort": False})
         return answer
 
     keys = ("agent", "deploy", "tenant", "ticket")
@@ -99,7 +121,7 @@ def _pause_form(service: Service) -> None:
         st.text_input("Why pause", key="pause-note", placeholder="Required. Harnesses get it back from the gate.")
         signed_in.ask_name("pause")
         with st.container(horizontal=True, vertical_alignment="center"):
-            st.form_submit_button("Pause", type="primary", on_click=_press, args=("pause", pause))
+            st.form_submit_button("Pause", type="primary", on_click=_press, args=(service, "pause", pause))
             st.checkbox("Also ask running work to stop", key="pause-abort")
 
 
@@ -111,26 +133,42 @@ def _resume_form(service: Service, held: gating.Held, now: datetime) -> None:
         return signed_in.call(service, resuming.resume, resuming.ResumeRequest(reason=note, holds=ids, probe=probe))
 
     def probe(note: str) -> GateAnswer:
-        return resume(note, st.session_state[f"{form}-places"])
+        return resume(note, st.session_state.get(f"{form}-places", True))
 
     holds = (_hold(hold, probed=held.probe is not None) for hold in held.holds)
+    if all(hold.deferred for hold in held.holds):  # another resume would change nothing
+        with st.container(border=True):
+            show(tag("h2", display.scope(held.scope)), holds)
+        return
     with st.form(form, enter_to_submit=False):
         show(tag("h2", display.scope(held.scope)), holds, _trial(held, now), _refusal(form))
         with st.container(horizontal=True, vertical_alignment="bottom"):
             st.text_input("Why it is safe to go on", key=f"{form}-note", placeholder="Required")
-            st.number_input(
-                "Tickets to probe", 1, resuming.MOST_PLACES, resuming.PROBE_PLACES, key=f"{form}-places", width=110
-            )
-            st.form_submit_button("Probe first", type="primary", on_click=_press, args=(form, probe))
-            st.form_submit_button("Resume", on_click=_press, args=(form, resume))
+            if not ticket_of(held.scope):
+                most, usual = resuming.MOST_PLACES, resuming.PROBE_PLACES
+                st.number_input("Tickets to probe", 1, most, usual, key=f"{form}-places", width=110)
+            st.form_submit_button("Probe first", type="primary", on_click=_press, args=(service, form, probe))
+            st.form_submit_button("Resume", on_click=_press, args=(service, form, resume))
 
 
 def _hold(hold: Hold, *, probed: bool) -> Html:
     who = tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})")
     abort = tag("b", " Running work is asked to stop.") if hold.abort and not probed else None
-    resumed = tag("b", f" Resumed by {hold.deferred.by}: it lifts once the cap allows.") if hold.deferred else None
     kind = "warn.hold" if ticket_of(hold.scope) else "bad.hold"
-    return notice(hold.reason, " ", who, abort, resumed, " ", alert_links(hold.alert_id), kind=kind)
+    return notice(hold.reason, " ", who, abort, " ", alert_links(hold.alert_id), _deferred(hold), kind=kind)
+
+
+def _deferred(hold: Hold) -> Html | None:
+    if not (resume := hold.deferred):
+        return None
+    return tag(
+        "div.deferred",
+        tag("b", "A resume is waiting. "),
+        "The hold lifts once spend is under the cap, or the cap is raised or ",
+        link(ALERTS, "snoozed"),
+        ". ",
+        tag("span.dim", f"(by {resume.by}, {display.time(resume.at)}: {resume.reason})"),
+    )
 
 
 def _trial(held: gating.Held, now: datetime) -> Html | None:
@@ -189,5 +227,5 @@ def _audit(entries: list[AuditEntry]) -> Html:
         )
         for entry in reversed(entries)
     )
-    columns = {"When (UTC)": "", "What": "", "Scope": "name", "Who": "name", "Why": "prose", "Alert": ""}
+    columns = {"When (UTC)": "", "What": "", "Scope": "name", "Who": "prose", "Why": "prose", "Alert": ""}
     return listing("audit", columns, rows) if entries else notice("Nobody has moved the gate yet.")

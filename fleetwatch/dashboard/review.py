@@ -145,7 +145,7 @@ def _form(service: Service, reviewed: Reviewed) -> None:
             request = MarkRequest(run_id, by=signed_in.name(form), mark=mark, note=note)
             signed_in.call(service, reviewing.mark_run, request)
         except Failure as error:
-            show(notice(f"Nothing was saved: {str(error).removesuffix('.')}.", kind="warn"))
+            show(notice(f"Nothing was saved: {error}.", kind="warn"))
         else:
             st.session_state["marks-saved"] = st.session_state.get("marks-saved", 0) + 1
             st.rerun()

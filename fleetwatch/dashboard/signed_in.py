@@ -18,7 +18,7 @@ Q = TypeVar("Q")
 R = TypeVar("R")
 
 _NAME = "your-name"
-_WRAPPED = "This browser was started under an agent's run, so it may only read and pause."
+_WRAPPED = "This browser was started under an agent's run, so it may only read and pause"
 
 
 def caller() -> Caller:
@@ -52,7 +52,7 @@ def name(form: str) -> str:
     if not _is_nameless():
         return UNNAMED
     if not (typed := str(st.session_state.get(f"{form}-name", "")).strip()):
-        raise UsageError("Give your name first: you are not signed in.")
+        raise UsageError("give your name, or sign in")
     st.session_state[_NAME] = typed
     return typed
 
@@ -62,7 +62,7 @@ def invite(function: Callable[..., object], what: str, path: str) -> None:
     if roles.allows(who := caller(), function.__name__):
         return
     if who.role == "wrapped":
-        _show("invite", _WRAPPED)
+        _show("invite", f"{_WRAPPED}.")
     else:
         command = tag("code", f"fleetwatch token link --url {server_url()}")
         local = (", or open the link that this prints: ", command) if who.role == "anonymous" else "."

@@ -115,7 +115,7 @@ def page(context, request):
 @pytest.fixture(scope="package")
 def operator(context, server):
     """Signs the browser in to `server`."""
-    link = context.request.post(f"{server.url}/api/v1/sign-in-link", headers=as_operator(server.url)).json()
+    link = context.request.post(f"{server.url}/api/v1/sign-in-link?by=ana", headers=as_operator(server.url)).json()
     assert context.request.get(link["url"]).ok
 
 
