@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, Self
 
-from fleetwatch_client import _process
+from fleetwatch_client import _marking, _process
 from fleetwatch_client._abort import AbortWatch
 from fleetwatch_client._endings import Ending, of_exception
 from fleetwatch_client._environment import bypassing_proxies, child_environment
@@ -139,6 +139,7 @@ class Run:
 
         They replace the worker's token with one that is good for this run's telemetry only.
         """
+        _marking.mark_children()
         url, token, extra = self._server.url, self._run_token or "", {}
         if self._server.token and not token:
             with contained("listening for a child's telemetry"):
