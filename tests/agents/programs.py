@@ -1,0 +1,106 @@
+"""Runs the copies of Claude Code, Codex and Gemini CLI that `make test-agents` installs, away from the user's own."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+INSTALLED = Path(__file__).parents[2] / ".agents" / "node_modules" / ".bin"
+_KEY = "made-up-key"
+
+
+class Program:
+    """A new home folder and repository under `folder`. `settings` are added to the program's own."""
+
+    name: str
+    logs: str  # the folder of its own logs, under its home
+
+    def __init__(self, folder, model_url, otlp_url, settings=None):
+        self.home, self.repo = folder / "home", folder / "repo"
+        self.home.mkdir(parents=True)
+        self.repo.mkdir()
+        path = f"{Path(shutil.which('node')).parent}:/usr/bin:/bin"
+        self.environment = {"HOME": str(self.home), "PATH": path, "LANG": "C.UTF-8"}
+        subprocess.run(["git", "init", "-q"], cwd=self.repo, env=self.environment, check=True)
+        self.environment |= self._set_up(model_url, otlp_url, settings or {})
+
+    def run(self, arguments, wrapper=(), **variables):
+        return subprocess.run(
+            [*wrapper, str(INSTALLED / self.name), *arguments],
+            cwd=self.repo,
+            env=self.environment | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    def _set_up(self, model_url, otlp_url, settings):
+        raise NotImplementedError
+
+    def _write(self, name, text):
+        (path := self.home / name).parent.mkdir(exist_ok=True)
+        path.write_text(text)
+
+
+class Claude(Program):
+    name, logs = "claude", ".claude/projects"
+
+    def _set_up(self, model_url, otlp_url, settings):
+        return {
+            "ANTHROPIC_API_KEY": _KEY,
+            "ANTHROPIC_BASE_URL": model_url,
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_MAX_RETRIES": "0",
+            "CLAUDE_CODE_ENABLE_TELEMETRY": "1",
+            "CLAUDE_CODE_ENHANCED_TELEMETRY_BETA": "1",
+            "OTEL_EXPORTER_OTLP_ENDPOINT": otlp_url,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            **dict.fromkeys(("OTEL_LOGS_EXPORTER", "OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"), "otlp"),
+            **settings,
+        }
+
+
+class Codex(Program):
+    name, logs = "codex", ".codex/sessions"
+
+    def _set_up(self, model_url, otlp_url, settings):
+        def exporter(signal):
+            return {"otlp-http": {"endpoint": f"{otlp_url}/v1/{signal}", "protocol": "binary"}}
+
+        provider = {"name": "scripted", "base_url": f"{model_url}/v1", "wire_api": "responses"}
+        config = {
+            "model": "gpt-6-sol",
+            "model_provider": "scripted",
+            "model_providers": {"scripted": provider | {"request_max_retries": 0, "stream_max_retries": 0}},
+            "sandbox_mode": "danger-full-access",  # its sandbox needs privileges that a container lacks
+            "check_for_update_on_startup": False,
+            "analytics": {"enabled": False},
+            "features": dict.fromkeys(("plugins", "remote_plugin", "apps", "daemon_auto_start", "daemon_updates"), False),
+            "otel": {"metrics_exporter": "none", "exporter": exporter("logs"), "trace_exporter": exporter("traces")},
+            **settings,
+        }
+        self._write(".codex/config.toml", "".join(f"{key} = {_toml(value)}\n" for key, value in config.items()))
+        return {}
+
+
+class Gemini(Program):
+    name, logs = "gemini", ".gemini/tmp"
+
+    def _set_up(self, model_url, otlp_url, settings):
+        telemetry = {"enabled": True, "traces": True, "target": "local", "otlpProtocol": "http"}
+        config = {
+            "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": False}},
+            "privacy": {"usageStatisticsEnabled": False},
+            "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+            "telemetry": telemetry | {"otlpEndpoint": otlp_url},
+            **settings,
+        }
+        self._write(".gemini/settings.json", json.dumps(config))
+        return {"GEMINI_API_KEY": _KEY, "GOOGLE_GEMINI_BASE_URL": model_url, "METADATA_SERVER_DETECTION": "none"}
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+    return json.dumps(value)
