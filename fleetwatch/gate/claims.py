@@ -1,6 +1,7 @@
 """The claims in flight, held in memory. Those that are granted together share a commit."""
 
 import threading
+import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -25,6 +26,8 @@ _MOST_KEPT = 100_000
 _UNUSED_KEPT = timedelta(days=30)
 _PRUNE_EVERY = timedelta(hours=1)
 _COUNTED = timedelta(hours=24)
+# A commit costs as much as twenty requests, so it waits a few moments while claims are still coming.
+_LINGER_S, _MOST_LINGERS = 0.001, 10
 
 
 class Claims:
@@ -67,6 +70,11 @@ class Claims:
         return self._commit
 
     def _write(self) -> None:
+        for _ in range(_MOST_LINGERS):
+            waiting = len(self._unstored)
+            time.sleep(_LINGER_S)
+            if len(self._unstored) == waiting:
+                break
         with self._lock:
             claims, self._unstored, self._commit = self._unstored, [], None
         try:

@@ -1,12 +1,15 @@
 """Masks text that is no record. It imports no reader, since a claim must not wait for them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fleetwatch.config import Settings
 from fleetwatch.config.privacy import compiled
 from fleetwatch.ingest.masking_rules import MASK, masked
 from fleetwatch.ingest.record import LABEL_CHARS
 from fleetwatch.model.control import SCOPE_KEYS, Scope
+
+_masked_name = lru_cache(maxsize=256)(masked)  # most claims name the same few agents and deploys
 
 
 def masked_text(text: str, settings: Settings) -> str:
@@ -20,7 +23,7 @@ def masked_scope(scope: Scope, settings: Settings) -> Scope:
     found: Scope = {}
     for key, value in scope.items():
         if key in SCOPE_KEYS:
-            found[key] = value and masked(value)
+            found[key] = value and _masked_name(value)
         else:  # a label's name can show that its value is a secret
             is_secret = value and masked(f"{key}={value}") == f"{key}={MASK}"
             found[masked(key)] = MASK if is_secret else value and masked_text(value, settings)

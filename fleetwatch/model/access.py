@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import secrets
 from datetime import datetime
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -20,6 +21,7 @@ LOCAL = "local"  # the name of the operator token that a server leaves for its o
 CALLER_HEADER = "x-fleetwatch-caller"  # how the guard tells a page whose websocket it is
 
 
+@lru_cache(maxsize=64)  # every request asks
 def is_loopback(host: str | None) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback

@@ -5,6 +5,7 @@ import ipaddress
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 import msgspec
@@ -27,6 +28,7 @@ from fleetwatch.server.replies import error_response
 _GATE = {"/api/v1/gate", "/api/v1/gate/claim", "/api/v1/operations/gate", "/api/v1/operations/claim"}
 _NEVER_LIMITED = {"/healthz", "/sign-in", "/sign-out", *_GATE}
 _CONNECTIONS_KEPT = 10_000
+_ROUTES_KEPT = 64
 _POLICY_VIOLATION = 1008
 _USER_CHARS = 200
 _LINGER_S = 10
@@ -39,12 +41,13 @@ class Guard:
         self, app: ASGIApp, door: Callable[[], Door], routes: Sequence[Route], *, sees_peers: bool = True
     ) -> None:
         self._app, self._door, self._routes, self._sees_peers = app, door, routes, sees_peers
+        self._route = lru_cache(_ROUTES_KEPT)(self._find_route)
         self._senders: dict[Address, Address] = {}  # the connections that may send telemetry with no token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        request, route = HTTPConnection(scope), self._route(scope)
+        request, route = HTTPConnection(scope), self._route(scope.get("method"), scope["path"])
         # Under `streamlit run`, uvicorn may have taken the peer's address from this header.
         scope[FORWARDED] = not self._sees_peers and _is_forwarded(request)
         try:
@@ -62,9 +65,8 @@ class Guard:
             send = _unframed(send)
         return await self._app(scope, receive, send)
 
-    def _route(self, scope: Scope) -> Route | None:
+    def _find_route(self, method: str | None, path: str) -> Route | None:
         """None for what Streamlit answers."""
-        method, path = scope.get("method"), scope["path"]
         return next((r for r in self._routes if method in (r.methods or ()) and r.path_regex.match(path)), None)
 
     async def _admitted(self, request: HTTPConnection, route: Route | None) -> tuple[Caller, Caller]:

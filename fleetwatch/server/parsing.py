@@ -54,6 +54,8 @@ async def from_query_and_body(request: Request, kind: type[T]) -> T:
         raise UsageError("the body is not a JSON object")
     if not isinstance(in_body := body.pop("labels", {}), dict):
         raise UsageError("`labels` is an object of names and values")
+    if not request.scope["query_string"]:  # as with a claim, where parsing it would be a tenth of the work
+        return converted({**body, "labels": in_body}, kind)
     in_query = label_pairs(request.query_params.getlist("label"))
     fields = each_once([*params(request).items(), *body.items()])
     return converted({**fields, "labels": each_once([*in_query.items(), *in_body.items()])}, kind)

@@ -211,5 +211,6 @@ def test_where_errors_that_never_come_again_are_usual_a_new_one_must_repeat():
 def test_an_agent_whose_failures_come_in_bursts_is_not_paused_for_them_and_is_for_an_outage():
     default, bursts = false_pauses.RULES["Default"], false_pauses.clustered(2)
     assert false_pauses.false_pauses(default, 0.05, 100_000, 1, bursts) <= 3
-    fleet = rate([int(run[-1]) for run in islice(bursts(Random(1), 0.05), 3000)])
+    fleet = rate()
+    assert fleet.show([int(run[-1]) for run in islice(bursts(Random(2), 0.05), 3000)]) is None
     assert fleet.show([1] * 40) > 10
