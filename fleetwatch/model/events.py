@@ -22,6 +22,7 @@ from fleetwatch.model.runs import (
 from fleetwatch.model.traits import Answered, Asked, Told
 
 Route = Literal["otlp", "file", "bulk"]  # `bulk` is a file of many runs, or one of many files
+CutShort = Literal["surely", "maybe"]  # `maybe`: its result has the words that a denial has too
 FEW_RUNS = 5  # more in one file are a load of history
 
 
@@ -107,6 +108,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     duration_s: float | None = None
     asked: Asked | None = None
     answered: Answered | None = None
+    cut_short: CutShort | None = None  # by an interrupt
 
 
 class Marker(Fact, frozen=True, kw_only=True):

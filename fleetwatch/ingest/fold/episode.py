@@ -62,12 +62,25 @@ class Episode:
     @cached_property
     def tools(self) -> list[Merged[ToolCall]]:
         """A result whose request no record shows is not a call of this episode."""
-        denied = set(self.listed_denials)
-        return [
-            Merged(replace(fact, status="denied") if fact.id in denied else fact, seen)
-            for fact, seen in merged(self.everything, ToolCall)
-            if fact.name
-        ]
+        denied = {call for result, _ in self.results for call in result.denied or ()}
+        tools = [tool for tool in merged(self.everything, ToolCall) if tool.fact.name]
+        for index, (fact, seen) in enumerate(tools):
+            if fact.cut_short and self._was_interrupted(fact, seen):
+                tools[index] = Merged(replace(fact, status="error"), seen)
+            elif fact.id in denied:
+                tools[index] = Merged(replace(fact, status="denied"), seen)
+        return tools
+
+    def _was_interrupted(self, tool: ToolCall, seen: list[Seen]) -> bool:
+        """A call that may have been cut short was so if no view calls it denied, and an interrupt ended its turn."""
+        views = [item.fact for item in seen if isinstance(item.fact, ToolCall)]
+        if any(view.cut_short == "surely" for view in views):
+            return True
+        if any(view.status == "denied" and not view.cut_short for view in views):
+            return False
+        latest = next((c for c, _ in reversed(self.calls) if c.subagent == tool.subagent and not c.side), None)
+        reasons = [stop.reason for stop, _ in self.stops] + [result.reason for result, _ in self.results]
+        return "interrupted" in reasons and (latest is None or latest.id == tool.call_id)
 
     @cached_property
     def markers(self) -> list[Merged[Marker]]:
@@ -91,8 +104,15 @@ class Episode:
         return next((r.fact for r in self.results if not (r.fact.wake or r.fact.idle)), None)
 
     @property
-    def listed_denials(self) -> list[str]:
-        return [call for result in self.results for call in result.fact.denied or ()]
+    def listed_denials(self) -> list[str] | None:
+        """None where no result tells. After an interrupt, the last may be a call that only waited for permission."""
+        lists = [
+            (result.denied[:-1] or None)
+            if result.denied and "aborted_tools" in (result.detail or "")
+            else result.denied
+            for result, _ in self.results
+        ]
+        return None if lists.count(None) == len(lists) else [call for calls in lists for call in calls or ()]
 
     @cached_property
     def views(self) -> set[str]:

@@ -75,8 +75,8 @@ def run_row(
     shows_tools = bool(tools or prompted) and all(e.shows_tools or (tools and e.ending) for e in prompted)
     shows_errors = shows_tools and all(episode.shows_tool_errors for episode in episodes)
     shows_denials = bool(tools or shows_tools) and all(episode.shows_denials for episode in episodes)
-    listed = {call for episode in episodes for call in episode.listed_denials} - {tool.id for tool in tools}
-    lists_denials = any(result.denied is not None for episode in episodes for result, _ in episode.results)
+    listed = {call for episode in episodes for call in episode.listed_denials or ()} - {tool.id for tool in tools}
+    lists_denials = any(episode.listed_denials is not None for episode in episodes)
     denials = sum(tool.status == "denied" for tool in tools) + len(listed)
     billed = [episode for episode in episodes if episode.calls or episode in prompted]
     changed = _first(stated.files_changed, files.changed(episodes, shows_tools=bool(tools or shows_tools)))

@@ -15,6 +15,7 @@ from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.traits.calls import with_traits
 from fleetwatch.model.events import AnyFact, Meter, ModelCall, Prompt, Reading, Stop, TaskDone, ToolCall, Usage
+from fleetwatch.model.runs import ToolStatus
 
 _MAIN_LOOP = ("sdk", "repl_main_thread", "main")
 
@@ -69,18 +70,23 @@ def _stop(call: ModelCall, at: datetime, words: str | None, finish: str | None =
     return Stop(at=at, subagent=by, reason=reason, detail=words and words[:DETAIL_CHARS])
 
 
+def _status(attributes: Attributes) -> ToolStatus | None:
+    if attributes.get("decision") == "reject":
+        return "denied"
+    if (succeeded := attributes.get("success")) is None:
+        return None
+    return "ok" if str(succeeded).lower() == "true" else "error"
+
+
 def _tool(attributes: Attributes) -> ToolCall:
     name = text(attributes, "tool_name")
-    succeeded = str(attributes.get("success")).lower()
+    aborted = text(attributes, "source", "decision_source") == "user_abort"  # its decision is `reject` too
     tool = ToolCall(
         id=text(attributes, "tool_use_id"),
         subagent=text(attributes, "agent_id"),
         name=name,
-        status="denied"
-        if attributes.get("decision") == "reject"
-        else None
-        if succeeded == "none"
-        else ("ok" if succeeded == "true" else "error"),
+        status="error" if aborted else _status(attributes),
+        cut_short="surely" if aborted else None,
         call_id=text(attributes, "request_id"),
         edits=claude.edited_file(name, json_object(attributes.get("tool_input"))),
         delegates=name in claude.SUBAGENT_TOOLS,

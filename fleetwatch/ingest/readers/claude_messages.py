@@ -1,9 +1,9 @@
 """What Claude Code's streams and transcripts share: API messages, usage and error texts."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,7 +12,7 @@ from fleetwatch.ingest.readers.format import DETAIL_CHARS, MOST_TOKENS, Text
 from fleetwatch.ingest.traits.calls import asked
 from fleetwatch.ingest.traits.results import answered
 from fleetwatch.ingest.traits.words import admits_failure
-from fleetwatch.model.events import AnyFact, Marker, ModelCall, Spend, Stop, ToolCall, Usage
+from fleetwatch.model.events import AnyFact, CutShort, Marker, ModelCall, Spend, Stop, ToolCall, Usage
 from fleetwatch.model.runs import Scalar, StopReason, ToolStatus
 from fleetwatch.model.times import iso_time
 
@@ -29,6 +29,9 @@ _DENIAL = re.compile(
     r"|Claude requested permissions? to|The user doesn't want to (proceed|take this action)"
     r"|File is in a directory that is denied)"
 )
+# An interrupt gives a call these words, and so does a person who says no without a reason.
+_STOP_AND_WAIT = re.compile(r"The user doesn't want to (proceed|take this action)(?!.*the user said:)", re.DOTALL)
+_INTERRUPTS = ("interrupted", "cancelled", "aborted")
 _OUT_OF_ROOM = re.compile(r"output token maximum|prompt is too long|context (window )?limit", re.IGNORECASE)
 
 
@@ -101,6 +104,21 @@ class Message(Struct):
     def text(self) -> str:
         content = self.content
         return content if isinstance(content, str) else "\n".join([block.text for block in content if block.text])
+
+
+class Decision(Struct):
+    decision: str | None = None
+    source: str | None = None
+
+
+class Marks(NamedTuple):
+    """What a line says of a tool's result, beside its text."""
+
+    decision: str | None = None
+    source: str | None = None  # of the decision
+    denial_kind: str | None = None
+    ended: str | None = None
+    listed: bool = False  # if it was denied, the run's result lists it
 
 
 def time_of(text: str | None) -> datetime | None:
@@ -190,20 +208,20 @@ def user_facts(
     at: datetime | None,
     subagent: str | None,
     detail: object,
-    rejected: Collection[str | None] | None,
+    marks: Mapping[str | None, Marks],
 ) -> Iterator[AnyFact]:
-    """`rejected` holds the denied calls where the line says which they are; None leaves it to their text."""
     # A subagent's total describes its last call alone, the one that never reaches the stream.
     last_call = detail.get("totalTokens") if isinstance(detail, dict) else None
     unlisted = last_call if isinstance(last_call, int) and 0 <= last_call <= MOST_TOKENS else 0
     for block in message.blocks:
         if block.is_result:
-            status = _status(block, rejected)
+            status, cut_short = _status(block, marks.get(block.tool_use_id, Marks()))
             yield ToolCall(
                 id=block.tool_use_id,
                 at=at,
                 subagent=subagent,
                 status=status,
+                cut_short=cut_short,
                 unlisted_tokens=unlisted,
                 answered=answered(_result_text(block.content), status),
             )
@@ -228,12 +246,20 @@ def edited_file(tool: str | None, arguments: object) -> str | None:
     return None
 
 
-def _status(block: Block, rejected: Collection[str | None] | None) -> ToolStatus:
+def _status(block: Block, marks: Marks) -> tuple[ToolStatus, CutShort | None]:
     if not block.is_error:
-        return "ok"
-    if rejected is not None:
-        return "denied" if block.tool_use_id in rejected else "error"
-    return "denied" if _DENIAL.match(_result_text(block.content)[:20_000]) else "error"
+        return "ok", None
+    # 2.1.358 gives an interrupted call the kind `user-rejected`, and tells it apart by how it ended.
+    if marks.denial_kind in _INTERRUPTS or marks.source == "user_abort" or (marks.ended or "").startswith("stopped"):
+        return "error", "surely"
+    if marks.decision:
+        return "denied" if marks.decision == "reject" else "error", None
+    text = _result_text(block.content)[:20_000]
+    if _STOP_AND_WAIT.match(text):
+        return ("error", None) if marks.listed else ("denied", "maybe")
+    return "denied" if marks.denial_kind in ("permission-rule", "automode-blocked") or _DENIAL.match(
+        text
+    ) else "error", None
 
 
 def _result_text(content: object) -> str:

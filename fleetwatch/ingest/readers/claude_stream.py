@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from fleetwatch.ingest.readers import claude_messages as claude
-from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Message, ModelUsage, Tokens
+from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Decision, Marks, Message, ModelUsage, Tokens
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.model.events import AnyFact, ModelCall, Prompt, Reading, Result, TaskDone, ToolCall, Totals
 from fleetwatch.model.runs import Limits, StopReason
@@ -41,7 +41,13 @@ class Denial(Struct):
 
 class ResultMeta(Struct):
     id: str | None = None
-    permission_decision: dict[str, Any] | None = None
+    permission_decision: Decision | None = None
+    non_execution_kind: str | None = None
+    call_ended: str | None = None
+
+    def marks(self) -> Marks:
+        made = self.permission_decision or Decision()
+        return Marks(made.decision, made.source, self.non_execution_kind, self.call_ended, listed=True)
 
 
 class Compaction(Struct):
@@ -157,7 +163,8 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
             partial, failed = message.stop_reason is None, bool(line.error)
             yield from claude.assistant_facts(message, at, subagent, line.request_id, partial=partial, failed=failed)
         case Line(type="user", message=Message() as message):
-            yield from claude.user_facts(message, line.uuid, at, subagent, line.tool_use_result, _rejected(line))
+            marks = {meta.id: meta.marks() for meta in line.tool_result_meta or ()}
+            yield from claude.user_facts(message, line.uuid, at, subagent, line.tool_use_result, marks)
         case Line(type="user" | "assistant"):
             raise ValueError(f"a line of type {line.type} needs a `message`")
         case Line(subtype="init"):
@@ -175,11 +182,6 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
         case Line(event=StreamEvent(type="message_delta", usage=ApiUsage() as usage) as event, api_message_id=str()):
             finish = event.delta.stop_reason if event.delta else None
             yield ModelCall(id=line.api_message_id, subagent=subagent, usage=usage.usage(), finish=finish)
-
-
-def _rejected(line: Line) -> list[str | None] | None:
-    decisions = {meta.id: meta.permission_decision for meta in line.tool_result_meta or () if meta.permission_decision}
-    return [call for call, made in decisions.items() if made.get("decision") == "reject"] if decisions else None
 
 
 def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Result:

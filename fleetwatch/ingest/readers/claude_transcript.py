@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from fleetwatch.ingest.readers import claude_messages as claude
-from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Message, ModelUsage, Tokens
+from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Decision, Marks, Message, ModelUsage, Tokens
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.traits.words import told
 from fleetwatch.model.events import AnyFact, Caps, Exit, ModelCall, Prompt, Reading, Stop, Totals
@@ -37,10 +37,6 @@ class Attachment(Struct, rename="camel"):
     message: Any = None
 
 
-class Decision(Struct):
-    decision: str | None = None
-
-
 class Compaction(Struct, rename="camel"):
     trigger: str | None = None
     pre_tokens: Tokens | None = None
@@ -66,6 +62,7 @@ class Line(Struct, rename="camel"):
     tool_use_result: Any = None
     tool_call_ended: str | None = None
     tool_denial_kind: str | None = None
+    tool_denial_before_run: bool | None = None
     permission_decision: Decision | None = None
     compact_metadata: Compaction | None = None
     error: Any = None
@@ -107,7 +104,7 @@ def _facts(line: Line) -> Iterator[AnyFact]:
             # Written by the next process, long after; the call itself never got a result.
             yield Stop(id=line.uuid, at=at, subagent=subagent, reason="lost")
         case Line(type="user", message=Message() as message):
-            yield from claude.user_facts(message, line.uuid, at, subagent, line.tool_use_result, _rejected(line))
+            yield from claude.user_facts(message, line.uuid, at, subagent, line.tool_use_result, _marks(line, message))
             if not subagent and _is_typed(line, message):
                 command = message.text.lstrip().startswith(_COMMAND)
                 yield Prompt(id=line.uuid, at=at, cwd=line.cwd, command=command, told=told(message.text))
@@ -150,11 +147,10 @@ def _attachment_facts(
             )
 
 
-def _rejected(line: Line) -> list[str | None] | None:
-    if line.permission_decision is None and line.tool_denial_kind != "interrupted":
-        return None
-    denied = line.permission_decision is not None and line.permission_decision.decision == "reject"
-    return [block.tool_use_id for block in line.message.blocks] if denied and line.message else []
+def _marks(line: Line, message: Message) -> dict[str | None, Marks]:
+    made = line.permission_decision or Decision("reject" if line.tool_denial_before_run else None)
+    marks = Marks(made.decision, made.source, line.tool_denial_kind, line.tool_call_ended)
+    return {block.tool_use_id: marks for block in message.blocks}
 
 
 def _is_typed(line: Line, message: Message) -> bool:
