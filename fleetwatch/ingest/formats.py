@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from fleetwatch.ingest.otlp import codex, gemini_cli
 from fleetwatch.ingest.readers import records
 from fleetwatch.ingest.readers.format import Format, Json
 
@@ -18,6 +19,7 @@ _LOGS = (
     "codex_rollout",
     "codex_exec",
     "gemini_cli",
+    "gemini_output",
     "atif",
     "harbor",
     "swe_agent",
@@ -27,6 +29,7 @@ _LOGS = (
     "reports",
     "langfuse",
 )
+OWN_TELEMETRY = (codex.TELEMETRY, gemini_cli.TELEMETRY)
 
 
 def _formats(package: str, modules: tuple[str, ...]) -> dict[str, Format]:
@@ -34,8 +37,9 @@ def _formats(package: str, modules: tuple[str, ...]) -> dict[str, Format]:
     return {format.name: format for format in found}
 
 
-LOG_FORMATS = _formats("fleetwatch.ingest.readers.logs", _LOGS)
-FORMATS = _formats("fleetwatch.ingest", _READERS) | LOG_FORMATS | {records.FORMAT.name: records.FORMAT}
+_TELEMETRY = {format.name: format for own in OWN_TELEMETRY for format in (own.logs, own.spans)}
+LOG_FORMATS = _TELEMETRY | _formats("fleetwatch.ingest.readers.logs", _LOGS)
+FORMATS = _TELEMETRY | _formats("fleetwatch.ingest", _READERS) | LOG_FORMATS | {records.FORMAT.name: records.FORMAT}
 _NOT_LOGS = [format for format in FORMATS.values() if format.name not in LOG_FORMATS]
 
 

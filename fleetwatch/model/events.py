@@ -94,6 +94,8 @@ class ModelCall(Fact, frozen=True, kw_only=True):
     cost_usd: float | None = None
     duration_s: float | None = None
     admits: bool | None = None  # its words own up to a failure
+    running: Usage | None = None  # its thread's total, with this call
+    made_in: str | None = None  # the thread that made it, which a copy in a fork still names
     # What else sets its price, each in the source's own word.
     provider: str | None = None
     host: str | None = None  # the address that it went to: a URL, or a host with or without its port
@@ -111,6 +113,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     edits: str | None = None  # the file that it changes
     also_edits: list[str] = []  # the other files of a patch
     delegates: bool = False  # it starts a subagent
+    in_script: bool = False  # a script that the model wrote may have made it, and not the model itself
     unlisted_tokens: int = 0  # of model calls inside it that this view does not list
     duration_s: float | None = None
     asked: Asked | None = None
@@ -212,6 +215,10 @@ class Log(Fact, frozen=True, kw_only=True):
     cwd: str | None = None
     turns: int | None = None
     usage: Usage | None = None
+    models: dict[str, Usage] = {}  # the same, by model
+    runs_on: bool = False  # `usage` is surely a running total over the thread's prompts
+    inherits: bool = False  # that total did not begin at zero
+    turn: str | None = None  # the source's id of the prompt in hand
     cost_usd: float | None = None
     files: list[str] | None = None  # from its final diff
     parent: str | None = None  # the log whose subagent it is

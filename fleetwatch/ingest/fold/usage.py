@@ -30,6 +30,11 @@ def total(usages: Iterable[Usage]) -> Usage:
     )
 
 
+def holds(whole: Usage, part: Usage) -> bool:
+    pairs = (whole.input, part.input), (whole.cache_read, part.cache_read), (whole.output, part.output)
+    return all((all_of or 0) >= (some or 0) for all_of, some in pairs)
+
+
 def minus(whole: Usage, part: Usage) -> Usage:
     def left(have: int | None, used: int | None) -> int | None:
         return None if have is None else max(have - (used or 0), 0)

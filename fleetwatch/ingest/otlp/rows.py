@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.filing import digest, filed, read_record, reader_fault
-from fleetwatch.ingest.formats import FORMATS
+from fleetwatch.ingest.formats import FORMATS, OWN_TELEMETRY
 from fleetwatch.ingest.framing import json_record
 from fleetwatch.ingest.masking import masked_bodies
 from fleetwatch.ingest.masking_rules import unquoted
@@ -64,6 +64,8 @@ def _row(item: Item | Unreadable, body: str, source: str, line: int, context: Co
         return _forwarded(item, source)
     elif claude_code.is_own(item.scope, item.name):
         format, at, reading = claude_code.FORMAT, time(item.end), claude_code.read_item(item)
+    elif own := next((own for own in OWN_TELEMETRY if own.is_own(item.scope, item.attributes)), None):
+        format, at, reading = own.format_of(item), time(item.end or item.start), own.read(item)
     else:
         at, reading = time(item.end or item.start), spans.read_item(item)
     event_id = blake2b(salt + body.encode(), digest_size=16).hexdigest()

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, first_loaded, log_of
-from fleetwatch.ingest.fold.logs.threads import Piece
-from fleetwatch.ingest.fold.usage import minus
+from fleetwatch.ingest.fold.logs.threads import Piece, inert
 from fleetwatch.model.events import Event, Prompt, Trail, Usage
 
 
@@ -28,25 +27,20 @@ def _of_thread(events: list[Event]) -> Iterator[LogEpisode]:
     followed = {_trail(event).after for event in events}
     ends = [event for line, event in lines.items() if log_of(event).stop or line not in followed]
     ends.sort(key=lambda end: (end.seen_at, (log_of(end).usage or Usage()).context, end.position, end.id))
-    earlier = None
     for end in ends:
         path = [end]
         while (before := lines.get(_trail(path[-1]).after or "")) and not log_of(before).stop:
             path.append(before)
-        items = facts_of(reversed(path))
-        items = [item for n, item in enumerate(items) if not (n and isinstance(item.fact, Prompt))]
-        log = replace(log_of(end), ends=True, shows_denials=True)
-        if (total := log.usage) is not None:
-            log, earlier = (
-                replace(log, usage=minus(total, earlier) if earlier and _holds(total, earlier) else total),
-                total,
-            )
-        name = items[min(1, len(items) - 1)].fact.id or _trail(end).line or ""
+        # A line that a client forwards has the time at which it was printed.
+        items = [i._replace(at=i.event.seen_at) if i.event.context.live else i for i in facts_of(reversed(path))]
+        if not (prompts := [item for item in items if isinstance(item.fact, Prompt)]) and log_of(end).inherits:
+            continue  # the client announced a thread that never started
+        items = [inert(item) if any(item is later for later in prompts[1:]) else item for item in items]
+        start = log_of(path[-1])
+        log = replace(log_of(end), ends=True, shows_denials=True, inherits=start.inherits, continues=start.continues)
+        steps = [item.fact.id for item in items if item.fact.id]
+        name = steps[min(1, len(steps) - 1)] if steps else _trail(end).line or ""
         copies = [event for event in events if _trail(event).line == _trail(end).line]
-        yield LogEpisode(items, log, name, copies, counts_turns=False, whole=Piece(items).whole, edits=True)
-
-
-def _holds(total: Usage, earlier: Usage) -> bool:
-    """Codex reports the thread's running total, which some versions begin again when a thread is resumed."""
-    pairs = (total.input, earlier.input), (total.cache_read, earlier.cache_read), (total.output, earlier.output)
-    return total != earlier and all((now or 0) >= (then or 0) for now, then in pairs)
+        episode = LogEpisode(items, log, name, copies, counts_turns=False, whole=Piece(items).whole, edits=True)
+        episode.running = log.usage
+        yield episode

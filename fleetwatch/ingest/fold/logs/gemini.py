@@ -17,7 +17,7 @@ def episodes(events: list[Event]) -> Iterator[LogEpisode]:
     # A copy that lost its header, or a session resumed under a new id, repeats messages with their ids.
     owner: dict[object, tuple[str | None, str | None]] = {}
     threads: dict[tuple[str | None, str | None], list[Seen]] = defaultdict(list)
-    for item in facts_of(events):
+    for item in (item for item in facts_of(events) if not isinstance(item.fact, Log)):
         thread = item.session, (item.event.context.trail or Trail()).subagent
         threads[owner.setdefault((item.fact.id, item.at), thread)].append(item)
     cut = {thread: _pieces(latest(items)) for thread, items in threads.items()}

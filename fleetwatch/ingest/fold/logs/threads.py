@@ -10,6 +10,8 @@ from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, ToolCall
 from fleetwatch.model.times import EARLIEST
 
+_NOTHING = Log()
+
 
 @dataclass
 class Piece:
@@ -31,6 +33,11 @@ class Piece:
         tools = [item.fact for item in self.items if isinstance(item.fact, ToolCall)]
         failed = {tool.id for tool in tools if tool.status in ("error", "denied")}
         return self.subagents >= len({tool.id for tool in tools if tool.delegates} - failed)
+
+
+def inert(item: Seen) -> Seen:
+    """Its record stays a record of the run, and is no step."""
+    return item._replace(fact=_NOTHING, at=None)
 
 
 def latest(items: list[Seen]) -> list[Seen]:
@@ -55,9 +62,10 @@ def adopt(pieces: list[Piece], subagent: str, own: list[Piece]) -> None:
         host.subagents += task.subagents + (id(host) not in hosts)
         hosts.add(id(host))
         added = [
-            item._replace(fact=replace(item.fact, subagent=item.fact.subagent or subagent))
+            inert(item)
+            if isinstance(item.fact, Prompt | Stop | Log)
+            else item._replace(fact=replace(item.fact, subagent=item.fact.subagent or subagent))
             for item in task.items
-            if not isinstance(item.fact, Prompt | Stop | Log)
         ]
         before = (n for n, item in enumerate(host.items) if n and item.at and item.at > task.began)
         place = next(before, len(host.items))

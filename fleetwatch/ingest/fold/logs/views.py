@@ -4,14 +4,29 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from fleetwatch.ingest.fold.episode import Episode
-from fleetwatch.ingest.fold.logs import codex_exec, documents, gemini, langfuse, rollouts
+from fleetwatch.ingest.fold.logs import codex_exec, documents, gemini, gemini_output, langfuse, rollouts, telemetry
 from fleetwatch.ingest.fold.logs.episode import LogEpisode
+from fleetwatch.ingest.fold.logs.forwarded import with_trails
+from fleetwatch.ingest.fold.logs.joining import joined
 from fleetwatch.model.events import Event
 
-_FOLDS: dict[str, Callable[[list[Event]], Iterable[LogEpisode]]] = {
+Fold = Callable[[list[Event]], Iterable[LogEpisode]]
+
+# The views of these agents add to one another. The fullest come first.
+_CODEX: dict[str, Fold] = {
     "codex-rollout": rollouts.episodes,
+    "codex-otlp": telemetry.codex_episodes,
+    "codex-spans": telemetry.codex_episodes,
     "codex-exec": codex_exec.episodes,
+}
+_GEMINI: dict[str, Fold] = {
     "gemini-cli": gemini.episodes,
+    "gemini-otlp": telemetry.gemini_episodes,
+    "gemini-spans": telemetry.gemini_episodes,
+    "gemini-output": gemini_output.episodes,
+}
+JOINED_FORMATS = {*_CODEX, *_GEMINI}
+_FOLDS: dict[str, Fold] = {
     "langfuse": langfuse.episodes,
     **dict.fromkeys(("mini-swe-agent", "swe-agent", "openhands", "atif"), documents.episodes),
 }
@@ -20,17 +35,16 @@ _FOLDS: dict[str, Callable[[list[Event]], Iterable[LogEpisode]]] = {
 def episodes(events: list[Event], others: Sequence[Episode]) -> list[Episode]:
     """`others` are the unit's episodes from Claude Code and OpenTelemetry."""
     formats: dict[str, list[Event]] = defaultdict(list)
-    for event in events:
+    for event in with_trails(events):
         formats[event.format].append(event)
     found = {format: list(fold(formats[format])) for format, fold in _FOLDS.items()}
-    printed, converted = found.pop("codex-exec"), [found.pop("atif"), found.pop("langfuse")]
+    converted = [found.pop("atif"), found.pop("langfuse")]
     kept: list[Episode] = [episode for own in found.values() for episode in own]
+    for views in (_CODEX, _GEMINI):
+        kept += joined(list(fold(formats[format])) for format, fold in views.items() if formats[format])
     for own in converted:  # these may be made from an agent's own log, and then keep its session id
         fuller = [*others, *kept]
         kept += [episode for episode in own if not _lends(episode, [e for e in fuller if _overlap(episode, e)])]
-    for session in dict.fromkeys(episode.session for episode in printed):
-        fuller = [episode for episode in kept if session and episode.session == session]
-        kept += _unmatched([episode for episode in printed if episode.session == session], fuller)
     return kept
 
 
@@ -45,21 +59,3 @@ def _lends(view: Episode, fuller: list[Episode]) -> bool:
     for episode in fuller:
         episode.own_events = [*episode.own_events, *view.own_events]
     return bool(fuller)
-
-
-def _unmatched(printed: list[LogEpisode], fuller: list[Episode]) -> list[LogEpisode]:
-    """`codex exec` knows how a run ended, which an older rollout does not."""
-    left = []
-    for place, view in enumerate(printed):
-        same = [episode for episode in fuller if _output(episode) == (view.log.usage and view.log.usage.output)]
-        if not same and len(printed) >= len(fuller):
-            same = fuller[place : place + 1]
-        if _lends(view, same[:1]) and view.log.stop and same[0].ending and same[0].ending.reason in (None, "unknown"):
-            same[0].ending = view.ending
-        if not same and place >= len(fuller):
-            left.append(view)
-    return left
-
-
-def _output(episode: Episode) -> int:
-    return sum(call.usage.output or 0 for call in episode.turns if call.usage)

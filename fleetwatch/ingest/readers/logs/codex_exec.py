@@ -4,18 +4,19 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
-from fleetwatch.ingest.readers.logs.codex_rollout import usage_of
+from fleetwatch.ingest.readers.logs import codex
 from fleetwatch.ingest.readers.logs.fields import content_id, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.events import Log, Marker, Prompt, ToolCall, Trail
-from fleetwatch.model.runs import ToolStatus
 
+# The client sends this ahead of the output of `codex exec resume` or `fork`, which itself gives no sign of either.
+_CONTINUED = "thread.continued"
 _TELLING = ("thread.started", "turn.started", "item.completed", "turn.completed", "turn.failed")
 _TOOLS = ("command_execution", "file_change", "mcp_tool_call", "web_search", "collab_tool_call")
 
 
 def matches(record: Json) -> bool:
-    return record.get("type") in (*_TELLING, "item.started", "item.updated")
+    return record.get("type") in (*_TELLING, "item.started", "item.updated", _CONTINUED)
 
 
 def follow(record: Json, trail: Trail) -> Trail:
@@ -28,18 +29,26 @@ def follow(record: Json, trail: Trail) -> Trail:
 
 
 def walk(record: Json, script: Script) -> None:
-    trail = script.context.trail or Trail()
-    script.session, script.product = trail.session, "codex"
-    match record.get("type"):
-        case "thread.started" | "turn.started":
+    trail = script.context.trail or Trail(line=script.context.key)
+    script.session, script.product = trail.session, codex.PRODUCT
+    counts = part(record, "usage")
+    # Older versions, which count no reasoning, may begin their totals again when a thread is resumed.
+    end = Log(usage=codex.usage_of(counts), runs_on="reasoning_output_tokens" in counts)
+    match kind := record.get("type"):
+        case "thread.started":
+            script.session = name(record, "thread_id")
+            script.add(Prompt(id=trail.line))
+        case "turn.started":
             script.add(Prompt(id=trail.line))
         case "turn.completed":
-            script.add(Log(stop="completed", detail="turn.completed", usage=usage_of(part(record, "usage"))))
+            script.add(replace(end, stop="completed", detail=kind))
         case "turn.failed":
             detail = name(json_object(record.get("error")), "message") or "turn.failed"
-            script.add(Log(stop="error", detail=detail[:DETAIL_CHARS], usage=usage_of(part(record, "usage"))))
+            script.add(replace(end, stop=codex.error_reason(detail), detail=detail[:DETAIL_CHARS]))
         case "item.completed":
             _item(part(record, "item"), trail.line, script)
+        case _ if kind == _CONTINUED:
+            script.add(Log(continues=name(record, "thread_id"), inherits=True))
 
 
 def _item(item: Json, step_id: str | None, script: Script) -> None:
@@ -48,9 +57,8 @@ def _item(item: Json, step_id: str | None, script: Script) -> None:
         script.add(Marker(id=step_id, kind=kind))
         script.say(None, None, item.get("text") or item.get("message") or item.get("items"))
         return
-    failed = item.get("status") == "failed" or item.get("exit_code") not in (None, 0)
-    status: ToolStatus = "denied" if item.get("status") == "declined" else "error" if failed else "ok"
     paths = [path for change in parts(item, "changes") if (path := name(change, "path"))]
+    status = codex.item_status(item)
     tool = ToolCall(id=step_id, name=name(item, "tool") or kind, status=status, edits=next(iter(paths), None))
     script.add(replace(tool, also_edits=paths[1:], delegates=tool.name == "spawn_agent"))
     given = item.get("command") or item.get("arguments") or item.get("query") or item.get("prompt") or paths

@@ -5,7 +5,6 @@ from fleetwatch.ingest.readers.format import Json
 _SIGNS = (
     {"sessionId", "messageId", "message"},  # Gemini CLI's logs.json, a list of prompts
     {"session_id", "ts", "text"},  # Codex's history.jsonl, the same
-    {"session_id", "response", "stats"},  # Gemini CLI's printed answer, whose calls are in its session file
     {"n_total_trials", "stats"},  # the sums of a Harbor job
     {"trial_name", "trials_dir"},  # a Harbor trial's settings
     {"stop_reasons"},  # sums over several runs

@@ -6,14 +6,13 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
-from fleetwatch.ingest.readers.logs import fields
+from fleetwatch.ingest.readers.logs import fields, gemini
 from fleetwatch.ingest.readers.logs.fields import content_id, count, name, part, parts, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
-from fleetwatch.model.events import ModelCall, Prompt, Stop, ToolCall, Trail, Usage
+from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, Trail, Usage
 from fleetwatch.model.runs import ToolStatus
 
 _MESSAGES = ("user", "gemini", "info", "error", "warning")
-_DENIED = re.compile(r"did not allow|user denied|denied by policy", re.IGNORECASE)
 _FAILED_COMMAND = re.compile(r"\\nExit Code: [1-9]")
 
 
@@ -32,7 +31,9 @@ def follow(record: Json, trail: Trail) -> Trail:
 
 def walk(record: Json, script: Script) -> None:
     trail = script.context.trail or Trail()
-    script.session, script.product = trail.session, "gemini-cli"
+    script.session, script.product = name(record, "sessionId") or trail.session, gemini.PRODUCT
+    if "sessionId" in record and not script.context.trail:  # the fold gives its session to the lines that follow
+        script.add(Log())
     # `$rewindTo` and `$patch` take messages out of the conversation, but they have been paid for.
     messages = [record] if "type" in record else parts(part(record, "$set") or record, "messages")
     for message in messages:
@@ -44,21 +45,23 @@ def walk(record: Json, script: Script) -> None:
             script.add(ModelCall(id=own, at=at, model=model, usage=usage), None, content or thoughts)
             for number, call in enumerate(parts(message, "toolCalls")):
                 _tool(call, f"{own}/{number}", script)
-        elif kind == "user" and not (
-            isinstance(content, list) and any("functionResponse" in json_object(c) for c in content)
-        ):
+        elif kind == "user" and _is_prompt(content):
             script.add(Prompt(id=own, at=at, command=words(content).startswith("/")), content)
         elif kind == "error":
-            script.add(Stop(id=own, at=at, reason="error", detail=words(content)[:DETAIL_CHARS]))
+            said = words(content)[:DETAIL_CHARS]
+            script.add(Stop(id=own, at=at, reason=gemini.error_reason(said), detail=said))
         elif kind == "info" and words(content).startswith("Request cancelled"):
             script.add(Stop(id=own, at=at, reason="interrupted", detail="Request cancelled"))
 
 
 def _usage(tokens: Json) -> Usage | None:
-    """`thoughts` and `tool` are counted beside `output` and `input`, not in them."""
-    prompt = (count(tokens, "input") or 0) + (count(tokens, "tool") or 0)
-    output = (count(tokens, "output") or 0) + (count(tokens, "thoughts") or 0)
-    return fields.usage(prompt, count(tokens, "cached"), None, output)
+    return gemini.usage(*(count(tokens, kind) for kind in ("input", "cached", "output", "thoughts", "tool")))
+
+
+def _is_prompt(content: object) -> bool:
+    """The CLI itself writes tool results, and the session's opening context, as the user."""
+    answers = isinstance(content, list) and any("functionResponse" in json_object(block) for block in content)
+    return not (answers or words(content).startswith("<session_context>"))
 
 
 def _tool(call: Json, step_id: str, script: Script) -> None:
@@ -67,14 +70,13 @@ def _tool(call: Json, step_id: str, script: Script) -> None:
     output = [json_object(json_object(block).get("functionResponse")).get("response") or block for block in blocks]
     status: ToolStatus | None = None
     if call.get("status") == "success":
-        status = "error" if tool == "run_shell_command" and _FAILED_COMMAND.search(str(output)) else "ok"
+        status = "error" if tool == gemini.SHELL and _FAILED_COMMAND.search(str(output)) else "ok"
     elif call.get("status") in ("error", "cancelled"):
-        status = "denied" if _DENIED.search(str(output)[:1000]) else "error"
-    edits = name(arguments, "file_path") if tool in ("replace", "write_file") else None
-    delegates = tool in ("codebase_investigator", "delegate_to_agent", "invoke_agent") or "agentId" in call
-    fact = ToolCall(id=step_id, at=fields.time(call, "timestamp"), name=tool, status=status, edits=edits)
+        status = gemini.failure_status(output)
+    fact = gemini.tool_request(step_id, fields.time(call, "timestamp"), tool, arguments)
+    fact = replace(fact, status=status, delegates=fact.delegates or "agentId" in call, call_id=name(call, "agentId"))
     shown = [json_object(block).get("output") or block for block in output]
-    script.add(replace(fact, delegates=delegates, call_id=name(call, "agentId")), arguments, shown)
+    script.add(fact, arguments, shown)
 
 
 FORMAT = log_format("gemini-cli", matches, walk, follow=follow)

@@ -1,0 +1,129 @@
+"""Joins the views of a Codex or Gemini CLI prompt. They share no call's id, so times and token counts match them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.episode import Ending
+from fleetwatch.ingest.fold.logs.episode import LogEpisode
+from fleetwatch.ingest.fold.logs.pairing import Pair, is_part_of, pairs
+from fleetwatch.ingest.fold.logs.threads import inert
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.model.events import Log, Marker, ModelCall, Prompt, ToolCall
+
+
+def joined(views: Iterable[Sequence[LogEpisode]]) -> list[LogEpisode]:
+    """`views` has the episodes of each format, the fullest format first."""
+    kept: list[LogEpisode] = []
+    for own in views:
+        later = list(own)
+        for place, view in enumerate(later if kept else ()):
+            for subagent in [episode for episode in kept if is_part_of(episode, view)]:  # its parent's log is absent
+                later[place] = _merged(later[place], subagent)
+                kept.remove(subagent)
+        found: dict[LogEpisode, list[Pair]] = defaultdict(list)
+        for pair in pairs(later, kept):
+            found[pair.host].append(pair)
+            later.remove(pair.view)
+        for place, host in enumerate(kept):
+            for pair in found.get(host, ()):
+                kept[place] = _merged(kept[place], pair.view, agrees=pair.agrees)
+        kept += later
+    for episode in kept:
+        if episode.over and episode.ending and not episode.ending.reason:
+            reason = "unknown" if episode.ending.if_silent == "lost" else episode.ending.if_silent
+            episode.ending = Ending(reason, episode.ending.detail, inferred=reason != "unknown")
+    return kept
+
+
+def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogEpisode:
+    """The view adds what the host lacks, and its other records only become records of the run."""
+    subagent = view.session if view.session != host.session else None
+    calls = _missing_calls(host, view)
+    has_more_tools = not (subagent or host.finished) and len(view.tools) > len(host.tools)
+
+    def is_taken(item: Seen) -> bool:
+        match item.fact:
+            case ModelCall():
+                return id(item) in calls
+            case ToolCall():
+                return has_more_tools
+            case Marker(kind="compaction"):
+                return not any(marker.kind == "compaction" for marker, _ in host.markers)
+        return isinstance(item.fact, Prompt) and not (host.prompts or subagent)
+
+    def is_kept(item: Seen) -> bool:
+        if isinstance(item.fact, ModelCall):
+            return bool(item.fact.usage or not calls)
+        return not (has_more_tools and isinstance(item.fact, ToolCall))
+
+    taken = [i._replace(fact=replace(i.fact, subagent=i.fact.subagent or subagent)) for i in view.seen if is_taken(i)]
+    items = _interleaved([item if is_kept(item) else inert(item) for item in host.seen], taken)
+    items += [inert(item) for item in view.seen if not is_taken(item)]
+    log = host.log if subagent else _totals(host, view, agrees=agrees)
+    # The stream has ended, and the host has not caught up: Codex sends no more telemetry once a request has failed.
+    behind = bool(view.log.stop and not (host.finished or agrees or subagent))
+    behind = behind and (view.product == "codex" or (view.turn_count or 0) > (host.turn_count or 0))
+    counts_turns = (host.shows_turns or (view.shows_turns and bool(calls))) and not behind
+    whole = host.shows_subagents or view.shows_subagents
+    episode = LogEpisode(items, log, host.name or "", [*host.own_events, *view.own_events], counts_turns=counts_turns, whole=whole)
+    tools = view if has_more_tools else host
+    episode.shows_edits, episode.shows_denials = tools.shows_edits, tools.shows_denials
+    episode.shows_tool_errors, episode.shows_tools = tools.shows_tool_errors, tools.shows_tools and not (behind and not view.shows_tools)
+    episode.ending = host.ending if subagent else _ending(host, view)
+    episode.over, episode.finished = host.over or (view.over and not subagent), host.finished or (view.finished and not subagent)
+    episode.complete = (host.complete or (view.complete and view.shows_turns)) and not behind
+    episode.before, episode.running = host.before, host.running if subagent else view.running or host.running
+    episode.headers = [*host.headers, *view.headers]
+    return episode
+
+
+def _missing_calls(host: LogEpisode, view: LogEpisode) -> set[int]:
+    """The `id` of each of the view's items that tells of a call that the host lacks."""
+    listed = Counter(call.usage.context for call, _ in host.calls if call.usage)
+    if listed and "gemini-spans" in view.views:  # their counts leave kinds of token out, and so match nothing surely
+        return set()
+    missing = set()
+    for call, seen in view.calls:
+        if call.usage and listed[call.usage.context]:
+            listed[call.usage.context] -= 1
+        elif call.usage:
+            missing.update(map(id, seen))
+    return missing
+
+
+def _interleaved(items: list[Seen], added: list[Seen]) -> list[Seen]:
+    found, waiting = [], added[::-1]
+    for item in items:
+        while waiting and item.at and (at := waiting[-1].at) and at < item.at:
+            found.append(waiting.pop())
+        found.append(item)
+    return found + waiting[::-1]
+
+
+def _totals(host: LogEpisode, view: LogEpisode, *, agrees: bool) -> Log:
+    """A running total may hold earlier prompts, so it stands only where no view has all the calls."""
+    own, other = host.log, view.log
+    log = replace(own, model=own.model or other.model, terms=own.terms or other.terms, stop=other.stop or own.stop)
+    if (view.turn_count or 0) > (host.turn_count or 0):
+        log = replace(log, turns=other.turns)
+    if not other.usage or (view.running and (host.finished or agrees)):
+        return log
+    inherited = {"runs_on": other.runs_on, "inherits": other.inherits, "continues": other.continues}
+    return replace(log, usage=other.usage, models=other.models, **inherited)
+
+
+def _ending(host: LogEpisode, view: LogEpisode) -> Ending:
+    """What a view states outranks what its steps imply, and the printed end outranks the log's."""
+    endings = [ending for ending in (host.ending, view.ending) if ending]
+    if view.log.stop:
+        endings.reverse()
+
+    def rank(ending: Ending) -> tuple[bool, ...]:
+        stated = bool(ending.reason) and not ending.inferred
+        telling = ending.if_silent not in ("unknown", "lost")
+        return stated and ending.reason != "error", stated, bool(ending.reason), telling, ending.if_silent == "lost"
+
+    failures = [ending for ending in endings if ending.reason not in (None, "completed")]
+    return max(failures or endings, key=rank)

@@ -1,0 +1,91 @@
+"""Which episodes of two views of a Codex or Gemini CLI session show the same prompt."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fleetwatch.ingest.fold.logs.episode import LogEpisode
+from fleetwatch.ingest.fold.usage import holds, total
+from fleetwatch.model.events import Usage
+
+_SLACK_S = 0.1  # every view has one machine's clock
+_EXIT_S = 60  # between a prompt's last step and the last thing that its process prints
+
+
+class Pair(NamedTuple):
+    view: LogEpisode
+    host: LogEpisode
+    at_once: bool  # their times overlap
+    agrees: bool  # on their token counts, or on the words of their failure
+
+
+def pairs(views: Sequence[LogEpisode], hosts: Sequence[LogEpisode]) -> Iterator[Pair]:
+    """A view has one host at most. A host takes several only by time, as when a message steers a running task."""
+    by_thread: dict[str, list[LogEpisode]] = defaultdict(list)
+    for host in sorted(hosts, key=lambda host: host.order):
+        for thread in host.threads:
+            by_thread[thread].append(host)
+    ranked = []
+    places: dict[str | None, int] = defaultdict(int)
+    for view in views:
+        so_far = Usage()
+        for place, host in enumerate(by_thread.get(view.session or "", ())):
+            so_far = total([so_far, host.own_usage])
+            overlap = _overlap(view, host)
+            pair = Pair(view, host, overlap is not None and overlap > -_SLACK_S, _agrees(view, host, so_far))
+            if _may_be_one(pair, overlap):
+                alike = len(view.tools) == len(host.tools), -abs(place - places[view.session])
+                ranked.append(((pair.at_once, pair.agrees, overlap if pair.at_once else 0, *alike), pair))
+        places[view.session] += 1
+    taken: set[LogEpisode] = set()
+    for _, pair in sorted(ranked, key=lambda entry: entry[0], reverse=True):
+        if pair.view not in taken and (pair.host not in taken or (pair.at_once and not pair.view.log.stop)):
+            taken |= {pair.view, pair.host}
+            yield pair
+
+
+def is_part_of(subagent: LogEpisode, whole: LogEpisode) -> bool:
+    if subagent.session == whole.session or subagent.session not in whole.threads:
+        return False
+    return (_overlap(subagent, whole) or 0) > -_SLACK_S
+
+
+def _overlap(one: LogEpisode, other: LogEpisode) -> float | None:
+    """In seconds, and negative where they lie apart."""
+    if not (one.span and other.span):
+        return None
+    return (min(one.span[1], other.span[1]) - max(one.span[0], other.span[0])).total_seconds()
+
+
+def _size(usage: Usage | None) -> tuple[int, int] | None:
+    return (usage.context, usage.output or 0) if usage and usage.context else None
+
+
+def _agrees(view: LogEpisode, host: LogEpisode, so_far: Usage) -> bool:
+    """`so_far` is the sum of the host and of those before it."""
+    if view.log.stop not in (None, "completed") and host.ending and not view.log.usage:
+        return view.log.detail == host.ending.detail
+    if not (view.log.usage or view.calls):
+        return False
+    said = {_size(view.log.usage or view.own_usage), *map(_size, view.log.models.values())} - {None}
+    turns = total(call.usage for call in host.turns if call.usage)
+    everything = total(call.usage for call, _ in host.calls if call.usage)
+    counted = [host.own_usage, turns, everything, host.log.usage, *((host.running, so_far) if view.running else ())]
+    return not said.isdisjoint(map(_size, counted))
+
+
+def _may_be_one(pair: Pair, overlap: float | None) -> bool:
+    view, host = pair.view, pair.host
+    if view.run and host.run and view.run != host.run:
+        return False
+    if pair.at_once or pair.agrees:
+        return True
+    if host.span and any(item.fact.at for item in view.seen):  # its own times say that it is another prompt
+        return False
+    if (overlap or 0) < -_EXIT_S:
+        return False
+    stop = host.ending and host.ending.reason
+    if view.log.usage:
+        is_known = host.running and stop  # so it would have agreed
+        return not is_known and holds(view.log.usage, host.own_usage)
+    return not (view.log.stop and stop == "completed")

@@ -1,0 +1,58 @@
+"""A rollout that is cut into several files: those after the first have no header to name their thread."""
+
+import msgspec
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.logs.episode import facts_of
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.readers.logs.codex_rollout import is_nameless, total_before
+from fleetwatch.model.events import Event, Log, ModelCall, ToolCall
+from fleetwatch.model.times import EARLIEST
+
+
+def threads(events: list[Event]) -> dict[str, list[Seen]]:
+    """The facts of each thread, in order."""
+    found: dict[str, list[Seen]] = {}
+    for item in sorted(facts_of(events), key=_order):
+        found.setdefault(item.session or "", []).append(item)
+    for part in sorted(filter(is_nameless, found), key=lambda part: _order(found[part][0]), reverse=True):
+        if host := _continued(part, found):
+            found[host] = _as_one(host, found[host] + found.pop(part))
+    return found
+
+
+def _order(item: Seen) -> tuple[object, ...]:
+    return item.at or EARLIEST, is_nameless(item.session), item.event.position
+
+
+def _continued(part: str, found: dict[str, list[Seen]]) -> str | None:
+    """The thread that it names, else the one with its prompt or tool call, else the one whose total it goes on from."""
+    calls = [item.fact for item in found[part] if isinstance(item.fact, ModelCall)]
+    if named := next((call.made_in for call in calls if call.made_in in found), None):
+        return named
+    first = next((call for call in calls if call.running), None)
+    totals = {total_before(first), first.running} - {None} if first else set()
+    ids, began = _ids(found[part]), found[part][0].at or EARLIEST
+
+    def fit(other: str) -> tuple[bool, bool, object]:
+        earlier = [item for item in found[other] if (item.at or EARLIEST) <= began]
+        reached = {item.fact.running for item in earlier if isinstance(item.fact, ModelCall)}
+        return bool(ids & _ids(earlier)), bool(totals & reached), _order(earlier[-1]) if earlier else ()
+
+    fits = {other: own for other in found if other != part and any((own := fit(other))[:2])}
+    return max(fits, key=fits.__getitem__, default=None)
+
+
+def _ids(items: list[Seen]) -> set[str | None]:
+    turns = {item.fact.turn for item in items if isinstance(item.fact, Log)}
+    return (turns | {item.fact.id for item in items if isinstance(item.fact, ToolCall)}) - {None}
+
+
+def _as_one(session: str, items: list[Seen]) -> list[Seen]:
+    """The whole file may have been loaded as well as its parts."""
+    once: dict[bytes, Seen] = {}
+    for item in sorted(items, key=_order):
+        fact = replace(item.fact, request_id=session, model=None) if isinstance(item.fact, ModelCall) else item.fact
+        event = replace(item.event, reading=replace(item.event.reading, session=session))
+        once.setdefault(msgspec.json.encode([fact, item.at]), item._replace(session=session, event=event))
+    return list(once.values())

@@ -1,0 +1,165 @@
+"""The telemetry of Codex and Gemini CLI: a run for each prompt. Neither says how a prompt ended, so its last steps do."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.episode import Ending
+from fleetwatch.ingest.fold.logs.code_mode import without_scripts
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of
+from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id, inert
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.readers.stop_words import stop_reason
+from fleetwatch.model.events import Event, Log, ModelCall, Prompt, Stop, ToolCall
+from fleetwatch.model.times import EARLIEST
+
+
+def codex_episodes(events: list[Event]) -> Iterator[LogEpisode]:
+    threads = _threads(_with_sessions(_in_order(events)))
+    cut = {session: [_of_codex(piece) for piece in _pieces(_paired(items))] for session, items in threads.items()}
+    parents = _parents(threads)
+    for session in reversed(threads):  # the youngest first, so that it goes up with its parent
+        if session and parents.get(session, session) != session and (hosts := cut.get(parents[session])):
+            adopt(hosts, session, cut.pop(session))
+    headers = [item for items in threads.values() for item in items if isinstance(item.fact, Log) and item.fact.id]
+    for session, pieces in cut.items():
+        terms = next((i.fact.terms for i in threads[session] if isinstance(i.fact, Log) and i.fact.terms), None)
+        for piece in pieces:
+            episode = _episode(piece, Log(terms=terms), whole=piece.whole)
+            if "codex-spans" in episode.views:  # these have no tool's input or output
+                episode.shows_edits = episode.shows_tool_errors = episode.shows_denials = False
+            episode.headers = [item.event for item in headers if item.fact.id in episode.threads]
+            yield episode
+
+
+def gemini_episodes(events: list[Event]) -> Iterator[LogEpisode]:
+    for items in _threads(_in_order(events)).values():
+        for piece in _pieces(items):
+            episode = _episode(piece, Log(), whole=True)
+            if "gemini-spans" in episode.views:
+                episode.complete = episode.shows_denials = False
+            yield episode
+
+
+def _in_order(events: list[Event]) -> list[Seen]:
+    # A request that is loaded again under other labels has the same items.
+    once = {(type(i.fact), i.fact.id, i.at, i.session, i.event.seen_at, n): i for n, i in _numbered(events)}
+    return sorted(once.values(), key=lambda item: (item.at or item.event.seen_at, item.event.seen_at))
+
+
+def _numbered(events: list[Event]) -> Iterator[tuple[int, Seen]]:
+    for event in sorted(events, key=lambda event: (-event.batch, event.id)):
+        yield from enumerate(facts_of([event]))
+
+
+def _threads(items: list[Seen]) -> dict[str | None, list[Seen]]:
+    threads: dict[str | None, list[Seen]] = defaultdict(list)
+    for item in items:
+        threads[item.session].append(item)
+    return dict(threads)
+
+
+def _with_sessions(items: list[Seen]) -> list[Seen]:
+    """A span that names no thread is of the one whose span in that trace is nearest in time."""
+    named: dict[str | None, list[Seen]] = defaultdict(list)
+    for item in items:
+        if item.session and item.at and not isinstance(item.fact, ToolCall):
+            named[item.event.reading.origin].append(item)
+
+    def placed(item: Seen) -> Seen:
+        at, near = item.at or EARLIEST, named[item.event.reading.origin]
+        place = bisect_left(near, at, key=lambda other: other.at or EARLIEST)
+        nearest = min(near[max(place - 1, 0) : place + 1], key=lambda other: abs((other.at or at) - at), default=None)
+        return item._replace(session=nearest.session if nearest else item.event.reading.origin)
+
+    return [item if item.session else placed(item) for item in items]
+
+
+def _parents(threads: dict[str | None, list[Seen]]) -> dict[str | None, str | None]:
+    """Log events name a subagent's parent. In spans, it starts while the parent's tool for that is running."""
+    items = [item for own in threads.values() for item in own]
+    found = {i.fact.id: i.fact.parent for i in items if isinstance(i.fact, Log) and i.fact.parent}
+    spawns = [i for i in items if isinstance(i.fact, ToolCall) and i.fact.delegates and i.event.reading.origin]
+    for session, (first, *_) in threads.items():
+        for spawn in spawns if first.at else ():
+            same_trace = spawn.session != session and spawn.event.reading.origin == first.event.reading.origin
+            if same_trace and (spawn.at or EARLIEST) <= (first.at or EARLIEST) <= spawn.event.seen_at:
+                found.setdefault(session, spawn.session)
+    return {**found}
+
+
+def _paired(items: list[Seen]) -> list[Seen]:
+    """Puts a call's usage on its request, since its tools may start before its response has ended."""
+    found, asked = list(items), None
+    for place, item in enumerate(items):
+        if not isinstance(call := item.fact, ModelCall):
+            asked = None if isinstance(call, Prompt) else asked
+        elif not call.usage:
+            asked = place
+        elif asked is not None and isinstance(request := items[asked].fact, ModelCall):
+            took = (call.at - request.at).total_seconds() if call.at and request.at else None
+            call = replace(call, at=request.at, duration_s=took, model=call.model or request.model)
+            found[place], found[asked], asked = inert(items[asked]), item._replace(fact=call, at=call.at), None
+    return found
+
+
+def _is_main(item: Seen) -> bool:
+    fact = item.fact
+    return isinstance(fact, ModelCall | ToolCall | Stop) and not (fact.subagent or getattr(fact, "side", False))
+
+
+def _pieces(items: list[Seen]) -> list[Piece]:
+    """Gemini CLI's spans have no prompts, so there a run ends with its answer."""
+    pieces, last = [Piece()], None
+    prompted = any(isinstance(item.fact, Prompt) for item in items)
+    for item in items:
+        answered = not prompted and last and getattr(last.fact, "finish", None) == "stop"
+        if last and (isinstance(item.fact, Prompt) or answered):
+            pieces.append(Piece())
+            last = None
+        last = item if _is_main(item) else last
+        pieces[-1].items.append(item._replace(at=None) if isinstance(item.fact, Log) else item)
+    return [piece for piece in pieces if any(map(_is_work, piece.items))]
+
+
+def _is_work(item: Seen) -> bool:
+    return isinstance(item.fact, Prompt | ToolCall) or getattr(item.fact, "usage", None) is not None
+
+
+def _of_codex(piece: Piece) -> Piece:
+    """Only a compaction's call asks for no tool and is followed by another. A request with no response is no call."""
+    items = without_scripts(piece.items)
+    steps = [(place, item) for place, item in enumerate(piece.items) if _is_main(item)]
+    for (place, item), (_, after) in pairwise([*steps, (0, inert(items[0]))]):
+        if isinstance(call := item.fact, ModelCall):
+            finish = "tool_use" if isinstance(after.fact, ToolCall) else "stop" if not _is_main(after) else None
+            side = isinstance(after.fact, ModelCall)
+            items[place] = item._replace(fact=replace(call, finish=finish, side=side)) if call.usage else inert(item)
+    return Piece(items)
+
+
+def _episode(piece: Piece, log: Log, *, whole: bool) -> LogEpisode:
+    facts = [item.fact for item in piece.items]
+    last = max((place for place, item in enumerate(piece.items) if _is_main(item)), default=0)
+    end = next((fact for fact in facts[last:] if isinstance(fact, Log) and fact.ends), None)
+    model = next((fact.model for fact in facts if isinstance(fact, Prompt | Log) and fact.model), None)
+    log = replace(log, model=model, usage=end and end.usage, shows_denials=True)
+    started = any(isinstance(fact, Prompt) for fact in facts) or piece.items[0].event.format == "gemini-spans"
+    episode = LogEpisode(piece.items, log, first_id(piece), counts_turns=started, whole=whole, edits=True)
+    episode.complete, episode.over = started, end is not None
+    episode.ending = _ending(facts[last], is_sure=episode.product != "codex")
+    episode.finished = started and (episode.over or episode.ending.if_silent != "lost")
+    return episode
+
+
+def _ending(last: object, *, is_sure: bool) -> Ending:
+    """`is_sure`: the response itself shows that it asks for no tool. Else only silence, or a mark of the end, does."""
+    if isinstance(last, Stop):  # the request may be tried again
+        return Ending(None, last.detail, if_silent=last.reason)
+    if not isinstance(last, ModelCall) or last.finish == "tool_use":
+        return Ending()
+    reason = stop_reason(last.finish or "stop")
+    return Ending(reason if is_sure and last.finish else None, inferred=True, if_silent=reason)

@@ -1,0 +1,110 @@
+"""Gemini CLI's own telemetry. Its spans repeat its log events, without the counts of cached tokens and thoughts."""
+
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.json_text import json_object
+from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text, time
+from fleetwatch.ingest.otlp.labels import as_text, reading_of
+from fleetwatch.ingest.otlp.own_formats import OwnTelemetry
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Text
+from fleetwatch.ingest.readers.logs import fields, gemini
+from fleetwatch.ingest.traits.facts import described
+from fleetwatch.model.events import AnyFact, Log, Marker, ModelCall, Prompt, Reading, Stop, Usage
+from fleetwatch.model.runs import ToolStatus
+
+_COUNTS = tuple(f"{kind}_token_count" for kind in ("input", "cached_content", "output", "thoughts", "tool"))
+# A subagent's prompts are AGENT#TURN. Those of an interactive session have eight of that sign.
+_OF_SUBAGENT = re.compile(r"([^#]+)#\d+")
+_ASKS_FOR_TOOL = re.compile(r'"functionCall"\s*:')
+_FAILED_COMMAND = re.compile(r"\\nExit Code: [1-9]")
+
+
+def read_item(item: Item) -> Reading:
+    facts = list(_log_facts(item) if item.otlp == "log" else _span_facts(item))
+    # Its `service.version` is that of Node.js.
+    return replace(reading_of(item, facts, version_is_deploy=False), product=gemini.PRODUCT)
+
+
+def _subagent(attributes: Attributes) -> str | None:
+    found = _OF_SUBAGENT.fullmatch(text(attributes, "prompt_id", "gen_ai.prompt.name") or "")
+    return found[1] if found else None
+
+
+def _finish(reasons: object, reply: object) -> str | None:
+    """Gemini says `stop` when it asks for a tool too, so without the reply itself that word tells nothing."""
+    said = next(iter(re.findall(r"\w+", as_text(reasons or ""))), "stop").lower()
+    if said != "stop":
+        return said[:100]
+    return None if not reply else "tool_use" if _ASKS_FOR_TOOL.search(as_text(reply)) else said
+
+
+def _log_facts(item: Item) -> Iterator[AnyFact]:
+    attributes, at, own_id = item.attributes, time(item.end), fields.content_id(item.end, item.attributes)
+    length = min(number(attributes, "duration_ms") or 0, 1e9) / 1000
+    began, by = at - timedelta(seconds=length), _subagent(attributes)
+    side = (text(attributes, "role") or "").startswith("utility")
+    _, given, result = _words(attributes)
+    match text(attributes, "event.name"):
+        case "gemini_cli.user_prompt":
+            yield described(Prompt(id=own_id, at=at), given, None)
+        case "gemini_cli.api_response":
+            usage = gemini.usage(*(count(attributes, key) for key in _COUNTS))
+            finish = _finish(attributes.get("finish_reasons"), attributes.get("response_text"))
+            call = ModelCall(id=own_id, at=began, duration_s=length, subagent=by, side=side, usage=usage, finish=finish)
+            yield described(replace(call, model=text(attributes, "model")), None, result)
+        case "gemini_cli.api_error" if not (side or by):
+            said = text(attributes, "error.message", "error") or "API error"
+            yield Stop(id=own_id, at=at, reason=gemini.error_reason(said), detail=said[:DETAIL_CHARS])
+        case "gemini_cli.tool_call":
+            tool = gemini.tool_request(own_id, began, text(attributes, "function_name") or "tool", given)
+            yield described(replace(tool, subagent=by, status=_status(attributes), duration_s=length), given, result)
+        case "gemini_cli.chat_compression":
+            yield Marker(id=own_id, at=at, kind="compaction")
+        case "gemini_cli.conversation_finished":
+            yield Log(at=at, ends=True)
+        case "gemini_cli.plan.approval_mode_duration" if attributes.get("interactive") is False:  # logged at exit
+            yield Log(at=at, ends=True)
+
+
+def _status(attributes: Attributes) -> ToolStatus:
+    if attributes.get("decision") == "reject":
+        return "denied"
+    if str(attributes.get("success")).lower() == "false":
+        return gemini.failure_status([attributes.get("error_type"), attributes.get("error")])
+    about = json_object(attributes.get("metadata"))  # a command that failed is a success
+    return "error" if about.get("isError") or about.get("exitCode") else "ok"
+
+
+def _span_facts(item: Item) -> Iterator[AnyFact]:
+    attributes, at, length = item.attributes, time(item.start), max(item.end - item.start, 0) / 1e9
+    reply, operation = attributes.get("gen_ai.output.messages"), text(attributes, "gen_ai.operation.name")
+    if operation == "llm_call":
+        by, side = _subagent(attributes), attributes.get("gen_ai.tool.definitions") in ("[]", [])
+        prompt, output = (count(attributes, f"gen_ai.usage.{kind}_tokens") for kind in ("input", "output"))
+        if prompt or output:
+            call = ModelCall(id=item.span_id, at=at, duration_s=length, subagent=by, side=side)
+            model, usage = text(attributes, "gen_ai.request.model"), Usage(input=prompt, output=output)
+            yield replace(call, model=model, usage=usage, finish=_finish(None, reply))
+        elif item.failed and not (side or by):
+            said = item.message[:DETAIL_CHARS] or "API error"
+            yield Stop(id=item.span_id, at=time(item.end), reason=gemini.error_reason(said), detail=said)
+    elif operation == "tool_call":
+        request, name = json_object(attributes.get("gen_ai.input.messages")), text(attributes, "gen_ai.tool.name")
+        tool = gemini.tool_request(item.span_id, at, name or "tool", request.get("args"))
+        failed = item.failed or json_object(reply).get("status") not in (None, "success")
+        failed = failed or (name == gemini.SHELL and _FAILED_COMMAND.search(as_text(reply)) is not None)
+        tool = replace(tool, subagent=_subagent(request), status="error" if failed else "ok", duration_s=length)
+        yield described(tool, request.get("args"), None)
+
+
+def _words(attributes: Attributes) -> Text:
+    given = attributes.get("function_args") or attributes.get("prompt")
+    result = attributes.get("response_text") or attributes.get("error")
+    return Text(None, fields.words(given) or None, fields.words(result) or None)
+
+
+TELEMETRY = OwnTelemetry("gemini", lambda scope, attributes: scope == "gemini-cli", read_item, _words)

@@ -1,0 +1,114 @@
+"""What `gemini -p` prints: the lines of `--output-format stream-json`, or the one document of `json`."""
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
+from fleetwatch.ingest.readers.logs import fields, gemini
+from fleetwatch.ingest.readers.logs.fields import content_id, count, name, part, words
+from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.model.events import Log, Prompt, Stop, ToolCall, Trail, Usage, Words
+
+# The key that tells each kind of line from other programs' lines of that type.
+_LINES = {
+    "init": "session_id",
+    "message": "role",
+    "tool_use": "tool_name",
+    "tool_result": "tool_id",
+    "error": "severity",
+    "result": "status",
+}
+
+
+def is_line(record: Json) -> bool:
+    kind = record.get("type")
+    return isinstance(kind, str) and _LINES.get(kind) in record and "timestamp" in record and "run_id" not in record
+
+
+def is_document(record: Json) -> bool:
+    if "type" in record or "run_id" in record:
+        return False
+    if isinstance(stats := record.get("stats"), dict):
+        return "models" in stats and not record.keys().isdisjoint(("response", "error", "session_id"))
+    # A fatal error is printed alone, to standard error.
+    error = record.get("error")
+    return record.keys() == {"session_id", "error"} and isinstance(error, dict) and {"type", "message"} <= error.keys()
+
+
+def follow(record: Json, trail: Trail) -> Trail:
+    if record.get("type") == "init":
+        return Trail(session=name(record, "session_id"))
+    return trail if trail.session else Trail(session=f"gemini-{content_id(record)}")
+
+
+def walk_line(record: Json, script: Script) -> None:
+    script.session, script.product = (script.context.trail or Trail()).session, gemini.PRODUCT
+    at, line = fields.time(record, "timestamp"), content_id(record)
+    match record.get("type"):
+        case "init":
+            script.session = name(record, "session_id")
+            script.add(Log(id=line, at=at, model=name(record, "model")))
+        case "message" if record.get("role") == "user":
+            script.add(Prompt(id=line, at=at), record.get("content"))
+        case "message":
+            script.add(Words(id=line, at=at), None, record.get("content"))
+        case "tool_use":
+            given = record.get("parameters")
+            script.add(gemini.tool_request(name(record, "tool_id"), at, name(record, "tool_name") or "tool", given), given)
+        case "tool_result":
+            error = part(record, "error")
+            status = "ok" if record.get("status") == "success" else gemini.failure_status(error)
+            result = ToolCall(id=name(record, "tool_id"), at=at, status=status)
+            script.add(result, None, error.get("message") or record.get("output"))
+        case "error":
+            said = words(record.get("message"))[:DETAIL_CHARS]
+            if (reason := gemini.error_reason(said)) != "error" or record.get("severity") == "error":
+                script.add(Stop(id=line, at=at, reason=reason, detail=said))
+        case "result":
+            stats = part(record, "stats")
+            models = {model: _summed(part(stats, "models", model)) for model in part(stats, "models")}
+            end = _end(part(record, "error"), failed=record.get("status") != "success")
+            script.add(replace(end, at=at, usage=_summed(stats), models={m: u for m, u in models.items() if u}))
+
+
+def _summed(counts: Json) -> Usage | None:
+    """Thoughts are only in the total."""
+    prompt, reply = count(counts, "input_tokens"), count(counts, "output_tokens")
+    thoughts = max((count(counts, "total_tokens") or 0) - (prompt or 0) - (reply or 0), 0)
+    return gemini.usage(prompt, count(counts, "cached"), reply, thoughts, None)
+
+
+def _end(error: Json, *, failed: bool) -> Log:
+    if not (failed or error):
+        return Log(stop="completed", detail="success")
+    said = words(error.get("message"))
+    return Log(stop=gemini.error_reason(f"{error.get('type')} {said}"), detail=said[:DETAIL_CHARS] or None)
+
+
+def walk_document(record: Json, script: Script) -> None:
+    script.session, script.product, script.origin = name(record, "session_id"), gemini.PRODUCT, content_id(record)
+    stats = [(model, part(record, "stats", "models", model)) for model in part(record, "stats", "models")]
+    models = {model: usage for model, own in stats if (usage := _by_kind(part(own, "tokens")))}
+    turns = {model: _answered(part(own, "roles", "main")) for model, own in stats}
+    end = _end(part(record, "error"), failed=False)
+    warnings = record.get("warnings")
+    for said in map(words, warnings if isinstance(warnings, list) and end.stop == "completed" else ()):
+        if (reason := gemini.error_reason(said)) != "error":
+            end = Log(stop=reason, detail=said[:DETAIL_CHARS])
+    main = max(models, key=lambda model: (turns[model], models[model].context), default=None)
+    counted = sum(turns.values()) if any("roles" in own for _, own in stats) else None
+    script.add(replace(end, lists_steps=False, model=main, turns=counted, models=models))
+
+
+def _by_kind(tokens: Json) -> Usage | None:
+    return gemini.usage(*(count(tokens, kind) for kind in ("prompt", "cached", "candidates", "thoughts", "tool")))
+
+
+def _answered(requests: Json) -> int:
+    return max((count(requests, "totalRequests") or 0) - (count(requests, "totalErrors") or 0), 0)
+
+
+def walk(record: Json, script: Script) -> None:
+    (walk_line if "type" in record else walk_document)(record, script)
+
+
+FORMAT = log_format("gemini-output", lambda record: is_line(record) or is_document(record), walk, follow=follow)
