@@ -29,7 +29,7 @@ def claims_of(
     named = {claim.id: claim for claim in store.claims.named(ids, first - _LATEST_REPORT, last)}
     found = {}
     for run in runs:
-        if (claim := named.get(run.claim_id or "")) and _may_use(arrivals[run.run_id], claim):
+        if (claim := named.get(run.claim_id or "")) and _may_use(run, claim):
             found[run.run_id] = claim
         elif claim:
             run.claim_id = None  # it names the claim of another tenant
@@ -39,8 +39,8 @@ def claims_of(
     return found
 
 
-def _may_use(arrival: Arrival, claim: Claim) -> bool:
-    return arrival.token_tenant in (None, claim.token_tenant)
+def _may_use(run: RunRow, claim: Claim) -> bool:
+    return not run.bound or run.tenant == claim.token_tenant
 
 
 def _may_be_claimed(run: RunRow, arrival: Arrival) -> bool:
@@ -60,11 +60,12 @@ def _by_scope(
     claims = store.claims.for_tickets(tickets, first - 2 * _LATE_REPORT, max(times), first)
     if not claims:
         return {}
-    held, by_id, refolded = {}, {claim.id: claim for claim in claims}, {run.run_id for run in runs}
-    for claim_id, run_id, scope in store.derived.claimed(list(by_id), claims[0].at):
-        if run_id in refolded:
+    held, by_id = {}, {claim.id: claim for claim in claims}
+    refolded = {(run.sent_run_id or run.run_id, run.tenant if run.bound else None): run.run_id for run in runs}
+    for claim_id, sent_id, token_tenant, scope in store.derived.claimed(list(by_id), claims[0].at):
+        if run_id := refolded.get((sent_id, token_tenant)):
             held[run_id] = by_id[claim_id]
-        if run_id in refolded or scope not in scopes:
+        if run_id or scope not in scopes:
             taken.add(claim_id)
     by_ticket = defaultdict(list)
     for claim in claims:
@@ -92,7 +93,7 @@ def _fits(run: RunRow, arrival: Arrival, claim: Claim, silence: timedelta) -> bo
         return False
     agent = run.agent if arrival.names_agent or not claim.ticket else None
     names = {**run.labels, "agent": agent, "tenant": run.tenant}
-    return _may_use(arrival, claim) and overlap(claim.scope, {key: value for key, value in names.items() if value})
+    return _may_use(run, claim) and overlap(claim.scope, {key: value for key, value in names.items() if value})
 
 
 def _is_after(run: RunRow, claim: Claim) -> bool:

@@ -243,9 +243,13 @@ class Deriver:
         self.put_off.forget(settled)
 
     def _join_namesakes(self, runs: list[RunRow], basis: Basis, target: int) -> None:
-        """Only once a run is folded is it known that a record names it by the id drawn for it."""
-        drawn = [run for run in runs if run.run_id.startswith("run-")]
-        together = self._store.derived.namesakes(drawn) + effects.scopes_sharing_one(self._store.db, runs)
+        """Only once a run is folded is it known that a record names it by its drawn id, or whose claim it has."""
+        drawn, derived = (
+            [run for run in runs if (run.sent_run_id or run.run_id).startswith("run-")],
+            self._store.derived,
+        )
+        together = derived.namesakes(drawn) + derived.reported_apart(runs)
+        together += effects.scopes_sharing_one(self._store.db, runs)
         if apart := [s for s in together if len(self._store.links.units(s)) > 1]:
             self._store.links.add((scope, key("namesakes", min(s))) for s in apart for scope in s)
             self._refold([scopes[0] for scopes in apart], basis, target, target)

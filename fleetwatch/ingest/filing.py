@@ -7,6 +7,7 @@ from hashlib import blake2b
 
 from msgspec.structs import replace
 
+from fleetwatch.ingest.confinement import confined
 from fleetwatch.ingest.formats import LOG_FORMATS, detect
 from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.links import shared_keys
@@ -14,10 +15,10 @@ from fleetwatch.ingest.record import Record
 from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
-from fleetwatch.model.events import Context, ModelCall, Reading, Span, ToolCall
+from fleetwatch.model.events import Context, Event, ModelCall, Reading, Span, ToolCall
 from fleetwatch.store import faults
 from fleetwatch.store.events import EventRow, as_json
-from fleetwatch.store.links import Link
+from fleetwatch.store.links import BOUND, Link
 
 # Two spans of one call end at nearly the same time, so they share one of the stretches that these ends touch.
 _STRETCH_S, _NEAR_S = 600, 15
@@ -92,24 +93,58 @@ def read_as(record: Record, format: Format, context: Context) -> Reading | str:
     return replace(reading, run=context.run) if of_run and reading.product else reading
 
 
-def filed(row: EventRow, reading: Reading | str, context: Context) -> EventRow:
+def bound_scope(scope: int, tenant: str | None) -> int:
+    """A bound token's own scope in place of the one that its ids give, and back again."""
+    return scope ^ BOUND ^ key("tenant", tenant) if scope else scope
+
+
+def filed(row: EventRow, reading: Reading | str, context: Context, factless_scope: int | None = None) -> EventRow:
+    """`factless_scope` is for a stored reading with no facts, which has lost its ids."""
     event_id, _, format, source, position, seen_at, _, _, _, body, _ = row
+    is_bound = context.is_bound
+    if (is_bound or context.from_agent) and not isinstance(reading, str):
+        reading = confined(reading, context, format)
     if isinstance(reading, str):
         return EventRow(event_id, 0, format, source, position, seen_at, as_json(context), None, reading, body)
     try:
         scope, facts = _scope(reading, context, row), as_json(reading) if reading.facts else None
-        is_log = format in LOG_FORMATS
-        found = _log_links(scope, reading, context, format) if is_log else _links(scope, reading, context)
-        links = list(found) if facts else []
+        links = _all_links(scope, reading, context, format) if facts else []
+        if is_bound:
+            scope = scope if facts or factless_scope is None or context.bound_claim else factless_scope
+            scope, links = _bound_filing(scope, links, reading, context)
     except Exception as error:
         return filed(row, reader_fault(error), context)
     return EventRow(event_id, scope, format, source, position, seen_at, as_json(context), facts, None, body, links)
 
 
+def links_of(scope: int, event: Event) -> list[Link]:
+    """Those that a stored event was filed with."""
+    reading, context = event.reading, event.context
+    plain = bound_scope(scope, context.bound_tenant) if context.is_bound else scope
+    links = _all_links(plain, reading, context, event.format)
+    return _bound_filing(plain, links, reading, context)[1] if context.is_bound else links
+
+
+def _all_links(scope: int, reading: Reading, context: Context, format: str) -> list[Link]:
+    is_log = format in LOG_FORMATS
+    links = list(_log_links(scope, reading, context, format) if is_log else _links(scope, reading, context))
+    if claim := context.bound_claim or reading.labels.claim or context.given.claim:
+        links.append((scope, key("claim", claim)))
+    if context.from_agent or context.bound_claim:
+        links += _session_links(scope, reading)
+    return links
+
+
 def _scope(reading: Reading, context: Context, row: EventRow) -> int:
     first = reading.facts[0] if reading.facts else None
-    if row.format == "otlp":
-        return key("trace", first.trace) if isinstance(first, Span) else 0
+    if row.format == "otlp" and not isinstance(first, Span):
+        return 0
+    if context.bound_claim:
+        return key("claim", context.bound_claim)
+    if context.from_agent:
+        return key("run", context.run)
+    if row.format == "otlp" and isinstance(first, Span):
+        return key("trace", first.trace)
     if reading.origin:
         return key("origin", reading.origin)
     if row.format == "evaluation":
@@ -136,6 +171,17 @@ def _session_links(scope: int, reading: Reading) -> Iterator[Link]:
     if reading.session and (session := key("session", reading.session)) != scope:
         yield scope, session
         yield session, session
+
+
+def _bound_filing(scope: int, links: list[Link], reading: Reading, context: Context) -> tuple[int, list[Link]]:
+    """It gets a scope of its own, linked to every scope and key that its ids would have given it."""
+    own = bound_scope(scope, context.bound_tenant)
+    if all(isinstance(fact, Outcome) for fact in reading.facts):
+        return own, []
+    scopes, keys = {scope, *(other for other, _ in links)}, {shared for _, shared in links}
+    if reading.run and context.bound_tenant:  # a record may name the run as it is shown
+        keys.add(key("run", f"{context.bound_tenant}/{reading.run}"))
+    return own, [*((own, shared) for shared in scopes | keys), *((other, other) for other in scopes)]
 
 
 def _log_links(scope: int, reading: Reading, context: Context, format: str) -> Iterator[Link]:

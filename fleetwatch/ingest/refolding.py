@@ -22,6 +22,7 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.model.runs import RunRow
 from fleetwatch.store import faults
 from fleetwatch.store.events import Extent
+from fleetwatch.store.links import BOUND
 from fleetwatch.store.store import Store
 
 # Events held in memory at once, unless one unit alone has more.
@@ -59,9 +60,13 @@ class Refolder:
 
     def hand_out(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> Callable[[], Folded | None]:
         self._go_on()
-        return folding.handed_out(
-            self._workers, units, extents, self._store.events.stored(*_bounds(units, extents)), basis
-        )
+        stored = self._store.events.stored(*_bounds(units, extents))
+        return folding.handed_out(self._workers, units, extents, stored, basis, self._displaced(units))
+
+    def _displaced(self, units: list[set[int]]) -> set[int]:
+        """The fold asks only where a tenant's token and an unbound sender have met."""
+        mixed = [scope for unit in units if min(unit) < BOUND for scope in unit if scope >= BOUND]
+        return self._store.tenant_ids.displaced(mixed)
 
     def keep(
         self, units: list[set[int]], folded: Folded | None, extents: dict[int, Extent], basis: Basis
@@ -106,8 +111,9 @@ class Refolder:
         if changes := {scope for scope, found in events.items() if holds_changes(found)}:
             seen = [(scope, s) for scope in changes for s in sightings(events.pop(scope), basis.outcomes)]
             self._save_changes(changes, seen)
+        displaced = self._displaced(units)
         parts = {
-            min(unit): folding.fold_unit({scope: events.pop(scope, []) for scope in unit}, basis)
+            min(unit): folding.fold_unit({scope: events.pop(scope, []) for scope in unit}, basis, displaced)
             for unit in units
             if not unit <= changes
         }
@@ -156,7 +162,10 @@ class Refolder:
     def _replace(self, scopes: set[int], folded: Folded) -> None:
         derived = self._store.derived
         with self._store.db.transaction():
-            tickets = derived.replace(
+            self._store.links.add_missing(folded.links)
+            parts = folded.steps, folded.findings
+            tickets = self._store.tenant_ids.assign(scopes, folded.runs, folded.outcomes, parts, folded.run_of_event)
+            tickets |= derived.replace(
                 scopes, folded.runs, folded.steps, folded.outcomes, folded.run_of_event, folded.findings
             )
             if tickets and self._has_deliveries:

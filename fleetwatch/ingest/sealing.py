@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from fleetwatch.ingest.filing import key
+from fleetwatch.ingest.filing import bound_scope, key
 from fleetwatch.ingest.fold.usage import total
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
-from fleetwatch.model.events import Exit, Meter, ModelCall, Prompt, Reading, Result, Span, ToolCall
+from fleetwatch.model.events import Context, Exit, Meter, ModelCall, Prompt, Reading, Result, Span, ToolCall
 from fleetwatch.model.times import CLOCKS_SET_BY, EARLIEST, LATEST
 from fleetwatch.store.events import EventRow
+from fleetwatch.store.links import BOUND
 from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER, Seals, Tombstone, seal_of
 from fleetwatch.store.store import Store
 
@@ -22,6 +23,7 @@ _SLACK = timedelta(seconds=2)  # how far apart two views may put the same moment
 _NOTHING = Reading()
 _SUBAGENTS = re.compile(SUBAGENTS_FOLDER)
 _decode = msgspec.json.Decoder(Reading).decode
+_context = msgspec.json.Decoder(Context).decode
 
 
 def seal(store: Store, units: Iterable[Collection[int]], now: datetime, *, erased: bool = False) -> None:
@@ -30,27 +32,31 @@ def seal(store: Store, units: Iterable[Collection[int]], now: datetime, *, erase
     if not seal_of_scope:
         return
     until: dict[int, datetime] = defaultdict(lambda: EARLIEST)
-    marks: dict[int, int] = {}
-    scopes: dict[int, int] = {}
-    changes: dict[int, int] = {}
+    tenants: dict[int, set[str | None]] = defaultdict(set)
+    marks: set[tuple[int, int]] = set()  # these three hold keys, each with its seal
+    scopes: set[tuple[int, int]] = set()
+    changes: set[tuple[int, int]] = set()
     with store.seals.staged(seal_of_scope):
-        for own, run_id, session, last_at, ended, *cached in store.seals.runs():
+        for own, tenant, run_id, session, last_at, ended, *cached in store.seals.runs():
             until[own] = max(until[own], now if erased and not ended else min(last_at, now))
-            scopes |= {key(kind, name): own for kind, name in (("run", run_id), ("session", session)) if name}
-            marks |= dict.fromkeys(_cache_marks(session, *cached), own)
+            tenants[own].add(tenant)
+            scopes |= {(key(kind, name), own) for kind, name in (("run", run_id), ("session", session)) if name}
+            marks |= {(mark, own) for mark in _cache_marks(session, *cached)}
         for own, scope, event_id, text, body in store.seals.events():
             reading = _decode(text) if text else _NOTHING
-            marks |= dict.fromkeys(_marks(scope, event_id, text or body, reading), own)
+            marks.update((mark, own) for mark in _marks(scope, event_id, text or body, reading))
             if _is(reading, Change):
-                changes[scope] = own
+                changes.add((scope, own))
             elif not _is(reading, Outcome):  # a ticket's new outcomes are welcome
-                scopes[scope] = own
+                scopes.add((scope, own))
+                scopes.update((bound_scope(scope, tenant), own) for tenant in tenants[own] if scope >= BOUND)
                 if (at := _time(reading)) and at <= now:
                     until[own] = max(until[own], at)
-        stones = [Tombstone(mark, own, False, until[own], erased) for mark, own in marks.items()]
-        stones += [Tombstone(scope, own, True, until[own], erased) for scope, own in scopes.items()]
+        whose = {own: key("tenant", *named) for own, named in tenants.items() if len(named) == 1}
+        stones = [Tombstone(mark, own, False, until[own], erased, whose.get(own)) for mark, own in marks]
+        stones += [Tombstone(scope, own, True, until[own], erased, whose.get(own)) for scope, own in scopes]
         # Each later copy of a pull request has its whole text.
-        stones += [Tombstone(scope, own, True, LATEST if erased else now, erased) for scope, own in changes.items()]
+        stones += [Tombstone(scope, own, True, LATEST if erased else now, erased) for scope, own in changes]
         store.seals.add(stones)
         store.seals.close_over(keep_steps=erased)
 
@@ -115,19 +121,27 @@ def sift(seals: Seals, rows: list[EventRow]) -> list[EventRow]:
         return rows
     offers = [_offer(row) for row in rows]
     stones = seals.among({key for offer in offers for key in (*offer.marks, *offer.scopes)}) if seals.newest else []
-    marked = {stone.key for stone in stones if not stone.is_scope}
-    covers = {stone.key: stone for stone in stones if stone.is_scope}
+    marks: dict[int, list[Tombstone]] = defaultdict(list)
+    covers: dict[int, list[Tombstone]] = defaultdict(list)
+    for stone in stones:
+        (covers if stone.is_scope else marks)[stone.key].append(stone)
     threads: dict[tuple[str, int], list[_Offer]] = defaultdict(list)
     for offer in offers:
         threads[offer.row.source, offer.row.scope].append(offer)
     dropped = set()
     for (_, scope), thread in threads.items():
         # One span that names the session speaks for its whole trace.
-        found = [covers[key] for offer in thread for key in offer.scopes if key in covers]
+        found = [s for offer in thread for key in offer.scopes for s in covers.get(key, ()) if _holds(s, offer)]
         cover = max(found, key=lambda stone: stone.until, default=None)
-        if scope and cover and cover.erased and scope not in covers:
+        if cover and any(stone.erased for stone in found if stone.key == cover.key):
+            cover = cover._replace(erased=True)
+        if scope and cover and cover.erased and all(stone.key != scope for stone in found):
             seals.add([cover._replace(key=scope)])
-        verdicts = [_is_gone(offer, marked, cover, runs_from) for offer in thread]
+        verdicts = [
+            any(_holds(stone, offer) for mark in offer.marks for stone in marks.get(mark, ()))
+            or _is_gone(offer, cover, runs_from)
+            for offer in thread
+        ]
         for offer, gone in zip(thread, _by_neighbours(thread, verdicts) if scope else verdicts, strict=True):
             if gone is None:
                 may_be_new = not cover or (offer.row.reading and not (cover.erased or offer.at))
@@ -157,10 +171,19 @@ def _offer(row: EventRow) -> _Offer:
     return _Offer(row, reading, _time(reading), marks, scopes)
 
 
-def _is_gone(offer: _Offer, marked: set[int], cover: Tombstone | None, runs_from: datetime) -> bool | None:
-    """None where the record alone cannot tell."""
-    if offer.marks & marked:
+def _holds(stone: Tombstone, offer: _Offer) -> bool:
+    """One owner's sealed run keeps out nothing that another sends under the same ids."""
+    if stone.tenant_key is None or not (stone.is_bound or offer.row.scope >= BOUND):
         return True
+    context = _context(offer.row.context)
+    if tenant := offer.reading.labels.tenant or context.given.tenant:
+        return stone.tenant_key == key("tenant", tenant) or (not context.bound_tenant and not stone.is_bound)
+    # With no tenant it may be another view of that run, unless its ids are ones that anybody may choose.
+    return stone.erased or not stone.is_scope or offer.row.format not in ("records", "otlp")
+
+
+def _is_gone(offer: _Offer, cover: Tombstone | None, runs_from: datetime) -> bool | None:
+    """None where the record alone cannot tell."""
     if _is(offer.reading, Outcome, Deploy, Invoice):
         return False
     if _is(offer.reading, Change):

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from msgspec import Struct
 
+from fleetwatch.metrics.selection import SENT_TICKET
 from fleetwatch.metrics.watched import Watched, micros
 from fleetwatch.store.database import Database
 
@@ -24,7 +25,8 @@ class Attempt(Struct, frozen=True):
     cost_usd: float | None
 
 
-_COLUMNS = ", ".join("epoch_us(settled_at) as settled_us" if key == "at" else key for key in Attempt.__struct_fields__)
+_READ_AS = {"at": "epoch_us(settled_at) as settled_us", "ticket_id": f"{SENT_TICKET} as ticket"}
+_COLUMNS = ", ".join(_READ_AS.get(key, key) for key in Attempt.__struct_fields__)
 
 
 def of_failing_tickets(db: Database, runs: Watched, within: int, least: int) -> list[Attempt]:
@@ -32,8 +34,8 @@ def of_failing_tickets(db: Database, runs: Watched, within: int, least: int) -> 
     now = micros(runs.now)
     failed = runs.narrowed(f"{_KNOWN} and not succeeded").near(micros(runs.now - _LOOKED_BACK), now)
     lately = failed.narrowed(f"epoch_us(settled_at) between {now - within} and {now}").near(now - within, now)
-    sql = f"""select ticket_id from {failed.sql} where ticket_id in (select ticket_id from {lately.sql})
-        group by ticket_id having count(*) >= {least}"""
+    sql = f"""select {SENT_TICKET} from {failed.sql} where ticket_id in (select ticket_id from {lately.sql})
+        group by 1 having count(*) >= {least}"""
     return of_tickets(db, runs.near(micros(runs.now - _LOOKED_BACK), now), db.column(sql, runs.params))
 
 
@@ -41,7 +43,7 @@ def of_tickets(db: Database, runs: Watched, tickets: Collection[str]) -> list[At
     """The oldest first."""
     if not tickets:
         return []
-    runs.where(f"{_KNOWN} and ticket_id in (select unnest({runs.bind(list(tickets))}::varchar[]))")
+    runs.where(f"{_KNOWN} and {SENT_TICKET} in (select unnest({runs.bind(list(tickets))}::varchar[]))")
     sql = f"""select {_COLUMNS} from {runs.sql} where settled_us <= {micros(runs.now)}
         order by settled_us, own_settled_at, run_id"""
     return [Attempt(*row) for row in db.rows(sql, runs.params)]

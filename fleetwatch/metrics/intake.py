@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 
 from fleetwatch.config import Settings
-from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.selection import SENT_TICKET, Selection
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import Hold, IgnoredHold, Probe, Scope
 from fleetwatch.model.times import CLOCK_SKEW, EARLIEST
@@ -98,7 +98,7 @@ def ignoring(
             let_through.append(f"placed_at <= {selection.bind(probe.ended_at + GRACE)}")
         if all(place.claimed and place.ticket for place in probe.places):  # else no run can be told from a probe's
             tickets = selection.bind([place.ticket for place in probe.places])
-            let_through.append(f"coalesce(list_contains({tickets}::varchar[], ticket_id), {bool(probe.places)})")
+            let_through.append(f"coalesce(list_contains({tickets}::varchar[], {SENT_TICKET}), {bool(probe.places)})")
         selection.where(f"not ({' and '.join(let_through)})")
     sql = f"select count(*), min(started_at), max(placed_at), arg_max(run_id, placed_at) from {selection.sql}"
     [(runs, first, last, run_id)] = db.rows(sql, selection.params)

@@ -99,6 +99,7 @@ def steps(db: Database, run_ids: Sequence[str]) -> list[ShownStep]:
 def outcomes(db: Database, tickets: Sequence[str], run_ids: Sequence[str]) -> list[OutcomeRow]:
     wanted = "ticket_id in (select unnest($tickets::varchar[])) or run_id in (select unnest($runs::varchar[]))"
     may_be = f"{wanted} or ticket_id is null or run_id in (select alias from run_aliases)"
+    may_be += " or ticket_id in (select sent_ticket_id from run_rows)"
     sql = f"""from {resolved_outcomes(may_be)} where {wanted}
         order by "at" nulls first, ticket_id, url, status, run_id"""
     return db.structs(OutcomeRow, sql, {"tickets": list(tickets), "runs": list(run_ids)})

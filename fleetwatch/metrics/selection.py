@@ -25,6 +25,8 @@ COLUMNS = {
     "day": "strftime(placed_at, '%Y-%m-%d')",
     "week": "strftime(date_trunc('week', placed_at), '%Y-%m-%d')",
 }
+# A ticket as its claims and holds name it, also where it is shown as TENANT/ID.
+SENT_TICKET = "coalesce(sent_ticket_id, ticket_id)"
 
 # `running`, `lost` and `abandoned` depend on the time of asking, so they are derived here and never stored.
 _RUNS = """(
@@ -102,12 +104,15 @@ class Selection:
             f"{self.column(key)} is not distinct from {self.bind(value or None)}::varchar"
             for key, value in scope.items()
         ]
+        if scope.get("tenant") and (ticket := scope.get("ticket")):
+            place = list(scope).index("ticket")
+            tests[place] = f"({tests[place]} or sent_ticket_id is not distinct from {self.bind(ticket)}::varchar)"
         return " and ".join(tests) or "true"
 
     def in_any_case(self, key: str) -> str:
         """As `column`, for a key that a person typed."""
         if (name := scope_key(key).lower()) in COLUMNS:
-            return COLUMNS[name]
+            return SENT_TICKET if COLUMNS[name] == "ticket_id" else COLUMNS[name]
         return f"labels[list_filter(map_keys(labels), lambda name: lower(name) = {self.bind(label_name(name))})[1]]"
 
     def covered_by(self, scope: Scope) -> str:

@@ -273,6 +273,16 @@ class Context(Stored, frozen=True, kw_only=True):
     trial: str | None = None  # the folder that it shares with a harness's result
     bound_tenant: str | None = None  # the tenant that its sender's token is bound to
     bound_claim: str | None = None  # the claim whose run token sent it
+    claimed_at: datetime | None = None  # when that claim was granted
+    from_agent: bool = False  # the client passed it on for the agent of `run`
+
+    @property
+    def is_bound(self) -> bool:
+        return bool(self.bound_tenant or self.bound_claim)
+
+    @property
+    def by_agent(self) -> bool:
+        return self.from_agent or self.bound_claim is not None
 
 
 class Event(Struct, frozen=True, gc=False):

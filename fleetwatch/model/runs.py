@@ -124,6 +124,10 @@ class RunRow(RunFigures, kw_only=True):
     clock_skew_s: float | None = None  # how far its own times are ahead of the server's
     undated_history: bool | None = False
     self_reported: bool | None = False  # only its agent has said how it ended
+    bound: bool | None = False  # its tenant's token sent some of it
+    sent_run_id: str | None = None  # these three are None unless another owner has the id
+    sent_session_id: str | None = None
+    sent_ticket_id: str | None = None
 
 
 ARRIVAL_FIELDS = RunRow.__struct_fields__[RunRow.__struct_fields__.index("server_placed_at") :]

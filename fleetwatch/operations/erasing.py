@@ -108,7 +108,7 @@ def _plan(store: Store, request: EraseRequest) -> _Plan:
     starts = (subject.scopes() | changes) - {DEPLOYS_SCOPE, INVOICES_SCOPE}
     if request.kind == "session":
         starts |= store.events.extents([key("session", request.id)]).keys()
-    units = store.links.units(starts)
+    units = store.links.units(starts, by_owner=True)
     scopes = {scope for unit in units for scope in unit}
     unfiled = subject.unfiled(scopes)
     if not (scopes or unfiled):

@@ -76,7 +76,7 @@ def tickets_of(store: Store, change: Delivery) -> list[str]:
     wanted, repo = [references.name(text) for text in (*change.closes, *change.mentions)], change.repo
     return [
         ticket
-        for ticket in (store.changes.tickets_with({references.token(name.key) for name in wanted}) if wanted else ())
+        for ticket, _ in (store.changes.tickets_with({references.token(n.key) for n in wanted}) if wanted else ())
         if any(
             own.key == name.key and (not own.repo or references.same_repository(own.repo, name.repo or repo or ""))
             for own in [references.name(ticket)]

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fleetwatch.ingest import tenancy
+from fleetwatch.ingest import binding
 from fleetwatch.ingest.masking_rows import may_spool, private
 from fleetwatch.ingest.otlp.items import BODY_LIMIT
 from fleetwatch.ingest.otlp.parser import Export, parse
 from fleetwatch.ingest.workers import Child
+from fleetwatch.model.access import Caller
 from fleetwatch.model.errors import Failure, TooLarge, UsageError
 from fleetwatch.operations.service import Service
 from fleetwatch.store.events import EventRow
@@ -55,7 +56,7 @@ class Receiver:
         self._lock = threading.Lock()  # guards the three below
         self._bytes = self._requests = 0
         self._closed = False
-        self._unparsed: SimpleQueue[tuple[Export, Future[Receipt], float, str | None] | None] = SimpleQueue()
+        self._unparsed: SimpleQueue[tuple[Export, Future[Receipt], float, Caller | None] | None] = SimpleQueue()
         self._changed = threading.Condition()  # guards the three below
         self._uncommitted: list[_Uncommitted] = []
         self._chars = 0
@@ -88,13 +89,15 @@ class Receiver:
                 self._requests -= 1
                 self._bytes -= held
 
-    def submit(self, export: Export, tenant: str | None = None) -> Future[Receipt]:
+    def submit(self, export: Export, sender: Caller | None = None) -> Future[Receipt]:
         reply: Future[Receipt] = Future()
         reply.set_running_or_notify_cancel()  # a sender that hangs up cancels nothing
         with self._lock:
             if self._closed:
                 raise Overloaded("the server is stopping")
-            self._unparsed.put((export, reply, time.monotonic(), tenant))
+            self._unparsed.put(
+                (export, reply, time.monotonic(), sender if sender and binding.is_bound(sender) else None)
+            )
         return reply
 
     def close(self) -> None:
@@ -114,16 +117,18 @@ class Receiver:
             self._all_parsed = True
             self._changed.notify_all()
 
-    def _pass_on(self, parser: Child, export: Export, reply: Future[Receipt], came: float, tenant: str | None) -> None:
+    def _pass_on(
+        self, parser: Child, export: Export, reply: Future[Receipt], came: float, bound: Caller | None
+    ) -> None:
         if time.monotonic() - came > _LONGEST_WAIT_S:
             return reply.set_exception(Overloaded("the server is behind"))
-        if self._service.store.spool.has_room and not tenant and may_spool(self._service.settings):
+        if self._service.store.spool.has_room and not bound and may_spool(self._service.settings):
             export = replace(export, spool_from=_BURST_SPANS if self._unparsed.empty() else 1)
         try:
             with self._service.stalls.working("parser"):
                 parsed = parser.call(parse, export)
-            if tenant and not parsed.refusal:  # never spooled, since the spool keeps only a body
-                parsed.rows = tenancy.bound(self._service.store, parsed.rows, tenant)
+            if bound and not parsed.refusal:  # never spooled, since the spool keeps only a body
+                parsed.rows = binding.bound(parsed.rows, bound)
             parsed.rows = private(parsed.rows, self._service.settings)
         except Exception as error:
             log.error("an OTLP request could not be parsed: %s", error)

@@ -110,7 +110,7 @@ def _sweep(service: Service, done: Expired, through: int) -> Iterator[bool]:
 def _due_units(service: Service, older: Older, through: int, done: Expired) -> list[tuple[set[int], int]]:
     """Each with its count of events. A unit is sealed whole, so a session that goes on keeps all its steps."""
     old, of_tickets = older.scopes(), older.ticket_scopes()
-    units = service.store.links.units(old.keys() - {DEPLOYS_SCOPE, INVOICES_SCOPE})
+    units = service.store.links.units(old.keys() - {DEPLOYS_SCOPE, INVOICES_SCOPE}, by_owner=True)
     extents = service.store.events.extents({scope for unit in units for scope in unit})
     due = []
     for unit in units:
@@ -125,7 +125,7 @@ def _due_units(service: Service, older: Older, through: int, done: Expired) -> l
 
 def _unchanged(service: Service, units: list[set[int]], through: int) -> list[set[int]]:
     events = service.store.events
-    present = {min(unit): unit for unit in service.store.links.units([min(unit) for unit in units])}
+    present = {min(unit): unit for unit in service.store.links.units([min(unit) for unit in units], by_owner=True)}
     extents = events.extents({scope for unit in units for scope in unit})
     grown = {scope for scope, extent in extents.items() if extent.last_batch > through}
     return [unit for unit in units if present.get(min(unit)) == unit and not unit & grown]

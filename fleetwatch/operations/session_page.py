@@ -99,6 +99,7 @@ def _subagents(steps: list[ShownStep]) -> dict[str, Subagent]:
 def records(service: Service, run_id: str, number: int) -> tuple[list[SourceRecord], Page]:
     """Every record that was folded with a run, so also those that are no step: its result, or its row of a CSV."""
     store = service.store
-    scopes = [scope for unit in store.links.units(listings.scopes(store.db, [run_id])) for scope in unit]
+    units = store.links.units(listings.scopes(store.db, [run_id]), by_owner=True)
+    scopes = [scope for unit in units for scope in unit]
     page = page_of(number, store.events.good_count(scopes), RECORDS_A_PAGE)
     return [SourceRecord(*row) for row in store.events.texts(scopes, RECORDS_A_PAGE, page.first - 1)], page

@@ -1,4 +1,4 @@
-"""Loading a file for a caller, whose token may be an agent's, and bound to a tenant."""
+"""Loading a file for a caller, whose token may be an agent's, and bound to a tenant or a claim."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import asdict, replace
 
-from fleetwatch.ingest import tenancy
+from fleetwatch.ingest import binding
 from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.model.access import Caller, Forbidden
 from fleetwatch.model.changes import PATTERN_LABEL
@@ -28,16 +28,15 @@ class _Untrusted(IngestRequest, frozen=True, kw_only=True):
             return list(re2.compile(pattern, options).finditer(path))
         except re2.error as error:
             cause = error.args[0].decode(errors="replace")
-            raise UsageError(f"with an ingest token, the ticket pattern is one of RE2's: {cause}") from None
+            raise UsageError(f"with an ingest or run token, the ticket pattern is one of RE2's: {cause}") from None
 
 
 def upload(service: Service, caller: Caller, request: IngestRequest, files: Iterable[Source]) -> LoadReport:
-    if caller.role == "ingest":
+    if caller.role in ("ingest", "run"):
         if request.labels.get(PATTERN_LABEL):
             raise Forbidden("a ticket pattern for pull requests needs an operator token")
         request = _Untrusted(**asdict(request))
-    if not caller.tenant:
+    if not binding.is_bound(caller):
         return loading.ingest(service, request, files)
-    service.fold()  # ids are checked against the runs
-    bind = partial(tenancy.bound, service.store, tenant=caller.tenant)
+    bind = partial(binding.bound, sender=caller)
     return loading.ingest(service, replace(request, tenant=caller.tenant), files, bind=bind)

@@ -78,7 +78,7 @@ class _Exports(grpc.GenericRpcHandler):
                 self._door.refuse_if_token_dropped(_connection(context.peer(), *self.address))
             with self._receiver.admitted() as hold:
                 hold(len(body))
-                receipt = self._receiver.submit(Export(signal, body), caller.tenant).result()
+                receipt = self._receiver.submit(Export(signal, body), caller).result()
             return reply_to(signal, receipt).SerializeToString()
         except Failure as failure:
             return _refusing(failure)(body, context)

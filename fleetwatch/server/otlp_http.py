@@ -80,4 +80,4 @@ async def _receive(receiver: Receiver, signal: Signal, request: Request, media_t
             raise Overloaded("the body came too slowly") from None
         export = Export(signal, b"".join(parts), media_type == _JSON, zipped=encoding not in ("", "identity", "none"))
         del parts
-        return await asyncio.wrap_future(receiver.submit(export, request.user.tenant))
+        return await asyncio.wrap_future(receiver.submit(export, request.user))

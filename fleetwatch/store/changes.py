@@ -59,12 +59,15 @@ class Changes:
         self._db.insert("delivery_rows", dict(zip(("id", "key", "delivery"), zip(*rows, strict=True), strict=False)))
         return [*old, *new.values()]
 
-    def tickets_with(self, tokens: Collection[str]) -> list[str]:
+    def tickets_with(self, tokens: Collection[str]) -> list[tuple[str, str]]:
+        """Each as it is stored, and as it was sent."""
         with self._db.staged("wanted", {"key": list(tokens)}, like="delivery_rows"):
-            return self._db.column(f"""
-                select distinct ticket_id from (
-                    select ticket_id, {_TOKENS.format("ticket_id")} as token
-                    from (select distinct ticket_id from run_rows where ticket_id is not null)
+            return self._db.rows(f"""
+                select distinct ticket_id, sent from (
+                    select ticket_id, sent, {_TOKENS.format("sent")} as token from (
+                        select distinct ticket_id, coalesce(sent_ticket_id, ticket_id) as sent
+                        from run_rows where ticket_id is not null
+                    )
                 ) where token in (from wanted)
             """)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import OutcomeStatus, RunRow, Step
@@ -27,6 +28,10 @@ class OutcomeRow(Struct, frozen=True):
     status: OutcomeStatus
     review_minutes: float | None
     deploy_stated: bool  # False: it was given at ingest, and holds only where the ticket has a run of that deploy
+    tenant: str | None = None
+    bound: bool | None = False  # its tenant's token sent it
+    sent_run_id: str | None = None  # these two are None unless another owner has the id
+    sent_ticket_id: str | None = None
 
 
 class DeployRow(Struct, frozen=True):
@@ -49,12 +54,13 @@ class Attempt(Struct, frozen=True):
     turns: int | None
     failed: bool = False  # it is known to have left nothing fit to ship
     repo: str | None = None
+    shared_id: str | None = None  # its ticket's id as it was sent, where several owners have that id
 
 
 _ATTEMPT_COLUMNS = """
     ticket_id, run_id, deploy, started_at, last_event_at, cost_usd, turns,
     coalesce(stop not in ('completed', 'unknown') or tests = 'failed' or review = 'rejected' or canned, false),
-    coalesce(labels['repo'], labels['repository'])
+    coalesce(labels['repo'], labels['repository']), sent_ticket_id
 """
 
 
@@ -84,8 +90,9 @@ def resolved_outcomes(among: str) -> str:
     `among` is a condition on them as they are stored.
     """
     return f"""(
-    select o.scope, coalesce(o.ticket_id, r.ticket_id) as ticket_id, r.run_id, o.deploy, o.url, o."at", o.status,
-        o.review_minutes, o.deploy_stated
+    select o.scope,
+        case when o.ticket_id = r.sent_ticket_id then r.ticket_id else coalesce(o.ticket_id, r.ticket_id) end
+        as ticket_id, r.run_id, o.deploy, o.url, o."at", o.status, o.review_minutes, o.deploy_stated
     from (select * from outcome_rows where {among}) o
     left join run_aliases a on a.alias = o.run_id
     left join run_rows r on r.run_id = coalesce(a.run_id, o.run_id)
@@ -154,7 +161,10 @@ class Derived:
         with self._db.staged("wanted", {"ticket_id": list(tickets)}, like="run_rows"):
             runs = self._db.rows(f"select {_ATTEMPT_COLUMNS} from run_rows where ticket_id in (from wanted)")
             outcomes = self._db.rows(f"from {RESOLVED_OUTCOMES} where ticket_id in (from wanted)")
-        return [Attempt(*row) for row in runs], [OutcomeRow(*row) for row in outcomes]
+            shared = set(self._db.column("select sent_ticket_id from run_rows where sent_ticket_id in (from wanted)"))
+        attempts = [Attempt(*row) for row in runs]
+        attempts = [replace(run, shared_id=run.ticket_id) if run.ticket_id in shared else run for run in attempts]
+        return attempts, [OutcomeRow(*row) for row in outcomes]
 
     def set_standings(self, standings: Sequence[Standing]) -> None:
         if standings:
@@ -166,15 +176,25 @@ class Derived:
         """The scopes of each of these runs' ids that more than one scope has a run of."""
         if not runs:
             return []
-        with self._db.staged("wanted", {"run_id": [run.run_id for run in runs]}, like="run_rows"):
-            sql = "select list(scope) from run_rows where run_id in (from wanted) group by run_id having count(*) > 1"
-            return self._db.column(sql)
+        with self._db.staged("wanted", {"run_id": [run.sent_run_id or run.run_id for run in runs]}, like="run_rows"):
+            return self._db.column("""select list(scope) from (
+                    select run_id, scope from run_rows where run_id in (from wanted)
+                    union all select sent_run_id, scope from run_rows where sent_run_id in (from wanted)
+                ) group by run_id having count(*) > 1""")
 
-    def claimed(self, claim_ids: Sequence[str], since: datetime) -> list[tuple[str, str, int]]:
-        """The claim, id and scope of each run under one of these claims, which were granted from that time on."""
+    def reported_apart(self, runs: Sequence[RunRow]) -> list[list[int]]:
+        """The scopes of each of these runs' claims that has a run from its agent alone, and another."""
+        if not (claims := [run.claim_id for run in runs if run.claim_id and run.ticket_id]):
+            return []
+        with self._db.staged("wanted", {"claim_id": claims}, like="run_rows"):
+            return self._db.column("""select list(scope) from run_rows where scope > 0 and claim_id in (from wanted)
+                group by claim_id having count(*) > 1 and bool_or(self_reported)""")
+
+    def claimed(self, claim_ids: Sequence[str], since: datetime) -> list[tuple[str, str, str | None, int]]:
+        """The claim, sent id, token's tenant and scope of each run under these claims, granted from that time on."""
         with self._db.staged("wanted", {"claim_id": claim_ids}, like="run_rows"):
-            sql = """select claim_id, run_id, scope from run_rows
-                where server_last_event_at >= $since and claim_id in (from wanted)"""
+            sql = """select claim_id, coalesce(sent_run_id, run_id), case when bound then tenant end, scope
+                from run_rows where server_last_event_at >= $since and claim_id in (from wanted)"""
             return self._db.rows(sql, {"since": since})
 
     def claimed_runs(self, since: datetime) -> dict[str, ClaimedRuns]:

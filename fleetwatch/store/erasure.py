@@ -7,6 +7,7 @@ from typing import Literal
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import MATCHED, RESOLVED_OUTCOMES
 from fleetwatch.store.events import as_json
+from fleetwatch.store.links import BOUND
 from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER
 from fleetwatch.store.tallies import RECEIVED
 
@@ -53,8 +54,11 @@ class Subject:
     @property
     def _labelled(self) -> str:
         own, given = ("$.session",) * 2 if self.kind == "session" else (f"$.labels.{self.kind}", f"$.given.{self.kind}")
+        # Where a tenant's token sent this id and another owner has it, it is not the one that is meant.
+        others = f"select tenant from run_rows where sent_{_COLUMNS[self.kind]} = $name"
+        meant = "" if self.kind == "tenant" else f"and coalesce(context->>'$.bound_tenant', '') not in ({others})"
         return f"""case when contains(reading, $written) or contains(context, $written)
-            then coalesce(reading->>'{own}', context->>'{given}') = $name end"""
+            then coalesce(reading->>'{own}', context->>'{given}') = $name {meant} end"""
 
     def scopes(self) -> set[int]:
         """With those that no run took in, those of its outcomes, and its files' lines that name no session."""
@@ -111,14 +115,16 @@ class Subject:
 
     def drop_steps(self, scopes: Collection[int], own_scope: int | None) -> None:
         """Before sealing, so that only the records of other runs' steps are kept."""
-        params = self._params | {"scopes": list(scopes), "own": own_scope}
+        bound = [scope for scope in self.homes if scope >= BOUND]  # a token files a session under a scope of its own
+        params = self._params | {"scopes": list(scopes), "own": [own_scope, *bound] if own_scope else []}
         cited = f"select unnest(event_ids) from step_rows where run_id in {_RUNS}"
         near = f"""select unnest(event_ids) from step_rows where run_id in (select run_id from run_rows
             where session_id in (select unnest($sessions::varchar[]))
                 or scope in (select scope from run_rows where run_id in {_RUNS}))"""
         self._db.execute(
             f"""update events set body = '', expired = true, source = '{ERASED}', context = '{{}}'
-            where scope in {_SCOPES} and (reading is not null or scope < 0) and (scope = $own::bigint
+            where scope in {_SCOPES} and (reading is not null or scope < 0)
+                and (scope in (select unnest($own::bigint[]))
                 or event_id in ({cited}) or format not in {_ONE_MESSAGE_EACH} and event_id in ({near}))""",
             params,
         )
@@ -169,8 +175,12 @@ class Subject:
         tenant = f", tenant = {new('tenant')}" if self.kind == "tenant" else ""
         self._db.execute(
             f"""update run_rows set run_id = {new("run_id")}, session_id = {new("session_id")}, worker = null,
+                sent_run_id = null, sent_session_id = null,
                 labels = map {{}}{tenant} where run_id in {_RUNS}""",
             params,
         )
         for table in ("run_rows", "outcome_rows"):
-            self._db.execute(f"update {table} set ticket_id = {new('ticket_id')} where ticket_id in {_TICKETS}", params)
+            changes = f"ticket_id = {new('ticket_id')}, sent_ticket_id = null"
+            self._db.execute(f"update {table} set {changes} where ticket_id in {_TICKETS}", params)
+        theirs = "tenant = $name" if self.kind == "tenant" else f"run_id in (select {new('id')} from {_RUNS} t(id))"
+        self._db.execute(f"update outcome_rows set sent_run_id = null, tenant = null where {theirs}", params)

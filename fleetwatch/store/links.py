@@ -7,6 +7,9 @@ from fleetwatch.store.database import Database
 
 # A scope and a key. Scopes that share a key belong together; those that have it negated, only if another has it plain.
 Link = tuple[int, int]
+# This bit marks the scopes of what a bound token sent. Their keys only bring scopes to the fold together.
+# Those that it finds to be one owner's then get a key that has the bit too.
+BOUND = 1 << 60
 
 
 class Links:
@@ -17,17 +20,27 @@ class Links:
         pairs = set(links)
         self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
 
-    def units(self, scopes: Collection[int]) -> list[set[int]]:
-        """The groups that these scopes are in: scopes that share a link key belong together."""
+    def add_missing(self, links: Collection[Link]) -> None:
+        if links:
+            with self._db.staged("wanted", {"key": list({key for _, key in links})}, like="links"):
+                stored = self._db.rows("select scope, key from links where abs(key) in (from wanted)")
+            self.add(set(links).difference(stored))
+
+    def units(self, scopes: Collection[int], *, by_owner: bool = False) -> list[set[int]]:
+        """The groups that these scopes are in: scopes that share a link key belong together.
+
+        `by_owner` leaves apart what different owners sent under the same ids.
+        """
+        holds = f"and (scope < {BOUND} or key >= {BOUND})" if by_owner else ""
         neighbours: dict[int, set[int]] = defaultdict(set)
         asked: set[int] = set()
         frontier = set(scopes)
         while frontier:
             asked |= frontier
             with self._db.staged("frontier", {"node": list(frontier)}):
-                sharing = self._db.column("""
+                sharing = self._db.column(f"""
                     select distinct list_sort(list(distinct scope)) from links
-                    where abs(key) in (select abs(key) from links where scope in (from frontier))
+                    where abs(key) in (select abs(key) from links where scope in (from frontier) {holds}) {holds}
                     group by abs(key) having min(scope) <> max(scope) and max(key) > 0
                 """)
             for first, *others in sharing:
@@ -35,10 +48,10 @@ class Links:
                 for scope in others:
                     neighbours[scope].add(first)
             frontier = {scope for group in sharing for scope in group} - asked
-        return _components(scopes, neighbours)
+        return components(scopes, neighbours)
 
 
-def _components(starts: Iterable[int], neighbours: dict[int, set[int]]) -> list[set[int]]:
+def components(starts: Iterable[int], neighbours: dict[int, set[int]]) -> list[set[int]]:
     placed: set[int] = set()
     groups = []
     for start in starts:

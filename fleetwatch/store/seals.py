@@ -13,6 +13,7 @@ from fleetwatch.model.times import EARLIEST, LATEST
 from fleetwatch.store.database import Database
 from fleetwatch.store.files import Unwritable
 from fleetwatch.store.followed import Loaded
+from fleetwatch.store.links import BOUND
 
 SEALED = "scope < -1"
 NO_UNIT = -2  # the seal of what belongs to no run
@@ -29,6 +30,12 @@ class Tombstone(NamedTuple):
     is_scope: bool
     until: datetime
     erased: bool
+    tenant_key: int | None = None  # a hash of its runs' tenant; None holds for every sender
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether bound tokens sent all that it stands for."""
+        return NO_UNIT - self.seal >= BOUND
 
 
 def seal_of(unit: Collection[int]) -> int:
@@ -75,7 +82,7 @@ class Seals:
 
     def among(self, keys: Collection[int]) -> list[Tombstone]:
         with self._db.staged("asked", {"key": list(keys)}, like="tombstones"):
-            sql = """select key, min(seal), is_scope, max(until), bool_or(erased) from tombstones
+            sql = """select key, min(seal), is_scope, max(until), bool_or(erased), tenant_key from tombstones
                 where key in (from asked) group by all"""
             return [Tombstone(*row) for row in self._db.rows(sql)]
 
@@ -84,9 +91,10 @@ class Seals:
         columns = {"scope": list(seal_of_scope), "seal": list(seal_of_scope.values())}
         return self._db.staged("sealing", columns)
 
-    def runs(self) -> list[tuple[int, str, str | None, datetime, bool, int | None, int | None]]:
-        """The seal, id, session and last time of each, whether it has ended, and its cache reads and writes."""
-        sql = """select seal, run_id, session_id, last_event_at, stop is not null, cache_read_tokens, cache_write_tokens
+    def runs(self) -> list[tuple[int, str | None, str, str | None, datetime, bool, int | None, int | None]]:
+        """The seal, tenant, sent ids and last time of each, whether it has ended, and its cache reads and writes."""
+        sql = """select seal, tenant, coalesce(sent_run_id, run_id), coalesce(sent_session_id, session_id),
+                last_event_at, stop is not null, cache_read_tokens, cache_write_tokens
             from run_rows join sealing using (scope)"""
         return self._db.rows(sql)
 
@@ -106,6 +114,10 @@ class Seals:
             self._db.execute(f"delete from step_rows where {inside}")
         cited = f"select unnest(event_ids) from step_rows where {inside}"
         self._db.execute(f"delete from events where {inside} and event_id not in ({cited})")
+        # A bound token's scopes have also linked those that their ids stand for, which may have no events.
+        self._db.execute(f"""delete from links where scope = key
+            and key in (select key from links where scope >= {BOUND} and {inside})
+            and key not in (select key from links where scope <> key and not {inside})""")
         for table in ("links", "change_rows"):
             self._db.execute(f"delete from {table} where {inside}")
         for table in ("run_rows", "finding_rows", "outcome_rows", "run_aliases", "step_rows", "events"):

@@ -21,6 +21,7 @@ from fleetwatch.store.seals import Seals
 from fleetwatch.store.spool import Spool
 from fleetwatch.store.statements import Statements
 from fleetwatch.store.tallies import Tallies
+from fleetwatch.store.tenant_ids import TenantIds
 from fleetwatch.store.tokens import Tokens
 
 
@@ -38,6 +39,7 @@ class Store:
     def _join_parts(self) -> None:
         self.backups = self.db.backups
         self.links = Links(self.db)
+        self.tenant_ids = TenantIds(self.db)
         self.tallies = Tallies(self.db)
         self.backlog = Backlog()
         self.events = EventLog(self.db, self.links, self.tallies, self.backlog)

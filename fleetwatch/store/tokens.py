@@ -1,7 +1,7 @@
 """Tokens and browsers' sign-ins, as hashes. Both are also held in memory, so that checking one never waits."""
 
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple
@@ -57,12 +57,3 @@ class Tokens:
 
     def sign_out(self, hashed: str) -> None:
         self._db.execute("delete from sign_ins where hash = $hash", {"hash": hashed})
-
-    def ids_of_others(self, tenant: str, ids: Collection[str]) -> set[tuple[str, str]]:
-        """Those of `ids` that a token bound to `tenant` may not use, each with the key under which a run has it."""
-        others = "run_rows r {} where r.tenant is distinct from $tenant and {} in (from asked)"
-        keys = ("run_id", "session_id", "ticket_id")
-        parts = [f"select '{key}', {key} from {others.format('', key)}" for key in keys]
-        parts.append(f"select 'run_id', alias from {others.format('join run_aliases using (run_id)', 'alias')}")
-        with self._db.staged("asked", {"run_id": list(ids)}, like="run_rows"):
-            return set(self._db.rows(" union ".join(parts), {"tenant": tenant}))

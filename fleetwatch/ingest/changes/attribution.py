@@ -21,6 +21,10 @@ class Ticket(NamedTuple):
     runs: list[Attempt]  # oldest first
     reported: list[OutcomeRow]  # the outcomes that came as records
 
+    @property
+    def name(self) -> references.Name:
+        return references.name(next((run.shared_id for run in self.runs if run.shared_id), self.id))
+
 
 class Judgement(NamedTuple):
     outcomes: list[OutcomeRow]
@@ -34,9 +38,7 @@ def judge(ticket: Ticket, candidates: list[Delivery], opened: Set[Pull]) -> Judg
     own: list[Delivery] = []
     for delivery in sorted(candidates, key=lambda d: (d.made_at or d.settled_at or EARLIEST, d.id)):
         names = delivery.closes if _pull(delivery) in opened else [*delivery.closes, *delivery.mentions]
-        doubts = [
-            _doubt(ticket, delivery, n) for n in names if references.name(n).key == references.name(ticket.id).key
-        ]
+        doubts = [_doubt(ticket, delivery, n) for n in names if references.name(n).key == ticket.name.key]
         if _reports(ticket, delivery, named=None in doubts) or None in doubts:
             own.append(delivery)
         elif doubt := next(filter(None, doubts), None):
@@ -69,20 +71,28 @@ def _pull(delivery: Delivery) -> Pull | None:
 
 def _doubt(ticket: Ticket, delivery: Delivery, written: str) -> str | None:
     """None if a name with the ticket's key is the ticket. Else why not, or nothing for what is plainly another."""
-    theirs, ours = references.name(written), references.name(ticket.id)
+    theirs, ours = references.name(written), ticket.name
+    if not ours.is_issue and delivery.repo and any(run.shared_id for run in ticket.runs):
+        # Several tenants have this id, so the repository tells whose ticket is meant.
+        if homes := _homes(ticket):
+            return None if any(references.same_repository(home, delivery.repo) for home in homes) else ""
+        return f"several tenants have the ticket {written}: give its runs the label `repo`"
     if not ours.is_issue or (delivery.kind == "ticket" and written == ticket.id and not delivery.repo):
-        return None
+        return None if references.name(ticket.id).key == ours.key else ""
     repo = theirs.repo or delivery.repo
     if repo is None:
         sure = delivery.sole_repo and not ours.repo
         return None if sure else f"its repository is unknown, so {written} may not be {ticket.id}: give --repo"
-    homes = {ours.repo} if ours.repo else {references.repository(run.repo) for run in ticket.runs if run.repo}
-    homes = homes or {pull.repo for o in ticket.reported if (pull := references.pull(o.url)) and pull.repo}
-    if homes:
+    if homes := {ours.repo} if ours.repo else _homes(ticket):
         return None if any(references.same_repository(home, repo) for home in homes) else ""
-    if delivery.sole_repo and delivery.repo in (None, repo):
+    if delivery.sole_repo and delivery.repo in (None, repo) and not any(run.shared_id for run in ticket.runs):
         return None
     return f"the runs of {ticket.id} name no repository: call it {repo}{ours.key}, or give them the label `repo`"
+
+
+def _homes(ticket: Ticket) -> set[str]:
+    named = {references.repository(run.repo) for run in ticket.runs if run.repo}
+    return named or {pull.repo for o in ticket.reported if (pull := references.pull(o.url)) and pull.repo}
 
 
 def _reports(ticket: Ticket, delivery: Delivery, named: bool) -> list[OutcomeRow]:

@@ -71,7 +71,7 @@ def _settle(store: Store, ids: Collection[str]) -> set[str]:
         matched += judgement.outcomes
         pulls = {references.pull(outcome.url) for outcome in ticket.reported}
         keys = {key for d in candidates if (d.repo, d.number) in pulls for key in _name_keys(d)}
-        named |= keys - {references.name(ticket.id).key} | {k for k in keys if k.startswith("#")}
+        named |= keys - {ticket.name.key} | {k for k in keys if k.startswith("#")}
     before = {outcome for outcome in stored if outcome.scope == MATCHED}
     if differing := {outcome.ticket_id for outcome in before ^ set(matched) if outcome.ticket_id}:
         store.changes.set_outcomes(differing, [outcome for outcome in matched if outcome.ticket_id in differing])
@@ -91,7 +91,7 @@ def _tickets(attempts: list[Attempt], outcomes: list[OutcomeRow]) -> list[Ticket
 
 def _judged(store: Store, tickets: list[Ticket]) -> Iterator[tuple[Ticket, list[Delivery], Judgement]]:
     keys_of = {
-        ticket.id: {references.name(ticket.id).key}
+        ticket.id: {ticket.name.key}
         | {pull.key for outcome in ticket.reported if (pull := references.pull(outcome.url))}
         for ticket in tickets
     }
@@ -124,7 +124,7 @@ def _openings(store: Store, found: Iterable[Delivery]) -> list[tuple[str, Pull]]
 
 def _tickets_named(store: Store, keys: set[str]) -> set[str]:
     sieved = store.changes.tickets_with(set(map(references.token, keys))) if keys else []
-    return {ticket for ticket in sieved if references.name(ticket).key in keys}
+    return {ticket for ticket, sent in sieved if references.name(sent).key in keys}
 
 
 def _tickets_of(store: Store, found: Collection[Delivery]) -> set[str]:

@@ -1,14 +1,15 @@
 """When and how a run reached the server, which its own clock cannot be trusted to say."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from msgspec import Struct
 
 from fleetwatch.ingest.fold.declared import Draft, has_ended
 from fleetwatch.model.declarations import Declared
-from fleetwatch.model.events import Event, Result, Route
+from fleetwatch.model.events import Event, Result, Route, Span
 from fleetwatch.model.runs import RunRow
-from fleetwatch.model.times import EARLIEST
+from fleetwatch.model.times import EARLIEST, LATEST
 
 
 class Arrival(Struct, frozen=True, gc=False):
@@ -17,11 +18,14 @@ class Arrival(Struct, frozen=True, gc=False):
     route: Route  # of that record
     batch: int
     names_agent: bool  # else its agent is only the name of its product
-    token_tenant: str | None
 
 
 def _received(event: Event) -> datetime:
     return event.received_at or EARLIEST
+
+
+def first_received(events: Iterable[Event]) -> datetime:
+    return min(map(_received, events), default=LATEST)
 
 
 def arrival(draft: Draft, events: list[Event], run: RunRow) -> Arrival | None:
@@ -37,13 +41,18 @@ def arrival(draft: Draft, events: list[Event], run: RunRow) -> Arrival | None:
         return None
     first_at = min(event.received_at for event in events if event.received_at)
     names_agent = run.agent not in (None, *(episode.product for episode in draft.episodes))
-    return Arrival(first_at, last.received_at, last.route, last.batch, names_agent, last.context.bound_tenant)
+    return Arrival(first_at, last.received_at, last.route, last.batch, names_agent)
 
 
 def is_self_reported(draft: Draft, events: list[Event]) -> bool:
-    """Whether its agent reported with a run token, and its harness has not said how it ended."""
-    if not any(event.context.bound_claim for event in events):
+    """Whether its agent has reported, and nobody else has said how it ended."""
+    if not any(event.context.by_agent for event in events):
         return False
-    ends = [item for item in draft.records if isinstance(item.fact, Declared) and has_ended(item.fact)]
-    ends += [item for episode in draft.episodes for item in episode.seen if isinstance(item.fact, Result)]
-    return all(item.event.context.bound_claim for item in ends)
+    items = (*draft.records, *(item for episode in draft.episodes for item in episode.seen))
+    return not any(_tells_the_end(item.fact) for item in items if not item.event.context.by_agent)
+
+
+def _tells_the_end(fact: object) -> bool:
+    if isinstance(fact, Declared):
+        return bool(fact.harness_exit) or fact.stop_reason not in (None, "running", "unknown")
+    return isinstance(fact, Result) or (isinstance(fact, Span) and fact.role == "agent")

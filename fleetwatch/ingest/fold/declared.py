@@ -22,7 +22,7 @@ from fleetwatch.model.times import EARLIEST, LATEST
 _SLACK = timedelta(seconds=1)
 _CLOCKS_DIFFER = timedelta(minutes=1)
 _NOTHING = Declared()
-_SUMS = (
+SUMS = (
     *("turns", "subagent_turns", "tool_calls", "tool_errors", "denials", "cost_usd", "subagent_cost_usd"),
     *TOKEN_FIELDS,
 )
@@ -65,9 +65,9 @@ class Draft:
         if any(map(has_ended, facts)) or any(episode.product for episode in self.episodes):
             fact = replace(fact, findings=None, cannot_tell=None) if fact.cannot_tell is not None else fact
         if any(episode.calls for episode in self.episodes):
-            return replace(fact, **dict.fromkeys(_SUMS))
+            return replace(fact, **dict.fromkeys(SUMS))
         if any(map(has_ended, facts)):
-            return replace(fact, **{**dict.fromkeys(_SUMS), "cost_usd": fact.cost_usd or None})
+            return replace(fact, **{**dict.fromkeys(SUMS), "cost_usd": fact.cost_usd or None})
         return fact
 
     @property
@@ -170,7 +170,7 @@ def drafts(episodes: list[Episode], records: list[Seen], steps: list[Seen]) -> l
         found += _apply_unnamed(items, session, sessions[session] if session else [])
     for draft in found:
         if draft.steps:
-            _adopt_steps(draft)
+            adopt_steps(draft)
     return found
 
 
@@ -178,6 +178,12 @@ def _window(stated: Declared) -> tuple[datetime, datetime]:
     length = None if stated.duration_s is None else timedelta(seconds=stated.duration_s)
     start = stated.started_at or (stated.ended_at - length if stated.ended_at and length else EARLIEST)
     return start, stated.ended_at or (start + length if stated.started_at and length else LATEST)
+
+
+def began_in(draft: Draft, declared: Draft) -> bool:
+    """By their own clocks."""
+    start, end = _window(declared.stated)
+    return start > EARLIEST and start - _SLACK <= start_of(draft) < end
 
 
 def _host(episode: Episode, hosts: list[tuple[Draft, datetime, datetime]]) -> Draft | None:
@@ -235,7 +241,7 @@ def _apply_unnamed(records: list[Seen], session: str | None, runs: list[Draft]) 
         own = len(rest) > 1 and has_figures(item.fact)
         when = item.fact.ended_at or (item.fact.started_at and item.fact.started_at + _SLACK)
         whole = len(runs) > 1 and not own  # its times and sums are the session's, not the last run's
-        fact = replace(item.fact, started_at=None, duration_s=None, **dict.fromkeys(_SUMS)) if whole else item.fact
+        fact = replace(item.fact, started_at=None, duration_s=None, **dict.fromkeys(SUMS)) if whole else item.fact
         _at(when if own else None, runs).records.append(item._replace(fact=fact))
     for run in runs:
         run.shared = rest
@@ -257,7 +263,7 @@ def _is_reload(one: Seen, other: Seen) -> bool:
     )
 
 
-def _adopt_steps(draft: Draft) -> None:
+def adopt_steps(draft: Draft) -> None:
     """Step records become an episode of their own, less those that a trace of the run already shows."""
     calls = [call for episode in draft.episodes for call, _ in episode.calls]
     ids = {fact.id for e in draft.episodes for fact, _ in (*e.calls, *e.tools)} - {None}

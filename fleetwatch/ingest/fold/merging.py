@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import ModelCall, ToolCall
+from fleetwatch.model.events import Context, ModelCall, ToolCall
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST
 
@@ -82,6 +82,9 @@ def _merge(group: list[Seen], kind: type[F]) -> F:
     if len(facts) == 1:
         return facts[0] if facts[0].at == at else replace(facts[0], at=at)
     facts = _ranked(facts)
+    if any(item.event.context.by_agent for item in group):
+        contexts = {id(item.fact): item.event.context for item in group}
+        facts.sort(key=lambda fact: _doubt(fact, contexts[id(fact)]))
     fact = filled(facts)
     if calls := [call for call in facts if isinstance(call, ModelCall)]:
         usages = [call.usage for call in calls if call.usage]
@@ -113,6 +116,15 @@ def _ranked(facts: list[F]) -> list[F]:
     if len(set(map(_rank, facts))) < len(facts):
         facts = sorted(facts, key=msgspec.json.encode, reverse=True)
     return sorted(facts, key=_rank, reverse=True)
+
+
+def _doubt(fact: Fact, context: Context) -> tuple[object, ...]:
+    """The harness's word comes first, then what the client passed on, and then the most that a run token owned to."""
+    by_token = context.bound_claim is not None
+    if not isinstance(fact, ModelCall):
+        return context.by_agent, by_token
+    output = (fact.usage and fact.usage.output) or 0
+    return fact.partial, fact.finish is None, context.by_agent, by_token, -output * by_token
 
 
 def _rank(fact: Fact) -> tuple[object, ...]:

@@ -8,30 +8,27 @@ from typing import NamedTuple
 import msgspec
 
 from fleetwatch.ingest.filing import digest
+from fleetwatch.ingest.fold.agent_reports import with_reports
 from fleetwatch.ingest.fold.arrival import Arrival, arrival
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, drafts
-from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
+from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.figures import events_of, run_row
 from fleetwatch.ingest.fold.findings import evidence, findings
-from fleetwatch.ingest.fold.identity import episodes
-from fleetwatch.ingest.fold.logs import grading, views
+from fleetwatch.ingest.fold.gathering import Gathered, gather
+from fleetwatch.ingest.fold.logs import grading
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, log_bill
-from fleetwatch.ingest.fold.meters import as_result
 from fleetwatch.ingest.fold.service_figures import add_service_figures
 from fleetwatch.ingest.fold.spend import Bill, bill
 from fleetwatch.ingest.fold.steps import steps
-from fleetwatch.ingest.fold.telemetry import aligned
-from fleetwatch.ingest.fold.timeline import Seen, as_seen, by_order, in_order
+from fleetwatch.ingest.fold.timeline import Seen, by_order
 from fleetwatch.ingest.fold.totals import accounts
-from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
-from fleetwatch.ingest.formats import LOG_FORMATS
-from fleetwatch.model.changes import Change
-from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
-from fleetwatch.model.events import Event, Exit, Meter, ModelCall, Result, Totals
+from fleetwatch.model.declarations import Deploy, Outcome
+from fleetwatch.model.events import Event, Totals
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
+from fleetwatch.store.links import Link
 
 
 class Folded(NamedTuple):
@@ -42,52 +39,35 @@ class Folded(NamedTuple):
     findings: list[Finding]
     faults: list[Exception]  # of detectors
     arrivals: dict[str, Arrival]  # by run id
+    links: list[Link]  # among the scopes of one owner
 
     @classmethod
     def empty(cls) -> "Folded":
-        return cls([], [], [], {}, [], [], {})
+        return cls([], [], [], {}, [], [], {}, [])
 
 
 def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     """`unit` holds the events of each scope."""
     scope_of = {event.id: scope for scope, events in unit.items() for event in events}
     folded = Folded.empty()
-    traces: list[Seen] = []
-    records: list[Seen] = []
-    own_steps: list[Seen] = []
-    exits: list[Seen] = []
     events = [event for events in unit.values() for event in events]
-    logs = [event for event in events if event.format in LOG_FORMATS]
-    spans = [as_seen(event) for event in events if event.format == "otlp"]
-    for item in in_order(event for event in events if event.format != "otlp" and event.format not in LOG_FORMATS):
-        match item.fact:
-            case Outcome():
-                folded.outcomes.append(_outcome(item.fact, item.event, scope_of[item.event.id]))
-            case Declared():
-                records.append(item)
-            case Exit():
-                exits.append(item)
-            case Deploy() | Invoice() | Change():
-                pass
-            case _:
-                (own_steps if item.event.format == "records" else traces).append(item)
-    folded.outcomes[:] = dict.fromkeys(folded.outcomes)
-
-    prompted = _claude_episodes(traces) if traces else []
-    own, exited = accounts(prompted, exits)
-    if spans:
-        prompted = sorted([*prompted, *span_episodes(spans, records)], key=by_order)
-    if logs:
-        prompted = sorted([*prompted, *views.episodes(logs, prompted)], key=by_order)
-    found = drafts(prompted, records, own_steps)
-    if logs:
+    by_agents = [event for event in events if event.context.by_agent]
+    known = gather([event for event in events if not event.context.by_agent] if by_agents else events)
+    folded.outcomes.extend(dict.fromkeys(_outcome(item, scope_of[item.event.id]) for item in known.outcomes))
+    found = drafts(known.episodes, known.records, known.steps)
+    if logs := known.logs:
         found = grading.with_table_rows(grading.with_trials(found, logs), logs)
         folded.outcomes.extend(grading.reported(logs, scope_of))
-    last_in_session = {episode.session: episode for episode in prompted}
-    judged = []
-    for draft, run_id in _identified(found):
+    own, exited = accounts(known.claude, known.exits)
+    last = set({episode.session: episode for episode in known.episodes}.values())
+    reported: list[Draft] = []
+    if by_agents:
+        found, reported, sources = with_reports(found, by_agents)
+        _account_for(sources, known, found, own, exited, last)
+    judged, sessions_vouched = [], []
+    for draft, run_id in _identified(found + reported):
         events = events_of(draft)
-        bills = {e: _bill(e, own.get(e), basis, last=last_in_session.get(e.session) is e) for e in draft.episodes}
+        bills = {e: _bill(e, own.get(e), basis, last=e in last) for e in draft.episodes}
         row, charges = run_row(run_id, draft, bills, exited, basis)
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
@@ -99,7 +79,9 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         folded.steps.extend(listed)
         judged.append(evidence(row, listed, facts, draft))
         folded.run_of_event.update((event.id, run_id) for event in events)
-    _settle_the_overtaken(folded.runs)
+        if not by_agents or any(e.reading.session == draft.session and not e.context.by_agent for e in events):
+            sessions_vouched.append(row)
+    _settle_the_overtaken(sessions_vouched)
     folded.findings.extend(findings(judged, basis.detectors, folded.faults.append))
     return folded
 
@@ -111,18 +93,21 @@ def _bill(episode: Episode, totals: Totals | None, basis: Basis, *, last: bool) 
     return bill(episode, totals, last, basis.prices, basis.prefer_priced, at)
 
 
-def _claude_episodes(seen: list[Seen]) -> list[Episode]:
-    files: list[Seen] = []
-    telemetry: dict[str | None, list[Seen]] = defaultdict(list)
-    meters: dict[str | None, list[Seen]] = defaultdict(list)
-    for item in seen:
-        by_session = meters if isinstance(item.fact, Meter) else telemetry
-        (by_session[item.session] if item.event.format == TELEMETRY else files).append(item)
-    filed = episodes(files)
-    added = [item for s, items in telemetry.items() for item in aligned(items, [e for e in filed if s in e.sessions])]
-    spending = {item.session for item in (*files, *added) if isinstance(item.fact, ModelCall | Result)}
-    added += [item for session, items in meters.items() if session not in spending for item in as_result(items)]
-    return episodes(sorted(files + added, key=by_order)) if added else filed
+def _account_for(
+    reports: list[Gathered],
+    known: Gathered,
+    others: list[Draft],
+    own: dict[Episode, Totals],
+    exited: set[Episode],
+    last: set[Episode],
+) -> None:
+    """What an agent reports may go on from any run's running totals, but changes no other run's share of them."""
+    theirs, kept = {e for report in reports for e in report.episodes}, {e for draft in others for e in draft.episodes}
+    claude = [*(e for report in reports for e in report.claude), *(e for e in known.claude if e in kept)]
+    found = accounts(sorted(claude, key=by_order), [item for source in (known, *reports) for item in source.exits])
+    own.update((episode, totals) for episode, totals in found.own.items() if episode in theirs)
+    exited |= found.exited & theirs
+    last |= theirs & set({episode.session: episode for episode in sorted(theirs | kept, key=by_order)}.values())
 
 
 def _identified(found: list[Draft]) -> list[tuple[Draft, str]]:
@@ -148,6 +133,9 @@ def _names(draft: Draft) -> Iterator[str]:
     if first is None:
         event = events_of(draft)[0]
         first = event.context.key or event.id, msgspec.json.encode(event.context.given)
+    seen = draft.episodes[-1].seen if draft.episodes else draft.records or draft.steps
+    if tenant := seen[0].event.context.bound_tenant:
+        first = first, tenant
     for clash in count():
         yield f"run-{digest(draft.session, first, clash)[:16]}"
 
@@ -166,10 +154,12 @@ def _settle_the_overtaken(runs: list[RunRow]) -> None:
                 run.settled_at = later.placed_at if run.stop == "lost" else run.last_event_at
 
 
-def _outcome(fact: Outcome, event: Event, scope: int) -> OutcomeRow:
-    own, given = event.reading.labels, event.context.given
+def _outcome(item: Seen, scope: int) -> OutcomeRow:
+    fact, own, given = item.fact, item.event.reading.labels, item.event.context.given
+    assert isinstance(fact, Outcome)
     said = fact.url, fact.at, fact.status, fact.review_minutes
-    return OutcomeRow(scope, own.ticket, fact.run_id, own.deploy or given.deploy, *said, own.deploy is not None)
+    deploy, tenant = own.deploy or given.deploy, own.tenant or given.tenant
+    return OutcomeRow(scope, own.ticket, fact.run_id, deploy, *said, own.deploy is not None, tenant)
 
 
 def deploys(events: list[Event], scope: int) -> set[DeployRow]:

@@ -21,6 +21,7 @@ from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.events import EventRow, as_json
 
 FORWARDED = "fleetwatch.record"
+_FROM_AGENT = "fleetwatch.from_agent"
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Item).decode
@@ -66,9 +67,15 @@ def _row(item: Item | Unreadable, body: str, source: str, line: int, context: Co
         format, at, reading = claude_code.FORMAT, time(item.end), claude_code.read_item(item)
     else:
         at, reading = time(item.end or item.start), spans.read_item(item)
+    if isinstance(item, Item) and _FROM_AGENT in item.attributes and _is_from_agent(item):
+        context = replace(context, from_agent=True, run=reading_of(item, []).run)
     event_id = blake2b(salt + body.encode(), digest_size=16).hexdigest()
     row = EventRow(event_id, 0, format.name, source, line, at, "", None, None, body)
     return filed(row, reading, context)
+
+
+def _is_from_agent(item: Item) -> bool:
+    return str(item.attributes.get(_FROM_AGENT)).lower() == "true"
 
 
 def _forwarded(item: Item, source: str) -> EventRow | None:
@@ -76,7 +83,9 @@ def _forwarded(item: Item, source: str) -> EventRow | None:
     stream, number = text(item.attributes, "fleetwatch.stream"), count(item.attributes, "fleetwatch.sequence")
     record: Record = json_record(item.end // 1000 if number is None else number, as_text(item.value))
     context = Context(given=about.labels, thread=stream or about.run, session=about.session, run=about.run, live=True)
-    if about.run and item.trace_id.strip("0"):
+    if _is_from_agent(item):
+        context = replace(context, from_agent=True)
+    elif about.run and item.trace_id.strip("0"):
         context = replace(context, trace=item.trace_id, span=item.span_id)
     identity = digest(record.body, as_json(context), record.line, item.end)
     context = replace(context, key=identity[:16])

@@ -1,0 +1,192 @@
+"""Adds what an agent reports, by its run token or through the client, to its own run and to no other.
+
+All other events are made into runs first, so that nothing an agent sends has a say in which runs there are.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.confinement import overruled
+from fleetwatch.ingest.filing import digest
+from fleetwatch.ingest.fold.arrival import first_received
+from fleetwatch.ingest.fold.declared import Draft, adopt_steps, began_in
+from fleetwatch.ingest.fold.deference import deferring, harness_ending, printed_failure
+from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Episode
+from fleetwatch.ingest.fold.figures import events_of
+from fleetwatch.ingest.fold.gathering import Gathered, gather
+from fleetwatch.ingest.fold.stops import ending
+from fleetwatch.ingest.formats import LOG_FORMATS
+from fleetwatch.model.events import NO_LABELS, Event, Labels, ModelCall, Span
+from fleetwatch.model.times import EARLIEST, LATEST
+
+
+@dataclass(eq=False)
+class _Report:
+    """What one run's agent has sent."""
+
+    host: Draft  # the run as the harness has it, which is empty until the harness reports
+    events: list[Event] = field(default_factory=list)
+    views: list[Draft] = field(default_factory=list)  # the run as others sent it, such as in a transcript
+    repeats: set[str] = field(default_factory=set)  # those of its events that tell of another run
+
+
+class _Known:
+    """Episodes, each with its run, by the calls and sessions that they show."""
+
+    def __init__(self) -> None:
+        self._by_call: dict[Hashable, list[Draft]] = defaultdict(list)
+        self._by_session: dict[str | None, list[tuple[Episode, Draft]]] = defaultdict(list)
+
+    def add(self, episode: Episode, draft: Draft) -> None:
+        for call in set(_calls(episode)):
+            self._by_call[call].append(draft)
+        if episode.session and "otlp" not in episode.views:
+            self._by_session[episode.session].append((episode, draft))
+
+    def showing(self, episode: Episode) -> list[Draft]:
+        found = [draft for call in _calls(episode) for draft in self._by_call.get(call, ())]
+        found += [draft for other, draft in self._by_session.get(episode.session, ()) if _coincide(episode, other)]
+        return list(dict.fromkeys(found))
+
+
+def with_reports(drafts: list[Draft], events: list[Event]) -> tuple[list[Draft], list[Draft], list[Gathered]]:
+    """The runs that these events leave alone, those that they add to, and what each of the latter was made from."""
+    reports = _reports(drafts, events)
+    alone = {report: _gathered(report) for report in reports}
+    hosts = {report.host for report in reports}
+    known, taken = _Known(), {host: host for host in hosts}
+    for draft in drafts:
+        for episode in draft.episodes:
+            known.add(episode, draft)
+    told = [(episode, report) for report in reports for episode in alone[report].episodes]
+    for episode, report in sorted(told, key=lambda pair: _precedence(pair[0])):
+        others = [draft for draft in known.showing(episode) if taken.get(draft) is not report.host]
+        if all(draft not in taken and _is_view(draft, report) for draft in others):
+            report.views += others
+            taken |= dict.fromkeys(others, report.host)
+            known.add(episode, report.host)
+        else:
+            report.repeats.update(item.event.id for item in episode.everything if item.event.context.by_agent)
+    whole = [_gathered(r) if r.views or r.repeats else alone[r] for r in reports]
+    joined = [_joined(report, gathered) for report, gathered in zip(reports, whole, strict=True)]
+    return [draft for draft in drafts if draft not in taken], [d for d in joined if events_of(d)], whole
+
+
+def _reports(drafts: list[Draft], events: list[Event]) -> list[_Report]:
+    named = {draft.name: draft for draft in drafts if draft.name}
+    claims = {draft: draft.labels.claim for draft in drafts}
+    sent: dict[Draft, list[Event]] = defaultdict(list)
+    by_token: dict[str, list[Event]] = defaultdict(list)
+    for event in sorted(events, key=lambda event: (event.batch, event.position, event.id)):
+        if claim := event.context.bound_claim:
+            by_token[claim].append(event)
+        elif name := event.context.run:
+            sent[host := named.setdefault(name, Draft(name))].append(event)
+            claims[host] = claims.get(host) or event.context.given.claim
+    by_claim: dict[str | None, list[Draft]] = defaultdict(list)
+    for draft in sorted(claims, key=lambda draft: (not draft.records, first_received(events_of(draft)))):
+        by_claim[claims[draft]].append(draft)
+    for claim, own in sorted(by_token.items(), key=lambda pair: pair[1][0].context.claimed_at or EARLIEST):
+        if not (hosts := by_claim[claim]):
+            name = f"run-{digest('claim', claim)[:16]}"
+            if unclaimed := next((draft for draft in by_claim[None] if _is_claims_run(draft, own[0])), None):
+                by_claim[None].remove(unclaimed)
+            hosts = [unclaimed or named.get(name) or Draft(name)]
+        for event in own:
+            sent[next((host for host in hosts if host.name == event.reading.run), hosts[0])].append(event)
+    return [_Report(host, _as_its_own(own, host)) for host, own in sent.items()]
+
+
+def _is_claims_run(draft: Draft, by_token: Event) -> bool:
+    """A harness that does not name its claim is known by the claim's scope."""
+    own, claimed = draft.labels, by_token.context.given
+    if not (events := events_of(draft)) or first_received(events) < (by_token.context.claimed_at or LATEST):
+        return False
+    if claimed.ticket and claimed.ticket.casefold() != (own.ticket or "").casefold():
+        return False
+    return _agree(own.agent, claimed.agent) and _agree(own.tenant, claimed.tenant)
+
+
+def _agree(one: str | None, other: str | None) -> bool:
+    return not (one and other) or one.casefold() == other.casefold()
+
+
+def _as_its_own(events: list[Event], host: Draft) -> list[Event]:
+    """Under the run's name, and with no label that the harness has given it. They are in the order of arrival."""
+    labels, harness = host.labels if events_of(host) else NO_LABELS, events_of(host)
+    spans = {(f.trace, f.id) for event in harness for f in event.reading.facts if isinstance(f, Span)}
+    has_stream = any(event.format == STREAM and not event.context.bound_claim for event in (*harness, *events))
+    own = []
+    for event in events:
+        # A second copy of a span, or of the stream, could only serve to deny the first.
+        if isinstance(fact := event.reading.facts[0], Span):
+            if (fact.trace, fact.id) in spans:
+                continue
+            spans.add((fact.trace, fact.id))
+        if not (has_stream and event.format == STREAM and event.context.bound_claim):
+            said = overruled(event.reading.labels, labels, strictly=bool(harness))
+            reading = replace(event.reading, run=host.name or "run", labels=said)
+            given = overruled(event.context.given, labels, strictly=bool(harness) and event.context.from_agent)
+            context = replace(event.context, given=given)
+            own.append(replace(event, reading=reading, context=context))
+    return own
+
+
+def _gathered(report: _Report) -> Gathered:
+    events = [event for draft in (report.host, *report.views) for event in events_of(draft)]
+    events += [event for event in report.events if event.id not in report.repeats]
+    return gather(list({event.id: event for event in events}.values()))
+
+
+def _calls(episode: Episode) -> Iterator[Hashable]:
+    for item in episode.everything:
+        if isinstance(fact := item.fact, Span):
+            if fact.role == "model":
+                yield fact.trace, fact.id
+        elif isinstance(fact, ModelCall) and fact.id and fact.usage and item.event.format != "records":
+            yield fact.id, fact.usage.context, item.event.format in LOG_FORMATS and item.session
+
+
+def _coincide(one: Episode, other: Episode) -> bool:
+    """Of two episodes of a session, in views that need not give a call the same id."""
+    by_ids = all(e.calls and e.views - {TELEMETRY} - LOG_FORMATS.keys() for e in (one, other))
+    if by_ids or "otlp" in one.views or (one.views & other.views and one.calls and other.calls):
+        return False
+    return not (one.span and other.span) or (one.span[0] <= other.span[1] and other.span[0] <= one.span[1])
+
+
+def _precedence(episode: Episode) -> tuple[bool, int]:
+    """Where two agents tell of one call: what the client passed on comes first, and then what arrived first."""
+    return min((bool(item.event.context.bound_claim), item.event.batch) for item in episode.seen)
+
+
+def _is_view(draft: Draft, report: _Report) -> bool:
+    """A run that no harness has reported, and that is no older than the agent's own."""
+    own = draft.labels
+    if draft.name or draft.records or draft.steps or own.claim:
+        return False
+    events = [*events_of(report.host), *report.events]
+    if not all(_agree(own.tenant, said.tenant) and _agree(own.ticket, said.ticket) for said in _labels(events)):
+        return False
+    since = min(first_received(events), *(event.context.claimed_at or LATEST for event in events))
+    return first_received(events_of(draft)) >= since or began_in(draft, report.host)
+
+
+def _labels(events: Iterable[Event]) -> Iterator[Labels]:
+    return (labels for event in events for labels in (event.reading.labels, event.context.given))
+
+
+def _joined(report: _Report, whole: Gathered) -> Draft:
+    host, episodes = report.host, list(whole.episodes)
+    if episodes and (end := harness_ending(host) or printed_failure(episodes)) and end != ending(episodes[-1], None):
+        episodes[-1].ending = end
+    said = deferring([item for item in whole.records if item.event.context.by_agent], host, whole)
+    sessions = (item.session for items in (episodes, whole.steps, said) for item in items)
+    session = host.session or next(filter(None, sessions), None)
+    draft = Draft(host.name, session, episodes, [*host.records, *said], whole.steps, host.shared)
+    if draft.steps:
+        adopt_steps(draft)
+    return draft
