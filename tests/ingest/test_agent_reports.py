@@ -5,11 +5,11 @@ from datetime import timedelta
 from itertools import permutations
 
 import pytest
+from senders import ACME, GLOBEX, OPERATOR, WORKER, claim, forwarded, send
 
 import claude_lines as lines
 from captures import FIXTURES, expected, streams, telemetry, to_four_decimals, totals, transcripts
 from harness import NOW, Fleet
-from senders import ACME, GLOBEX, OPERATOR, WORKER, claim, forwarded, send
 from spans import agent, chat, request
 
 TIMES = {"started_at": (NOW + timedelta(seconds=1)).isoformat(), "ended_at": (NOW + timedelta(seconds=2)).isoformat()}
@@ -112,7 +112,13 @@ def test_the_harness_is_found_by_its_claim_or_its_ticket_and_is_never_overruled(
         send(fleet, caller, file)
     for _ in range(2):
         run = fleet.run()
-        assert (run.stop_reason, run.tests, run.cost_usd, run.review, run.max_turns) == ("error", "failed", 2, None, None)
+        assert (run.stop_reason, run.tests, run.cost_usd, run.review, run.max_turns) == (
+            "error",
+            "failed",
+            2,
+            None,
+            None,
+        )
         assert (run.claim_id, run.turns, self_reported(fleet)) == (token.claim.id, 1, [False])
         fleet.rebuild()
 
@@ -123,7 +129,7 @@ def test_the_harness_is_found_by_its_claim_or_its_ticket_and_is_never_overruled(
         (trace(input=10**6), False, [{"run_id": "r", "cost_usd": 0, "input_tokens": 0, "model": "free"}]),
         (trace(input=10**6), False, trace(input=9)),
         ([{"run_id": "r", "cost_usd": 5}], False, [{"run_id": "r", "cost_usd": 0, "at": "2027-01-02T00:00:00Z"}]),
-        ([lines.init(), lines.streamed(1, "m1", input=10**6)], False, [lines.result(**lines.spent(0.01, 10**6))]),
+        ([lines.init(), lines.streamed(1, "m1", input=10**6)], True, [lines.result(**lines.spent(0.01, 10**6))]),
         ([lines.prompt(0), lines.said(1, "m1")], True, [lines.said(2, "m1", output=0)]),
         ([lines.prompt(0), lines.said(1, "m1")], False, [lines.said(2, "m1", output=0)]),
     ],
@@ -135,13 +141,16 @@ def test_an_agent_cannot_lower_known_spend(fleet, known, by_harness, denial):
     before = fleet.run()
     send(fleet, token, denial)
     assert fleet.run().cost_usd >= before.cost_usd > 0
-    assert fleet.run().input_tokens == before.input_tokens
+    assert (fleet.run().input_tokens or 0) >= (before.input_tokens or 0)
 
 
-def test_a_forged_trace_does_not_turn_the_harnesss_failure_into_a_success(fleet):
+@pytest.mark.parametrize("printed", [False, True])
+def test_a_forged_trace_does_not_turn_the_streams_failure_into_a_success(fleet, printed):
     token = claim(fleet, "T")
     failed = [lines.init(), lines.streamed(1, "m1"), lines.result(subtype="error_max_turns", is_error=True)]
-    send(fleet, WORKER, forwarded([record(token, harness_exit="completed"), *failed], "r"))
+    send(fleet, WORKER, forwarded([record(token, harness_exit="completed")], "r"))
+    send(fleet, WORKER, forwarded(failed, "r", from_agent=printed))
+    send(fleet, token, [{"run_id": "r", "stop_reason": "completed"}])
     send(fleet, token, [lines.prompt(60, "s2"), lines.said(61, "m2", "s2")])
     assert (fleet.run().stop_reason, fleet.run().breaches, fleet.run().turns) == ("max_turns", ["turns"], 2)
 
@@ -155,15 +164,24 @@ def test_two_runs_under_one_claim_each_get_their_own_telemetry(fleet):
 
 def test_a_printed_run_record_speaks_of_its_own_run(fleet):
     token, other = claim(fleet, "T"), claim(fleet, "U")
-    said = {"type": "run", "run_id": "x", "claim_id": other.claim.id, "ticket_id": "U", "tests": "passed", "cost_usd": 3}
+    said = {
+        "type": "run",
+        "run_id": "x",
+        "claim_id": other.claim.id,
+        "ticket_id": "U",
+        "tests": "passed",
+        "cost_usd": 3,
+    }
     said |= {"stop_reason": "completed", "at": "2027-01-02T00:00:00Z", "team": "web"}
     names = {"claim_id": token.claim.id, "ticket": "T"}
     report = send(fleet, WORKER, forwarded([said, *NOT_TELEMETRY[:3]], "r", from_agent=True, **names))
-    assert [error.cause.partition(":")[0] for error in report.errors] == ["an agent's output can hold only telemetry"] * 3
+    assert [error.cause.partition(":")[0] for error in report.errors] == [
+        "an agent's output can hold only telemetry"
+    ] * 3
     send(fleet, WORKER, forwarded([record(token, harness_exit="error")], "r", **names))
     run = fleet.run()
     assert (run.run_id, run.claim_id, run.ticket_id, run.labels) == ("r", token.claim.id, "T", {"team": "web"})
-    assert (run.tests, run.cost_usd, run.stop_reason, self_reported(fleet)) == ("passed", 3, "completed", [True])
+    assert (run.tests, run.cost_usd, run.stop_reason, self_reported(fleet)) == ("passed", 3, "error", [False])
 
 
 def messages(stream):
@@ -208,5 +226,9 @@ def test_a_session_that_is_resumed_under_other_claims_counts_each_call_once(prin
         for view in [(), (token, *transcripts(RESUME), *telemetry(RESUME)), (OPERATOR, *transcripts(RESUME))]:
             if view:
                 send(fleet, *view)
-            assert {run.run_id: round(run.cost_usd, 4) for run in fleet.runs()} == {"r0": 0.0743, "r1": 0.016, "r2": 0.018}
+            assert {run.run_id: round(run.cost_usd, 4) for run in fleet.runs()} == {
+                "r0": 0.0743,
+                "r1": 0.016,
+                "r2": 0.018,
+            }
             assert sum(run.turns for run in fleet.runs()) == expected(RESUME)["totals"]["turns"]

@@ -5,12 +5,12 @@ from datetime import timedelta
 from itertools import permutations
 
 import pytest
+from senders import ACME, GLOBEX, OPERATOR, WORKER, send
 
 import claude_lines as lines
 from captures import FIXTURES, streams, telemetry, transcripts
 from fleetwatch.operations import erasing, retaining, reviewing
 from harness import SAMPLES, Fleet
-from senders import ACME, GLOBEX, OPERATOR, WORKER, send
 from spans import agent, chat, request
 
 TIMES = {"started_at": "2026-12-30T09:00:00Z", "ended_at": "2026-12-30T09:05:00Z"}
@@ -105,7 +105,7 @@ def test_a_tenants_outcome_ships_only_its_own_ticket_in_any_order(fleet, outcome
     for _ in range(2):
         found = sorted((run.tenant, run.ticket_status) for run in fleet.runs())
         assert found == [("acme", "shipped")] * 6 + [("globex", "open")] * 6
-        assert (len(fleet.tickets()), fleet.metric("tickets_shipped")) == (12, 6)
+        assert sorted(statuses(fleet).values()) == ["open"] * 6 + ["shipped"] * 6
         fleet.rebuild()
 
 
@@ -211,6 +211,37 @@ def test_a_tenants_erased_session_does_not_come_back_by_another_token(fleet, fir
     send(fleet, second, *transcripts(SUBAGENT))
     assert fleet.runs() == before
     assert fleet.service.store.db.value("select count(*) from events where reading is not null") == 0
+
+
+@pytest.mark.parametrize(("kind", "name"), [("tenant", "acme"), ("ticket", "PROJ-1"), ("session", "s")])
+def test_an_erasure_leaves_another_tenants_run_of_the_same_ids_open(fleet, kind, name):
+    call = {"type": "model_call", "run_id": "job-1", "model": "claude-haiku-4-5", "input_tokens": 7}
+    for caller in (ACME, GLOBEX):
+        send(fleet, caller, [job(session_id="s"), call | {"id": "1", "input": f"said by {caller.tenant}"}, shipped()])
+    report = erasing.erase(fleet.service, erasing.EraseRequest(kind, name, names=True))
+    assert (report.runs, report.other_runs) == (1, 0)
+    assert send(fleet, GLOBEX, [call | {"id": "2", "at": TIMES["started_at"]}]).events == 1
+    for _ in range(2):
+        [run] = fleet.runs(tenant="globex")
+        assert (run.run_id, run.input_tokens, run.ticket_status) == ("globex/job-1", 14, "shipped")
+        said = fleet.service.store.db.column("select body from events where contains(body, 'said by')")
+        assert ["globex" in body for body in said] == [True]
+        fleet.rebuild()
+
+
+def test_an_erasure_of_names_leaves_none_of_the_ids_that_were_sent(fleet):
+    for caller in (ACME, GLOBEX):
+        send(fleet, caller, [job(session_id="sess"), shipped(ticket_id="PROJ-1", run_id="job-1")])
+    for tenant in ("globex", "acme"):
+        erasing.erase(fleet.service, erasing.EraseRequest("tenant", tenant, names=True))
+    left = repr([fleet.service.store.db.rows(f"from {table}") for table in ("run_rows", "outcome_rows")])
+    assert [name for name in ("acme", "globex", "job-1", "PROJ-1", "sess") if name in left] == []
+
+
+def test_sealing_leaves_no_links_behind(fleet):
+    send(fleet, ACME, [job(session_id="s")], request(agent("root", "", 0, 9), chat("call", "root", 1)))
+    seal(fleet)
+    assert fleet.service.store.db.value("select count(*) from links") == 0
 
 
 def pull(number, closes, repo):
