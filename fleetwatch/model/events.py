@@ -47,6 +47,7 @@ class Usage(Stored, frozen=True, kw_only=True):
     cache_write: int | None = None
     output: int | None = None
     cache_write_1h: int = 0
+    web_searches: int = 0  # run by the provider, which charges for each
 
     @property
     def cached(self) -> int:
@@ -92,6 +93,12 @@ class ModelCall(Fact, frozen=True, kw_only=True):
     cost_usd: float | None = None
     duration_s: float | None = None
     admits: bool | None = None  # its words own up to a failure
+    # What else sets its price, each in the source's own word.
+    provider: str | None = None
+    host: str | None = None  # the address that it went to: a URL, or a host with or without its port
+    service_tier: str | None = None  # priority, flex, batch
+    speed: str | None = None  # Claude's fast mode
+    inference_geo: str | None = None
 
 
 class ToolCall(Fact, frozen=True, kw_only=True):
