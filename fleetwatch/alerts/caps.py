@@ -52,6 +52,6 @@ def unpriced(db: Database, runs: Watched) -> Iterator[Verdict]:
             f"{model or 'A model with no name'} has no price. Caps and runaway-spend count its tokens at a stand-in "
             f"price of ${STAND_IN.input:g} a million in and ${STAND_IN.output:g} out, which makes "
             f"{display.money(usd)} for {display.counted(count, 'run')} in the last day. "
-            "Give it one under [prices], then run `fleetwatch rebuild`"
+            "Run `fleetwatch prices --update`, or give it one under [prices], then run `fleetwatch rebuild`"
         )
         yield Verdict(UNPRICED, {}, Reading("breached", message, first - 1, last, usd, 0, count, subject=model or "?"))

@@ -63,6 +63,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "restore": ("recovering:restore", "monday.duckdb"),
         "migrate": ("recovering:migrate", "clickhouse://fleetwatch@localhost/fleetwatch", "chdb://history"),
         "rebuild": ("loading:rebuild", ""),
+        "prices": ("pricing:prices", "", "--update"),
         "expire": ("erasing:expire", "--dry-run"),
         "erase": ("erasing:erase", "--ticket PROJ-7 --dry-run"),
         "completion": ("commands:completion", "bash", "zsh", "fish"),

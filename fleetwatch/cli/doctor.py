@@ -72,6 +72,7 @@ def _summary(found: Diagnosis) -> None:
     say()
     _wrapped(f"{outcomes.count:,}{last}{untimed}" if outcomes.count else "none", "Outcomes  ")
     _wrapped(behind if lag.records else "up to date", "Figures   ")
+    _wrapped(f"{found.price_table.name}, {display.counted(found.price_table.age_days, 'day')} old", "Prices    ")
 
 
 def _alerting(found: Diagnosis) -> None:

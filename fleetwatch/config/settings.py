@@ -39,6 +39,7 @@ class Price(Section, frozen=True, kw_only=True):
     cache_read: Amount | None = None
     cache_write: Amount | None = None
     cache_write_1h: Amount | None = None
+    web_searches: Amount | None = None  # per thousand
 
 
 TRACKER_COLUMNS = ("ticket", "status", "resolution", "resolved", "updated", "title", "url", "repo", "author")

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from operator import itemgetter
 
@@ -24,12 +24,14 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.model.runs import RunRow
 from fleetwatch.store import effects, faults
 from fleetwatch.store.database import REBUILD_FROM
+from fleetwatch.store.derived import DeployRow
 from fleetwatch.store.store import Store
 
 _STRETCH_EVENTS = 48_000  # folded between two marks
 _SERVED_STRETCH_EVENTS = 16_000  # live data waits for one of these
 _PRICING = "pricing"
 _BATCHES_A_MARK = 50
+_REPRICED_AT_ONCE = 500  # sessions or traces
 
 Progress = Callable[[int, int], None]  # done, of
 
@@ -141,7 +143,7 @@ class Deriver:
         """Lets live data overtake a load of history. The watermark folds it again when it gets there."""
         if self._store.served and (live := self._store.backlog.batches()):
             events = self._store.events
-            basis = basis or Basis(settings, events.limit_history(), self._store.derived.deploys())
+            basis = basis or self._basis_with(settings, self._store.derived.deploys())
             scopes = events.scopes_in(live)
             self._refold(scopes, basis, last := max(events.last_batch, live[-1]), last, patient=True)
             self._store.backlog.remove_through(live[-1])
@@ -164,6 +166,19 @@ class Deriver:
         with self._folding:
             self._reread_from(1)
             self.catch_up(settings, progress)
+
+    def reprice(self, settings: Settings) -> None:
+        """Folds again the units that have a run with no price. Live data overtakes it, as it does a rebuild."""
+        with self._folding:
+            self.catch_up(settings)
+            self.put_off.put_back()  # a child may be folding one by the old prices
+            scopes = self._store.derived.unpriced_scopes()
+            for start in range(0, len(scopes), _REPRICED_AT_ONCE):
+                self._fold_live(settings)
+                basis, last = self._basis(settings, self.watermark), self.watermark
+                self._refold(scopes[start : start + _REPRICED_AT_ONCE], basis, last, last)
+            self._note_late_rows()
+            self._advance(settings)
 
     def _reread(self, settings: Settings, progress: Progress) -> None:
         db, events = self._store.db, self._store.events
@@ -210,9 +225,9 @@ class Deriver:
         events, derived = self._store.events, self._store.derived
         known = set(derived.deploys())
         if not events.read([DEPLOYS_SCOPE], self.watermark + 1, target) and self.watermark:
-            return Basis(settings, events.limit_history(), known)
+            return self._basis_with(settings, known)
         recorded = deploys(events.read([DEPLOYS_SCOPE], 0, target)[DEPLOYS_SCOPE], DEPLOYS_SCOPE)
-        basis = Basis(settings, events.limit_history(), recorded)
+        basis = self._basis_with(settings, recorded)
         if changed := recorded ^ known:
             self.put_off.put_back()
             if self.watermark:
@@ -221,6 +236,9 @@ class Deriver:
             with self._store.db.transaction():
                 derived.set_deploys(list(recorded))
         return basis
+
+    def _basis_with(self, settings: Settings, deploys: Collection[DeployRow]) -> Basis:
+        return Basis(settings, self._store.events.limit_history(), deploys, self._store.price_downloads.latest)
 
     def _refold(self, scopes: list[int], basis: Basis, through: int, target: int, *, patient: bool = False) -> None:
         if not (scopes := [scope for scope in scopes if not (patient and scope in self.put_off.waiting)]):

@@ -1,16 +1,25 @@
-"""What tokens cost: the settings' prices, else the table that ships with genai-prices. Never the network."""
+"""What a call costs: by the settings' prices, else by the price table, on the terms that the call states."""
 
 import re
 from collections.abc import Iterator, Mapping
-from datetime import datetime
+from datetime import UTC, date, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from fleetwatch.config import Price
+from fleetwatch.ingest.price_table import PriceTable, price_table
+from fleetwatch.ingest.sellers import seller
 from fleetwatch.model.events import Usage
+from fleetwatch.model.facts import NO_TERMS, Terms
+from fleetwatch.store.price_downloads import Download
 
 if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, ModelPrice
+    from genai_prices.types import ModelInfo, ModelPrice, PriceVariant
+
+# The providers' words for a call on no special terms.
+_STANDARD = {"", "standard", "standard_only", "default", "auto", "normal", "on_demand", "unspecified", "none", "null"}
+_ANYWHERE = {*_STANDARD, "global", "not_available"}
+_US_ONLY = 1.1  # Anthropic's premium on every token with `inference_geo: us`, which the table does not list
 
 
 class Rates(NamedTuple):
@@ -44,35 +53,63 @@ def cost_at(rates: Rates, usage: Usage) -> float:
     ) / 1e6
 
 
+class Quote(NamedTuple):
+    usd: float | None
+    whole: bool = True  # False for a lower bound
+    lacks: str | None = None  # the name under which the settings could give the price that is missing
+    stand_in: float = 0  # what the rules on spend count where `usd` is None
+
+
+class _Card(NamedTuple):
+    """One model's prices, on one set of terms and at one time."""
+
+    tiers: list[tuple[int, Rates]]  # the rates above each context size, the largest first
+    search: float | None  # US dollars for each
+    request: float = 0
+
+
+_FREE = _Card([(-1, Rates(0, 0, 0, 0, 0))], 0)
+
+
 class Prices:
-    def __init__(self, overrides: Mapping[str, Price]) -> None:
-        self._overrides = {
-            model.lower(): _rates(p.input, p.output, p.cache_read, p.cache_write, p.cache_write_1h)
-            for model, p in overrides.items()
-        }
-        self._tiers: dict[int, list[tuple[int, Rates]]] = {}
+    def __init__(self, overrides: Mapping[str, Price], download: Download | None = None) -> None:
+        self.table = price_table(download)
+        self._overrides = {model.lower(): _own_card(price) for model, price in overrides.items()}
 
     def cost(self, model: str | None, usage: Usage, at: datetime, *, one_call: bool = True) -> float | None:
-        """None for a model with no price. Long-context rates apply only where `usage` is of one call."""
-        if not ((context := usage.context) or usage.output):
-            return 0.0
-        rates = model and self._rates(model, at, context if one_call else 0)
-        return cost_at(rates, usage) if rates else None
+        """At the model's standard rates. None for a model with no price."""
+        return self.quote(model, usage, at, one_call=one_call).usd
 
-    def _rates(self, model: str, at: datetime, context: int) -> Rates | None:
+    def quote(
+        self, model: str | None, usage: Usage, at: datetime, terms: Terms = NO_TERMS, *, one_call: bool = True
+    ) -> Quote:
+        """Long-context rates and fees for a request apply only where `usage` is of one call."""
+        context, searches = usage.context, usage.web_searches
+        if not (context or usage.output or searches):
+            return Quote(0.0)
+        tariff = _tariff(self.table, model or "", terms)
+        listed = card = tariff.card(at)
         if self._overrides:
-            for name in (model.lower(), base_name(model)):
-                if name in self._overrides:
-                    return self._overrides[name]
-        if (listed := _listed(model)) is None:
-            return None
-        price = listed.get_prices(at)
-        if id(price) not in self._tiers:  # the table lives as long as the process, and its prices do not hash
-            self._tiers[id(price)] = list(_tiers(price))
-        for start, rates in self._tiers[id(price)]:
-            if context > start:
-                return rates
-        return None
+            card = next((self._overrides[key] for key in tariff.keys if key in self._overrides), listed)
+        if card is None:
+            # A tier with no price costs no less for that, and some models cost more than the stand-in.
+            standard = self.cost(model, usage, at, one_call=one_call) if terms != NO_TERMS else None
+            return Quote(None, False, tariff.name or None, max(cost_at(STAND_IN, usage), standard or 0))
+        size = context if one_call else 0
+        for start, rates in card.tiers:  # noqa: B007
+            if size > start:
+                break
+        usd = cost_at(rates, usage) + card.request
+        if searches:
+            if (fee := tariff.search_fee(at) if card.search is None else card.search) is None:
+                return Quote(usd, False, tariff.name)
+            usd += searches * fee
+        return Quote(usd, one_call or not card.request)
+
+
+def _own_card(price: Price) -> _Card:
+    rates = _rates(price.input, price.output, price.cache_read, price.cache_write, price.cache_write_1h)
+    return _Card([(-1, rates)], None if price.web_searches is None else price.web_searches / 1000)
 
 
 @lru_cache(maxsize=4096)
@@ -81,33 +118,104 @@ def base_name(model: str) -> str:
     return re.sub(r"([-@]\d{8}|-\d{4}-\d\d-\d\d)?(\[\w+\])?$", "", model.lower(), count=1)
 
 
-@lru_cache(maxsize=4096)
-def _listed(model: str) -> "ModelInfo | None":
-    from genai_prices.data_snapshot import get_snapshot  # a third of a second
+class _Tariff:
+    """What the table says of one model on one set of terms, over time."""
 
-    name = model.lower().lstrip("@")
-    prefix, _, bare = name.rpartition("/")
-    bedrock = re.search(r"(^|\.)(anthropic|amazon|meta|mistral)\.", bare)
-    places: list[tuple[str, str | None]] = [(bare, "aws")] if bedrock else [(name, None), (bare, None)]
-    if prefix:
-        places.insert(0, (name.partition("/")[2], prefix.partition("/")[0]))
-    for reference, provider in places:
-        try:
-            return get_snapshot().find_provider_model(reference, None, provider, None)[1]
-        except LookupError:
-            continue
-    return None
+    def __init__(self, table: PriceTable, model: str, terms: Terms) -> None:
+        self._seller = sold = seller(table.providers, model, terms)
+        self._context = _price_context(terms)
+        words = list(dict.fromkeys(self._context.values()))
+        usual = seller(table.providers, model, NO_TERMS)
+        if sold.name and sold.name != (usual.provider.id if usual.provider else usual.name):
+            words.insert(0, sold.name)
+        suffix = f" ({', '.join(words)})" if words else ""
+        # The terms are named only where it is they that have no price.
+        self.name = model + suffix if usual.model or sold.model else model
+        names = (model.lower(), base_name(model), *([terms.route.lower()] if terms.route else ()))
+        self.keys = [*(name + suffix for name in names), *names]
+
+        self._factor = 1.0
+        self._variants: list[PriceVariant] = []
+        listed, provider = sold.model, sold.provider
+        # One provider's tiers say nothing of another that resells the model.
+        if listed and provider and any(listed is own for own in provider.models):
+            self._variants = [v for v in listed.price_variants or () if v.when.items() <= self._context.items()]
+        if "inference_geo" in self._context and not any("inference_geo" in v.when for v in self._variants):
+            if provider and provider.id == "aws":  # the region is in the model's name
+                del self._context["inference_geo"]
+            elif provider and provider.id == "anthropic" and self._context["inference_geo"] == "us":
+                del self._context["inference_geo"]
+                self._factor = _US_ONLY
+        dated = listed.prices if listed and isinstance(listed.prices, list) else []
+        self._constraints = list(
+            filter(None, [each.constraint for each in dated] + [v.constraint for v in self._variants])
+        )
+        self._cards: dict[tuple[bool, ...], _Card | None] = {}
+
+    def card(self, at: datetime) -> _Card | None:
+        period = tuple([constraint.active(at) for constraint in self._constraints])
+        if period not in self._cards:
+            listed = self._seller.model
+            price = listed and self._price(listed, at)
+            self._cards[period] = _FREE if self._seller.local else _card(price, self._factor) if price else None
+        return self._cards[period]
+
+    def _price(self, listed: "ModelInfo", at: datetime) -> "ModelPrice | None":
+        """The library answers with the standard price where it has none for the terms, so they are checked here."""
+        if self._covers(at):
+            return listed.get_prices(at, self._context)
+        # A tier is dated from the day when it was first checked. It holds before that if the standard price does.
+        starts: set[date] = {day for v in self._variants if (day := getattr(v.constraint, "start_date", None))}
+        for later in (datetime(day.year, day.month, day.day, tzinfo=UTC) for day in sorted(starts)):
+            if self._covers(later) and listed.get_prices(later) == listed.get_prices(at):
+                return listed.get_prices(later, self._context)
+        return None
+
+    def _covers(self, at: datetime) -> bool:
+        active = (v for v in self._variants if not v.constraint or v.constraint.active(at))
+        return self._context.keys() <= {key for variant in active for key in variant.when}
+
+    def search_fee(self, at: datetime) -> float | None:
+        """For a model that lists none: its provider's, if that is the same for all models."""
+        provider, listed = self._seller.provider, self._seller.model
+        if self._seller.local:
+            return 0
+        if listed and (own := _fee(listed.get_prices(at), "web_searches")) is not None:
+            return own
+        fees = {_fee(model.get_prices(at), "web_searches") for model in provider.models} - {None} if provider else set()
+        return fees.pop() if len(fees) == 1 else None
 
 
-def _tiers(price: "ModelPrice") -> Iterator[tuple[int, Rates]]:
-    """The rates above each context size, the largest first."""
+_tariff = lru_cache(maxsize=4096)(_Tariff)
+
+
+def _price_context(terms: Terms) -> dict[str, str]:
+    """The terms that are not standard, under the table's keys. Vertex calls its flex tier ON_DEMAND_FLEX."""
+    tier, speed, geo = ((word or "").strip().lower() for word in (terms.service_tier, terms.speed, terms.inference_geo))
+    tier = tier.removeprefix("on_demand_")
+    context = {} if tier in _STANDARD else {"processing" if tier == "batch" else "service_tier": tier}
+    context |= {} if speed in _STANDARD else {"speed": speed}
+    return context | ({} if geo in _ANYWHERE else {"inference_geo": geo})
+
+
+def _fee(price: "ModelPrice", unit: str) -> float | None:
+    listed = vars(price).get(f"{unit}_kcount")
+    return None if listed is None else float(getattr(listed, "base", listed)) / 1000
+
+
+def _card(price: "ModelPrice", factor: float) -> _Card | None:
+    """None for a model that is sold by the page or the hour. One with no rate at all is free."""
+    units = {key for key, rate in vars(price).items() if rate is not None}
+    if units and units.isdisjoint(("input_mtok", "output_mtok", "requests_kcount")):
+        return None
+    return _Card(list(_tiers(price, factor)), _fee(price, "web_searches"), _fee(price, "requests") or 0)
+
+
+def _tiers(price: "ModelPrice", factor: float) -> Iterator[tuple[int, Rates]]:
     from genai_prices.types import TieredPrices
 
-    listed = [
-        getattr(price, f"{kind}_mtok") for kind in ["input", "output", "cache_read", "cache_write", "cache_write_1h"]
-    ]
-    if listed[0] is None:
-        return
+    kinds = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+    listed = [vars(price).get(f"{kind}_mtok") for kind in kinds]
     starts = {tier.start for rate in listed if isinstance(rate, TieredPrices) for tier in rate.tiers}
     for start in sorted({-1, *starts}, reverse=True):
         flat = [
@@ -116,5 +224,5 @@ def _tiers(price: "ModelPrice") -> Iterator[tuple[int, Rates]]:
             else rate
             for rate in listed
         ]
-        input, output, read, write, write_1h = (None if rate is None else float(rate) for rate in flat)
+        input, output, read, write, write_1h = (None if rate is None else float(rate) * factor for rate in flat)
         yield start, _rates(input or 0, output or 0, read, write, write_1h)

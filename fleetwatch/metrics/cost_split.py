@@ -191,8 +191,9 @@ def _notes(
     if listed > len(own):
         yield f"No token counts for {display.counted(listed - len(own), 'turn')}."
     unpriced = {t.step.model or "an unnamed model" for t, rates in zip(own, paid, strict=True) if rates is None}
-    if unpriced:
-        yield f"No price for {', '.join(sorted(unpriced))}: add one under [prices] in the settings."
+    if unpriced and run.cost_source != "priced":  # a local or a hosted model has a cost, and no list price
+        names = ", ".join(run.unpriced_models or sorted(unpriced))
+        yield f"No price for {names}: add one under [prices] in the settings."
     if run.cost_source == "partial":
         yield "Its cost is only partly known, and this splits the known part."
     if parts["history"] is not None and parts["cache_misses"] is None:

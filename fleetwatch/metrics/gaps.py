@@ -139,7 +139,10 @@ def counted(db: Database, selection: Selection, figures: Figures) -> list[Gap]:
     kinds = zip(_KINDS.items(), [int(figures.measures.pop(count.key).value or 0) for count in COUNTS], strict=True)
     found = {key: Gap(key, runs, kind.what, kind.fix, kind.query) for (key, kind), runs in kinds if runs}
     if (unpriced := found.get("unpriced")) and (models := listings.unpriced_models(db, selection)):
-        unpriced.fix, unpriced.names = "Set `[prices]` for each model that has none, then rebuild.", models
+        unpriced.fix = (
+            "Run `fleetwatch prices --update`. Set `[prices]` for each model that still has none, then rebuild."
+        )
+        unpriced.names = models
     return list(found.values())
 
 

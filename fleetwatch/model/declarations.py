@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from fleetwatch.model.facts import Fact
+from fleetwatch.model.facts import Fact, Terms
 from fleetwatch.model.runs import (
     Breach,
     HarnessExit,
@@ -33,6 +33,8 @@ class Declared(Fact, frozen=True, kw_only=True):
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     output_tokens: int | None = None
+    web_searches: int | None = None
+    terms: Terms | None = None
     cost_usd: float | None = None
     subagent_cost_usd: float | None = None
     cost_source: Literal["priced", "partial"] | None = None

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
-from fleetwatch.model.facts import Fact, Stored
+from fleetwatch.model.facts import Fact, Stored, Terms
 from fleetwatch.model.runs import (
     Breach,
     Limits,
@@ -48,6 +48,11 @@ class Usage(Stored, frozen=True, kw_only=True):
     output: int | None = None
     cache_write_1h: int = 0
     web_searches: int = 0  # run by the provider, which charges for each
+
+    def __repr__(self) -> str:
+        """The ids of Codex's calls are drawn from this text, so a field that is added later stays out when unset."""
+        shown = [name for name in self.__struct_fields__ if name != "web_searches" or self.web_searches]
+        return f"Usage({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
 
     @property
     def cached(self) -> int:
@@ -93,12 +98,24 @@ class ModelCall(Fact, frozen=True, kw_only=True):
     cost_usd: float | None = None
     duration_s: float | None = None
     admits: bool | None = None  # its words own up to a failure
-    # What else sets its price, each in the source's own word.
+    # The fields of `Terms`. They lie flat so that each view of a call can fill the gaps of another.
     provider: str | None = None
-    host: str | None = None  # the address that it went to: a URL, or a host with or without its port
-    service_tier: str | None = None  # priority, flex, batch
-    speed: str | None = None  # Claude's fast mode
+    host: str | None = None
+    route: str | None = None
+    service_tier: str | None = None
+    speed: str | None = None
     inference_geo: str | None = None
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(
+            provider=self.provider,
+            host=self.host,
+            route=self.route,
+            service_tier=self.service_tier,
+            speed=self.speed,
+            inference_geo=self.inference_geo,
+        )
 
 
 class ToolCall(Fact, frozen=True, kw_only=True):
@@ -110,6 +127,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     edits: str | None = None  # the file that it changes
     also_edits: list[str] = []  # the other files of a patch
     delegates: bool = False  # it starts a subagent
+    paid_search: bool = False  # the provider ran it, and charges for it with the response
     unlisted_tokens: int = 0  # of model calls inside it that this view does not list
     duration_s: float | None = None
     asked: Asked | None = None
@@ -147,6 +165,7 @@ class Result(Fact, frozen=True, kw_only=True):
     wake: bool | None = None  # it ends a wake-up, not a prompt; None where the version does not say
     idle: bool = False  # no model answered: /compact, /clear
     usage: Usage | None = None  # the main loop of this prompt alone
+    terms: Terms | None = None  # of that usage
     own: Totals | None = None  # since the result before
     running: Totals | None = None  # since some earlier time
     carries: bool = False  # the running totals may include earlier processes
@@ -207,6 +226,7 @@ class Log(Fact, frozen=True, kw_only=True):
     lists_steps: bool = True
     shows_denials: bool = False
     model: str | None = None
+    terms: Terms | None = None  # for calls that state none of their own
     cwd: str | None = None
     turns: int | None = None
     usage: Usage | None = None

@@ -14,3 +14,18 @@ class Fact(Stored, frozen=True, kw_only=True, tag=True, tag_field="is"):
     at: datetime | None = None
     subagent: str | None = None
     worker: str | None = None
+
+
+class Terms(Stored, frozen=True, kw_only=True):
+    """What sets a call's price besides its model and its tokens, each in the source's own word."""
+
+    provider: str | None = None
+    host: str | None = None  # the address that it went to: a URL, or a host with or without its port
+    route: str | None = None  # the name that the model was asked for by, such as groq/… or us.anthropic.…
+    service_tier: str | None = None  # priority, flex, batch
+    speed: str | None = None  # Claude's fast mode
+    inference_geo: str | None = None
+    nickname: bool = False  # `provider` is a name from the user's own settings, which may be a gateway's
+
+
+NO_TERMS = Terms()

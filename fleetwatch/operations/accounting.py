@@ -6,7 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetwatch.config import suggestion
-from fleetwatch.ingest.prices import Prices
 from fleetwatch.metrics import METRICS, census, drivers, listings
 from fleetwatch.metrics.bills import Bill, bills
 from fleetwatch.metrics.charts import period_of, period_start
@@ -87,22 +86,14 @@ def costs(service: Service, request: CostsRequest) -> Costs:
             periods=periods,
             dearest=listings.dearest_tickets(db, selection, _DEAREST),
             sides=sides,
-            change=drivers.change(db, selections[0], selections[1], Prices(settings.prices)) if sides else None,
+            change=drivers.change(db, selections[0], selections[1], service.prices) if sides else None,
             whole=whole,
             groups=worth(db, selection, settings, {request.by: selection.column(request.by)}) if valued else [],
             labels=[label for label in labels if label != VALUE_LABEL],
             review_usd_per_hour=settings.review_usd_per_hour,
             bills=bills(service.store, service.clock())[:_MOST_BILLS],
-            prices=price_table(),
+            prices=service.prices.table.name,
         )
-
-
-def price_table() -> str:
-    from importlib.metadata import version
-
-    # The package carries no date, so this is the day on which the oldest release that we accept was published.
-    installed = version("genai-prices")
-    return f"genai-prices {installed} of 2026-12-16{'' if installed == '0.4.0' else ' or later'}"
 
 
 def side(service: Service, filters: Filters, name: str) -> Filters:

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.config import suggestion
-from fleetwatch.ingest.prices import Prices
 from fleetwatch.metrics import METRICS, census
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.verdicts import roll_out, wording
@@ -46,7 +45,7 @@ def compare(service: Service, request: CompareRequest) -> Comparison:
         matched, rolled, warming_until = matching.match(found), None, None
         if when := roll_out.rolled_out(db, request.after, both):
             at, recorded = when
-            cache = caching.course(matched.runs, found.names, at, Prices(service.settings.prices))
+            cache = caching.course(matched.runs, found.names, at, service.prices)
             any_time = service.select(replace(request.filters, since=None, until=None))
             rolled = RollOut(at, recorded, cache, roll_out.in_flight(db, any_time, request.after, at))
             if cache.recovered_after_minutes is not None:

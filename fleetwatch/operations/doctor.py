@@ -18,6 +18,7 @@ from fleetwatch.model.filters import Filters
 from fleetwatch.model.notifications import Channel
 from fleetwatch.operations.alerting import missing_labels
 from fleetwatch.operations.outcomes import UnmatchedChange, unmatched_changes
+from fleetwatch.operations.pricing import TableInUse, table_in_use
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Lag, Service
 from fleetwatch.store import faults
@@ -59,6 +60,7 @@ class Diagnosis(Struct, kw_only=True):
     rejected: int
     rejected_lines: list[RejectedLine]
     unpriced_models: list[UnpricedModel]
+    price_table: TableInUse
     costs: list[CostCheck]
     outcomes: Outcomes
     unmatched: int
@@ -80,6 +82,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     db, everything = service.store.db, service.select(Filters())
     now = everything.now
     unmatched = unmatched_changes(service, None)
+    table = table_in_use(service)
     unread = [Fault(str(path), None, _UNREAD) for path in service.store.spool.unreadable()]
     with db.transaction():  # one moment's view, so that the counts agree with their lists
         sent = sources.sources(db)
@@ -99,6 +102,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
             rejected=sum(source.rejected for source in sent),
             rejected_lines=sources.rejected_lines(db, request.limit, request.offset),
             unpriced_models=gaps.unpriced_models(db, everything),
+            price_table=table,
             costs=gaps.cost_checks(db, everything),
             outcomes=silences.outcomes(db, everything),
             unmatched=len(unmatched),
@@ -187,6 +191,9 @@ def _problems(found: Diagnosis) -> list[Problem]:
             problems.append(
                 Problem("quiet_agent", what, fix, agent.agent or "(no agent)", {"agent": agent.agent or ""})
             )
+    if found.runs and (table := found.price_table).old:
+        what = f"The price table is {table.age_days:,} days old, so it may lack new models and changed prices."
+        problems.append(Problem("old_prices", what, "Run `fleetwatch prices --update`."))
     if found.fault_count:
         what = f"fleetwatch itself failed on {display.counted(found.fault_count, 'record')}, which it has kept."
         fix = "Report the cause as a bug. After an upgrade, `fleetwatch rebuild` tries each again."

@@ -27,6 +27,7 @@ from fleetwatch.store.store import Store
 if TYPE_CHECKING:
     from fleetwatch.alerts.lookout import Lookout
     from fleetwatch.ingest.deriver import Deriver
+    from fleetwatch.ingest.prices import Prices
     from fleetwatch.metrics.selection import Selection
 
 MEMORY_MB = 320
@@ -72,6 +73,12 @@ class Service:
             with self._making:
                 self.made_lookout = self.made_lookout or Lookout(self.store, self.gate, self.clock)
         return self.made_lookout
+
+    @property
+    def prices(self) -> "Prices":
+        from fleetwatch.ingest.prices import Prices
+
+        return Prices(self.settings.prices, self.store.price_downloads.latest)
 
     def _sift(self, rows: list[EventRow]) -> list[EventRow]:
         from fleetwatch.ingest.sealing import sift

@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from fleetwatch.ingest.prices import Prices
 from fleetwatch.metrics import charts, findings, listings, marks
 from fleetwatch.metrics.charts import TurnBar
 from fleetwatch.metrics.cost_split import CostSplit, cost_split
@@ -56,7 +55,7 @@ def session(
     timeline = marks.nested(steps)
     number = next((i // STEPS_A_PAGE + 1 for i, step in enumerate(timeline) if step.seq == seq), number)
     page = page_of(number, len(steps), STEPS_A_PAGE)
-    split = cost_split(run, steps, Prices(service.settings.prices))
+    split = cost_split(run, steps, service.prices)
     dearest = {result.seq for result in split.dearest_results}
     showing.read_texts(service, timeline[page.part] + [step for step in steps if step.seq in dearest], _STEP_CHARS)
     showing.name_dearest(split, steps)

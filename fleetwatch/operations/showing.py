@@ -11,7 +11,6 @@ from fleetwatch.display import Unit
 from fleetwatch.ingest.detectors import switched_on
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.json_text import parse_json
-from fleetwatch.ingest.prices import Prices
 from fleetwatch.ingest.readers.format import Text
 from fleetwatch.metrics import findings, listings, marks
 from fleetwatch.metrics.cost_split import CostSplit, cost_split
@@ -85,7 +84,7 @@ class OpenedStep(Struct):
 
 @operation
 def show(service: Service, request: ShowRequest) -> Shown:
-    db, prices = service.store.db, Prices(service.settings.prices)
+    db, prices = service.store.db, service.prices
     with db.transaction():  # the fold may replace the runs meanwhile
         runs = runs_named(service, request.id)
         ids = dict.fromkeys(run.run_id for run in runs)

@@ -16,7 +16,7 @@ from fleetwatch.model import times
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.figures import Figures
 from fleetwatch.model.filters import Filters
-from fleetwatch.operations.accounting import KEYS, SPLIT, price_table
+from fleetwatch.operations.accounting import KEYS, SPLIT
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 
@@ -105,5 +105,5 @@ def _worked_out(service: Service, request: StatementRequest) -> Statement:
             worth=worth(store.db, selection, service.settings, {})[0],
             review_usd_per_hour=service.settings.review_usd_per_hour,
             bills=[bill for bill in bills(store, as_of) if since <= bill.since and bill.until <= until],
-            prices=price_table(),
+            prices=service.prices.table.name,
         )

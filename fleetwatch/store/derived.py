@@ -208,6 +208,14 @@ class Derived:
         sql = "select distinct scope from run_rows where scope > 0 and not deploy_stated and placed_at >= $since"
         return self._db.column(sql, {"since": since})
 
+    def runs_with_unpriced_models(self) -> set[str]:
+        return set(self._db.column("select run_id from run_rows where len(unpriced_models) > 0"))
+
+    def unpriced_scopes(self) -> list[int]:
+        """Also those with a reported cost, whose tokens had no price to check it by."""
+        lacks = "len(unpriced_models) > 0 or (priced_cost_usd is null and model is not null and input_tokens >= 0)"
+        return self._db.column(f"select distinct scope from run_rows where scope > 0 and ({lacks}) order by 1")
+
     def orphaned_scopes(self) -> list[int]:
         """Scopes that have rows but, since their events were read again, no events."""
         scopes = " union ".join(f"select scope from {table} where scope >= 0" for table in _TABLES)

@@ -16,6 +16,7 @@ from fleetwatch.store.events import EventLog
 from fleetwatch.store.links import Links
 from fleetwatch.store.outbox import Outbox
 from fleetwatch.store.place import Place
+from fleetwatch.store.price_downloads import PriceDownloads
 from fleetwatch.store.reviews import Reviews
 from fleetwatch.store.seals import Seals
 from fleetwatch.store.spool import Spool
@@ -52,6 +53,7 @@ class Store:
         self.reviews = Reviews(self.db)
         self.tokens = Tokens(self.db)
         self.statements = Statements(self.db)
+        self.price_downloads = PriceDownloads(self.db)
         self.spool = Spool(self.db.path and files.beside(self.db.path, "spool"))
         self.spool.unpack(self.db)
 

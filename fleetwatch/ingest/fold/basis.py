@@ -11,14 +11,17 @@ from fleetwatch.ingest.prices import Prices
 from fleetwatch.model.runs import Limits
 from fleetwatch.store.derived import DeployRow
 from fleetwatch.store.events import LimitHistory
+from fleetwatch.store.price_downloads import Download
 
 NO_LIMITS = Limits()
 
 
 class Basis:
-    def __init__(self, settings: Settings, history: LimitHistory, deploys: Collection[DeployRow]) -> None:
-        self._made_from = settings, history, list(deploys)
-        self.prices = Prices(settings.prices)
+    def __init__(
+        self, settings: Settings, history: LimitHistory, deploys: Collection[DeployRow], prices: Download | None
+    ) -> None:
+        self._made_from = settings, history, list(deploys), prices
+        self.prices = Prices(settings.prices, prices)
         self.prefer_priced = settings.prefer_priced_cost
         self.outcomes = settings.outcomes
         self.silence = settings.silence
@@ -30,7 +33,7 @@ class Basis:
             self._deploys[row.agent].append((row.at, row.deploy))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Basis, self._made_from  # `Prices` keeps addresses, which mean nothing in another process
+        return Basis, self._made_from  # each process reads the price table for itself, once
 
     def limits_then(self, agent: str | None, batch: int) -> Limits:
         """The settings' limits when a batch arrived, so that changing one does not rewrite the past."""

@@ -4,6 +4,8 @@ from collections import Counter
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from fleetwatch.ingest import paths
 from fleetwatch.ingest.fold import files, harness, stops
 from fleetwatch.ingest.fold.arrival import is_self_reported
@@ -11,11 +13,12 @@ from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, has_ended
 from fleetwatch.ingest.fold.episode import Ending, Episode
 from fleetwatch.ingest.fold.merging import filled
-from fleetwatch.ingest.fold.spend import Bill, Charge, combined, spread
+from fleetwatch.ingest.fold.spend import Bill, Charge, combined, on_terms, spread, unlisted
 from fleetwatch.ingest.fold.stops import Used
 from fleetwatch.ingest.fold.usage import known_sum, whole_sum
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Event, Usage
+from fleetwatch.model.facts import NO_TERMS
 from fleetwatch.model.runs import Limits, RunRow
 
 T = TypeVar("T")
@@ -121,7 +124,7 @@ def run_row(
         cost_source=(stated.cost_usd is not None and stated.cost_source) or bill.source,
         priced_cost_usd=_tidy(bill.priced_cost if bill.complete else None),
         reported_cost_usd=_tidy(bill.reported_cost),
-        unpriced_models=sorted({charge.model for charge in bill.unpriced if charge.model and charge.usage}),
+        unpriced_models=bill.unpriced_models,
         max_turns=limits.max_turns,
         max_budget_usd=limits.max_budget_usd,
         max_tokens=limits.max_tokens,
@@ -215,12 +218,17 @@ def _bill(stated: Declared, bill: Bill, model: str | None, at: datetime, basis: 
         cache_write=stated.cache_write_tokens,
         output=stated.output_tokens,
     )
-    usage = filled([own, bill.usage])
+    usage = replace(filled([own, bill.usage]), web_searches=max(stated.web_searches or 0, bill.usage.web_searches))
+    if stated.terms:
+        bill.charges = on_terms(bill, stated.terms, basis.prices, basis.prefer_priced, at)
+    terms = [charge.terms for charge in bill.charges if charge.call] or [stated.terms or NO_TERMS]
     sizes = (usage.context, usage.output or 0)
     if own != Usage() and sizes != (bill.usage.context, bill.usage.output or 0) and bill.source != "reported":
-        priced = basis.prices.cost(model, usage, at, one_call=False)
-        if priced is not None or bill.cost is None:
-            bill = Bill([Charge(model, usage, priced, priced)], complete=None not in (usage.input, usage.output))
+        whole = unlisted(model, usage, at, terms, basis.prices)
+        if whole.cost is not None or bill.cost is None:
+            bill = Bill([whole], complete=None not in (usage.input, usage.output))
+    elif (searches := usage.web_searches - bill.usage.web_searches) and bill.source != "reported":
+        bill.charges = [*bill.charges, unlisted(model, Usage(web_searches=searches), at, terms, basis.prices)]
     if stated.cost_usd is not None:
         bill.reported_cost = stated.cost_usd
         if not (basis.prefer_priced and bill.complete and bill.priced_cost is not None):

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.fold.usage import with_extras
 from fleetwatch.model.events import ModelCall, ToolCall
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST
@@ -87,7 +88,7 @@ def _merge(group: list[Seen], kind: type[F]) -> F:
         usages = [call.usage for call in calls if call.usage]
         usage = usages[0] if usages else None
         if usages.count(usage) < len(usages):  # type: ignore[arg-type]
-            usage = replace(filled(usages), cache_write_1h=max(u.cache_write_1h for u in usages))
+            usage = with_extras(filled(usages), usages)
         return replace(fact, at=at, usage=usage, has_text=any(call.has_text for call in calls))
     if tools := [tool for tool in facts if isinstance(tool, ToolCall)]:
         answered = max((tool.at for tool in tools if tool.at and tool.status and not tool.name), default=None)

@@ -1,16 +1,18 @@
 """Tokens and cost: of each call, of what no record lists, and so of the whole."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.episode import Episode
-from fleetwatch.ingest.fold.merging import Merged
+from fleetwatch.ingest.fold.merging import Merged, filled
 from fleetwatch.ingest.fold.usage import known_sum, minus, total, whole_sum
-from fleetwatch.ingest.prices import STAND_IN, Prices, base_name, cost_at
+from fleetwatch.ingest.prices import Prices, Quote, base_name
 from fleetwatch.model.events import ModelCall, Spend, Totals, Usage
+from fleetwatch.model.facts import NO_TERMS, Terms
 from fleetwatch.model.runs import CostSource
 
 _ROUNDING = 1e-9
@@ -28,6 +30,17 @@ class Charge:
     call: Merged[ModelCall] | None = None
     reported: bool = False
     subagent: bool = False
+    terms: Terms = NO_TERMS
+    quote: Quote = Quote(None)  # noqa: RUF009
+
+    @classmethod
+    def quoted(cls, model: str | None, usage: Usage | None, quote: Quote, terms: Terms) -> "Charge":
+        return cls(model, usage, quote.usd if quote.whole else None, quote.usd, terms=terms, quote=quote)
+
+    @property
+    def is_short(self) -> bool:
+        """Its cost is only a lower bound."""
+        return self.cost is not None and not (self.quote.whole or self.reported)
 
 
 @dataclass(slots=True)
@@ -61,13 +74,18 @@ class Bill:
 
     @property
     def stand_in_cost(self) -> float | None:
-        return sum(cost_at(STAND_IN, charge.usage) for charge in self.unpriced if charge.usage) or None
+        return sum(charge.quote.stand_in for charge in self.unpriced) or None
+
+    @property
+    def unpriced_models(self) -> list[str]:
+        lacking = [*self.unpriced, *(charge for charge in self.charges if charge.is_short)]
+        return sorted({charge.quote.lacks for charge in lacking if charge.quote.lacks})
 
     @property
     def source(self) -> CostSource:
         if self.cost is None or (self.unpriced and not self.cost):
             return "unknown"
-        if self.unpriced or not self.complete:
+        if self.unpriced or not self.complete or any(charge.is_short for charge in self.charges):
             return "partial"
         return "reported" if all(c.reported for c in self.charges if c.cost is not None) else "priced"
 
@@ -103,9 +121,9 @@ def bill(
         found = Bill(charges, complete=episode.shows_subagents, splits_subagents=episode.shows_subagents)
         turns = [c.usage for c in charges if c.usage and c.call and not (c.subagent or c.call.fact.side)]
         rest = minus(main_loop, total(turns))
-        if rest.context or rest.output:
-            priced = prices.cost(episode.model, rest, at, one_call=False)
-            charges.append(Charge(episode.model, rest, priced, priced))
+        if rest.context or rest.output or rest.web_searches:
+            own = [charge for charge in charges if charge.call and not (charge.subagent or charge.call.fact.side)]
+            charges.append(unlisted(episode.model, rest, at, _terms(own, episode), prices))
         found.usage = total(charge.usage for charge in charges if charge.usage)
         found.reported_cost = whole_sum(c.call.fact.cost_usd for c in charges if c.call)
         counted = main_loop.context >= total(turns).context > 0
@@ -130,21 +148,53 @@ def bill(
 
 
 def charge_for(
-    merged: Merged[ModelCall], usual: str | None, prices: Prices, prefer_priced: bool, at: datetime
+    merged: Merged[ModelCall],
+    usual: str | None,
+    prices: Prices,
+    prefer_priced: bool,
+    at: datetime,
+    otherwise: Terms | None = None,
 ) -> Charge:
+    """`otherwise`: the terms of its run, for whatever the call does not state."""
     call = merged.fact
     model = call.model or (usual if call.side else None)
-    priced = prices.cost(model, call.usage, call.at or at) if call.usage else None
+    terms = filled([call.terms, otherwise]) if otherwise else call.terms
+    if terms.provider and merged.seen[0].event.reading.product == "codex":
+        terms = replace(terms, nickname=True)
+    quote = prices.quote(model, call.usage, call.at or at, terms) if call.usage else Quote(None)
+    priced = quote.usd if quote.whole else None
     reported = call.cost_usd is not None and not (prefer_priced and priced is not None)
-    return Charge(
-        model,
-        call.usage,
-        priced,
-        call.cost_usd if reported else priced,
-        merged,
-        reported,
-        bool(call.subagent),
-    )
+    cost = call.cost_usd if reported else quote.usd
+    return Charge(model, call.usage, priced, cost, merged, reported, bool(call.subagent), terms, quote)
+
+
+def unlisted(model: str | None, usage: Usage, at: datetime, terms: Iterable[Terms], prices: Prices) -> Charge:
+    """Tokens that no call lists, on the terms of those that are. If these differ, the cheapest is a lower bound."""
+    quotes = {each: prices.quote(model, usage, at, each, one_call=False) for each in dict.fromkeys(terms) or [NO_TERMS]}
+    lowest, quote = min(quotes.items(), key=lambda pair: (pair[1].usd is not None, pair[1].usd or 0))
+    differ = any(other.usd != quote.usd for other in quotes.values())
+    return Charge.quoted(model, usage, quote._replace(whole=False) if differ else quote, lowest)
+
+
+def _terms(charges: list[Charge], episode: Episode) -> list[Terms]:
+    """A call that states no terms is taken to be like the others."""
+    stated = [charge.terms for charge in charges if charge.terms != NO_TERMS]
+    return stated or [result.terms for result, _ in episode.results if result.terms]
+
+
+def on_terms(bill: Bill, terms: Terms, prices: Prices, prefer_priced: bool, at: datetime) -> list[Charge]:
+    """Its charges, with the terms that the harness states for the whole run. What is reported stands."""
+    if any(charge.reported and not (charge.call and charge.call.fact.cost_usd is not None) for charge in bill.charges):
+        return bill.charges
+    found = []
+    for charge in bill.charges:
+        own = filled([charge.terms, terms])
+        if charge.call:
+            found.append(charge_for(charge.call, charge.model, prices, prefer_priced, at, own))
+        else:
+            found.append(unlisted(charge.model, charge.usage, at, [own], prices) if charge.usage else charge)
+            found[-1].subagent = charge.subagent
+    return found
 
 
 def _by_model(
@@ -167,10 +217,12 @@ def _by_model(
         model = (group[0].model if group else None) or named[0][0]
         rest = minus(total(spend.usage for _, spend in named), total(c.usage for c in group if c.usage))
         theirs = bool(group) and all(charge.subagent for charge in group)
-        if rest.context or rest.output:
-            priced = prices.cost(model, rest, at, one_call=False)
+        if rest.context or rest.output or rest.web_searches:
+            # A result's terms are those of the main loop.
+            terms = _terms(group, episode) if group or name == dearest else []
+            group.append(unlisted(model, rest, at, terms, prices))
             # What is missing of a model that only subagents used is theirs; of a shared one, who can say.
-            group.append(Charge(model, rest, priced, priced, subagent=theirs and not episode.shows_subagents))
+            group[-1].subagent = theirs and not episode.shows_subagents
             shared = any(charge.subagent for charge in group) and not theirs
             placeholders = any(charge.call and charge.call.fact.partial and charge.subagent for charge in group)
             if theirs and placeholders:

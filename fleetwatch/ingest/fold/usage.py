@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from fleetwatch.model.events import Usage
 
 N = TypeVar("N", int, float)
@@ -27,6 +29,16 @@ def total(usages: Iterable[Usage]) -> Usage:
         cache_write=known_sum([part.cache_write for part in parts]),
         output=known_sum([part.output for part in parts]),
         cache_write_1h=sum(part.cache_write_1h for part in parts),
+        web_searches=sum(part.web_searches for part in parts),
+    )
+
+
+def with_extras(usage: Usage, views: list[Usage]) -> Usage:
+    """Only some views of a call show its one-hour writes and its searches, and the others say 0."""
+    return replace(
+        usage,
+        cache_write_1h=max(view.cache_write_1h for view in views),
+        web_searches=max(view.web_searches for view in views),
     )
 
 
@@ -40,4 +52,5 @@ def minus(whole: Usage, part: Usage) -> Usage:
         cache_write=left(whole.cache_write, part.cache_write),
         output=left(whole.output, part.output),
         cache_write_1h=max(whole.cache_write_1h - part.cache_write_1h, 0),
+        web_searches=max(whole.web_searches - part.web_searches, 0),
     )

@@ -13,6 +13,7 @@ from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text, 
 from fleetwatch.ingest.otlp.labels import as_text, reading_of
 from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
+from fleetwatch.ingest.readers.terms import stated_in
 from fleetwatch.ingest.traits.calls import with_traits
 from fleetwatch.model.events import AnyFact, Meter, ModelCall, Prompt, Reading, Stop, TaskDone, ToolCall, Usage
 
@@ -48,6 +49,7 @@ def _call(attributes: Attributes) -> ModelCall:
         cache_write=count(attributes, "cache_creation_tokens"),
         output=count(attributes, "output_tokens"),
         cache_write_1h=count(attributes, "cache_creation_1h_tokens") or 0,
+        web_searches=count(attributes, "web_search_requests") or 0,
     )
     return ModelCall(
         id=text(attributes, "gen_ai.response.id"),
@@ -59,6 +61,7 @@ def _call(attributes: Attributes) -> ModelCall:
         side=bool(source and not source.startswith((*_MAIN_LOOP, "agent"))),
         # The CLI prices a model that it does not know as its default one.
         cost_usd=number(attributes, "cost_usd") if "claude" in (model or "").lower() else None,
+        **stated_in(attributes),
     )
 
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, MOST_TOKENS, Text
+from fleetwatch.ingest.readers.terms import searches, word
 from fleetwatch.ingest.traits.calls import asked
 from fleetwatch.ingest.traits.results import answered
 from fleetwatch.ingest.traits.words import admits_failure
@@ -45,6 +46,18 @@ class ApiUsage(Struct):
     cache_creation_input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
     cache_creation: CacheWrites | None = None
+    server_tool_use: Any = None
+    service_tier: Any = None
+    speed: Any = None
+    inference_geo: Any = None
+
+    def terms(self) -> dict[str, Any]:
+        """Fields for a `ModelCall` or `Terms`."""
+        return {
+            "service_tier": word(self.service_tier),
+            "speed": word(self.speed),
+            "inference_geo": word(self.inference_geo),
+        }
 
     def usage(self) -> Usage:
         return Usage(
@@ -53,6 +66,7 @@ class ApiUsage(Struct):
             cache_write=self.cache_creation_input_tokens,
             output=self.output_tokens,
             cache_write_1h=(self.cache_creation or _NO_WRITES).ephemeral_1h_input_tokens or 0,
+            web_searches=searches({"server_tool_use": self.server_tool_use}),
         )
 
 
@@ -63,6 +77,7 @@ class ModelUsage(Struct, rename="camel"):
     output_tokens: Tokens | None = None
     writes_1h: Tokens = msgspec.field(default=0, name="cacheCreationEphemeral1hInputTokens")
     cost_usd: Amount | None = msgspec.field(default=None, name="costUSD")
+    web_search_requests: Tokens | None = None
     cost_basis: str | None = None
 
 
@@ -126,6 +141,7 @@ def spend_by_model(models: dict[str, ModelUsage], some_unknown: bool | None = No
             cache_write=used.cache_creation_input_tokens,
             output=used.output_tokens,
             cache_write_1h=used.writes_1h,
+            web_searches=used.web_search_requests or 0,
         )
         spend[name] = Spend(usage=usage, cost_usd=used.cost_usd, guessed=guessed)
     return spend
@@ -169,6 +185,7 @@ def assistant_facts(
         finish=message.stop_reason,
         has_text=bool(text),
         admits=admits_failure(text) if text else None,
+        **(message.usage.terms() if message.usage else {}),
     )
     for block in message.blocks:
         if block.is_request:

@@ -12,6 +12,7 @@ from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Message, ModelUsage, Tokens
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.model.events import AnyFact, ModelCall, Prompt, Reading, Result, TaskDone, ToolCall, Totals
+from fleetwatch.model.facts import Terms
 from fleetwatch.model.runs import Limits, StopReason
 
 _WITH_FACTS = ("system", "assistant", "user", "result", "stream_event")
@@ -174,7 +175,9 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
             yield claude.marker("retry", line.uuid, at, subagent, status=line.error_status and str(line.error_status))
         case Line(event=StreamEvent(type="message_delta", usage=ApiUsage() as usage) as event, api_message_id=str()):
             finish = event.delta.stop_reason if event.delta else None
-            yield ModelCall(id=line.api_message_id, subagent=subagent, usage=usage.usage(), finish=finish)
+            yield ModelCall(
+                id=line.api_message_id, subagent=subagent, usage=usage.usage(), finish=finish, **usage.terms()
+            )
 
 
 def _rejected(line: Line) -> list[str | None] | None:
@@ -205,6 +208,7 @@ def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Resul
         wake=wakes if wakes or line.result_index is not None else None,
         idle=line.num_turns == 0 and reason == "completed",
         usage=line.usage.usage() if line.usage else None,
+        terms=Terms(**line.usage.terms()) if line.usage else None,
         own=own,
         running=running,
         carries=says_origin,

@@ -132,7 +132,14 @@ def _attachment_facts(
 ) -> Iterator[AnyFact]:
     match attachment:
         case Attachment(came=Answer(usage=ApiUsage() as usage) as came):
-            yield ModelCall(id=came.requestId or line, request_id=came.requestId, at=at, usage=usage.usage(), side=True)
+            yield ModelCall(
+                id=came.requestId or line,
+                request_id=came.requestId,
+                at=at,
+                usage=usage.usage(),
+                side=True,
+                **usage.terms(),
+            )
         case _ if subagent:
             pass
         case Attachment(type="budget_usd", remaining=float(remaining)) if remaining > 0:

@@ -38,7 +38,7 @@ TOTAL_FIELDS = ("cost_usd", "total_usd", "amount_usd")
 KNOWN_FIELDS = {*RUN_FIELDS, *TOTAL_FIELDS, *ID_FIELDS, "stop_reason", "agent", "deploy", "tenant", "model", "claim_id"}
 TIME_FIELDS = {key for key, parse in RUN_FIELDS.items() if parse is values.time} | {"since", "until"}
 NUMBER_FIELDS = {key for key, parse in RUN_FIELDS.items() if parse in (values.count, values.amount, values.seconds)}
-NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens", *TOTAL_FIELDS}
+NUMBER_FIELDS |= {"review_minutes", "cache_write_1h_tokens", "web_searches", *TOTAL_FIELDS}
 
 
 @lru_cache(maxsize=4096)
@@ -66,6 +66,10 @@ class Fields:
             return parse(value)
         except ValueError as expected:
             raise ValueError(f"`{key}` is {values.text(value)[:60]!r}; expected {expected}") from None
+
+    def peek(self, key: str) -> object:
+        """Leaves the field, so that it is a label too."""
+        return self._left[key][1] if self.has(key) else None
 
     def need(self, key: str, parse: Callable[[object], T], kind: str) -> T:
         if (value := self.take(key, parse)) is None:

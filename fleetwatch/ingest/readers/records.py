@@ -5,6 +5,8 @@ from datetime import datetime
 from math import isfinite
 from typing import Any
 
+from msgspec.structs import replace
+
 from fleetwatch.ingest.readers import exported, values
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
 from fleetwatch.ingest.readers.record_fields import (
@@ -18,9 +20,11 @@ from fleetwatch.ingest.readers.record_fields import (
     mapping,
 )
 from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
+from fleetwatch.ingest.readers.terms import word
 from fleetwatch.ingest.record import LABEL_CHARS
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
 from fleetwatch.model.events import AnyFact, Labels, Marker, ModelCall, Reading, ToolCall, Usage
+from fleetwatch.model.facts import Terms
 from fleetwatch.model.runs import TOKEN_FIELDS, OutcomeStatus, Scalar, ToolStatus
 from fleetwatch.model.times import month
 
@@ -96,8 +100,18 @@ def _run(fields: Fields, run: str | None) -> Declared:
         stop_detail=own_words and own_words[:DETAIL_CHARS],
         model=fields.take("model", values.name),
         cost_source="priced" if source == "priced" else "partial" if source == "partial" else None,
+        web_searches=fields.take("web_searches", values.count),
+        terms=Terms(**terms) if (terms := _terms(fields)) else None,
         **stated,
     )
+
+
+def _terms(fields: Fields) -> dict[str, Any]:
+    """These fields are labels too, and a `speed` may be of anything."""
+    found = {
+        key: said for key in ("provider", "service_tier", "speed", "inference_geo") if (said := word(fields.peek(key)))
+    }
+    return {key: said for key, said in found.items() if key != "speed" or said.lower() in ("fast", "standard")}
 
 
 def _step(fields: Fields) -> dict[str, Any]:
@@ -116,6 +130,7 @@ def _model_call(fields: Fields, run: str | None) -> ModelCall:
     if for_an_hour > (written or 0):
         raise ValueError("`cache_write_1h_tokens` is a part of `cache_write_tokens`, and cannot exceed it")
     usage = Usage(input=uncached, cache_read=read, cache_write=written, output=output, cache_write_1h=for_an_hour)
+    usage = replace(usage, web_searches=fields.take("web_searches", values.count) or 0)
     for key in ("input", "output"):
         fields.take(key, values.text)
     return ModelCall(
@@ -125,6 +140,7 @@ def _model_call(fields: Fields, run: str | None) -> ModelCall:
         cost_usd=fields.take("cost_usd", values.amount),
         duration_s=fields.take("duration_s", values.seconds),
         side=bool(fields.take("side_call", values.flag)),
+        **_terms(fields),
     )
 
 

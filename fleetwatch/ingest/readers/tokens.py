@@ -1,6 +1,13 @@
 """Token counts as four kinds that do not overlap."""
 
+import re
+
+from msgspec.structs import replace
+
 from fleetwatch.model.events import Usage
+
+# These count thinking as output. What their totals hold besides is the cache, which a library may not report.
+_TOTAL_HOLDS_CACHE = re.compile(r"claude|anthropic\.|amazon\.|nova", re.IGNORECASE)
 
 
 def split_by_cache(
@@ -23,3 +30,22 @@ def split_by_cache(
         elif prompt is not None and prompt >= read and may_omit_writes:
             prompt -= read
     return Usage(input=prompt, cache_read=read, cache_write=written, output=output, cache_write_1h=for_an_hour)
+
+
+def with_thinking(usage: Usage, total: int | None, thinking: int | None = None, model: str | None = None) -> Usage:
+    """Gemini and Grok charge for thinking as output, but count it beside the output, and some show it only in `total`.
+
+    Where the thinking is stated, the rest of the total is what the provider's own tools read, which is input.
+    """
+    if usage.input is None or usage.output is None:
+        return usage
+    if total is None:
+        return replace(usage, output=usage.output + thinking) if thinking and thinking > usage.output else usage
+    if (hidden := total - usage.context - usage.output) <= 0:
+        return usage
+    if hidden in (usage.cached, usage.cache_write) and hidden != thinking:  # the prompt's count left the cache out
+        return replace(usage, input=usage.input + hidden)
+    if _TOTAL_HOLDS_CACHE.search(model or ""):
+        return usage
+    thought = hidden if not thinking else thinking if thinking <= hidden else 0
+    return replace(usage, input=usage.input + hidden - thought, output=usage.output + thought)

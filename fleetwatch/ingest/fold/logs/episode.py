@@ -5,7 +5,7 @@ from datetime import datetime
 
 from fleetwatch.ingest.fold.episode import Ending, Episode
 from fleetwatch.ingest.fold.merging import filled
-from fleetwatch.ingest.fold.spend import NO_TOKENS, Bill, Charge, charge_for, spread
+from fleetwatch.ingest.fold.spend import NO_TOKENS, Bill, Charge, charge_for, spread, unlisted
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.ingest.fold.usage import minus, total, whole_sum
 from fleetwatch.ingest.prices import Prices
@@ -77,15 +77,15 @@ class LogEpisode(Episode):
 def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datetime) -> Bill:
     """The log's totals stand where they exceed its calls, and the difference is spend that it does not list."""
     log = episode.log
-    charges = [charge_for(call, episode.model, prices, prefer_priced, at) for call in episode.calls]
+    charges = [charge_for(call, episode.model, prices, prefer_priced, at, log.terms) for call in episode.calls]
     itemised = bool(charges) and all(charge.reported for charge in charges)
     reported = log.cost_usd or whole_sum(call.cost_usd for call, _ in episode.calls)
     if log.usage:
         charges = [charge for charge in charges if charge.usage or charge.cost is not None]
         rest = _unlisted(log.usage, total(charge.usage for charge in charges if charge.usage))
         if rest.context or rest.output:
-            priced = prices.cost(episode.model, rest, at, one_call=False)
-            charges.append(Charge(episode.model, rest, priced, priced))
+            terms = [charge.terms for charge in charges] or filter(None, [log.terms])
+            charges.append(unlisted(episode.model, rest, at, terms, prices))
     elif not (charges or episode.tools or reported) and episode.turn_count == 0:
         charges = [Charge(None, NO_TOKENS, 0.0, 0.0)]  # it ended before any model answered
     usage = filled([total(charge.usage for charge in charges if charge.usage), log.usage or Usage()])

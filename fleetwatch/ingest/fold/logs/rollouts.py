@@ -9,6 +9,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of
+from fleetwatch.ingest.fold.logs.thread_terms import with_terms
 from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.ingest.readers.logs.codex_rollout import TASK_STARTED
@@ -24,7 +25,7 @@ _JUST_AFTER = timedelta(milliseconds=100)
 class _Thread:
     def __init__(self, session: str, events: list[Event]) -> None:
         self.session = session
-        self.items = sorted(facts_of(events), key=lambda item: (item.at or EARLIEST, item.event.position))
+        self.items = with_terms(sorted(facts_of(events), key=lambda item: (item.at or EARLIEST, item.event.position)))
         metas = [item.fact for item in self.items if isinstance(item.fact, Log) and item.fact.id]
         self.meta = next((meta for meta in metas if meta.id == session), Log())
         self.named = {self.meta.parent, self.meta.continues, *(meta.id for meta in metas)} - {None, session}

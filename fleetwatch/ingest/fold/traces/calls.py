@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.merging import filled
 from fleetwatch.ingest.fold.traces.tree import Node
+from fleetwatch.ingest.fold.usage import with_extras
 from fleetwatch.model.events import ModelCall
 
 _NO_CALL = ModelCall()
@@ -26,8 +27,11 @@ class Call(Struct, eq=False):
         calls = [_stated(node) for node in sorted(self.nodes, key=_trust, reverse=True)]
         best = filled(calls)
         if best.usage:
-            for_an_hour = max(call.usage.cache_write_1h for call in calls if call.usage)
-            best = replace(best, usage=replace(best.usage, cache_write_1h=for_an_hour))
+            views = [call.usage for call in calls if call.usage]
+            usage = with_extras(best.usage, views)
+            # Only some libraries show thinking tokens. One token more is OpenLLMetry's miscount.
+            most = max(view.output or 0 for view in views if view.context == usage.context)
+            best = replace(best, usage=replace(usage, output=most) if most > (usage.output or 0) + 1 else usage)
         return best
 
 

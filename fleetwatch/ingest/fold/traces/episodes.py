@@ -183,7 +183,9 @@ class SpanEpisode(Episode):
 
         totals = top.span.call if top and top.span.role == "agent" and not self.calls else None
         if totals and top:
-            self.results = [Merged(Result(reason="unknown", at=top.end, usage=totals.usage), top.seen)]
+            self.results = [
+                Merged(Result(reason="unknown", at=top.end, usage=totals.usage, terms=totals.terms), top.seen)
+            ]
             self.model = totals.model
         self.shows_turns = not self.fragment and bool(self.calls or group.failed)
         self.shows_subagents = self.shows_turns or self.fragment or bool(totals)

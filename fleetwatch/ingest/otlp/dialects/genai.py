@@ -2,6 +2,7 @@
 
 from fleetwatch.ingest.otlp.dialects import common
 from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text
+from fleetwatch.ingest.readers import terms
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
 from fleetwatch.model.events import ModelCall, Usage
@@ -28,8 +29,12 @@ _NAMES = (
         "details.cache_creation_input_tokens",
         "details.cache_write_tokens",
     ),
+    ("total_tokens",),
+    ("reasoning.output_tokens", "reasoning_tokens", "details.thoughts_tokens", "details.reasoning_tokens"),
+    ("details.web_search_requests", "server_tool_use.web_search_requests", "web_search_requests"),
 )
 _USAGE = [[f"gen_ai.usage.{name}" for name in names] for names in _NAMES]
+_USAGE[4].append("llm.usage.total_tokens")  # OpenLLMetry's
 _AGENT_TOTALS = [[f"gen_ai.aggregated_usage.{name}" for name in names] for names in _NAMES]
 
 
@@ -55,7 +60,7 @@ def read(item: Item) -> Json | None:
 
 def usage(item: Item, names: list[list[str]] = _USAGE) -> Usage | None:
     attributes = item.attributes
-    prompt, output, read, written = names
+    prompt, output, read, written, total, thinking, searches = names
     return common.usage(
         count(attributes, *prompt),
         count(attributes, *output),
@@ -63,6 +68,10 @@ def usage(item: Item, names: list[list[str]] = _USAGE) -> Usage | None:
         count(attributes, *written),
         count(attributes, "anthropic.usage.cache_creation.ephemeral_1h_input_tokens"),
         omits_zeros=item.scope.startswith(_OMIT_ZEROS),
+        total=count(attributes, *total),
+        thinking=count(attributes, *thinking),
+        model=text(attributes, "gen_ai.request.model", "gen_ai.response.model"),
+        searches=count(attributes, *searches),
     )
 
 
@@ -77,13 +86,16 @@ def finish(attributes: Attributes) -> str | None:
 
 def _model(item: Item, *, side: bool) -> Json:
     attributes = item.attributes
+    model = text(attributes, "gen_ai.response.model", "gen_ai.request.model")
     call = ModelCall(
         id=text(attributes, "gen_ai.response.id"),
-        model=text(attributes, "gen_ai.response.model", "gen_ai.request.model"),
+        model=model,
         usage=usage(item),
         finish=finish(attributes),
         cost_usd=number(attributes, "gen_ai.usage.cost", "operation.cost"),
         side=side,
+        route=terms.route(text(attributes, "gen_ai.request.model"), model),
+        **terms.of_span(attributes),
     )
     if item.scope == "pydantic-ai" and not (call.usage or call.finish or "gen_ai.response.model" in attributes):
         return dict(common.CANCELLED)
@@ -106,5 +118,7 @@ def _agent(item: Item) -> Json:
         fields |= {"stop": stop_reason(words), "detail": words, "breach": breach}
     # Strands counts over the agent object's whole life.
     if not item.scope.startswith("strands.") and (totals := usage(item, _AGENT_TOTALS) or usage(item)):
-        fields["call"] = ModelCall(usage=totals, model=text(attributes, "gen_ai.request.model", "model_name"))
+        fields["call"] = ModelCall(
+            usage=totals, model=text(attributes, "gen_ai.request.model", "model_name"), **terms.of_span(attributes)
+        )
     return fields

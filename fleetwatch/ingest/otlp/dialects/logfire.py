@@ -3,6 +3,7 @@
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.dialects import common
 from fleetwatch.ingest.otlp.items import Item, text
+from fleetwatch.ingest.readers import terms
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.events import ModelCall
 
@@ -17,10 +18,12 @@ def read(item: Item) -> Json | None:
     if request.get("stream") is True and not (response or item.failed):
         return {"role": "step"}  # it ends as the stream opens; the response follows in a span of its own
     message = json_object(response.get("message"))
+    counts = json_object(response.get("usage"))
     call = ModelCall(
         model=text(request, "model"),
-        usage=common.provider_usage(json_object(response.get("usage"))),
+        usage=common.provider_usage(counts, response.get("output")),
         finish="tool_calls" if message.get("tool_calls") else "stop" if message else None,
         side="embedding" in item.name.lower(),
+        **(terms.stated_in(request) | terms.of_span(attributes) | terms.stated_in(counts, response)),
     )
     return {"role": "model", "call": call}

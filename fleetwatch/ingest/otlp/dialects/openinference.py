@@ -4,7 +4,8 @@ import re
 
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.dialects import common
-from fleetwatch.ingest.otlp.items import Item, count, number, text
+from fleetwatch.ingest.otlp.items import Attributes, Item, count, number, text
+from fleetwatch.ingest.readers import terms
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.events import ModelCall, Usage
 
@@ -12,6 +13,9 @@ from fleetwatch.model.events import ModelCall, Usage
 _RESPONSE_ID = re.compile(r'(?:^\{|"response_metadata": ?\{[^{}]*?)"id": ?"([^"]{1,200})"|Completion\(id=\'([^\']+)\'')
 # What LangChain's prebuilt agents answer at their limit, in place of raising.
 _GAVE_UP = re.compile(r'"(Sorry, need more steps to process this request|Agent stopped due to (iteration|max iter))')
+_KINDS = ("prompt", "completion", "prompt_details.cache_read", "prompt_details.cache_write")
+_COUNTS = [f"llm.token_count.{kind}" for kind in (*_KINDS, "total", "completion_details.reasoning")]
+_PRICE_KEYS = ("service_tier", '"speed"', "inference_geo", "web_search", "traffic_type")
 
 
 def read(item: Item) -> Json | None:
@@ -34,10 +38,45 @@ def read(item: Item) -> Json | None:
     return {"role": "step"} if item.scope.startswith("openinference.") and item.parent_id else {}
 
 
-def _usage(item: Item) -> Usage | None:
-    kinds = ("prompt", "completion", "prompt_details.cache_read", "prompt_details.cache_write")
-    prompt, output, read, written = (count(item.attributes, f"llm.token_count.{kind}") for kind in kinds)
-    return common.usage(prompt, output, read, written, omits_zeros=item.scope.endswith("langchain"))
+def _usage(item: Item, for_an_hour: int | None = None, searches: int = 0) -> Usage | None:
+    prompt, output, read, written, total, thinking = (count(item.attributes, key) for key in _COUNTS)
+    return common.usage(
+        prompt,
+        output,
+        read,
+        written,
+        for_an_hour,
+        omits_zeros=item.scope.endswith("langchain"),
+        total=total,
+        thinking=thinking,
+        model=text(item.attributes, "llm.model_name"),
+        searches=searches,
+    )
+
+
+def _reply(response: object) -> Json:
+    """The provider's own response, where the span has it and it bears on the price. Its words are not searched."""
+    if not (isinstance(response, str) and any(key in response for key in _PRICE_KEYS)):
+        return {}
+    reply = json_object(response)
+    match reply:
+        case {"generations": [[{"message": {"kwargs": {"response_metadata": dict(metadata)}}}, *_], *_]}:  # LangChain
+            return json_object(reply.get("llm_output")) | metadata
+        case {"raw": dict(raw)}:  # smolagents
+            return raw
+        case {"usage": dict()} | {"usage_metadata": dict()}:
+            return reply
+    return {}  # the model's own answer, which may be JSON too
+
+
+def _terms(attributes: Attributes, reply: Json) -> Json:
+    asked = attributes.get("llm.invocation_parameters")
+    request = json_object(asked) if isinstance(asked, str) and any(key in asked for key in _PRICE_KEYS) else {}
+    return (
+        terms.stated_in(request)
+        | terms.of_span(attributes)
+        | terms.stated_in(reply.get("usage"), reply.get("usage_metadata"), reply)
+    )
 
 
 def _model(item: Item, *, side: bool) -> Json:
@@ -47,13 +86,17 @@ def _model(item: Item, *, side: bool) -> Json:
     # The Responses API says `stop` when it asks for a tool.
     asks = any(key.startswith("llm.output_messages.") and ".tool_calls." in key for key in attributes)
     finish = text(attributes, "llm.finish_reason")
+    reply = _reply(response)
+    counts = json_object(reply.get("usage"))
+    for_an_hour = count(json_object(counts.get("cache_creation")), "ephemeral_1h_input_tokens")
     call = ModelCall(
         id=text(attributes, "gen_ai.response.id") or (found and (found[1] or found[2])),
         model=text(attributes, "llm.model_name", "embedding.model_name"),
-        usage=_usage(item),
+        usage=_usage(item, for_an_hour, terms.searches(counts, reply.get("output"))),
         finish="tool_calls" if asks and finish in (None, "stop") else finish,
         cost_usd=number(attributes, "llm.cost.total"),
         side=side,
+        **_terms(attributes, reply),
     )
     if item.scope.endswith("openai_agents") and not (call.usage or call.finish or response):
         return dict(common.CANCELLED)
@@ -87,5 +130,5 @@ def _agent(item: Item) -> Json:
         limit = count(attributes, "smolagents.max_steps")
         return fields | {"stop": "max_turns" if at_limit else "completed", "max_steps": limit}
     if totals := _usage(item):
-        fields["call"] = ModelCall(usage=totals, model=text(attributes, "llm.model_name"))
+        fields["call"] = ModelCall(usage=totals, model=text(attributes, "llm.model_name"), **terms.of_span(attributes))
     return fields

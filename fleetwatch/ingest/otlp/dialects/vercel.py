@@ -3,6 +3,7 @@
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.otlp.dialects import common, genai
 from fleetwatch.ingest.otlp.items import Item, count, text
+from fleetwatch.ingest.readers import terms
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.model.events import ModelCall, Usage
 
@@ -16,21 +17,26 @@ def read(item: Item) -> Json | None:
         return common.tool(item, name, call_id, attributes.get("ai.toolCall.args"))
     name = text(attributes, "ai.telemetry.functionId")
     if operation.endswith((".doGenerate", ".doStream", ".doEmbed")):
+        providers = json_object(attributes.get("ai.response.providerMetadata"))
+        model = text(attributes, "ai.response.model", "gen_ai.response.model", "ai.model.id")
+        parts = [json_object(own) for own in providers.values()]
         call = ModelCall(
             id=text(attributes, "ai.response.id", "gen_ai.response.id"),
-            model=text(attributes, "ai.response.model", "gen_ai.response.model", "ai.model.id"),
-            usage=_usage(item),
+            model=model,
+            usage=_usage(item, providers, model),
             finish=text(attributes, "ai.response.finishReason") or genai.finish(attributes),
             side=operation.endswith(".doEmbed"),
+            route=terms.route(text(attributes, "ai.model.id"), model),
+            **terms.of_span(attributes)
+            | terms.stated_in(*parts, *(own.get("usage") or own.get("usageMetadata") for own in parts)),
         )
         return {"role": "model", "call": call, "name": name}
     # The root's totals are not read: in version 5 they are those of its last step.
     return {"role": "agent", "name": name} if operation.startswith(("ai.generate", "ai.stream")) else {"role": "step"}
 
 
-def _usage(item: Item) -> Usage | None:
+def _usage(item: Item, providers: Json, model: str | None) -> Usage | None:
     attributes = item.attributes
-    providers = json_object(attributes.get("ai.response.providerMetadata"))
     anthropic = json_object(providers.get("anthropic"))
     raw = common.provider_usage(json_object(anthropic.get("usage"))) or Usage()
     prompt = count(attributes, "ai.usage.inputTokens", "ai.usage.promptTokens", "ai.usage.tokens")
@@ -44,4 +50,16 @@ def _usage(item: Item) -> Usage | None:
         prompt += (read or 0) + (written or 0)
     elif read is None:
         read = count(json_object(providers.get("openai")), "cachedPromptTokens")
-    return common.usage(prompt, output, read, written, raw.cache_write_1h) or genai.usage(item)
+    google = json_object(json_object(providers.get("google") or providers.get("vertex")).get("usageMetadata"))
+    thinking = count(attributes, "ai.usage.outputTokenDetails.reasoningTokens", "ai.usage.reasoningTokens")
+    return common.usage(
+        prompt,
+        output,
+        read,
+        written,
+        raw.cache_write_1h,
+        total=count(attributes, "ai.usage.totalTokens") or count(google, "totalTokenCount"),
+        thinking=thinking or count(google, "thoughtsTokenCount"),
+        model=model,
+        searches=raw.web_searches,
+    ) or genai.usage(item)

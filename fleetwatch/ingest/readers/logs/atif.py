@@ -2,12 +2,15 @@
 
 import re
 
+from msgspec.structs import replace
+
 from fleetwatch.ingest.json_text import json_object
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, content_id, count, name, part, parts
 from fleetwatch.ingest.readers.logs.harbor import trial_keys
 from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.ingest.readers.terms import searches, stated_in
 from fleetwatch.model.events import Log, ModelCall, Prompt, ToolCall, Usage
 from fleetwatch.model.runs import ToolStatus
 
@@ -30,6 +33,7 @@ def walk(record: Json, script: Script) -> None:
             stop="unknown",
             drawn=not first.get("timestamp"),
             model=name(agent, "model_name"),
+            terms=fields.configured_terms(name(agent, "model_name")),
             usage=usage,
             cost_usd=amount(totals, "total_cost_usd"),
             children=sorted(children - {own or ""}),
@@ -59,7 +63,14 @@ def _steps(trajectory: Json, script: Script, subagent: str | None) -> set[str]:
         if is_turn or usage or cost:
             model = name(step, "model_name") or name(part(trajectory, "agent"), "model_name")
             call = ModelCall(
-                id=step_id, at=at, subagent=subagent, model=model, usage=usage, cost_usd=cost, side=not is_turn
+                id=step_id,
+                at=at,
+                subagent=subagent,
+                model=model,
+                usage=usage,
+                cost_usd=cost,
+                side=not is_turn,
+                **stated_in(metrics.get("extra")),
             )
             script.add(call, None, [step.get("reasoning_content"), message])
         elif step.get("source") == "user" and not subagent:
@@ -87,7 +98,9 @@ def _usage(metrics: Json, prefix: str = "") -> Usage | None:
     extra = json_object(metrics.get("extra"))
     written = count(extra, f"{prefix}cache_creation_input_tokens")
     prompt, cached, output = (count(metrics, f"{prefix}{kind}_tokens") for kind in ("prompt", "cached", "completion"))
-    return fields.usage(prompt, cached, written, output)
+    usage = fields.usage(prompt, cached, written, output)
+    for_an_hour = count(json_object(extra.get("cache_creation")), "ephemeral_1h_input_tokens") or 0
+    return usage and replace(usage, cache_write_1h=for_an_hour, web_searches=searches(extra))
 
 
 FORMAT = log_format("atif", matches, walk)

@@ -9,7 +9,9 @@ from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import content_id, count, name, part, words
 from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.ingest.readers.terms import is_paid_search, stated_in, word
 from fleetwatch.model.events import Log, Marker, ModelCall, Prompt, Stop, ToolCall, Trail, Usage, Words
+from fleetwatch.model.facts import Terms
 from fleetwatch.model.runs import ToolStatus
 
 TASK_STARTED = "task_started"
@@ -60,7 +62,10 @@ def walk(record: Json, script: Script) -> None:
         forked = name(payload, "forked_from_id")
         if "subagent" in source or payload.get("thread_source") == "subagent":
             parent = parent or forked
-        script.add(Log(id=name(payload, "id"), at=at, parent=parent, continues=forked, cwd=name(payload, "cwd")))
+        meta = Log(id=name(payload, "id"), at=at, parent=parent, continues=forked, cwd=name(payload, "cwd"))
+        script.add(replace(meta, terms=Terms(provider=word(payload.get("model_provider")))))
+    elif kind == "thread_settings_applied" and (applied := json_object(payload.get("thread_settings"))):
+        script.add(Log(at=at, terms=Terms(provider=word(applied.get("model_provider_id")), **stated_in(applied))))
     elif record.get("type") == "turn_context":
         script.add(Log(at=at, model=name(payload, "model")))
     elif record.get("type") == "compacted":
@@ -109,7 +114,7 @@ def _tool(record: Json, payload: Json, script: Script) -> None:
         first, *more = _PATCHED.findall(words(given)) or [None]
         done: ToolStatus | None = "ok" if kind == "web_search_call" else None
         fact = ToolCall(id=tool_id, at=at, name=tool, status=done, edits=first, also_edits=more)
-        script.add(replace(fact, delegates=tool == "spawn_agent"), given)
+        script.add(replace(fact, delegates=tool == "spawn_agent", paid_search=is_paid_search(payload)), given)
     elif kind.endswith("_output"):
         output = payload.get("output")
         script.add(ToolCall(id=tool_id, at=at, status=_status(output)), None, json_object(output).get("output", output))

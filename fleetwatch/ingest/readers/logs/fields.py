@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 from hashlib import blake2b
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fleetwatch.ingest.readers import values
+from msgspec.structs import replace
+
+from fleetwatch.ingest.json_text import json_object
+from fleetwatch.ingest.readers import terms, values
 from fleetwatch.ingest.readers.format import Json
-from fleetwatch.ingest.readers.tokens import split_by_cache
+from fleetwatch.ingest.readers.tokens import split_by_cache, with_thinking
 from fleetwatch.model.events import Usage
+from fleetwatch.model.facts import Terms
 
 T = TypeVar("T")
 
@@ -87,15 +91,37 @@ def usage(prompt: int | None, read: int | None, written: int | None, output: int
     return split_by_cache(prompt, read, written, output, may_omit_writes=True)
 
 
-def response_usage(counts: Json) -> Usage | None:
-    """The `usage` of a chat completion or of the Responses API."""
+def response_usage(counts: Json, items: object = None) -> Usage | None:
+    """The `usage` of a chat completion or of the Responses API, whose `output` is `items`."""
     details = part(counts, "prompt_tokens_details") or part(counts, "input_tokens_details")
     read = count(counts, "cache_read_input_tokens", "prompt_cache_hit_tokens", "cache_read_tokens")
     written = count(counts, "cache_creation_input_tokens", "cache_write_tokens")
     written = written or count(details, "cache_creation_tokens", "cache_write_tokens") or written
     prompt, output = count(counts, "prompt_tokens", "input_tokens"), count(counts, "completion_tokens", "output_tokens")
     cached = count(details, "cached_tokens")
-    return usage(prompt, cached if read is None else cached or read, written, output)
+    if not (found := usage(prompt, cached if read is None else cached or read, written, output)):
+        return None
+    of_output = json_object(counts.get("completion_tokens_details") or counts.get("output_tokens_details"))
+    lifetimes = json_object(details.get("cache_creation_token_details") or counts.get("cache_creation"))
+    return replace(
+        with_thinking(found, count(counts, "total_tokens"), count(of_output, "reasoning_tokens")),
+        cache_write_1h=count(lifetimes, "ephemeral_1h_input_tokens") or 0,
+        web_searches=terms.searches(counts, items),
+    )
+
+
+def response_terms(response: Json) -> dict[str, Any]:
+    return terms.stated_in(response, response.get("usage"))
+
+
+def configured_terms(model: str | None, *settings: Json) -> Terms:
+    """Of a client that is set up as LiteLLM is: with `provider/model`, and maybe an address."""
+
+    def first(*keys: str) -> str | None:
+        return next((own[key] for own in settings for key in keys if isinstance(own.get(key), str) and own[key]), None)
+
+    host, provider = terms.address(first("api_base", "base_url")), terms.word(first("custom_llm_provider"))
+    return Terms(provider=provider, host=host, route=terms.route(model), **terms.stated_in(*settings))
 
 
 def changed_files(diff: object) -> list[str] | None:

@@ -6,6 +6,7 @@ from fleetwatch.ingest.readers.logs.fields import amount, content_id, count, nam
 from fleetwatch.ingest.readers.logs.script import Script, log_format
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Context, Grade, Log, Usage
+from fleetwatch.model.facts import Terms
 from fleetwatch.model.runs import StopReason
 
 _EXCEPTIONS: dict[str, StopReason] = {
@@ -29,6 +30,12 @@ def trial_keys(context: Context, usage: Usage | None) -> list[str]:
     return [key for key in (context.trial, totals) if isinstance(key, str)]
 
 
+def _terms(model: Json) -> Terms | None:
+    """Harbor splits `provider/model` in two."""
+    provider, own = name(model, "provider"), name(model, "name")
+    return Terms(route=f"{provider}/{own}") if provider and own else None
+
+
 def walk(record: Json, script: Script) -> None:
     if not (task := name(record, "task_name")):
         raise ValueError("a Harbor result needs `task_name`")
@@ -49,6 +56,7 @@ def walk(record: Json, script: Script) -> None:
             stop_detail=raised and raised[:DETAIL_CHARS],
             stop_inferred=not failed,
             model=name(part(agent, "model_info"), "name"),
+            terms=_terms(part(agent, "model_info")),
             input_tokens=usage.input,
             cache_read_tokens=usage.cache_read,
             cache_write_tokens=usage.cache_write,

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fleetwatch.ingest.json_text import json_object
+from fleetwatch.ingest.readers import terms
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, count, name, part, parts
 from fleetwatch.ingest.readers.logs.script import Script, log_format
+from fleetwatch.ingest.readers.tokens import with_thinking
 from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, ToolCall, Usage
 
 _CALLS = ("GENERATION", "EMBEDDING")
 _PARENT = ("parentObservationId", "parent_observation_id")
+_MODEL = ("model", "providedModelName", "provided_model_name")
+_TOKENS = re.compile("input|output|prompt|completion|cache|reasoning|thoughts|total")
 
 
 def _is_observation(record: Json) -> bool:
@@ -69,13 +73,14 @@ def walk(record: Json, script: Script) -> None:
                 id=own if kind != "TOOL" else f"{own}/spend",
                 at=at,
                 subagent=subagent,
-                model=name(node, "model", "providedModelName", "provided_model_name"),
+                model=name(node, *_MODEL),
                 usage=usage,
                 cost_usd=cost,
                 duration_s=took,
                 side=kind != "GENERATION",
                 within=next((name(a, "id") for a in _ancestors(node, by_id) if a.get("type") in _CALLS), None)
                 or name(node, *_PARENT),
+                **_terms(node),
             )
             script.add(call, node.get("input"), node.get("output"))
         if kind == "TOOL":
@@ -114,7 +119,9 @@ def _usage(node: Json) -> Usage | None:
     details = json_object(node.get("usageDetails") or node.get("usage_details"))
     if not details:
         old = json_object(node.get("usage"))
-        details = {key: old.get(key) for key in ("input", "output")} if old.get("unit") in (None, "TOKENS") else {}
+        details = (
+            {key: old.get(key) for key in ("input", "output", "total")} if old.get("unit") in (None, "TOKENS") else {}
+        )
     counts = {key: count(details, key) or 0 for key, value in details.items() if not isinstance(value, dict)}
     prompt = count(details, "input", "input_tokens", "prompt_tokens") or 0
     output = count(details, "output", "output_tokens", "completion_tokens") or 0
@@ -136,7 +143,25 @@ def _usage(node: Json) -> Usage | None:
         prompt, output = prompt + others[0], output + others[1]
     usage = fields.usage(prompt, read, written, output)
     for_an_hour = max((tokens for key, tokens in counts.items() if "cache" in key and "_1h" in key), default=0)
-    return usage and replace(usage, cache_write_1h=for_an_hour)
+    if usage and (total := count(details, "total", "total_tokens")):
+        # Langfuse adds every kind into the total, also those that are not tokens.
+        total -= sum(n for key, n in counts.items() if not _TOKENS.search(key))
+        if total > usage.context + (usage.output or 0) + sum(others):
+            usage = with_thinking(usage, total, None, name(node, *_MODEL))
+    searches = max((n for key, n in counts.items() if "web_search" in key), default=0)
+    return usage and replace(usage, cache_write_1h=for_an_hour, web_searches=searches)
+
+
+def _terms(node: Json) -> Json:
+    """Integrations put them among the model's parameters or the metadata, as they do a span's attributes."""
+    metadata = json_object(node.get("metadata"))
+    asked = json_object(node.get("modelParameters") or node.get("model_parameters"))
+    own = {
+        "provider": terms.word(metadata.get("ls_provider")),
+        "host": terms.address(metadata.get("api_base")),
+        **terms.stated_in(asked),
+    }
+    return own | {key: said for key, said in terms.of_span(json_object(metadata.get("attributes"))).items() if said}
 
 
 def _other_kind(key: str, side: str) -> bool:

@@ -69,6 +69,7 @@ def walk(record: Json, script: Script) -> None:
             ends=bool(info),
             drawn=not (call and call.at),
             model=model if call else _unrouted(model, name(part(info, "config"), "model_type")),
+            terms=fields.configured_terms(model, json_object(part(info, "config", "model").get("model_kwargs"))),
             cost_usd=cost,
             files=fields.changed_files(info.get("submission")),
         )
@@ -90,9 +91,10 @@ def _reply(message: Json, response: Json, model: str | None, script: Script) -> 
         id=script.unique(name(response, "id") or content_id(text, len(script.facts)), "call"),
         at=fields.time(response, "created", "created_at") or answered,
         model=_model(name(response, "model"), model),
-        usage=fields.response_usage(counts),
+        usage=fields.response_usage(counts, items),
         finish=finish and finish.lower(),
         cost_usd=amount(extra, "cost") or amount(counts, "cost"),
+        **fields.response_terms(response),
     )
     script.add(call, None, text or message.get("reasoning_content"))
     requests = parts(message, "tool_calls") + [item for item in items if item.get("type") == "function_call"]

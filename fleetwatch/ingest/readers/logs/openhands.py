@@ -60,6 +60,7 @@ def walk(record: Json, script: Script) -> None:
             lists_steps=bool(events),
             shows_denials=bool(events),
             model=model,
+            terms=fields.configured_terms(model, part(metadata, "llm_config") or part(metadata, "llm")),
             usage=fields.response_usage(part(metrics, "accumulated_token_usage")),
             cost_usd=amount(metrics, "accumulated_cost"),
             files=fields.changed_files(result.get("git_patch") or record.get("git_patch")),

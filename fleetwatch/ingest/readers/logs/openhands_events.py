@@ -69,6 +69,7 @@ def add_events(events: list[Json], script: Script) -> None:
                     usage=usage,
                     finish=name(next(iter(parts(response, "choices")), {}), "finish_reason"),
                     side=not response,
+                    **fields.response_terms(response),
                 )
                 said = ("thought", "content", "final_thought", "message") if action in _NOT_TOOLS else ("thought",)
                 script.add(call, None, [arguments.get(key) for key in said])

@@ -51,6 +51,7 @@ def walk(record: Json, script: Script) -> None:
             ends=True,
             drawn=True,
             model=name(model, "name"),
+            terms=fields.configured_terms(name(model, "name"), model),
             turns=turns or None,
             usage=fields.usage(count(stats, "tokens_sent"), None, None, count(stats, "tokens_received")),
             cost_usd=amount(stats, "instance_cost"),  # `total_cost` is the batch's

@@ -1,0 +1,82 @@
+"""What a provider's request or response says of its price, besides its tokens."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_WORD_CHARS = 100
+_SPELLINGS = {
+    "service_tier": ("service_tier", "serviceTier", "traffic_type", "trafficType"),
+    "speed": ("speed",),
+    "inference_geo": ("inference_geo", "inferenceGeo"),
+}
+_OF_A_SPAN = {
+    # OpenInference's `llm.system` names the model's maker, so it counts only where no provider is named.
+    "provider": ("llm.provider", "ai.model.provider", "gen_ai.provider.name", "gen_ai.system", "llm.system"),
+    "host": ("url.full", "server.address", "gen_ai.openai.api_base", "openai.api_base"),
+    "service_tier": tuple(
+        f"{maker}.{side}.service_tier"
+        for side in ("response", "request")
+        for maker in ("openai", "gen_ai.openai", "anthropic", "gen_ai")
+    ),
+}
+_ATTRIBUTES = {key: field for field, keys in _OF_A_SPAN.items() for key in keys}
+_RANKS = {key: rank for rank, key in enumerate(_ATTRIBUTES)}
+_CLOUD_NAME = re.compile(r"/|\.(anthropic|amazon|meta|mistral)\.")
+
+
+def word(value: object) -> str | None:
+    """A value of the wrong kind is skipped, since the tokens beside it are still good."""
+    return value.strip()[:_WORD_CHARS] or None if isinstance(value, str) else None
+
+
+def stated_in(*holders: object) -> dict[str, Any]:
+    """Fields for a `ModelCall` or `Terms`. The first holder wins: give the response before the request."""
+    found: dict[str, Any] = {}
+    for holder in holders:
+        if holder and isinstance(holder, Mapping):
+            for field, keys in _SPELLINGS.items():
+                for key in keys:
+                    if key in holder and field not in found and (value := word(holder[key])):
+                        found[field] = value
+    return found
+
+
+def of_span(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The same, from a span's attributes in any dialect."""
+    found: dict[str, Any] = {}
+    for key in sorted(attributes.keys() & _ATTRIBUTES.keys(), key=_RANKS.__getitem__):
+        if value := (address if _ATTRIBUTES[key] == "host" else word)(attributes[key]):
+            found.setdefault(_ATTRIBUTES[key], value)
+    if "host" in found and "server.port" in attributes:
+        found["host"] = address(found["host"], attributes["server.port"])
+    return found
+
+
+def route(asked: str | None, answered: str | None = None) -> str | None:
+    """The name that a model was asked for by, if it tells of a provider or a region and the answer does not."""
+    return asked if asked and asked != answered and _CLOUD_NAME.search(asked) else None
+
+
+def address(url: object, port: object = None) -> str | None:
+    """Without the credentials and the query that a URL may hold."""
+    if not isinstance(url, str) or not (url := url.strip()):
+        return None
+    if "@" in url or "?" in url:
+        url = re.sub(r"[^/]*@", "", url.partition("?")[0], count=1)
+    return (f"{url}:{port}" if port and ":" not in url and "/" not in url else url)[:300]
+
+
+def searches(counts: object, items: object = None) -> int:
+    """Anthropic counts the searches that it ran in `usage`. OpenAI lists them in a response's `output`."""
+    used = counts.get("server_tool_use") if isinstance(counts, Mapping) else None
+    if isinstance(used, Mapping) and type(made := used.get("web_search_requests")) is int and 0 <= made < 1e9:
+        return made
+    return sum(map(is_paid_search, items)) if isinstance(items, list) else 0
+
+
+def is_paid_search(item: object) -> bool:
+    """Opening a page, or finding words in one, is free."""
+    if not (isinstance(item, Mapping) and item.get("type") == "web_search_call") or item.get("status") == "failed":
+        return False
+    return not isinstance(action := item.get("action"), Mapping) or action.get("type") in ("search", None)

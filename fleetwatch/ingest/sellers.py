@@ -1,0 +1,143 @@
+"""Who charges for a call: the provider that its address, its own word or its model's name points to."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+
+from fleetwatch.model.facts import Terms
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+_LOCAL = re.compile(
+    r"(ollama(chat)?|lmstudio|llamacpp|llamafile|(hosted)?vllm|sglang|mlx(lm)?|gpt4all|dockermodelrunner|local(ai)?|oss)"
+)
+_OLLAMA_PORT, _LM_STUDIO_PORT = 11434, 1234
+_OLLAMA_TAG = re.compile(r":(latest$|e?[\dx.]+[bm]\b)")  # as in qwen3:32b
+_OLLAMA_CLOUD = re.compile(r"[:-]cloud$")
+# Libraries and gateways that give their own name as the provider's.
+_GO_BETWEENS = re.compile(
+    r"litellm|strands|langchain|llamaindex|gcpvertexagent|(vercel)?(ai)?gateway|vercel|portkey|helicone|openai(like|compat)"
+    r"|(other|unknown|custom|default)$"
+)
+# Many providers are called through these two's SDKs, whose instrumentation then names the SDK.
+_PROTOCOLS = ("openai", "anthropic")
+# Only their makers serve these, so a gateway passes the list price on. Open weights cost what each host asks.
+_CLOSED = re.compile(r"claude|gemini|grok|^(chat)?gpt-(?!oss)|^o\d|^codex|^text-embedding|^deepseek-(chat|reasoner)$")
+_BEDROCK = re.compile(r"(^|\.)(anthropic|amazon|meta|mistral)\.")
+_CLOUDS = {"azure": "azure", "gcp": "google", "vertex": "google", "bedrock": "aws", "aws": "aws"}
+
+
+class Seller(NamedTuple):
+    name: str | None = None  # None where the call says no more than its model's name does
+    provider: "Provider | None" = None
+    model: "ModelInfo | None" = None
+    local: bool = False
+
+
+def seller(providers: list["Provider"], model: str, terms: Terms) -> Seller:
+    name = _as_asked(model.lower(), (terms.route or "").lower())
+    name = name if name.startswith("@cf/") else name.lstrip("@")
+    addressed = _at_address(providers, terms.host) if terms.host else None
+    named = _named(providers, terms.provider) if terms.provider else None
+    if terms.nickname and named and not (named.provider or named.local) and _CLOSED.search(name.rpartition("/")[2]):
+        named = None
+    said = [addressed, named]
+    routes = [_named(providers, part) for part in name.split("/")[:-1]]
+    stated = next((each for each in said if each and each.name not in (None, *_PROTOCOLS)), None)
+    # The first part of a name is a provider in LiteLLM's spelling, and else only the publisher of the weights.
+    stated = stated or next((each for each in routes if each.name and (each.provider or each.local)), None)
+    if stated and stated.local:
+        return stated._replace(local=not _OLLAMA_CLOUD.search(name))
+    if stated and stated.name not in _PROTOCOLS:
+        return _listing(providers, stated, name)
+
+    bare = name.rpartition("/")[2]
+    closed = _CLOSED.search(bare)
+    if _OLLAMA_TAG.search(bare) and not closed:
+        return Seller("ollama", local=not _OLLAMA_CLOUD.search(name))
+    if _BEDROCK.search(bare):
+        return _listing(providers, _named(providers, "aws"), bare)._replace(name=None)
+    elsewhere = (terms.host and not addressed) or any(each.name and not each.provider for each in routes)
+    for reference in (name,) if elsewhere and not closed else (name, bare):
+        makers = (each for each in providers if each.model_match and each.model_match.is_match(reference))
+        maker = next(makers, None)
+        if maker and (listed := maker.find_model(reference, all_providers=providers)):
+            if terms.host and not (addressed or closed or "/" in reference):
+                return Seller(_host_name(terms.host)[0])
+            return Seller(None, maker, listed)
+    protocol = next((each for each in (*said, stated) if each and each.provider), None)
+    if protocol and (closed or not elsewhere):  # a provider lists models whose names do not point to it
+        return _listing(providers, protocol, name)._replace(name=None)
+    return Seller()
+
+
+def _as_asked(answered: str, route: str) -> str:
+    """A route counts only for the model that it asked for. The answer may add a date, or drop a region."""
+    bare, (way, _, asked) = answered.rpartition("/")[2], route.rpartition("/")
+    if route and bare in route:
+        return route
+    return f"{way}/{bare}" if way and asked and asked in bare else answered
+
+
+def _listing(providers: list["Provider"], stated: Seller, name: str) -> Seller:
+    if not (provider := stated.provider):
+        return stated
+    found = (provider.find_model(reference, all_providers=providers) for reference in _spellings(provider, name))
+    return stated._replace(model=next(filter(None, found), None))
+
+
+def _spellings(provider: "Provider", name: str) -> Iterator[str]:
+    """With and without each route before it, and then with the publisher that the provider's own name has."""
+    parts = name.split("/")
+    yield from ("/".join(parts[start:]) for start in range(len(parts)))
+    yield from (model.id for model in provider.models if model.id.lower().endswith(f"/{parts[-1]}"))
+
+
+def _named(providers: list["Provider"], written: str) -> Seller:
+    """Sources spell one provider as `x_ai`, `xai.chat` or `x-ai`, and Vertex as `vertex.anthropic.messages`."""
+    word = written.strip().lower()
+    whole, head = _letters(word), _letters(word.partition(".")[0])
+    if _LOCAL.fullmatch(whole) or _LOCAL.fullmatch(head):
+        return Seller(word.partition(".")[0] if _LOCAL.fullmatch(head) else word, local=True)
+    if _GO_BETWEENS.match(whole):
+        return Seller()
+    by_id = {_letters(provider.id): provider for provider in providers}
+    cloud = next((own for prefix, own in _CLOUDS.items() if whole.startswith(prefix)), "")
+    found = next((by_id[key] for key in (whole, cloud, head, head.removesuffix("ai")) if key in by_id), None)
+    found = found or next((p for p in providers if p.provider_match and p.provider_match.is_match(word)), None)
+    return Seller(found.id, found) if found else Seller(word)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name)
+
+
+def _host_name(address: str) -> tuple[str, int | None, str]:
+    """Its host, port and path."""
+    with suppress(ValueError):
+        url = urlsplit(address if "//" in address else f"//{address}")
+        return url.hostname or address, url.port, url.path
+    return address, None, ""
+
+
+def _at_address(providers: list["Provider"], address: str) -> Seller | None:
+    """None for an address that may be a gateway's, as any other port of this machine may."""
+    host, port, path = _host_name(address)
+    if port == _OLLAMA_PORT:
+        return Seller("ollama", local=True)
+    if port == _LM_STUDIO_PORT and host in ("localhost", "127.0.0.1", "::1", "host.docker.internal"):
+        return Seller("lmstudio", local=True)
+    if host.removeprefix("api.") == "ollama.com":
+        return Seller("ollama.com")
+    for provider in providers:
+        if re.match(provider.api_pattern, f"https://{host}{path or '/'}"):
+            return Seller(provider.id, provider)
+    # A service may be called after what it runs, and a provider may have a second domain.
+    label = re.fullmatch(r"([\w-]+)|api\.([\w-]+)\.\w+", host)
+    named = label and _named(providers, label[1] or label[2])
+    return (
+        named if named and (named.local or (named.provider and _letters(named.provider.id) in _letters(host))) else None
+    )
