@@ -7,7 +7,7 @@ ON_BOTH_ENGINES := tests/alerts tests/metrics \
 	$(patsubst %,tests/ingest/test_%.py,fold_properties claude_traps partial_views) \
 	$(patsubst %,tests/operations/test_%.py,erasing retaining)
 
-.PHONY: run test test-clickhouse bench lint lock programs
+.PHONY: run test test-clickhouse test-agents record-agents bench lint lock programs
 
 run: .venv/installed
 	$(BIN)/fleetwatch demo $(ARGS)
@@ -19,6 +19,12 @@ test: .venv/installed
 
 test-clickhouse: .venv/installed
 	$(PYTEST) --engine clickhouse $(ARGS) $(ON_BOTH_ENGINES)
+
+test-agents: .venv/installed .agents/installed
+	sh tests/agents/loopback-only $(BIN)/pytest tests/agents/real_programs.py $(ARGS)
+
+record-agents: .venv/installed .agents/installed
+	PYTHONPATH=tests sh tests/agents/loopback-only $(BIN)/python -m agents.recording $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py $(ARGS)
@@ -35,6 +41,12 @@ programs: .venv/installed
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group pyproject.toml:dev pyproject.toml client/pyproject.toml -o requirements.lock
+
+.agents/installed: tests/agents/package.json
+	mkdir -p .agents
+	cp $< .agents/
+	npm install --prefix .agents --no-audit --no-fund
+	touch $@
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -65,7 +65,7 @@ class _Child:
                 process.send_signal(early)
             assert process.stdout
             with process.stdout:
-                self._relay(process, process.stdout.fileno())
+                self._relay(process, process.stdout.fileno(), Output(self._run, command))
             while process.poll() is None:
                 self._heed_abort(process)
                 with suppress(subprocess.TimeoutExpired):
@@ -91,8 +91,7 @@ class _Child:
             self._run._interrupt(cause)
             print(f"fleetwatch-client: {cause}", file=sys.stderr)
 
-    def _relay(self, process: subprocess.Popen[bytes], pipe: int) -> None:
-        output = Output(self._run)
+    def _relay(self, process: subprocess.Popen[bytes], pipe: int, output: Output) -> None:
         give_up, late_reads = float("inf"), 0
         while True:
             self._heed_abort(process)

@@ -70,8 +70,8 @@ class Run:
         return self._saw_abort
 
     def observe(self, message: object) -> None:
-        """Forwards a Claude Agent SDK message, or a line of stream-json as a dict, str or bytes."""
-        self._stream.send(message, self._shared)
+        """Forwards a Claude Agent SDK message, or a line or document of any agent's log as a dict, str or bytes."""
+        self._stream.forward(message, self._shared)
 
     def model_call(
         self,
@@ -175,7 +175,7 @@ class Run:
             self._outbox.end_run(_END_WAIT_IN_EVENT_LOOP_S if _in_event_loop() else _END_WAIT_S)
 
     def _observe_output(self, message: object) -> None:
-        self._stream.send(message, self._shared_by_output)
+        self._stream.forward(message, self._shared_by_output)
 
     def _ending(self, error: BaseException | None) -> Ending:
         if self._signalled:
@@ -192,6 +192,7 @@ class Run:
             self._end(Ending("interrupted", cause))
 
     def _end(self, ending: Ending) -> None:
+        self._stream.send_lists()
         ended_at = iso(max(time.time(), self._started or 0))  # the clock may have been set back
         self._ended = stated(ended_at=ended_at, harness_exit=ending.exit, stop_detail=ending.detail)
         self._declare()

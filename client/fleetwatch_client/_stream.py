@@ -1,8 +1,11 @@
 """Numbers records, so that a resend is harmless and identical ones stay apart, and queues each as a log event."""
 
 import itertools
+import json
 import os
+import re
 import time
+from contextlib import suppress
 
 from fleetwatch_client._delivery import LOGS, Signal
 from fleetwatch_client._log_records import log_record, template
@@ -11,6 +14,7 @@ from fleetwatch_client._text import json_text
 from fleetwatch_client._warnings import described
 
 BARE = template({})
+_MAY_BE_LISTED = re.compile(rb'"(role|source)"')
 
 
 class Stream:
@@ -19,7 +23,22 @@ class Stream:
         self._id = os.urandom(16).hex()
         self._pid = os.getpid()
         self._sequence = itertools.count()
+        self._lists: dict[bytes, list[bytes]] = {}
         self.dropped = 0
+
+    def forward(self, message: object, shared: bytes) -> None:
+        """Sends an agent's message, unless it is an item of a list that can be read only as a whole."""
+        for item in message if isinstance(message, list | tuple) else [message]:
+            with suppress(Exception):  # `send` meets the same fault, and reports it
+                item = json_text(item)
+                if _MAY_BE_LISTED.search(item) and _is_listed(json.loads(item)):
+                    self._lists.setdefault(shared, []).append(item)
+                    continue
+            self.send(item, shared)
+
+    def send_lists(self) -> None:
+        for shared, items in list(self._lists.items()):
+            self.send(b"[%b]" % b",".join(items), shared)
 
     def send(self, message: object, shared: bytes = BARE, *, vital: bool = False) -> None:
         try:
@@ -41,6 +60,12 @@ class Stream:
     def drop(self, cause: str) -> None:
         self.dropped += 1
         self._outbox.drop(cause)
+
+
+def _is_listed(message: object) -> bool:
+    """As the messages of mini-swe-agent and the events of OpenHands are."""
+    keys = message.keys() if isinstance(message, dict) and "type" not in message else set()
+    return {"role", "content"} <= keys or {"id", "source"} <= keys
 
 
 def stated(**fields: object) -> dict[str, object]:

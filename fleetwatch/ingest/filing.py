@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.confinement import confined
 from fleetwatch.ingest.formats import LOG_FORMATS, detect
 from fleetwatch.ingest.readers.format import Format, Json
-from fleetwatch.ingest.readers.logs.links import shared_keys
+from fleetwatch.ingest.readers.logs.links import offered_keys, shared_keys
 from fleetwatch.ingest.record import Record
 from fleetwatch.ingest.traits.facts import described
 from fleetwatch.model.changes import Change
@@ -190,6 +190,8 @@ def _log_links(scope: int, reading: Reading, context: Context, format: str) -> I
     yield from _session_links(scope, reading)
     for shared in shared_keys(format, reading, context):
         yield scope, key(*shared)
+    for offered in offered_keys(reading):
+        yield scope, -key(*offered)
 
 
 def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:

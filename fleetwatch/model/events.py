@@ -307,6 +307,7 @@ class Context(Stored, frozen=True, kw_only=True):
     name: str | None = None  # the task that its file or folder is named after
     path: str | None = None  # a hash of its file's path, by which a file that is written again is known
     trial: str | None = None  # the folder that it shares with a harness's result
+    otlp_sender: str | None = None  # the service that sent an OTLP item, with its version
     bound_tenant: str | None = None  # the tenant that its sender's token is bound to
     bound_claim: str | None = None  # the claim whose run token sent it
     claimed_at: datetime | None = None  # when that claim was granted

@@ -10,6 +10,7 @@ from fleetwatch.alerts.notify import health
 from fleetwatch.alerts.rules import active_rules
 from fleetwatch.metrics import census, gaps, listings, silences, sources
 from fleetwatch.metrics.gaps import CostCheck, Gap, UnpricedModel
+from fleetwatch.metrics.runless import Sender, senders_without_runs
 from fleetwatch.metrics.silences import Agent, Outcomes
 from fleetwatch.metrics.skew import Skew, clock_skews
 from fleetwatch.metrics.sources import RejectedLine, Source
@@ -26,6 +27,7 @@ from fleetwatch.store.faults import Fault
 
 VIA_NAMES = {"files": "files", "otlp": "OTLP", "client": "the client"}
 _RULES_STALL_S = 60
+_RUNLESS_FOR = timedelta(days=7)  # after its last event, a sender that made no run is no longer named
 _UNREAD = f"{faults.SET_ASIDE}this OTLP request broke the parser"
 
 _Count = Annotated[int, Meta(ge=0, le=10**12)]
@@ -88,6 +90,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
         sent = sources.sources(db)
         fault_count, failed_on = faults.listed(db, request.limit)
         misdated, undated = census.misdated(db, now), census.undated(db)
+        runless = senders_without_runs(db, now - _RUNLESS_FOR)
         found = Diagnosis(
             now=now,
             runs=census.stored(db),
@@ -121,6 +124,7 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
     found.problems = [*_alerting_problems(found), *map(_skew_problem, found.clock_skews), *_problems(found)]
     for what in (what for rule in active_rules(service.settings) for what in missing_labels(service, rule)):
         found.problems.append(Problem("unknown_label", what, "Correct its `by`, or send the label with each run."))
+    found.problems += map(_runless_problem, runless)
     if undated:
         what = f"{display.counted(undated, 'run')} with no time, so charts go by when each file was written."
         found.problems.append(Problem("undated", what, "Send `started_at`, or keep files' times when you copy them."))
@@ -140,6 +144,15 @@ def rejected_problem(count: int) -> Problem:
         f"{display.counted(count, 'record')} in this database could not be read.",
         "Mend each line and load its file again, or mend what sends it.",
     )
+
+
+def _runless_problem(sender: Sender) -> Problem:
+    what = f"sent {display.counted(sender.events, 'event')} by {VIA_NAMES[sender.via]}, and no run came of any."
+    if sender.format == "otlp":
+        fix = "If it is an agent, give its model calls a convention that fleetwatch reads, or wrap it with the client."
+    else:
+        fix = "Send the records of its prompts and model calls too. If they are there, report its version as a bug."
+    return Problem("no_runs", what, fix, sender.name or sender.format)
 
 
 def _skew_problem(skew: Skew) -> Problem:

@@ -76,7 +76,9 @@ class Codex(Program):
             "sandbox_mode": "danger-full-access",  # its sandbox needs privileges that a container lacks
             "check_for_update_on_startup": False,
             "analytics": {"enabled": False},
-            "features": dict.fromkeys(("plugins", "remote_plugin", "apps", "daemon_auto_start", "daemon_updates"), False),
+            "features": dict.fromkeys(
+                ("plugins", "remote_plugin", "apps", "daemon_auto_start", "daemon_updates"), False
+            ),
             "otel": {"metrics_exporter": "none", "exporter": exporter("logs"), "trace_exporter": exporter("traces")},
             **settings,
         }

@@ -1,4 +1,4 @@
-"""A scripted model on loopback that speaks the APIs of Anthropic, OpenAI and Google, and keeps the OTLP that it gets."""
+"""A scripted model on loopback with the APIs of Anthropic, OpenAI and Google. It keeps the OTLP that it gets."""
 
 import gzip
 import json
@@ -19,7 +19,8 @@ class Reply:
     tool: str | None = None
     arguments: object = None
     text: str = "Done."
-    fails: bool = False  # the tool's command does
+    calls: int = 1  # the tool calls that it comes to
+    fails: bool = False  # one of them does
     role: str = "turn"  # or "side", or "subagent"
     status: int = 200
     error: dict | None = None
@@ -31,7 +32,7 @@ class ScriptedModel(ThreadingHTTPServer):
 
     def __init__(self, script):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.script, self.served, self.telemetry, self.requests = list(script), [], [], []
+        self.script, self.served, self.telemetry = list(script), [], []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self._lock = threading.Lock()
 
@@ -45,7 +46,6 @@ class ScriptedModel(ThreadingHTTPServer):
 
     def next_reply(self, request):
         with self._lock:
-            self.requests.append(request)
             reply = next((reply for reply in self.script if reply.when in request), None)
             if reply is None:
                 return Reply(status=400, error={"message": "the script has no more replies"})
@@ -148,7 +148,11 @@ def _openai(reply, request, path, name):
         "total_tokens": prompt + output,
     }
     ended = response | {"usage": usage, "service_tier": request.get("service_tier", "default")}
-    return [created, {"type": "response.output_item.done", "item": item}, {"type": "response.completed", "response": ended}]
+    return [
+        created,
+        {"type": "response.output_item.done", "item": item},
+        {"type": "response.completed", "response": ended},
+    ]
 
 
 def _google(reply, request, path, name):

@@ -1,12 +1,14 @@
 from fleetwatch.ingest.detectors.evidence import Call, Detector, Evidence, Signs, short, sign
 
+_TELEMETRY = {"claude-otlp", "codex-otlp", "codex-spans"}
+
 
 def find(run: Evidence) -> Signs:
     if not run.calls:
         return [] if run.shows_inputs else None
     waiting = {call.seq: call for call in run.calls if not (call.status or call.fact.answered or call.asked.submits)}
     # Telemetry sends nothing for some results, and a harness or a trimmed log may hold none at all.
-    if len(waiting) == len(run.calls) > 1 or (waiting and run.formats == {"claude-otlp"}):
+    if len(waiting) == len(run.calls) > 1 or (waiting and run.formats <= _TELEMETRY and run.formats):
         return None
     dropped: list[Call] = []
     open_calls: dict[str | None, list[Call]] = {}

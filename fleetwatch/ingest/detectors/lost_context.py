@@ -8,7 +8,7 @@ from fleetwatch.ingest.paths import outside, tails
 from fleetwatch.model.runs import Step
 from fleetwatch.model.traits import Told
 
-_SHOW_COMPACTIONS = {"claude-stream", "claude-transcript", "claude-otlp", "codex-rollout", "openhands"}
+_SHOW_COMPACTIONS = {"claude-stream", "claude-transcript", "claude-otlp", "codex-rollout", "gemini-otlp", "openhands"}
 _REDONE, _SOON = 3, 15  # so many calls, among so many after the break
 _LOSSES = {"compaction": "a compaction", "stale_resume": "a stale resume"}
 

@@ -17,6 +17,9 @@ from fleetwatch.ingest.fold.deference import deferring, harness_ending, printed_
 from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Episode
 from fleetwatch.ingest.fold.figures import events_of
 from fleetwatch.ingest.fold.gathering import Gathered, gather
+from fleetwatch.ingest.fold.logs.episode import LogEpisode
+from fleetwatch.ingest.fold.logs.pairing import is_part_of, pairs
+from fleetwatch.ingest.fold.logs.views import JOINED_FORMATS
 from fleetwatch.ingest.fold.stops import ending
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.events import NO_LABELS, Event, Labels, ModelCall, Span
@@ -43,7 +46,7 @@ class _Known:
     def add(self, episode: Episode, draft: Draft) -> None:
         for call in set(_calls(episode)):
             self._by_call[call].append(draft)
-        if episode.session and "otlp" not in episode.views:
+        if episode.session and "otlp" not in episode.views and not episode.views & JOINED_FORMATS:
             self._by_session[episode.session].append((episode, draft))
 
     def showing(self, episode: Episode) -> list[Draft]:
@@ -62,8 +65,10 @@ def with_reports(drafts: list[Draft], events: list[Event]) -> tuple[list[Draft],
         for episode in draft.episodes:
             known.add(episode, draft)
     told = [(episode, report) for report in reports for episode in alone[report].episodes]
+    paired = _paired([episode for episode, _ in told], drafts)
     for episode, report in sorted(told, key=lambda pair: _precedence(pair[0])):
-        others = [draft for draft in known.showing(episode) if taken.get(draft) is not report.host]
+        showing = dict.fromkeys([*known.showing(episode), *paired[episode]])
+        others = [draft for draft in showing if taken.get(draft) is not report.host]
         if all(draft not in taken and _is_view(draft, report) for draft in others):
             report.views += others
             taken |= dict.fromkeys(others, report.host)
@@ -73,6 +78,18 @@ def with_reports(drafts: list[Draft], events: list[Event]) -> tuple[list[Draft],
     whole = [_gathered(r) if r.views or r.repeats else alone[r] for r in reports]
     joined = [_joined(report, gathered) for report, gathered in zip(reports, whole, strict=True)]
     return [draft for draft in drafts if draft not in taken], [d for d in joined if events_of(d)], whole
+
+
+def _paired(told: list[Episode], drafts: list[Draft]) -> dict[Episode, list[Draft]]:
+    """The runs that show the same prompts of Codex or Gemini CLI, whose views share no ids."""
+    views = [e for e in told if isinstance(e, LogEpisode) and e.views & JOINED_FORMATS]
+    hosts = {e: d for d in drafts for e in d.episodes if isinstance(e, LogEpisode) and e.views & JOINED_FORMATS}
+    found: dict[Episode, list[Draft]] = defaultdict(list)
+    for pair in pairs(views, list(hosts)):
+        found[pair.view].append(hosts[pair.host])
+    for view in views:
+        found[view] += [draft for host, draft in hosts.items() if is_part_of(host, view)]
+    return found
 
 
 def _reports(drafts: list[Draft], events: list[Event]) -> list[_Report]:
@@ -137,6 +154,8 @@ def _as_its_own(events: list[Event], host: Draft) -> list[Event]:
 
 def _gathered(report: _Report) -> Gathered:
     events = [event for draft in (report.host, *report.views) for event in events_of(draft)]
+    logs = [e for draft in (report.host, *report.views) for e in draft.episodes if isinstance(e, LogEpisode)]
+    events += [event for episode in logs for event in episode.headers]
     events += [event for event in report.events if event.id not in report.repeats]
     return gather(list({event.id: event for event in events}.values()))
 

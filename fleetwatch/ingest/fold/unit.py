@@ -18,6 +18,7 @@ from fleetwatch.ingest.fold.findings import evidence, findings
 from fleetwatch.ingest.fold.gathering import Gathered, gather
 from fleetwatch.ingest.fold.logs import grading
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, log_bill
+from fleetwatch.ingest.fold.logs.running_totals import take_own_parts
 from fleetwatch.ingest.fold.service_figures import add_service_figures
 from fleetwatch.ingest.fold.spend import Bill, bill
 from fleetwatch.ingest.fold.steps import steps
@@ -64,6 +65,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     if by_agents:
         found, reported, sources = with_reports(found, by_agents)
         _account_for(sources, known, found, own, exited, last)
+    take_own_parts(episode for draft in found + reported for episode in draft.episodes)
     judged, sessions_vouched = [], []
     for draft, run_id in _identified(found + reported):
         events = events_of(draft)

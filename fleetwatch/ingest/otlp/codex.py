@@ -50,7 +50,12 @@ def _event_facts(attributes: Attributes, at: datetime, own_id: str) -> Iterator[
     model, tool_id = text(attributes, "model"), text(attributes, "call_id")
     match kind := text(attributes, "event.name"):
         case "codex.conversation_starts":
-            yield Log(id=text(attributes, "conversation.id"), at=at, model=model, terms=Terms(provider=text(attributes, "provider_name")))
+            yield Log(
+                id=text(attributes, "conversation.id"),
+                at=at,
+                model=model,
+                terms=Terms(provider=text(attributes, "provider_name")),
+            )
         case "codex.agent_communication" if attributes.get("kind") == "spawn":
             yield Log(id=text(attributes, "receiver_thread_id"), parent=text(attributes, "sender_thread_id"))
         case "codex.user_prompt":
@@ -76,7 +81,9 @@ def _event_facts(attributes: Attributes, at: datetime, own_id: str) -> Iterator[
         case _ if kind in _RESPONSES:
             # A response with no output only warms a connection up.
             if (usage := fields.usage(*(count(attributes, key) for key in _LOGGED))) and usage.output:
-                yield ModelCall(id=own_id, at=at, model=model, usage=usage, service_tier=text(attributes, "service_tier"))
+                yield ModelCall(
+                    id=own_id, at=at, model=model, usage=usage, service_tier=text(attributes, "service_tier")
+                )
 
 
 def _request(attributes: Attributes, at: datetime) -> ToolCall:

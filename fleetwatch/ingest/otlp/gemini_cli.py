@@ -13,7 +13,7 @@ from fleetwatch.ingest.otlp.own_formats import OwnTelemetry
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Text
 from fleetwatch.ingest.readers.logs import fields, gemini
 from fleetwatch.ingest.traits.facts import described
-from fleetwatch.model.events import AnyFact, Log, Marker, ModelCall, Prompt, Reading, Stop, Usage
+from fleetwatch.model.events import AnyFact, Log, Marker, ModelCall, Prompt, Reading, Stop
 from fleetwatch.model.runs import ToolStatus
 
 _COUNTS = tuple(f"{kind}_token_count" for kind in ("input", "cached_content", "output", "thoughts", "tool"))
@@ -84,11 +84,10 @@ def _span_facts(item: Item) -> Iterator[AnyFact]:
     reply, operation = attributes.get("gen_ai.output.messages"), text(attributes, "gen_ai.operation.name")
     if operation == "llm_call":
         by, side = _subagent(attributes), attributes.get("gen_ai.tool.definitions") in ("[]", [])
-        prompt, output = (count(attributes, f"gen_ai.usage.{kind}_tokens") for kind in ("input", "output"))
-        if prompt or output:
+        # With no count of cached tokens the price would be several times too high, so its usage is left unknown.
+        if count(attributes, "gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"):
             call = ModelCall(id=item.span_id, at=at, duration_s=length, subagent=by, side=side)
-            model, usage = text(attributes, "gen_ai.request.model"), Usage(input=prompt, output=output)
-            yield replace(call, model=model, usage=usage, finish=_finish(None, reply))
+            yield replace(call, model=text(attributes, "gen_ai.request.model"), finish=_finish(None, reply))
         elif item.failed and not (side or by):
             said = item.message[:DETAIL_CHARS] or "API error"
             yield Stop(id=item.span_id, at=time(item.end), reason=gemini.error_reason(said), detail=said)

@@ -2,25 +2,27 @@
 
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.filing import digest, filed, read_record, reader_fault
-from fleetwatch.ingest.formats import FORMATS, OWN_TELEMETRY
+from fleetwatch.ingest.formats import FORMATS, OWN_TELEMETRY, detect
 from fleetwatch.ingest.framing import json_record
 from fleetwatch.ingest.masking import masked_bodies
 from fleetwatch.ingest.masking_rules import unquoted
-from fleetwatch.ingest.otlp import claude_code, spans
-from fleetwatch.ingest.otlp.items import Item, Unreadable, count, text, time
+from fleetwatch.ingest.otlp import claude_code, json_forms, spans
+from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable, count, text, time
 from fleetwatch.ingest.otlp.labels import as_text, reading_of
 from fleetwatch.ingest.record import Record
-from fleetwatch.model.events import Context, Labels, Reading
+from fleetwatch.model.events import NO_LABELS, Context, Labels, Reading
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.events import EventRow, as_json
 
 FORWARDED = "fleetwatch.record"
+_SENDER = ("service.name", "service.version")
 _FROM_AGENT = "fleetwatch.from_agent"
 
 _encode = msgspec.json.Encoder().encode
@@ -33,12 +35,14 @@ def rows(items: Iterable[Item | Unreadable], source: str, line: int, given: Labe
     salt = _encode(given)
     for item, body in _masked(items):
         try:
-            row = _row(item, body, source, line, context, salt)
+            if isinstance(item, Item) and _is_forwarded(item) and not item.fault:
+                found = list(_forwarded(item, source))
+            else:
+                found = [_row(item, body, source, line, context, salt)]
         except Exception as error:  # a fault of ours must cost no other item, nor block the spool
             row = EventRow(digest(salt, body), 0, spans.FORMAT.name, source, line, EARLIEST, "", None, None, body)
-            row = filed(row, reader_fault(error), context)
-        if row:
-            yield row
+            found = [filed(row, reader_fault(error), context)]
+        yield from found
 
 
 def _masked(items: Iterable[Item | Unreadable]) -> Iterator[tuple[Item | Unreadable, str]]:
@@ -54,21 +58,23 @@ def _masked(items: Iterable[Item | Unreadable]) -> Iterator[tuple[Item | Unreada
         yield from batch
 
 
-def _row(item: Item | Unreadable, body: str, source: str, line: int, context: Context, salt: bytes) -> EventRow | None:
+def _row(item: Item | Unreadable, body: str, source: str, line: int, context: Context, salt: bytes) -> EventRow:
     format, at = spans.FORMAT, EARLIEST
     reading: Reading | str
     if isinstance(item, Unreadable):
         reading = item.cause
     elif fault := item.fault:
         reading = f"{item.otlp} {item.name[:80]!r}: {fault}"
-    elif item.otlp == "log" and FORWARDED in (item.name, item.attributes.get("event.name")):
-        return _forwarded(item, source)
     elif claude_code.is_own(item.scope, item.name):
         format, at, reading = claude_code.FORMAT, time(item.end), claude_code.read_item(item)
     elif own := next((own for own in OWN_TELEMETRY if own.is_own(item.scope, item.attributes)), None):
         format, at, reading = own.format_of(item), time(item.end or item.start), own.read(item)
     else:
         at, reading = time(item.end or item.start), spans.read_item(item)
+    if isinstance(item, Item):
+        context = replace(
+            context, otlp_sender=" ".join(filter(None, (text(item.resource, key) for key in _SENDER))) or None
+        )
     if isinstance(item, Item) and _FROM_AGENT in item.attributes and _is_from_agent(item):
         context = replace(context, from_agent=True, run=reading_of(item, []).run)
     event_id = blake2b(salt + body.encode(), digest_size=16).hexdigest()
@@ -80,7 +86,11 @@ def _is_from_agent(item: Item) -> bool:
     return str(item.attributes.get(_FROM_AGENT)).lower() == "true"
 
 
-def _forwarded(item: Item, source: str) -> EventRow | None:
+def _is_forwarded(item: Item) -> bool:
+    return item.otlp == "log" and FORWARDED in (item.name, item.attributes.get("event.name"))
+
+
+def _forwarded(item: Item, source: str) -> Iterator[EventRow]:
     about = reading_of(item, [])
     stream, number = text(item.attributes, "fleetwatch.stream"), count(item.attributes, "fleetwatch.sequence")
     record: Record = json_record(item.end // 1000 if number is None else number, as_text(item.value))
@@ -90,9 +100,46 @@ def _forwarded(item: Item, source: str) -> EventRow | None:
     elif about.run and item.trace_id.strip("0"):
         context = replace(context, trace=item.trace_id, span=item.span_id)
     identity = digest(record.body, as_json(context), record.line, item.end)
-    context = replace(context, key=identity[:16])
-    format, reading = read_record(record, FORMATS["claude-stream" if about.run else "records"], context)
-    if about.run and format.name == "records" and isinstance(record.data, dict) and "type" not in record.data:
-        return None  # a wrapped command's own log line, which only shares a key with our records
-    row = EventRow(identity, 0, format.name, source, record.line, time(item.end), "", None, None, record.body)
-    return filed(row, reading, context)
+    if about.run and (printed := _printed_otlp(record.data)):
+        names = {key: value for key, value in item.attributes.items() if key.startswith("fleetwatch.")}
+        names = {key: value for key, value in names.items() if key not in ("fleetwatch.stream", "fleetwatch.sequence")}
+        # One of the client's own records in there could name any run.
+        own = (
+            replace(i, attributes=i.attributes | names) for i in printed if isinstance(i, Item) and not _is_forwarded(i)
+        )
+        yield from rows(own, source, 0, NO_LABELS)
+        return
+    for place, part in enumerate(_parts(record)):
+        own_id = digest(identity, place) if place else identity
+        own_context = replace(context, key=own_id[:16], item=place)
+        format, reading = read_record(part, FORMATS["claude-stream" if about.run else "records"], own_context)
+        if about.run and format.name == "records" and isinstance(part.data, dict) and "type" not in part.data:
+            continue  # a wrapped command's own log line, which only shares a key with our records
+        row = EventRow(own_id, 0, format.name, source, record.line, time(item.end), "", None, None, part.body)
+        yield filed(row, reading, own_context)
+
+
+def _printed_otlp(data: object) -> list[Item | Unreadable]:
+    if not isinstance(data, dict) or "type" in data:
+        return []
+    if json_forms.is_printed_span(data):
+        return [*json_forms.printed_span(data)]
+    try:
+        return [item for signal in json_forms.signals_in(data) for item in json_forms.items(data, signal)]
+    except Undecodable:
+        return []
+
+
+def _parts(record: Record) -> list[Record]:
+    """The records that a file with the same JSON would be cut into."""
+    parts: list[Any] = record.data if isinstance(record.data, list) else [record.data]
+    if isinstance(record.data, list) and parts and isinstance(parts[0], dict):
+        lists = (
+            (f, {f.gathering.key: parts}) for f in FORMATS.values() if f.gathering and f.gathering.begins(parts[0])
+        )
+        parts = next(([whole] for format, whole in lists if format.matches(whole)), parts)
+    elif isinstance(record.data, dict) and (format := detect(record.data)) and format.pieces:
+        parts = format.pieces(record.data) or parts
+    if not parts or parts[0] is record.data:
+        return [record]
+    return [Record(record.line, as_json(part), part) for part in parts]

@@ -1,7 +1,8 @@
 """An episode of another agent's log, whose steps keep the log's own order, and its bill."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import cached_property
 
 from fleetwatch.ingest.fold.episode import Ending, Episode
 from fleetwatch.ingest.fold.merging import filled
@@ -40,6 +41,12 @@ class LogEpisode(Episode):
     """`copies` are other versions and views of it, which lend their labels and nothing else."""
 
     in_given_order = True
+    over = False
+    complete = True  # False if it is known to lack calls
+    finished = False  # it lists every call, up to the prompt's end
+    before: Usage | None = None  # its thread's running total at its start
+    running: Usage | None = None  # the same at its end
+    headers: Sequence[Event] = ()  # records of its threads as a whole, without which it cannot be folded again
 
     def __init__(
         self,
@@ -73,6 +80,15 @@ class LogEpisode(Episode):
             sign = next((stop for stop in reversed(signs) if stop.reason != "completed"), signs[-1])
             self.ending = Ending(sign.reason, sign.detail)
 
+    @cached_property
+    def threads(self) -> set[str]:
+        """Its session, and those of its subagents."""
+        return {name for item in self.seen for name in (item.session, item.fact.subagent) if name}
+
+    @cached_property
+    def own_usage(self) -> Usage:
+        return total(call.usage for call, _ in self.calls if call.usage and not call.subagent)
+
 
 def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datetime) -> Bill:
     """The log's totals stand where they exceed its calls, and the difference is spend that it does not list."""
@@ -82,19 +98,31 @@ def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datet
     reported = log.cost_usd or whole_sum(call.cost_usd for call, _ in episode.calls)
     if log.usage:
         charges = [charge for charge in charges if charge.usage or charge.cost is not None]
-        rest = _unlisted(log.usage, total(charge.usage for charge in charges if charge.usage))
-        if rest.context or rest.output:
-            terms = [charge.terms for charge in charges] or filter(None, [log.terms])
-            charges.append(unlisted(episode.model, rest, at, terms, prices))
+        terms = [charge.terms for charge in charges] or list(filter(None, [log.terms]))
+        charges += [unlisted(model, rest, at, terms, prices) for model, rest in _rests(episode, log.usage, charges)]
     elif not (charges or episode.tools or reported) and episode.turn_count == 0:
         charges = [Charge(None, NO_TOKENS, 0.0, 0.0)]  # it ended before any model answered
     usage = filled([total(charge.usage for charge in charges if charge.usage), log.usage or Usage()])
     found = Bill(charges, usage, reported)
     found.splits_subagents = episode.shows_subagents
     found.complete = episode.shows_subagents or (log.usage is not None and bool(log.children or not log.lists_steps))
+    # Gemini CLI's totals hold all that its process used.
+    found.complete = bool(log.models) or (found.complete and (episode.complete or log.usage is not None))
     if log.cost_usd and not (prefer_priced and found.priced_cost is not None):
         found.charges, found.complete = _summing_to(log.cost_usd, charges, itemised=itemised), True
     return found
+
+
+def _rests(episode: LogEpisode, totals: Usage, charges: list[Charge]) -> list[tuple[str | None, Usage]]:
+    """What the totals hold beyond the calls, by model. Those of Codex leave its subagents out."""
+    listed = [charge for charge in charges if not (charge.subagent and episode.product == "codex")]
+    models = episode.log.models
+    if models and all(charge.model in models for charge in listed):
+        parts = [(model, whole, [c for c in listed if c.model == model]) for model, whole in models.items()]
+        rests = [(model, _unlisted(whole, total(c.usage for c in own if c.usage))) for model, whole, own in parts]
+        return [(model, rest) for model, rest in rests if rest.context or rest.output]
+    rest = _unlisted(totals, total(charge.usage for charge in listed if charge.usage))
+    return [(episode.model, rest)] if rest.context or rest.output else []
 
 
 def _unlisted(whole: Usage, listed: Usage) -> Usage:

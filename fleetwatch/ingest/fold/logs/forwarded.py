@@ -29,4 +29,6 @@ def _trailed(stream: list[Event]) -> Iterator[Event]:
         named = event.reading.session if event.format != "codex-rollout" else None
         session = named or trail.session
         trail = Trail(session=session, line=event.id, after=trail.line if session == trail.session else None)
-        yield replace(event, reading=replace(event.reading, session=session), context=replace(event.context, trail=trail))
+        yield replace(
+            event, reading=replace(event.reading, session=session), context=replace(event.context, trail=trail)
+        )

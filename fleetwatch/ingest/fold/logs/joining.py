@@ -34,6 +34,7 @@ def joined(views: Iterable[Sequence[LogEpisode]]) -> list[LogEpisode]:
         if episode.over and episode.ending and not episode.ending.reason:
             reason = "unknown" if episode.ending.if_silent == "lost" else episode.ending.if_silent
             episode.ending = Ending(reason, episode.ending.detail, inferred=reason != "unknown")
+        episode.over = False  # the end is only inferred, so it must not overrule what the agent prints
     return kept
 
 
@@ -41,7 +42,7 @@ def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogE
     """The view adds what the host lacks, and its other records only become records of the run."""
     subagent = view.session if view.session != host.session else None
     calls = _missing_calls(host, view)
-    has_more_tools = not (subagent or host.finished) and len(view.tools) > len(host.tools)
+    has_more_tools = not (subagent or host.finished) and _tool_rank(view) > _tool_rank(host)
 
     def is_taken(item: Seen) -> bool:
         match item.fact:
@@ -67,23 +68,33 @@ def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogE
     behind = behind and (view.product == "codex" or (view.turn_count or 0) > (host.turn_count or 0))
     counts_turns = (host.shows_turns or (view.shows_turns and bool(calls))) and not behind
     whole = host.shows_subagents or view.shows_subagents
-    episode = LogEpisode(items, log, host.name or "", [*host.own_events, *view.own_events], counts_turns=counts_turns, whole=whole)
+    episode = LogEpisode(
+        items, log, host.name or "", [*host.own_events, *view.own_events], counts_turns=counts_turns, whole=whole
+    )
     tools = view if has_more_tools else host
     episode.shows_edits, episode.shows_denials = tools.shows_edits, tools.shows_denials
-    episode.shows_tool_errors, episode.shows_tools = tools.shows_tool_errors, tools.shows_tools and not (behind and not view.shows_tools)
+    episode.shows_tool_errors, episode.shows_tools = (
+        tools.shows_tool_errors,
+        tools.shows_tools and not (behind and not view.shows_tools),
+    )
     episode.ending = host.ending if subagent else _ending(host, view)
-    episode.over, episode.finished = host.over or (view.over and not subagent), host.finished or (view.finished and not subagent)
+    episode.over, episode.finished = (
+        host.over or (view.over and not subagent),
+        host.finished or (view.finished and not subagent),
+    )
     episode.complete = (host.complete or (view.complete and view.shows_turns)) and not behind
     episode.before, episode.running = host.before, host.running if subagent else view.running or host.running
     episode.headers = [*host.headers, *view.headers]
     return episode
 
 
+def _tool_rank(episode: LogEpisode) -> tuple[int, bool]:
+    return len(episode.tools), episode.shows_tool_errors
+
+
 def _missing_calls(host: LogEpisode, view: LogEpisode) -> set[int]:
     """The `id` of each of the view's items that tells of a call that the host lacks."""
     listed = Counter(call.usage.context for call, _ in host.calls if call.usage)
-    if listed and "gemini-spans" in view.views:  # their counts leave kinds of token out, and so match nothing surely
-        return set()
     missing = set()
     for call, seen in view.calls:
         if call.usage and listed[call.usage.context]:
@@ -105,13 +116,16 @@ def _interleaved(items: list[Seen], added: list[Seen]) -> list[Seen]:
 def _totals(host: LogEpisode, view: LogEpisode, *, agrees: bool) -> Log:
     """A running total may hold earlier prompts, so it stands only where no view has all the calls."""
     own, other = host.log, view.log
-    log = replace(own, model=own.model or other.model, terms=own.terms or other.terms, stop=other.stop or own.stop)
+    log = replace(own, model=own.model or other.model, terms=own.terms or other.terms)
+    log = replace(log, stop=other.stop, detail=other.detail) if other.stop else log
     if (view.turn_count or 0) > (host.turn_count or 0):
         log = replace(log, turns=other.turns)
+    if other.runs_on or other.inherits:
+        log = replace(log, runs_on=other.runs_on, inherits=own.inherits or other.inherits)
+        log = replace(log, continues=own.continues or other.continues)
     if not other.usage or (view.running and (host.finished or agrees)):
         return log
-    inherited = {"runs_on": other.runs_on, "inherits": other.inherits, "continues": other.continues}
-    return replace(log, usage=other.usage, models=other.models, **inherited)
+    return replace(log, usage=other.usage, models=other.models)
 
 
 def _ending(host: LogEpisode, view: LogEpisode) -> Ending:

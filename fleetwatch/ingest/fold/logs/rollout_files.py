@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.logs.episode import facts_of
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.ingest.readers.logs.codex_rollout import is_nameless, total_before
+from fleetwatch.ingest.readers.logs.codex_rollout import is_nameless, totals_around
 from fleetwatch.model.events import Event, Log, ModelCall, ToolCall
 from fleetwatch.model.times import EARLIEST
 
@@ -31,12 +31,12 @@ def _continued(part: str, found: dict[str, list[Seen]]) -> str | None:
     if named := next((call.made_in for call in calls if call.made_in in found), None):
         return named
     first = next((call for call in calls if call.running), None)
-    totals = {total_before(first), first.running} - {None} if first else set()
+    totals = set(totals_around(first)) if first else set()
     ids, began = _ids(found[part]), found[part][0].at or EARLIEST
 
     def fit(other: str) -> tuple[bool, bool, object]:
         earlier = [item for item in found[other] if (item.at or EARLIEST) <= began]
-        reached = {item.fact.running for item in earlier if isinstance(item.fact, ModelCall)}
+        reached = {total for i in earlier if isinstance(i.fact, ModelCall) for total in totals_around(i.fact)[:1]}
         return bool(ids & _ids(earlier)), bool(totals & reached), _order(earlier[-1]) if earlier else ()
 
     fits = {other: own for other in found if other != part and any((own := fit(other))[:2])}

@@ -1,6 +1,5 @@
 """Codex's rollouts: a run for each prompt, with its subagents, and without what a thread replays of another."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import cached_property
@@ -8,24 +7,32 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of
+from fleetwatch.ingest.fold.logs import rollout_files
+from fleetwatch.ingest.fold.logs.code_mode import without_scripts
+from fleetwatch.ingest.fold.logs.episode import LogEpisode
+from fleetwatch.ingest.fold.logs.rollout_calls import REPLAY, with_calls
 from fleetwatch.ingest.fold.logs.thread_terms import with_terms
-from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id
+from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id, inert
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.ingest.readers.logs.codex_rollout import TASK_STARTED
+from fleetwatch.ingest.fold.usage import minus
+from fleetwatch.ingest.readers.logs.codex_rollout import TASK_STARTED, is_nameless
 from fleetwatch.model.events import Event, Log, Marker, ModelCall, Prompt, Stop, ToolCall, Words
 from fleetwatch.model.times import EARLIEST
 
-# A fork writes its parent's history anew as it starts, sooner than a model could answer.
-_REPLAY = timedelta(seconds=1)
 # Older versions write a response's tool requests just after its count, and newer ones well before it.
 _JUST_AFTER = timedelta(milliseconds=100)
 
 
 class _Thread:
-    def __init__(self, session: str, events: list[Event]) -> None:
+    def __init__(self, session: str, items: list[Seen]) -> None:
         self.session = session
-        self.items = with_terms(sorted(facts_of(events), key=lambda item: (item.at or EARLIEST, item.event.position)))
+        self.items = with_terms(with_calls(session, items))
+        self.headers = [
+            item.event for item in items if isinstance(item.fact, Log) and (item.fact.id or item.fact.terms)
+        ]
+        self.marks_ends = any(isinstance(item.fact, Marker) and item.fact.kind == TASK_STARTED for item in items)
+        first = next((item.fact for item in self.items if isinstance(item.fact, ModelCall)), ModelCall())
+        self.is_all_own = first.made_in == session  # it may go on from another thread, but repeats none of it
         metas = [item.fact for item in self.items if isinstance(item.fact, Log) and item.fact.id]
         self.meta = next((meta for meta in metas if meta.id == session), Log())
         self.named = {self.meta.parent, self.meta.continues, *(meta.id for meta in metas)} - {None, session}
@@ -42,6 +49,8 @@ class _Thread:
         return {*tools, *((item.fact.id, item.at) for item in self.items if isinstance(item.fact, ModelCall))}
 
     def replays(self, other: "_Thread") -> bool:
+        if self.is_all_own:
+            return False
         if other.session in self.named or self.session in other.named:
             return self.session not in other.named
         shared = len(self.calls & other.calls) if other.age < self.age else 0
@@ -52,30 +61,46 @@ class _Thread:
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
-    sessions: dict[str, list[Event]] = defaultdict(list)
-    for event in events:
-        sessions[event.reading.session or ""].append(event)
-    threads = sorted((_Thread(*pair) for pair in sessions.items()), key=lambda thread: thread.age)
+    threads = sorted((_Thread(*pair) for pair in rollout_files.threads(events).items()), key=lambda thread: thread.age)
     cut = {t.session: _pieces(t, [other for other in threads if other is not t and t.replays(other)]) for t in threads}
     for thread in reversed(threads):  # the youngest first, so that it goes up with its parent
         if thread.meta.parent != thread.session and (hosts := cut.get(thread.meta.parent or "")):
             adopt(hosts, thread.session, cut.pop(thread.session))
+    headers = {thread.session: thread.headers for thread in threads}
     for thread in threads:
         for piece in cut.get(thread.session, ()):
-            facts = [item.fact for item in piece.items]
-            counted = any(isinstance(fact, ModelCall) and fact.usage for fact in facts)
-            silent = not any(isinstance(fact, ModelCall | ToolCall) for fact in facts)
-            model = next((fact.model for fact in facts if isinstance(fact, Log) and fact.model), None)
-            log, name = Log(model=model, shows_denials=True), first_id(piece)
-            yield LogEpisode(piece.items, log, name, counts_turns=counted or silent, whole=piece.whole, edits=True)
+            episode = _episode(piece, thread)
+            episode.headers = [event for session in episode.threads for event in headers.get(session, ())]
+            yield episode
+
+
+def _episode(piece: Piece, thread: _Thread) -> LogEpisode:
+    facts = [item.fact for item in piece.items]
+    counted = any(isinstance(fact, ModelCall) and fact.usage for fact in facts)
+    silent = not any(isinstance(fact, ModelCall | ToolCall) for fact in facts)
+    model = next((fact.model for fact in facts if isinstance(fact, Log) and fact.model), None)
+    log = Log(model=model, shows_denials=True, ends=thread.marks_ends)
+    episode = LogEpisode(
+        piece.items, log, first_id(piece), counts_turns=counted or silent, whole=piece.whole, edits=True
+    )
+    episode.finished = any(isinstance(fact, Stop) for fact in facts)
+    if counts := [
+        (f.running, f.usage) for f in facts if isinstance(f, ModelCall) and f.running and f.usage and not f.subagent
+    ]:
+        episode.before, episode.running = minus(*counts[0]), counts[-1][0]
+    if not (episode.prompts or thread.meta.parent or thread.named):  # it began in a file that is not loaded
+        episode.complete = episode.finished = not (episode.before and episode.before.context)
+    return episode
 
 
 def _own_items(thread: _Thread, sources: list[_Thread]) -> tuple[list[Seen], bool]:
     """What follows the calls that it replays at its start, and whether there are any."""
     items, burst = thread.items, EARLIEST
+    if thread.is_all_own:
+        return items, False
     parent_loaded = any(source.session in (thread.meta.continues, thread.meta.parent) for source in sources)
     if thread.named and thread.meta.at and not parent_loaded:  # then only the time can tell
-        burst = thread.meta.at + _REPLAY if (items[-1].at or EARLIEST) > thread.meta.at + _REPLAY else EARLIEST
+        burst = thread.meta.at + REPLAY if (items[-1].at or EARLIEST) > thread.meta.at + REPLAY else EARLIEST
     calls = [(place, item) for place, item in enumerate(items, 1) if isinstance(item.fact, ModelCall)]
     if parent_loaded or any((item.at or burst) < burst for _, item in calls):
         # Two subagents given like tasks can go on to calls of the same size, and both were made.
@@ -105,14 +130,20 @@ def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
         counted.add(fact.id)
         if isinstance(fact, Log):  # it may be of the next prompt, hours later
             pieces[-1].items.append(item._replace(at=None))
-        elif not starts:
+        elif starts:
+            pieces[-1].items.append(inert(item))
+        else:
             pieces[-1].items.append(item._replace(fact=replace(fact, cwd=thread.meta.cwd)) if _asks(item) else item)
     asked = {_text(item) for source in sources for item in source.items if _asks(item)}
     kept: list[Piece] = []
     for piece in pieces:
         prompts = [_text(item) for item in piece.items if _asks(item)]
         works = any(isinstance(item.fact, ModelCall | ToolCall) for item in piece.items)
-        if not works and asked.issuperset(prompts) and (prompts or replays or not piece.answered):
+        if (
+            not works
+            and asked.issuperset(prompts)
+            and (prompts or replays or not piece.answered or (is_nameless(thread.session) and not kept))
+        ):
             continue
         if kept and not prompts:  # /compact, or a task that goes on unasked
             compacts = not any(isinstance(item.fact, ToolCall) for item in piece.items) and any(
@@ -121,7 +152,7 @@ def _pieces(thread: _Thread, sources: list[_Thread]) -> list[Piece]:
             kept[-1].items += _aside(piece.items) if compacts else _with_words(piece.items)
         else:
             kept.append(Piece(_with_words(piece.items)))
-    return kept
+    return [Piece(without_scripts(piece.items)) for piece in kept]
 
 
 def _asks(item: Seen) -> bool:
@@ -135,7 +166,7 @@ def _marks(item: Seen) -> bool:
 def _aside(items: list[Seen]) -> list[Seen]:
     """Spend that is no turn, and does not move the run's end."""
     calls = [i._replace(fact=replace(i.fact, side=True), at=None) for i in items if isinstance(i.fact, ModelCall)]
-    return calls + [item._replace(at=None) for item in items if _marks(item)]
+    return calls + [item._replace(at=None) if _marks(item) else inert(item) for item in items]
 
 
 def _text(prompt: Seen) -> str:
@@ -151,7 +182,12 @@ def _with_words(items: list[Seen]) -> list[Seen]:
     for place, item in enumerate(items):
         fact = item.fact
         model = (fact.model if isinstance(fact, Log) else None) or model
-        asks = isinstance(fact, ToolCall) and fact.name and (item.at or counted_at) - counted_at > _JUST_AFTER
+        asks = (
+            isinstance(fact, ToolCall)
+            and fact.name
+            and not fact.in_script
+            and (item.at or counted_at) - counted_at > _JUST_AFTER
+        )
         if isinstance(fact, Words) or asks:
             waiting.append(place)
         elif isinstance(fact, ModelCall):

@@ -1,4 +1,4 @@
-"""`codex exec` prints its thread's running total, which a resume or a fork takes over. A run's tokens are its own part."""
+"""`codex exec` prints its thread's running total, which a resume or a fork takes over. Finds each run's part."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ def take_own_parts(episodes: Iterable[Episode]) -> None:
         thread.sort(key=lambda episode: (episode.seen[-1].event.seen_at, _size(episode.running)))
         for place, episode in enumerate(thread):
             log = episode.log
-            if not (log.usage and log.usage is episode.running):  # another view has counted its calls
+            if not (log.usage and log.usage == episode.running):  # another view has counted its calls
                 continue
             # Older versions may begin again from zero, so there only the run just before can be in the total.
             others = thread if log.runs_on else thread[max(place - 1, 0) : place]

@@ -1,4 +1,4 @@
-"""The telemetry of Codex and Gemini CLI: a run for each prompt. Neither says how a prompt ended, so its last steps do."""
+"""The telemetry of Codex and Gemini CLI: a run for each prompt. Only its last steps say how a prompt ended."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -40,7 +40,7 @@ def gemini_episodes(events: list[Event]) -> Iterator[LogEpisode]:
         for piece in _pieces(items):
             episode = _episode(piece, Log(), whole=True)
             if "gemini-spans" in episode.views:
-                episode.complete = episode.shows_denials = False
+                episode.shows_denials = False
             yield episode
 
 
@@ -126,7 +126,9 @@ def _pieces(items: list[Seen]) -> list[Piece]:
 
 
 def _is_work(item: Seen) -> bool:
-    return isinstance(item.fact, Prompt | ToolCall) or getattr(item.fact, "usage", None) is not None
+    return isinstance(item.fact, Prompt | ToolCall) or (
+        isinstance(item.fact, ModelCall) and bool(item.fact.usage or item.fact.duration_s)
+    )
 
 
 def _of_codex(piece: Piece) -> Piece:

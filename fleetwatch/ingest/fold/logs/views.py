@@ -41,7 +41,13 @@ def episodes(events: list[Event], others: Sequence[Episode]) -> list[Episode]:
     converted = [found.pop("atif"), found.pop("langfuse")]
     kept: list[Episode] = [episode for own in found.values() for episode in own]
     for views in (_CODEX, _GEMINI):
-        kept += joined(list(fold(formats[format])) for format, fold in views.items() if formats[format])
+        # A log may come both as a file and through the client.
+        routes = (
+            (fold, [e for e in formats[f] if e.context.live == live])
+            for f, fold in views.items()
+            for live in (False, True)
+        )
+        kept += joined(list(fold(own)) for fold, own in routes if own)
     for own in converted:  # these may be made from an agent's own log, and then keep its session id
         fuller = [*others, *kept]
         kept += [episode for episode in own if not _lends(episode, [e for e in fuller if _overlap(episode, e)])]

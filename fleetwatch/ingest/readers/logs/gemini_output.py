@@ -53,7 +53,9 @@ def walk_line(record: Json, script: Script) -> None:
             script.add(Words(id=line, at=at), None, record.get("content"))
         case "tool_use":
             given = record.get("parameters")
-            script.add(gemini.tool_request(name(record, "tool_id"), at, name(record, "tool_name") or "tool", given), given)
+            script.add(
+                gemini.tool_request(name(record, "tool_id"), at, name(record, "tool_name") or "tool", given), given
+            )
         case "tool_result":
             error = part(record, "error")
             status = "ok" if record.get("status") == "success" else gemini.failure_status(error)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.model.events import Context, Grade, Log, ModelCall, Reading, ToolCall, Trail
+from fleetwatch.ingest.readers.logs.codex_rollout import is_nameless, totals_around
+from fleetwatch.model.events import Context, Grade, Log, ModelCall, Prompt, Reading, ToolCall, Trail
 
 
 def task_and_cost(fact: object, reading: Reading) -> tuple[str, float] | None:
@@ -27,10 +28,23 @@ def shared_keys(format: str, reading: Reading, context: Context) -> Iterator[tup
         if isinstance(fact, Log):
             yield from (("log", log) for log in (fact.id, fact.parent, fact.continues, *fact.children) if log)
             yield from (("trial", trial) for trial in fact.trials)
+            yield from [("turn", fact.turn)] if fact.turn else ()
+        elif isinstance(fact, Prompt) and format == "codex-exec" and reading.session:
+            yield "log", reading.session
         elif isinstance(fact, ModelCall) and context.trail:
             # Unrelated threads may open with equal token counts, but not at the same instant.
             yield "replay", fact.id, None if trail.before else fact.at
+            if is_nameless(trail.session):
+                yield from [("log", fact.made_in)] if fact.made_in else ()
+                yield from (("total", *total) for total in totals_around(fact) if not trail.before)
         elif isinstance(fact, ToolCall) and format == "gemini-cli" and fact.call_id:
             yield "log", fact.call_id
-        elif isinstance(fact, ToolCall) and format == "codex-rollout" and fact.name:
+        elif isinstance(fact, ToolCall) and format == "codex-rollout" and (fact.name or is_nameless(trail.session)):
             yield "replay", fact.id
+
+
+def offered_keys(reading: Reading) -> Iterator[tuple[object, ...]]:
+    """Keys that join only a log that asks for them, since unrelated logs may have them in common."""
+    for fact in reading.facts:
+        if isinstance(fact, ModelCall):
+            yield from (("total", *total) for total in totals_around(fact)[:1])
