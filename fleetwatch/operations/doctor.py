@@ -147,7 +147,9 @@ def rejected_problem(count: int) -> Problem:
 
 
 def _runless_problem(sender: Sender) -> Problem:
-    what = f"sent {display.counted(sender.events, 'event')} by {VIA_NAMES[sender.via]}, and no run came of any."
+    way = "in files" if sender.via == "files" else f"through {VIA_NAMES[sender.via]}"
+    them = "it" if sender.events == 1 else "them"
+    what = f"sent {display.counted(sender.events, 'event')}, {way}, and no run came of {them}."
     if sender.format == "otlp":
         fix = "If it is an agent, give its model calls a convention that fleetwatch reads, or wrap it with the client."
     else:

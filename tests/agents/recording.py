@@ -20,10 +20,11 @@ _REQUESTS = {"logs": ExportLogsServiceRequest, "traces": ExportTraceServiceReque
 # The vendors' own prompts, and what tells of this machine.
 _LEFT_OUT = re.compile(
     r"base_instructions|replacement_history|description|request_text|metadata_passthrough|slash_commands|skills"
+    r"|messaging_socket_path"
     r"|(code|host|os|process|user|installation|organization)[._].*|(busy|idle)_ns|thread\.name|phases"
     r"|gen_ai\.(system_instructions|\w+\.description)"
 )
-_VENDORS_LINES = ("world_state", "api-request-blob", "api-request-shape", "attachment")
+_VENDORS_LINES = ("world_state", "api-request-blob", "api-request-shape", "api-request", "attachment")
 _LONGEST = 500
 
 

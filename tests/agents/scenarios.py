@@ -128,7 +128,7 @@ SCENARIOS = {
                 reply(1, text=ROUTED, role="side"),
                 reply(6, "invoke_agent", {"agent_name": "generalist", "prompt": "Look around"}),
                 reply(2, text=ROUTED, role="side"),
-                reply(4, "complete_task", {"result": {"response": "Seen."}}, role="subagent", calls=0),
+                reply(4, "complete_task", {"result": {"response": "Seen."}}, role="subagent"),
                 reply(7),
                 more=(),
             )

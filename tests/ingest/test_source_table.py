@@ -9,6 +9,7 @@ from ingest import agent_logs as logs
 from captures import FIXTURES, telemetry
 from harness import ROOT, Fleet
 
+AGENTS = FIXTURES / "agents"
 CLAUDE = FIXTURES / "claude" / "resume"
 RECORD = {"run_id": "r", "ticket_id": "T", "started_at": logs.at(0), "ended_at": logs.at(9), "stop_reason": "completed"}
 RECORD |= {"turns": 1, "tool_calls": 1, "tool_errors": 0, "denials": 0, "input_tokens": 1, "cache_read_tokens": 1}
@@ -22,7 +23,11 @@ SAMPLES = {
     "Records": lambda: [[RECORD, {"ticket_id": "T", "status": "shipped"}]],
     "Codex rollout": lambda: [logs.Rollout("a").prompt().call("apply_patch").call().done().lines],
     "`codex exec --json`": lambda: [logs.codex_exec()],
-    "Gemini CLI": lambda: [[logs.GEMINI_HEADER, *logs.gemini_messages()]],
+    "Codex OTLP": lambda: [AGENTS / "codex_code_mode" / "otlp"],
+    "Gemini CLI session": lambda: [[logs.GEMINI_HEADER, *logs.gemini_messages()]],
+    "Gemini CLI `stream-json`": lambda: [AGENTS / "gemini_stream_then_json" / "stream" / "0.json"],
+    "Gemini CLI `json`": lambda: [AGENTS / "gemini_stream_then_json" / "stream" / "1.json"],
+    "Gemini CLI OTLP": lambda: [AGENTS / "gemini_error" / "otlp"],
     "ATIF": lambda: [[logs.atif()]],
     "Harbor result": lambda: [[logs.harbor()]],
     "SWE-agent": lambda: [[logs.swe_agent() | {"replay_config": {"problem_statement": {"id": "o__r-1"}}}]],

@@ -34,6 +34,7 @@ class Episode:
     ending: Ending | None = None  # where it is known without reading the facts
     name: str | None = None  # the same for what its run's id is drawn from
     fragment = False
+    omits_tools = False  # it lists some, and is known to leave others out
     shows_denials = shows_tool_errors = shows_edits = True
     in_given_order = False  # its steps are listed as they stand, and not by their times
     files: list[str] | None = None  # from its final diff

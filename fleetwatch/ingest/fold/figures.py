@@ -76,6 +76,7 @@ def run_row(
     tools = [tool for episode in episodes for tool, _ in episode.tools]
     # Where spans give only the model calls, the harness may report the tools.
     shows_tools = bool(tools or prompted) and all(e.shows_tools or (tools and e.ending) for e in prompted)
+    shows_tools = shows_tools and not any(episode.omits_tools for episode in episodes)
     shows_errors = shows_tools and all(episode.shows_tool_errors for episode in episodes)
     shows_denials = bool(tools or shows_tools) and all(episode.shows_denials for episode in episodes)
     listed = {call for episode in episodes for call in episode.listed_denials or ()} - {tool.id for tool in tools}

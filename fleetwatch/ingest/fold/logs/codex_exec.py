@@ -42,5 +42,5 @@ def _of_thread(events: list[Event]) -> Iterator[LogEpisode]:
         name = steps[min(1, len(steps) - 1)] if steps else _trail(end).line or ""
         copies = [event for event in events if _trail(event).line == _trail(end).line]
         episode = LogEpisode(items, log, name, copies, counts_turns=False, whole=Piece(items).whole, edits=True)
-        episode.running = log.usage
+        episode.running, episode.omits_tools = log.usage, not episode.shows_subagents
         yield episode

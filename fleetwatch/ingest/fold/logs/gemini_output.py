@@ -58,6 +58,7 @@ def _of_stream(piece: Piece) -> LogEpisode:
     log = replace(log, model=used, turns=_responses(piece.items), shows_denials=True)
     name = first_id(piece) or facts[0].id or piece.items[0].event.id
     episode = LogEpisode(piece.items, log, name, counts_turns=log.turns == 0, whole=piece.whole, edits=True)
+    episode.omits_tools = not piece.whole
     # A command that failed has the status `success`.
     episode.shows_tool_errors = not any(tool.name == SHELL for tool, _ in episode.tools)
     return episode

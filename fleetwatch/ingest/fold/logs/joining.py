@@ -12,6 +12,8 @@ from fleetwatch.ingest.fold.logs.threads import inert
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.model.events import Log, Marker, ModelCall, Prompt, ToolCall
 
+_OF_TOOLS = ("shows_tools", "omits_tools", "shows_tool_errors", "shows_denials", "shows_edits")
+
 
 def joined(views: Iterable[Sequence[LogEpisode]]) -> list[LogEpisode]:
     """`views` has the episodes of each format, the fullest format first."""
@@ -39,57 +41,59 @@ def joined(views: Iterable[Sequence[LogEpisode]]) -> list[LogEpisode]:
 
 
 def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogEpisode:
-    """The view adds what the host lacks, and its other records only become records of the run."""
-    subagent = view.session if view.session != host.session else None
+    """The view adds what the host lacks. If it is of another session, it is a subagent's, and adds only calls."""
+    is_same = view.session == host.session
+    tools = view if is_same and not host.finished and _tool_rank(view) > _tool_rank(host) else host
     calls = _missing_calls(host, view)
-    has_more_tools = not (subagent or host.finished) and _tool_rank(view) > _tool_rank(host)
+    # The output has ended, and the host stops short of that: Codex sends no more telemetry once a request has failed.
+    behind = bool(view.log.stop) and is_same and not (host.finished or agrees)
+    behind = behind and (view.product == "codex" or (view.turn_count or 0) > (host.turn_count or 0))
+    episode = LogEpisode(
+        _items(host, view, calls, with_tools=tools is view),
+        _totals(host, view, agrees=agrees) if is_same else host.log,
+        host.name or "",
+        [*host.own_events, *view.own_events],
+        counts_turns=(host.shows_turns or (view.shows_turns and bool(calls))) and not behind,
+        whole=host.shows_subagents or (view.shows_subagents and bool(view.calls)),
+    )
+    for name in _OF_TOOLS:
+        setattr(episode, name, getattr(tools, name))
+    episode.complete = (host.complete or (view.complete and view.shows_turns and bool(view.calls))) and not behind
+    episode.before, episode.headers = host.before, [*host.headers, *view.headers]
+    episode.ending, episode.running = host.ending, host.running
+    episode.over, episode.finished = host.over, host.finished
+    if is_same:
+        episode.ending, episode.running = _ending(host, view), view.running or host.running
+        episode.over, episode.finished = host.over or view.over, host.finished or view.finished
+    return episode
+
+
+def _items(host: LogEpisode, view: LogEpisode, calls: set[int], *, with_tools: bool) -> list[Seen]:
+    subagent = view.session if view.session != host.session else None
+    compacted = any(marker.kind == "compaction" for marker, _ in host.markers)
 
     def is_taken(item: Seen) -> bool:
         match item.fact:
             case ModelCall():
                 return id(item) in calls
             case ToolCall():
-                return has_more_tools
+                return with_tools
             case Marker(kind="compaction"):
-                return not any(marker.kind == "compaction" for marker, _ in host.markers)
+                return not compacted
         return isinstance(item.fact, Prompt) and not (host.prompts or subagent)
 
     def is_kept(item: Seen) -> bool:
-        if isinstance(item.fact, ModelCall):
+        if isinstance(item.fact, ModelCall):  # one whose count never came is among those that are taken
             return bool(item.fact.usage or not calls)
-        return not (has_more_tools and isinstance(item.fact, ToolCall))
+        return not (with_tools and isinstance(item.fact, ToolCall))
 
     taken = [i._replace(fact=replace(i.fact, subagent=i.fact.subagent or subagent)) for i in view.seen if is_taken(i)]
     items = _interleaved([item if is_kept(item) else inert(item) for item in host.seen], taken)
-    items += [inert(item) for item in view.seen if not is_taken(item)]
-    log = host.log if subagent else _totals(host, view, agrees=agrees)
-    # The stream has ended, and the host has not caught up: Codex sends no more telemetry once a request has failed.
-    behind = bool(view.log.stop and not (host.finished or agrees or subagent))
-    behind = behind and (view.product == "codex" or (view.turn_count or 0) > (host.turn_count or 0))
-    counts_turns = (host.shows_turns or (view.shows_turns and bool(calls))) and not behind
-    whole = host.shows_subagents or view.shows_subagents
-    episode = LogEpisode(
-        items, log, host.name or "", [*host.own_events, *view.own_events], counts_turns=counts_turns, whole=whole
-    )
-    tools = view if has_more_tools else host
-    episode.shows_edits, episode.shows_denials = tools.shows_edits, tools.shows_denials
-    episode.shows_tool_errors, episode.shows_tools = (
-        tools.shows_tool_errors,
-        tools.shows_tools and not (behind and not view.shows_tools),
-    )
-    episode.ending = host.ending if subagent else _ending(host, view)
-    episode.over, episode.finished = (
-        host.over or (view.over and not subagent),
-        host.finished or (view.finished and not subagent),
-    )
-    episode.complete = (host.complete or (view.complete and view.shows_turns)) and not behind
-    episode.before, episode.running = host.before, host.running if subagent else view.running or host.running
-    episode.headers = [*host.headers, *view.headers]
-    return episode
+    return items + [inert(item) for item in view.seen if not is_taken(item)]
 
 
-def _tool_rank(episode: LogEpisode) -> tuple[int, bool]:
-    return len(episode.tools), episode.shows_tool_errors
+def _tool_rank(episode: LogEpisode) -> tuple[int, bool, bool]:
+    return len(episode.tools), not episode.omits_tools, episode.shows_tool_errors
 
 
 def _missing_calls(host: LogEpisode, view: LogEpisode) -> set[int]:

@@ -151,7 +151,7 @@ def _episode(piece: Piece, log: Log, *, whole: bool) -> LogEpisode:
     log = replace(log, model=model, usage=end and end.usage, shows_denials=True)
     started = any(isinstance(fact, Prompt) for fact in facts) or piece.items[0].event.format == "gemini-spans"
     episode = LogEpisode(piece.items, log, first_id(piece), counts_turns=started, whole=whole, edits=True)
-    episode.complete, episode.over = started, end is not None
+    episode.complete, episode.omits_tools, episode.over = started, not started, end is not None
     episode.ending = _ending(facts[last], is_sure=episode.product != "codex")
     episode.finished = started and (episode.over or episode.ending.if_silent != "lost")
     return episode

@@ -45,7 +45,7 @@ def follow(record: Json, trail: Trail) -> Trail:
         case "turn_context":
             trail = replace(trail, model=name(payload, "model") or trail.model)
         case "event_msg" if totals := part(payload, "info", "total_token_usage") if _is_count(payload) else None:
-            return replace(trail, before=trail.total, total=[count(totals, kind) or 0 for kind in codex.TOKEN_KINDS])
+            trail = replace(trail, before=trail.total, total=[count(totals, kind) or 0 for kind in codex.TOKEN_KINDS])
     return trail if trail.session else replace(trail, session=f"{_NAMELESS}{content_id(record)}")
 
 
