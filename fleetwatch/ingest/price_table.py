@@ -9,6 +9,7 @@ from decimal import Decimal
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+from fleetwatch.model import times
 from fleetwatch.model.errors import Failure
 from fleetwatch.store.price_downloads import Download
 
@@ -85,7 +86,7 @@ def _packaged() -> list["Provider"]:
 def _packaged_on() -> date:
     notes = [provider.price_comments or "" for provider in _packaged()]
     notes += [model.price_comments or "" for provider in _packaged() for model in provider.models]
-    today = str(date.today())  # a note may announce a change
+    today = str(times.now().date())  # a note may announce a change
     return date.fromisoformat(max((day for day in _NOTED.findall("\n".join(notes)) if day <= today), default=today))
 
 

@@ -107,7 +107,8 @@ def _status(service: Service, request: Filters, figures: Figures) -> Status:
     warnings = service.warnings()
     if unpriced := int(figures.measures["unpriced_runs"].value or 0):
         models = listings.unpriced_models(service.store.db, service.select(request))
-        fix = f"Set [prices] for {', '.join(models[:3])}, then rebuild." if models else "Send their usage or results."
+        own = f"Set [prices] for {', '.join(models[:3])}, then rebuild; or try `fleetwatch prices --update`."
+        fix = own if models else "Send their usage or results."
         warnings.append(f"{too_low(unpriced)} {fix}")
     outcomes = silences.outcomes(service.store.db, service.select(Filters()))
     if outcomes.warning:

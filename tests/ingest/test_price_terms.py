@@ -175,6 +175,12 @@ PRICED = {
         2 * GPT_5 + 0.01,
     ),
     "OpenInference, LangChain": (openinference("claude-opus-5", **reply(generations=FROM_LANGCHAIN)), 2 * OPUS + 0.03),
+    "OpenInference, smolagents": (
+        openinference(
+            "gpt-5", **reply(raw="ChatCompletion(id='c1', moderation=None, service_tier='flex', usage=None)")
+        ),
+        GPT_5 / 2,
+    ),
     "OpenInference, the model's own words": (openinference("gpt-5", **reply(service_tier="flex")), GPT_5),
     "Vercel, Groq": (vercel("openai/gpt-oss-120b", "groq.chat"), GROQ_OSS),
     "Vercel, priority": (vercel("gpt-5", "openai.responses", {"openai": {"serviceTier": "priority"}}), 2 * GPT_5),

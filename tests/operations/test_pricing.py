@@ -139,7 +139,7 @@ def test_doctor_says_when_the_table_is_old(fleet, publisher):
 
     fleet.load([call("r1", "claude-haiku-4-5")])
     day = pricing.table_in_use(fleet.service).date
-    assert date(2026, 12, 16) < day <= date.today()
+    assert date(2026, 12, 16) < day <= datetime.now(UTC).date()
     fleet.now = datetime(day.year, day.month, day.day, tzinfo=UTC) + timedelta(days=30)
     assert not is_named()
     fleet.now += timedelta(days=1)

@@ -13,6 +13,7 @@ from fleetwatch.model.events import ModelCall, Usage
 _RESPONSE_ID = re.compile(r'(?:^\{|"response_metadata": ?\{[^{}]*?)"id": ?"([^"]{1,200})"|Completion\(id=\'([^\']+)\'')
 # What LangChain's prebuilt agents answer at their limit, in place of raising.
 _GAVE_UP = re.compile(r'"(Sorry, need more steps to process this request|Agent stopped due to (iteration|max iter))')
+_TIER_IN_REPR = re.compile(r", service_tier=(?:'(\w+)'|None)")
 _KINDS = ("prompt", "completion", "prompt_details.cache_read", "prompt_details.cache_write")
 _COUNTS = [f"llm.token_count.{kind}" for kind in (*_KINDS, "total", "completion_details.reasoning")]
 _PRICE_KEYS = ("service_tier", '"speed"', "inference_geo", "web_search", "traffic_type")
@@ -62,8 +63,9 @@ def _reply(response: object) -> Json:
     match reply:
         case {"generations": [[{"message": {"kwargs": {"response_metadata": dict(metadata)}}}, *_], *_]}:  # LangChain
             return json_object(reply.get("llm_output")) | metadata
-        case {"raw": dict(raw)}:  # smolagents
-            return raw
+        case {"raw": str(raw)}:  # smolagents' repr, in which the tier follows the model's words
+            tiers = _TIER_IN_REPR.findall(raw)
+            return {"service_tier": tiers[-1]} if tiers else {}
         case {"usage": dict()} | {"usage_metadata": dict()}:
             return reply
     return {}  # the model's own answer, which may be JSON too

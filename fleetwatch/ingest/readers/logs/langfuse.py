@@ -143,8 +143,9 @@ def _usage(node: Json) -> Usage | None:
         prompt, output = prompt + others[0], output + others[1]
     usage = fields.usage(prompt, read, written, output)
     for_an_hour = max((tokens for key, tokens in counts.items() if "cache" in key and "_1h" in key), default=0)
-    if usage and (total := count(details, "total", "total_tokens")):
-        # Langfuse adds every kind into the total, also those that are not tokens.
+    # Where the sender gives no total, Langfuse adds up every kind: also parts, and what are not tokens.
+    total = count(details, "total", "total_tokens")
+    if usage and total and total != sum(n for key, n in counts.items() if not key.startswith("total")):
         total -= sum(n for key, n in counts.items() if not _TOKENS.search(key))
         if total > usage.context + (usage.output or 0) + sum(others):
             usage = with_thinking(usage, total, None, name(node, *_MODEL))
