@@ -57,7 +57,7 @@ def test_through_exec(name, how, server, tmp_path):
 
 
 def settled(server, scenario, agent, views):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 15
     while True:
         try:
             routes.check(runs := server.get("runs", agent=agent), scenario, views)

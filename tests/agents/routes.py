@@ -27,7 +27,7 @@ def check(runs, scenario, views):
         {key: value if key in may_lack and run[key] in (None, "unknown") else run[key] for key, value in one.items()}
         for run, one in zip(runs, wanted, strict=False)
     ]
-    assert (found, len(runs)) == (wanted, len(wanted)), views
+    assert (found, len(runs)) == (wanted, len(wanted)), f"{views}: {len(runs)} runs, {found}, not {wanted}"
 
 
 def as_dicts(runs):
@@ -41,6 +41,7 @@ def check_files(folder, scenario):
             report = fleet.load(*(file for view in views for file in sorted((folder / view).glob("*"))))
             assert (report.errors, report.skipped) == ([], []), views
             check(as_dicts(runs := fleet.runs()), scenario, views)
-            if set(views) - set(scenario.incomplete) and all(run.cost_usd is not None for run in runs):
+            # A run with no time is priced as of its file's.
+            if set(views) - set(scenario.incomplete) and all(run.cost_usd and run.started_at for run in runs):
                 costs.add(sum(run.cost_usd for run in runs))
     assert min(costs) == pytest.approx(max(costs))

@@ -4,6 +4,7 @@ import json
 import sys
 import uuid
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 from ingest import agent_logs as logs
@@ -39,8 +40,8 @@ def printed_spans():
 
 
 SAMPLES = {
-    "claude-stream": recorded("claude", "stream/*"),
-    "claude-transcript": recorded("claude", "log/*"),
+    "claude-stream": (FIXTURES / "claude" / "resume" / "stream.jsonl").read_bytes,
+    "claude-transcript": lambda: next((FIXTURES / "claude" / "max_turns" / "projects").glob("*/*.jsonl")).read_bytes(),
     "claude-otlp": recorded("claude", "otlp/logs*"),
     "codex-exec": recorded("codex_code_mode", "stream/*"),
     "codex-rollout": recorded("codex_compaction", "log/*"),
@@ -58,17 +59,17 @@ SAMPLES = {
     "mini-swe-agent": lambda: logs.document(logs.mini()),
     "mini-swe-agent list": lambda: logs.document(logs.mini(batch="b")["messages"]),
     "openhands": lambda: jsonl([logs.openhands()]),
-    "openhands events": lambda: jsonl(logs.openhands_events()),
+    "openhands events": lambda: jsonl(logs.openhands_events()).replace(b"Mend", b"Fix"),
     "langfuse": lambda: logs.document(logs.langfuse()),
-    "langfuse page": lambda: logs.document({"data": [logs.langfuse()["trace"]], "meta": {"page": 1}}),
+    "langfuse page": lambda: logs.document({"data": [logs.langfuse()["trace"]], "meta": {"page": 1}}).replace(b'"tr"', b'"t2"'),
 }
 
 
 def of_the_file(content):
-    with closing(Fleet()) as fleet:
+    with closing(Fleet(now=datetime.now(UTC))) as fleet:
         assert fleet.load(content).errors == []
         run = fleet.run()
-    stop = {} if run.stop_reason == "unknown" else {"stop_reason": run.stop_reason}  # else the command's exit tells
+    stop = {} if run.stop_reason in ("unknown", "running", "lost") else {"stop_reason": run.stop_reason}  # else the command's exit tells
     return {figure: getattr(run, figure) for figure in FIGURES} | stop
 
 
