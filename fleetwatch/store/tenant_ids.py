@@ -104,8 +104,8 @@ class TenantIds:
 
     def _stored(self, column: str, wanted: Collection[str], scopes: Collection[int]) -> list[_Use]:
         def select(table: str, where: str) -> str:
-            return f"""select '{table}', scope, tenant, bound, coalesce(sent_{column}, {column}), {column} from {table}
-                where {where} in (from wanted){" and tenant is not null" * (table == "outcome_rows")}"""
+            return f"""select '{table}' as kind, scope, tenant, bound, coalesce(sent_{column}, {column}) as sent, {column}
+                from {table} where {where} in (from wanted){" and tenant is not null" * (table == "outcome_rows")}"""
 
         parts = [select(table, where) for table in _TABLES[column] for where in (column, f"sent_{column}")]
         with self._db.staged("wanted", {column: list(wanted)}, like="run_rows"):
@@ -133,7 +133,8 @@ class TenantIds:
         same = f"t.tenant = moved.tenant and t.bound = moved.bound and coalesce(t.{sent}, t.{column}) = moved.{sent}"
         tickets: set[str | None] = set(moved.values()) if column == "ticket_id" else set()
         with db.staged("moved", columns | {column: list(moved.values())}, like="run_rows"):
-            sql = f"select t.{column}, moved.{column}, t.ticket_id from run_rows t join moved on {same} where t.bound"
+            sql = f"""select t.{column} as old_name, moved.{column} as new_name, t.ticket_id as ticket
+                from run_rows t join moved on {same} where t.bound"""
             runs = db.rows(sql)
             for table in _TABLES[column]:
                 db.execute(f"""update {table} t

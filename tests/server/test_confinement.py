@@ -118,7 +118,7 @@ def test_a_run_token_adds_to_its_own_run_by_every_way_and_passes_no_probe(api):
     assert api.runs("probed", *keys) == [(grant["claim_id"], 301, "completed", "open")]
     assert "RE2" in api.post(token, "/api/v1/ingest?ticket_pattern=(?<=a)b", content=jsonl(forged)).text
 
-    eventually(lambda: "its agent's word" in str(api.operate("status")))
+    eventually(lambda: "its agent's word" in str(api.operate("status", agent="probed")))
     api.upload(api.worker, {"run_id": "own", "ticket_id": "T-1", "harness_exit": "completed", **now()})
     assert api.runs("probed", "run_id", *keys) == [("own", grant["claim_id"], 301, "completed", "open")]
     eventually(lambda: not api.operate("gate", agent="probed", peek=True)["holds"])
