@@ -22,6 +22,7 @@ _LONGEST_PAUSE_S = 1
 _LONGEST_RETRY_AFTER_S = 30
 _QUIET_TRIES = 6  # about three seconds: a restart is not worth a warning
 _PASSING = (408, 429, *range(502, 600))
+_OR_A_PROXYS = (404, 405, 500, 501)
 _ABOUT_THE_CONTENT = (400, 413, 500)
 
 
@@ -81,7 +82,8 @@ class Delivery:
                 self.trouble = str(error)
             else:
                 failures += reply.status == 500
-                if reply.status not in _PASSING and not (reply.status == 500 and patient and failures < _QUIET_TRIES):
+                is_away = reply.status in _PASSING or (reply.status in _OR_A_PROXYS and not reply.is_fleetwatchs)
+                if not is_away and not (reply.status == 500 and patient and failures < _QUIET_TRIES):
                     break
                 self.trouble = f"the server answered {reply.problem}"
                 if reply.retry_after.isdecimal():

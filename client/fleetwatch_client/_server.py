@@ -25,6 +25,12 @@ class Reply(NamedTuple):
     status: int
     body: bytes
     retry_after: str = ""
+    media_type: str = ""
+
+    @property
+    def is_fleetwatchs(self) -> bool:
+        """Of an error. A proxy with no server behind it may answer with any status."""
+        return self.media_type == "application/x-protobuf" or self.problem != f"HTTP {self.status}"
 
     @property
     def problem(self) -> str:
@@ -76,7 +82,8 @@ class Server:
             except urllib.error.HTTPError as refusal:
                 response = refusal
             with response:
-                return Reply(response.status, response.read(_REPLY_BYTES), response.headers.get("Retry-After", ""))
+                about = (response.headers.get(name, "") for name in ("Retry-After", "Content-Type"))
+                return Reply(response.status, response.read(_REPLY_BYTES), *about)
         except Exception as error:  # urllib raises many kinds, and `claim` must raise none
             raise Unreachable(f"cannot reach {self.url}: {getattr(error, 'reason', error)}") from None
 

@@ -16,7 +16,7 @@ from fleetwatch.config import Rule, Settings
 from fleetwatch.metrics import census, watched
 from fleetwatch.metrics.watched import HOUR, MINUTE, Watched, Windows, micros
 from fleetwatch.model.alerts import Alert, Snooze
-from fleetwatch.model.control import UNJUDGED, Hold, Resume, Scope, inside, overlap
+from fleetwatch.model.control import UNJUDGED, Hold, Resume, Scope, inside, overlap, ticket_of
 from fleetwatch.store.store import Store
 
 _MANY_RUNS = 20_000  # from here on, the rules on outcomes are too dear for every pass
@@ -35,9 +35,12 @@ class Interventions(NamedTuple):
     told: Collection[Key] = ()  # the bad baselines that have been reported
 
     def excused_until(self, group: Scope, now: int) -> int:
-        if any(overlap(hold.scope, group) and micros(hold.at) <= now for hold in self.holds):
+        def stopped_it(change: Hold | Resume) -> bool:
+            return overlap(change.scope, group) and not ticket_of(change.scope) and micros(change.at) <= now
+
+        if any(map(stopped_it, self.holds)):
             return now
-        return max((micros(r.at) for r in self.resumes if overlap(r.scope, group) and micros(r.at) <= now), default=0)
+        return max((micros(resume.at) for resume in filter(stopped_it, self.resumes)), default=0)
 
 
 def sharing_keys(rules: Iterable[Rule]) -> list[tuple[Rule, ...]]:

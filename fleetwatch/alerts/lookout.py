@@ -15,10 +15,10 @@ from fleetwatch.gate.evidence import for_provider_errors
 from fleetwatch.gate.gate import Gate
 from fleetwatch.gate.ledger import hold_of
 from fleetwatch.ingest.watermark import WATERMARK
-from fleetwatch.metrics import watched
+from fleetwatch.metrics import intake, watched
 from fleetwatch.metrics.watched import Watched, micros
 from fleetwatch.model.alerts import Alert
-from fleetwatch.model.control import Hold, Resume, overlap
+from fleetwatch.model.control import Hold, Resume, Scope, folded, overlap
 from fleetwatch.store.store import Store
 
 _IDLE = timedelta(seconds=5)  # with nothing new, only the clock can change a verdict
@@ -111,11 +111,18 @@ class Lookout:
         """It is not narrowed to a deploy that the workers know by another name, since they would pass it."""
         keys = next(group_keys(rule) for rule in active_rules(settings) if rule.name == alert.rule)
         if part := {key: value for key, value in alert.group.items() if key not in keys}:
-            runs = Watched(settings, alert.fired_at)
+            runs, whole = Watched(settings, alert.fired_at), {key: alert.group[key] for key in keys}
             ids = set(watched.claim_ids(self._store.db, runs.where(runs.matching(alert.group)), micros(alert.since)))
-            if any(claim.id in ids and not overlap(part, claim.scope) for claim in self._gate.claims.recent()):
-                return replace(hold_of(alert), scope={key: alert.group[key] for key in keys})
+            would_pass = any(claim.id in ids and not overlap(part, claim.scope) for claim in self._gate.claims.recent())
+            if would_pass or (not ids and self._asks_under_another_name(whole, part)):
+                return replace(hold_of(alert), scope=whole)
         return hold_of(alert)
+
+    def _asks_under_another_name(self, whole: Scope, part: Scope) -> bool:
+        """Whether a harness gives one of these keys a value that no run has."""
+        asked = [folded(ask.scope) for ask in self._gate.asks.latest() if overlap(whole, ask.scope)]
+        names = {(key, scope[key]) for scope in asked for key in part if key in scope}
+        return any(value not in intake.values(self._store.db, key, value) for key, value in names)
 
     def _unwatched(self, verdicts: list[Verdict], now: datetime) -> set[Key]:
         """Silences that were too long already when their runs were first seen. That is the end of an archive."""

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timedelta
 from functools import cached_property
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -15,7 +14,6 @@ from fleetwatch.model.claims import Claim, ClaimCounts, ClaimState
 from fleetwatch.model.control import folded
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.derived import ClaimedRuns
-from fleetwatch.store.files import Unwritable
 from fleetwatch.store.store import Store
 
 # How long a claim's run token outlives it: an exporter may flush late, and a silent run may speak again.
@@ -81,7 +79,7 @@ class Claims:
             if claims:
                 self._store.claims.add(claims)
             self.refusal = None
-        except Unwritable as error:
+        except Exception as error:  # they were granted, so no fault may lose them
             self.refusal = self.refusal or (claims[0].at, str(error))
             with self._lock:
                 self._unstored = [*claims, *self._unstored][-_MOST_KEPT:]
@@ -110,7 +108,9 @@ class Claims:
                 self.in_flight.pop(claim.id, None)
                 if claim.run_token_hash in self._known:
                     self._known[claim.run_token_hash] = claim
-            self._drop([*over, *islice(claims, max(len(claims) - _MOST_KEPT, 0))])
+            self._drop(over)
+            if (surplus := len(self._known) - _MOST_KEPT) > 0:
+                self._drop(sorted(self._known.values(), key=lambda claim: not claim.ended_at)[:surplus])
             self._runs = {claim_id: runs for claim_id, runs in self._runs.items() if claim_id in self.in_flight}
         if abs(now - self._pruned_at) > _PRUNE_EVERY:
             kept = settings.retention.ages.get("runs")

@@ -66,7 +66,7 @@ class Gate:
         return answer
 
     def _decide(self, facing: State, scope: Scope, token_tenant: str | None, *, is_claim: bool) -> GateAnswer:
-        request = Request(scope, self._clock(), facing, self.claims.in_flight.values(), is_claim, token_tenant)
+        request = Request(scope, self._clock(), facing, is_claim, token_tenant)
         refusals = [refusal for policy in POLICIES if (refusal := policy(request))]
         answer = facing.answer(not refusals)
         answer.reasons += [refusal.reason for refusal in refusals if refusal.reason]

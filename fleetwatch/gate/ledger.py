@@ -21,6 +21,8 @@ from fleetwatch.model.control import (
     Scope,
     folded,
     inside,
+    overlap,
+    ticket_of,
 )
 from fleetwatch.store.store import Store
 
@@ -88,7 +90,11 @@ class Ledger:
         self._control.lift(list(holds), resume)
         left, lifted = self._control.holds(), {hold.alert_id for hold in holds}
         how = "A probe passed, and intake resumed" if resume.probe else "Intake was resumed"
-        said = " ".join([f"{how} for {display.scope(resume.scope)}, by {resume.by}: {resume.reason}", *remarks])
+        wide = (hold.scope for hold in left if overlap(hold.scope, resume.scope) and not ticket_of(hold.scope))
+        if still := ", and ".join(dict.fromkeys(map(display.scope, wide))):
+            how, remarks = how if holds else "A resume lifted no hold", [*remarks, f"Still paused: {still}."]
+        said = f"{how} for {display.scope(resume.scope)}, by {resume.by}: {resume.reason}"
+        said = " ".join([f"{said.removesuffix('.')}.", *remarks]) if remarks else said
         ended = [
             alert
             for alert in self._store.alerts.firing()

@@ -40,7 +40,7 @@ _PROVIDERS = re.compile(
 )
 _NOT_THEIRS = re.compile(
     r"\b(?:40[0-79]|41\d|422)\b|(?:command|tool|tests?|hook|eval\w*) ?(?:\S+ )?(?:timed out|timeout)|TimeoutExpired"
-    r"|docker|sandbox|database|postgres|psycopg|redis|\bgit\b",
+    r"|docker|sandbox|database|postgres|psycopg|redis|\bgit\b|pytest|\bassert|\bexpected\b",
     re.IGNORECASE,
 )
 

@@ -35,6 +35,12 @@ class Filters(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
         keys = ("agent", "deploy", "tenant", "model", "ticket")
         return {key: value or None for key in keys if (value := getattr(self, key)) is not None}
 
+    def refuse_on_runs(self, listed: str, *, but: str = "") -> None:
+        """For a listing of something else than runs."""
+        for key in ("stop_reason", "finding", "fingerprint", "behind"):
+            if key != but and getattr(self, key):
+                raise UsageError(f"`{key}` selects runs, not {listed}")
+
     @property
     def scope(self) -> Scope:
         """As holds and alerts name theirs."""

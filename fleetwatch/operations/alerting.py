@@ -14,7 +14,6 @@ from fleetwatch.metrics import census, listings
 from fleetwatch.metrics.watched import micros
 from fleetwatch.model.alerts import Alert, Result, Snooze
 from fleetwatch.model.control import Scope, overlap
-from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.times import moment_of
 from fleetwatch.operations.registry import operation
@@ -133,8 +132,7 @@ def list_alerts(service: Service, request: AlertsRequest) -> list[Alert]:
     """The oldest first: those that were firing in the period, and whose group the filters do not rule out."""
     filters, now = request.filters, service.clock()
     since, until = moment_of("since", filters.since, now), moment_of("until", filters.until, now)
-    if unfit := next((key for key in ("stop_reason", "finding", "behind") if getattr(filters, key)), None):
-        raise UsageError(f"`{unfit}` selects runs, not alerts")
+    filters.refuse_on_runs("alerts", but="fingerprint")
     wanted = service.store.alerts.meant(filters.alert).id if filters.alert else None
     return [
         alert

@@ -139,8 +139,7 @@ def audit(service: Service, request: AuditRequest) -> list[AuditEntry]:
     filters = request.filters
     if filters == Filters():
         return service.store.audit.entries(request.limit)
-    if unfit := [key for key in ("stop_reason", "finding", "fingerprint", "behind") if getattr(filters, key)]:
-        raise UsageError(f"`{unfit[0]}` selects runs, and the audit log holds none")
+    filters.refuse_on_runs("entries of the audit log")
     now, scope = service.clock(), filters.scope
     since, until = moment_of("since", filters.since, now) or EARLIEST, moment_of("until", filters.until, now) or LATEST
     alert = service.store.alerts.meant(filters.alert).id if filters.alert else None

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
 from msgspec.structs import replace
 
 from fleetwatch import display
+from fleetwatch.ingest.watermark import WATERMARK
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import ITSELF, UNJUDGED, AuditEntry, Hold
 from fleetwatch.model.times import EARLIEST, duration
@@ -17,6 +19,7 @@ from fleetwatch.store.database import SERVED, UNJUDGED_SINCE
 from fleetwatch.store.files import Unwritable
 
 _NEEDED_JOBS = ("rules", "fold", "large sessions", "spool", "receiver", "parser")
+_LIVE_FOR = timedelta(hours=1)
 _RUNNING = 1  # as SERVED; a later value is when a command found that the server had died
 
 log = logging.getLogger(__name__)
@@ -108,12 +111,17 @@ class OutageAlerts:
 
 
 def start_serving(service: Service) -> None:
+    """A restart must not reopen the gate: a supervisor restarts a server whose /healthz fails."""
+    store, now = service.store, service.clock()
     service.gate.claims.recent()
-    service.gate.health.judged_through = service.clock()
+    with suppress(Unwritable):  # ClickHouse is down, which shuts the gate in its own time
+        store.events.restore_backlog(store.db.counter(WATERMARK), now - _LIVE_FOR)
+    outages = (alert.since for alert in store.alerts.firing() if alert.rule == UNJUDGED)
+    service.gate.health.judged_through = min([now, store.backlog.waiting_since or now, *outages])
     _set(service, UNJUDGED_SINCE, 0)
     try:
         (write := partial(service.store.db.set_counter, SERVED, _RUNNING))()
-    except Unwritable as error:  # a supervisor that restarts it on a full disk must not reopen the gate each time
+    except Unwritable as error:
         service.gate.health.judged_through = since = service.clock() - duration(service.settings.unjudged_after)
         service.store.backlog.refusal = Refusal(since, str(error), write)
 
@@ -128,6 +136,17 @@ def _set(service: Service, counter: str, value: int) -> None:
             service.store.db.set_counter(counter, value)
     except Unwritable as error:  # the gate must answer on a full disk too
         log.warning("%s", error)
+
+
+def note_load(service: Service, after: int) -> None:
+    """For a command with no server: runs from after this batch must be judged, if a rule could fire on them."""
+    from fleetwatch.alerts.rules import active_rules
+    from fleetwatch.alerts.verdicts import is_cap
+
+    db, now = service.store.db, service.clock()
+    reach = max([_LIVE_FOR, *(duration(rule.window) for rule in active_rules(service.settings) if is_cap(rule))])
+    if service.store.derived.has_recent(after, now - min(reach, now - EARLIEST)):
+        db.set_counter(UNJUDGED_SINCE, db.counter(UNJUDGED_SINCE) or int(now.timestamp()))
 
 
 def vouch(service: Service, *, may_judge: bool) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 
 from msgspec import Struct
 
@@ -13,10 +12,10 @@ from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
+from fleetwatch.operations import judging
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 from fleetwatch.store import masked_events
-from fleetwatch.store.database import UNJUDGED_SINCE
 from fleetwatch.store.followed import Loaded
 
 
@@ -92,8 +91,8 @@ def ingest(
     report = loader.load(store, settings, files, labels, now, advance, request.spelling, bind, receipts, workers)
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
-    if report.runs and not store.served and store.derived.has_recent(before, now - timedelta(hours=1)):
-        store.db.set_counter(UNJUDGED_SINCE, store.db.counter(UNJUDGED_SINCE) or int(now.timestamp()))
+    if report.runs and not store.served:
+        judging.note_load(service, before)
     return report
 
 

@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from fleetwatch.alerts.quarantine import streaks
 from fleetwatch.model.control import overlap
-from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.times import EARLIEST, LATEST, moment_of
 from fleetwatch.operations.registry import operation
@@ -25,10 +24,7 @@ class Quarantined(Struct, kw_only=True):
 @operation
 def quarantine(service: Service, request: Filters) -> list[Quarantined]:
     """The oldest first. As with a hold, a ticket matches unless it names a different value."""
-    if unfit := next(
-        (key for key in ("stop_reason", "finding", "fingerprint", "behind") if getattr(request, key)), None
-    ):
-        raise UsageError(f"`{unfit}` selects runs, not tickets in quarantine")
+    request.refuse_on_runs("tickets in quarantine")
     store, now = service.store, service.clock()
     since = moment_of("since", request.since, now) or EARLIEST
     until = moment_of("until", request.until, now) or LATEST

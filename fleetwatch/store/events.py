@@ -205,6 +205,13 @@ class EventLog:
         rows = self._db.rows("select first_batch, limits from limit_history order by first_batch")
         return [(batch, msgspec.json.decode(limits, type=dict[str, Limits])) for batch, limits in rows]
 
+    def restore_backlog(self, after: int, since: datetime) -> None:
+        """Takes up the live batches that the last server stored and did not fold."""
+        sql = """select batch, min(received_at) from events
+            where batch > $after and received_at > $since and route <> 'bulk' group by 1 order by 1"""
+        for batch, at in self._db.rows(sql, {"after": after, "since": since}) if after < self.last_batch else ():
+            self._backlog.add(batch, at)
+
     def batch_sizes(self, after: int, through: int) -> list[tuple[int, int]]:
         sql = "select batch, count(*) from events where batch > $after and batch <= $through group by 1 order by 1"
         return self._db.rows(sql, {"after": after, "through": through})

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from fleetwatch.model.errors import Failure
 from fleetwatch.store import backups, files
+from fleetwatch.store.database import SERVED
 from fleetwatch.store.formats import format_of, migrations
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ def _copy(backup: Path, new: Path, db: Path, memory_limit_mb: int) -> Restored:
             if not format_of(copy, backup, len(migrations())):
                 raise Failure(f"{backup} is not a fleetwatch database")
             copy.execute('use "copy"; copy from database kept to "copy"; detach kept')
+            copy.execute("delete from counters where name = ?", [SERVED])  # no server of this copy has died
             unsent = 0
             with suppress(duckdb.CatalogException):  # format 1 sent nothing
                 unsent = _silence(copy)

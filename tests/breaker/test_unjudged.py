@@ -70,7 +70,7 @@ def test_a_setting_keeps_the_gate_open_and_its_claims_are_stored_later(tmp_path)
 
 def test_a_claim_survives_a_kill_and_a_dead_server_shuts_the_gate_of_its_database(tmp_path):
     with live_server(tmp_path, 'unjudged_after = "2s"\n') as parts:
-        claim = Live(*parts).claim("T")
+        claim = eventually(lambda: (answer := Live(*parts).claim("T"))["open"] and answer)
         parts[0].kill()
         parts[0].wait()
     done = eventually(lambda: (done := command("gate", cwd=tmp_path)).returncode and done)

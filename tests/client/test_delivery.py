@@ -44,6 +44,18 @@ def test_a_resend_counts_once(server, front, agent, status):
     server.expect(agent, {"stop_reason": "completed", "turns": 1, "cost_usd": 1})
 
 
+@pytest.mark.parametrize("status", [404, 500])
+def test_a_proxys_error_page_is_an_outage(server, front, agent, status, monkeypatch):
+    monkeypatch.setattr("fleetwatch_client._delivery._LONGEST_PAUSE_S", 0.01)
+    tries = itertools.count()
+    front.meddle = for_logs(lambda request: (status, b"<h1>No backend</h1>") if next(tries) < 20 else None)
+    client = Fleet(agent=agent, url=front.url)
+    with client.run() as run:
+        run.stop("max_turns")
+    assert (client.flush(30), client.dropped) == (True, 0)
+    server.expect(agent, {"stop_reason": "max_turns"})
+
+
 def test_retry_after_is_obeyed(front):
     times = []
 

@@ -1,11 +1,9 @@
 """What a policy is given, and what it answers."""
 
-from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
 from fleetwatch.gate.state import State
-from fleetwatch.model.claims import Claim
 from fleetwatch.model.control import Scope
 
 
@@ -13,7 +11,6 @@ class Request(NamedTuple):
     scope: Scope
     now: datetime
     facing: State  # the holds that cover it, and their probes
-    in_flight: Collection[Claim]
     is_claim: bool  # else it only asks
     token_tenant: str | None = None
 

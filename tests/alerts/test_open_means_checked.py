@@ -1,0 +1,130 @@
+"""Ways in which the gate could say open, or a rule keep quiet, without having checked."""
+
+from contextlib import closing
+from datetime import timedelta
+from itertools import count
+
+import pytest
+
+from fleetwatch.config import Settings
+from fleetwatch.model.errors import Failure
+from fleetwatch.operations import gating, judging, pausing, recovering
+from fleetwatch.operations.access import Local
+from fleetwatch.store.place import Place
+from harness import Fleet
+
+CAP = {"name": "daily", "metric": "cost_usd", "above": 100, "window": "1d", "action": "pause"}
+ids = count()
+
+
+def run(fleet, stop="completed", ago=0, **fields):
+    at, number = (fleet.now - timedelta(minutes=ago)).isoformat(), next(ids)
+    names = {"run_id": f"r{number}", "ticket_id": f"T{number}", "agent": "coder"}
+    return names | {"stop_reason": stop, "started_at": at, "ended_at": at} | fields
+
+
+def judge(fleet, seconds=6):
+    """The ids or rules of the holds on the fleet, after a pass of the rules."""
+    fleet.now += timedelta(seconds=seconds)
+    judging.judge(fleet.service)
+    judging.tend_claims(fleet.service)
+    return [hold.rule or hold.id for hold in fleet.service.gate.ask({}).holds]
+
+
+def served(path, **options):
+    fleet = Fleet(path, **options)
+    fleet.service.store.served = True
+    judging.start_serving(fleet.service)
+    return fleet
+
+
+def test_a_quarantine_does_not_excuse_its_agents_silence(fleet):
+    fleet.load([run(fleet, ago=2 * n) for n in range(2200)], [run(fleet, "max_turns", ticket_id="B") for _ in range(5)])
+    for _ in range(9):
+        judge(fleet, 1800)
+    assert {alert.rule for alert in fleet.service.store.alerts.firing()} == {"quarantine", "data-stopped"}
+
+
+def test_a_restart_does_not_forget_live_data_that_is_not_yet_counted(tmp_path):
+    with closing(served(tmp_path / "f.duckdb")) as fleet:
+        fleet.service.fold = lambda: None
+        fleet.load(*([run(fleet, "error")] for _ in range(40)))
+        assert judge(fleet, 90) == ["unjudged"]
+    with closing(served(tmp_path / "f.duckdb", now=fleet.now)) as fleet:
+        assert (fleet.service.gate.ask({}).open, judge(fleet)) == (False, ["unjudged"])
+        fleet.service.fold()
+        assert judge(fleet) == ["error-rate"]
+
+
+def test_a_restart_does_not_reopen_a_gate_whose_rules_have_not_passed_since(tmp_path):
+    with closing(served(tmp_path / "f.duckdb")) as fleet:
+        fleet.now += timedelta(seconds=61)
+        judging.OutageAlerts(fleet.service).step()
+    with closing(served(tmp_path / "f.duckdb", now=fleet.now)) as fleet:
+        assert (fleet.service.gate.ask({}).open, judge(fleet)) == (False, [])
+
+
+def test_a_restored_backup_is_not_taken_for_a_dead_servers(tmp_path):
+    with closing(served(tmp_path / "f.duckdb")) as fleet:
+        recovering.backup(fleet.service, recovering.BackupRequest(str(tmp_path / "backup")))
+    recovering.restore(tmp_path / "backup", Place(tmp_path / "new.duckdb"), Settings(), lambda found: None)
+    with closing(Fleet(tmp_path / "new.duckdb")) as fleet:
+        for _ in range(2):
+            assert Local(fleet.service).call(gating.gate, gating.GateRequest()).open
+            fleet.now += timedelta(minutes=5)
+
+
+@pytest.mark.parametrize(("asked_as", "narrowed"), [("v42", False), ("2.1.0", True)])
+def test_a_hold_is_not_narrowed_past_a_harness_that_asks_under_another_name(fleet, asked_as, narrowed):
+    fleet.load([run(fleet, ago=10 + n / 12, deploy="2.1.0") for n in range(300)])
+    request = gating.GateRequest(agent="coder", deploy=asked_as)
+    gating.gate(fleet.service, request)
+    stops = [("error", "2.1.1"), ("completed", "2.1.0"), ("completed", "2.1.0")] * 20
+    fleet.load([run(fleet, stop, ago=(60 - n) / 30, deploy=deploy) for n, (stop, deploy) in enumerate(stops)])
+    assert (judge(fleet), gating.gate(fleet.service, request).open) == (["error-rate"], narrowed)
+
+
+def test_with_no_server_a_cap_counts_what_was_spent_hours_before_it_was_loaded(tmp_path):
+    with closing(Fleet(tmp_path / "f.duckdb", rules=[CAP])) as fleet:
+        fleet.load([run(fleet, ago=120, cost_usd=500)])
+        fleet.now += timedelta(minutes=10)
+        assert not Local(fleet.service).call(gating.gate, gating.GateRequest()).open
+
+
+def test_the_notice_of_a_resume_says_what_stays_paused(fleet):
+    def said(**scope):
+        fleet.resume(**scope)
+        return fleet.service.store.alerts.changes(0)[-1].alert.message
+
+    for scope in ({}, {"agent": "coder"}):
+        pausing.pause(fleet.service, pausing.PauseRequest(reason="a drill", **scope))
+    assert said(agent="coder").endswith("Still paused: the whole fleet.")
+    assert said(agent="coder").startswith("A resume lifted no hold for agent=coder")
+    assert said() == "Intake was resumed for the whole fleet, by ops: mended"
+
+
+def test_a_claim_whose_write_fails_is_stored_later(fleet, monkeypatch):
+    def fail(claims):
+        raise Failure("the database ran out of memory")
+
+    fleet.service.store.served = True
+    with monkeypatch.context() as patch:
+        patch.setattr(fleet.service.store.claims, "add", fail)
+        grant = gating.claim(fleet.service, gating.ClaimRequest(agent="coder", ticket="T"))
+    judge(fleet)
+    assert fleet.service.store.db.column("select id from claims") == [grant.claim_id]
+
+
+def test_ended_claims_make_room_before_one_in_flight(fleet, monkeypatch):
+    monkeypatch.setattr("fleetwatch.gate.claims._MOST_KEPT", 3)
+    grants = [gating.claim(fleet.service, gating.ClaimRequest(agent="coder", ticket=f"T{n}")) for n in range(5)]
+    fleet.load([run(fleet, claim_id=grant.claim_id) for grant in grants[1:]])
+    judge(fleet)
+    assert list(fleet.service.gate.claims.in_flight) == [grants[0].claim_id]
+
+
+def test_a_failed_assertion_about_a_500_is_the_tickets_own_failure(fleet):
+    detail = "pytest: expected 200, got 500 Internal Server Error"
+    fleet.load([run(fleet, "error", ticket_id="B", stop_detail=detail) for _ in range(5)])
+    judge(fleet)
+    assert gating.claim(fleet.service, gating.ClaimRequest(agent="coder", ticket="B")).skip_ticket
