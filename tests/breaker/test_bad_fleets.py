@@ -176,6 +176,17 @@ def test_a_tenants_token_lifts_no_hold_that_is_wider_than_its_tenant(live):
     eventually(lambda: not live.gate()["holds"])
 
 
+def test_a_run_that_only_its_agent_reports_passes_no_probe(live):
+    live.pause()
+    live.resume(probe=1)
+    grant = live.claim("A")
+    live.upload(live.records(["completed"]), grant["run_token"])
+    assert live.holds()
+
+    live.upload(live.records(["completed"], claim_id=grant["claim_id"]))
+    eventually(lambda: not live.gate()["holds"])
+
+
 def test_every_resume_notifies(live):
     live.pause()
     live.resume(reason="the drill is over")

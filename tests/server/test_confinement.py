@@ -103,22 +103,20 @@ def test_a_renamed_ticket_finds_its_claim_and_its_quarantine(api):
     assert api.claim(api.acme, agent="poisoned", ticket="BAD-1")["open"]
 
 
-def test_a_run_token_adds_to_its_own_run_by_every_way_and_passes_no_probe(api):
-    api.operate("pause", agent="probed", reason="a drill")
-    api.operate("resume", agent="probed", reason="try one", probe=1)
-    grant = api.claim(api.worker, agent="probed", ticket="T-1")
+def test_a_run_token_adds_to_its_own_run_by_every_way(api):
+    grant = api.claim(api.worker, agent="wrapped", ticket="T-1")
     token, end = grant["run_token"], (datetime.now(UTC) - START).total_seconds()
     burst = [chat(f"c{n}", "", end - 1, trace=f"t{n}", id=f"c{n}") for n in range(300)]  # enough to be spooled
-    api.export(token, request(*burst, resource={"fleetwatch.agent": "probed", "fleetwatch.run.id": "job-1"}))
-    api.export_by_grpc(token, request(chat("grpc", "", end - 1, trace="grpc"), resource={"fleetwatch.agent": "probed"}))
-    forged = [{"run_id": f"f{n}", "agent": "probed", "stop_reason": "completed", **now()} for n in range(300)]
+    api.export(token, request(*burst, resource={"fleetwatch.agent": "wrapped", "fleetwatch.run.id": "job-1"}))
+    api.export_by_grpc(
+        token, request(chat("grpc", "", end - 1, trace="grpc"), resource={"fleetwatch.agent": "wrapped"})
+    )
+    forged = [{"run_id": f"f{n}", "agent": "wrapped", "stop_reason": "completed", **now()} for n in range(300)]
     report = api.upload(token, *forged, {"type": "outcome", "ticket_id": "T-1", "status": "shipped"})
     assert [error["line"] for error in report["errors"]] == [301]
     keys = ("claim_id", "turns", "stop_reason", "ticket_status")
-    assert api.runs("probed", *keys) == [(grant["claim_id"], 301, "completed", "open")]
+    assert api.runs("wrapped", *keys) == [(grant["claim_id"], 301, "completed", "open")]
     assert "RE2" in api.post(token, "/api/v1/ingest?ticket_pattern=(?<=a)b", content=jsonl(forged)).text
 
-    eventually(lambda: "its agent's word" in str(api.operate("status", agent="probed")))
     api.upload(api.worker, {"run_id": "own", "ticket_id": "T-1", "harness_exit": "completed", **now()})
-    assert api.runs("probed", "run_id", *keys) == [("own", grant["claim_id"], 301, "completed", "open")]
-    eventually(lambda: not api.operate("gate", agent="probed", peek=True)["holds"])
+    assert api.runs("wrapped", "run_id", *keys) == [("own", grant["claim_id"], 301, "completed", "open")]
