@@ -205,6 +205,13 @@ def test_stream_telemetry_and_transcript_are_one_run_in_any_order(fleet, order):
     assert (totals(fleet.runs(), truth), fleet.run().run_id) == (to_four_decimals(truth), "r")
 
 
+def test_a_printed_bare_result_and_its_transcript_are_one_run(fleet):
+    send(fleet, WORKER, forwarded(messages(streams(SUBAGENT)[0])[-1:], "r", from_agent=True))
+    send(fleet, OPERATOR, *transcripts(SUBAGENT))
+    truth = expected(SUBAGENT)["totals"]
+    assert totals([fleet.run()], truth) == to_four_decimals(truth)
+
+
 @pytest.mark.parametrize("step", [1, -1])
 def test_telemetry_and_a_transcript_are_one_run_with_no_stream(fleet, step):
     token = claim(fleet, "T")

@@ -17,6 +17,7 @@ from fleetwatch.ingest.fold.deference import deferring, harness_ending, printed_
 from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Episode
 from fleetwatch.ingest.fold.figures import events_of
 from fleetwatch.ingest.fold.gathering import Gathered, gather
+from fleetwatch.ingest.fold.identity import is_result_of
 from fleetwatch.ingest.fold.stops import ending
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.events import NO_LABELS, Event, Labels, ModelCall, Span
@@ -152,6 +153,9 @@ def _calls(episode: Episode) -> Iterator[Hashable]:
 
 def _coincide(one: Episode, other: Episode) -> bool:
     """Of two episodes of a session, in views that need not give a call the same id."""
+    for bare, host in ((one, other), (other, one)):
+        if bare.result and not bare.calls and host.calls and "otlp" not in one.views:
+            return is_result_of(bare, host)
     by_ids = all(e.calls and e.views - {TELEMETRY} - LOG_FORMATS.keys() for e in (one, other))
     if by_ids or "otlp" in one.views or (one.views & other.views and one.calls and other.calls):
         return False

@@ -97,6 +97,11 @@ def _attach_loose(found: list[Episode]) -> list[Episode]:
     return sorted(found, key=by_order)
 
 
+def is_result_of(bare: Episode, host: Episode) -> bool:
+    """Whether a result with no calls beside it has the tokens or the times of another piece."""
+    return _fit(bare, host) >= (1,)
+
+
 def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
     """How well two pieces make one episode; empty if they cannot."""
     begun_in = [{item.event.format for prompt in e.prompts for item in prompt.seen} for e in (loose, host)]
