@@ -31,7 +31,7 @@ from fleetwatch.dashboard.address import DATA, FLEET, Address, server_url
 from fleetwatch.dashboard.markup import link, show, tag
 from fleetwatch.dashboard.navigation import TITLES
 from fleetwatch.dashboard.parts import notice
-from fleetwatch.dashboard.theme import SCRIPT, STYLE
+from fleetwatch.dashboard.theme import SCRIPTS, STYLE
 from fleetwatch.dashboard.waiting import redraw_once
 from fleetwatch.operations import pages
 from fleetwatch.operations.service import Service
@@ -73,12 +73,19 @@ def render(service: Service) -> None:
 def _page(service: Service, path: str) -> None:
     st.set_page_config(page_title=f"{TITLES[path]} · fleetwatch", layout="wide")
     st.html(STYLE)
+    _start_scripts()  # before any query, which may never end
     # Read once for the whole page: a refresh that was asked for just before a filter changed has the old URL.
     at = filters.open_on_a_window(service, Address.current())
     health.render(service, path, at)
     st.fragment(_body, run_every=_PAGES[path].refresh_s)(service, path, at)
     signed_in.footer(path, at)
-    st.html(SCRIPT, unsafe_allow_javascript=True)
+
+
+def _start_scripts() -> None:
+    # The path is from the websocket's address. A proxy's prefix moves the API too, and `server.baseUrlPath` does not.
+    depth = 1 + len([part for part in st.get_option("server.baseUrlPath").split("/") if part])
+    script = f'window.fleetwatchGatePath = "{"../" * depth}api/v1/gate?peek=true";\n{SCRIPTS}'
+    st.container(key="scripts").html(f"<script>{script}</script>", unsafe_allow_javascript=True)
 
 
 def _body(service: Service, path: str, at: Address) -> None:

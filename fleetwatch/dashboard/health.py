@@ -67,8 +67,7 @@ def _state(health: Health) -> Html:
         _freshness(health),
         tag("strong.warn.behind", "figures behind") if health.behind else None,
         alerts if health.readable or health.alerts else None,
-        tag("span.dim.clock", f"{health.now:%H:%M:%S} UTC"),
-        tag("strong.bad.offline", "Not connected: this page is out of date"),
+        tag("span.dim.clock", f"{health.now:%H:%M:%S} UTC"),  # `out_of_date.js` knows a redraw by it
     )
 
 

@@ -19,7 +19,7 @@ _FILES = resources.files("fleetwatch.dashboard")
 _ORDER = {"base.css": -1, "phone.css": 1}
 _SHEETS = sorted((_FILES / "styles").iterdir(), key=lambda sheet: (_ORDER.get(sheet.name, 0), sheet.name))
 STYLE = f"<style>{''.join(sheet.read_text(encoding='utf-8') for sheet in _SHEETS)}</style>"
-SCRIPT = f"<script>{(_FILES / 'links.js').read_text(encoding='utf-8')}</script>"
+SCRIPTS = "".join((_FILES / name).read_text(encoding="utf-8") for name in ("links.js", "out_of_date.js"))
 
 # Middle tones, which read on a light and on a dark page alike.
 BLUE, AMBER, GREY = "#4c86d1", "#dd9a1f", "#8a909a"

@@ -80,6 +80,7 @@ def health(service: Service) -> Health:
         found.behind = bool(found.problems and service.lag(NOTICEABLE_LAG_S).records)
     except Failure:
         found.readable = False
+    found.gate = service.gate.ask({})  # again, since the store may have taken minutes
     return found
 
 
