@@ -3,6 +3,7 @@
 from fleetwatch import display
 from fleetwatch.dashboard import postmortem
 from fleetwatch.dashboard.address import ALERTS, DEPLOYS, FAILURES, NOWHERE, Address
+from fleetwatch.dashboard.health import effect
 from fleetwatch.dashboard.markup import Html, defining, joined, link, show, table, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice
 from fleetwatch.model.filters import Filters
@@ -40,7 +41,7 @@ def _headline(found: Explanation) -> Html:
             for path, name in ((DEPLOYS, "By deploy"), (FAILURES, "Failures"))
         ]
     return notice(
-        heading(found.title, state, "it pauses intake" if alert.action == "pause" else "it only notifies", alert.id),
+        heading(found.title, state, effect(alert), alert.id),
         tag("div.message", found.message),
         joined(*views, between=" · ") if found.examples else None,
         kind=f"incident.{'good' if alert.resolved_at else 'bad' if alert.action == 'pause' else 'warn'}",

@@ -39,7 +39,7 @@ def render(service: Service, at: Address) -> None:
 @st.fragment(run_every=5)
 def _firing(service: Service) -> None:
     with trouble.explained(ALERTS):
-        firing = alerting.list_alerts(service, alerting.AlertsRequest(firing=True))
+        firing = health.urgent_first(alerting.list_alerts(service, alerting.AlertsRequest(firing=True)))
         show(tag("div.listed.firing", map(health.firing, firing[:LISTED])) if firing else notice("No alert is firing."))
 
 

@@ -138,12 +138,12 @@ def distribution(bins: list[Bin], figures: Figures, kind: str, at: Address, plac
         base.mark_bar(color=BLUE, orient="vertical", minBandSize=2).encode(x2="high:Q", y2=alt.datum(0)),
         base.mark_text(color=INK, align="right", dx=8, dy=-8, aria=False).encode(text="tail:N"),
     ]
-    for name, align in (("p50", "right"), ("p90", "left")):
+    for name, align, dx in (("p50", "right", -4), ("p90", "left", 4)):
         value = figures.measures[f"{kind}_{name}"].value
         mark = chart_of([{"low": value, "text": f"{name} {display.figure(value, unit, places)}"}]).encode(x=x)
         layers += [
             mark.mark_rule(color=INK, strokeDash=[4, 3], aria=False),
-            mark.mark_text(color=INK, align=align, y=-7, aria=False).encode(text="text:N"),  # type: ignore[arg-type]
+            mark.mark_text(color=INK, align=align, dx=dx, y=-7, aria=False).encode(text="text:N"),  # type: ignore[arg-type]
         ]
     draw(layers, 170, f"Settled runs by {kind}, with the median and the 90th percentile marked")
 

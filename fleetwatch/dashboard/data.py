@@ -18,7 +18,7 @@ _MEANINGS = {
     "Newest data": "The newest time in any run's records. Times in the future are ignored. "
     "A file's time counts only for an agent with no dated run.",
     "Last outcome": "When a ticket was last said to be shipped, rejected, reverted or open.",
-    "Figures and rules": "Whether every stored record has been counted.",
+    "Figures and rules": "Whether every stored record has been counted, and live data is being judged.",
     "Rules last evaluated": "The server's last pass over the rules, which needs no open page.",
     "Last event": "The newest time in its records, not when its file was written.",
     "Lag": "How old the newest record of the last delivery was when it was stored.",
@@ -31,7 +31,8 @@ _MEANINGS = {
 
 def render(service: Service, at: Address) -> None:
     found, page = pages.data(service, at.number("page") or 1)
-    show(heading("Can these numbers be trusted?", "the whole database, whatever the filters"), _tiles(found))
+    tiles = _tiles(found, is_judged=not service.gate.health.overdue(service.settings, found.now))
+    show(heading("Can these numbers be trusted?", "the whole database, whatever the filters"), tiles)
     show(_findings(found))
     show(_sources(found))
     show(_channels(found))
@@ -55,8 +56,8 @@ def _tile(title: str, *lines: Content) -> Html:
     return tile(defining(title, _MEANINGS[title]), *lines)
 
 
-def _tiles(found: Diagnosis) -> Html:
-    outcomes, lag = found.outcomes, found.fold_lag
+def _tiles(found: Diagnosis, *, is_judged: bool) -> Html:
+    outcomes = found.outcomes
     waiting = link(NOWHERE.to(RUNS, **outcomes.query), display.counted(outcomes.runs_since, "run"))
     return tag(
         "div.tiles",
@@ -78,17 +79,21 @@ def _tiles(found: Diagnosis) -> Html:
                 between=" · ",
             ),
         ),
-        _tile(
-            "Figures and rules",
-            f"{display.span(lag.seconds)} behind" if lag.records else "up to date",
-            f"{display.counted(lag.records, 'record')} not yet counted" if lag.records else "no record is waiting",
-        ),
+        _tile("Figures and rules", *_progress(found, is_judged=is_judged)),
         _tile(
             "Rules last evaluated",
             _age(found.rules_evaluated_at, found) if found.rules_evaluated_at else "not yet",
             display.time(found.rules_evaluated_at) if found.rules_evaluated_at else None,
         ),
     )
+
+
+def _progress(found: Diagnosis, *, is_judged: bool) -> tuple[Content, Content]:
+    if (lag := found.fold_lag).records:
+        return f"{display.span(lag.seconds)} behind", f"{display.counted(lag.records, 'record')} not yet counted"
+    if not is_judged:
+        return tag("b.bad", "not judged"), "the top of the page says why"
+    return "up to date", "no record is waiting"
 
 
 def _findings(found: Diagnosis) -> Html:
@@ -147,11 +152,17 @@ def _channels(found: Diagnosis) -> Html:
 
 
 def _agents(found: Diagnosis) -> Html | None:
+    skewed = {skew.agent for skew in found.clock_skews}
     rows = [
         (
             agent.agent or "(no agent)",
             _runs(agent.runs, agent=agent.agent or ""),
-            (tag("b.warn", "quiet · ") if agent.quiet else None, _age(agent.last_event_at, found)),
+            joined(
+                tag("b.warn", "quiet") if agent.quiet else None,
+                tag("b.warn", "clock skew") if agent.agent in skewed else None,
+                _age(agent.last_event_at, found),
+                between=" · ",
+            ),
             display.span(agent.longest_pause_s),
         )
         for agent in found.agents[:_ROWS]

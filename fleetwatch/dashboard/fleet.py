@@ -1,6 +1,7 @@
 """The Fleet page: is it healthy?"""
 
 from collections.abc import Iterator
+from datetime import timedelta
 
 import streamlit as st
 
@@ -28,6 +29,7 @@ from fleetwatch.operations.pages import Overview
 from fleetwatch.operations.service import Service
 
 _RATES = ("success_rate", "max_turns_share", "error_rate", "budget_breach_rate", "cache_hit_rate", "denial_rate")
+_CLOCKS_DIFFER_BY = timedelta(minutes=2)  # at most, among healthy workers
 _STALE = {"stopped": "outcomes have stopped", "never": "no outcome has come"}
 
 
@@ -43,7 +45,9 @@ def render(service: Service, at: Address) -> None:
     stops, cache = st.columns([3, 2])
     with stops:
         window = f"{display.stamp(timeline.start)} to {display.time(timeline.end)}"
-        show(heading("Stop reasons", each, window, "dashed lines are deploys" if timeline.deploys else None))
+        is_ahead = timeline.end - timeline.period > service.clock() + _CLOCKS_DIFFER_BY
+        ahead = link(DATA, "some runs are dated in the future") if is_ahead else None
+        show(heading("Stop reasons", each, window, "dashed lines are deploys" if timeline.deploys else None, ahead))
         charts.stop_reasons(timeline, at)
         show(stop_counts(figures.stop_reasons, at))
     with cache:

@@ -7,8 +7,8 @@ import streamlit as st
 
 from fleetwatch import display
 from fleetwatch.dashboard import signed_in
-from fleetwatch.dashboard.address import ALERT, ALERTS, GATE, NOWHERE, SESSION, Address
-from fleetwatch.dashboard.health import alert_links, ignored
+from fleetwatch.dashboard.address import ALERT, GATE, NOWHERE, SESSION, Address
+from fleetwatch.dashboard.health import alert_links, deferred, ignored
 from fleetwatch.dashboard.markup import Content, Html, link, listing, show, tag, with_code
 from fleetwatch.dashboard.parts import heading, notice
 from fleetwatch.model.claims import ClaimCounts
@@ -26,7 +26,7 @@ def render(service: Service, at: Address) -> None:
     now, activity, held = service.clock(), pages.activity(service), gating.held(service)
     tickets = [each for each in held if ticket_of(each.scope)]
     wider = [each for each in held if not ticket_of(each.scope)]
-    left, right = st.columns([3, 2], gap="large")
+    left, right = st.container(key="gate").columns([3, 2], gap="large")
     with left:
         warnings = map(ignored, activity.ignored, activity.lines[1:])
         none = None if wider else _no_hold(is_open=service.gate.ask({}).open, skipping=bool(tickets))
@@ -35,6 +35,7 @@ def render(service: Service, at: Address) -> None:
             signed_in.invite(resuming.resume, "Resuming", GATE)
         for each in wider[:_SCOPES_SHOWN]:
             _resume_form(service, each, now)
+    with left.container(key="gate-rest"):  # on a phone, this comes after the form that pauses
         if tickets:
             show(heading("Skipped tickets", _how_many(tickets) or "workers skip these, and take others"))
         for each in tickets[:_SCOPES_SHOWN]:
@@ -61,7 +62,7 @@ def _no_hold(*, is_open: bool, skipping: bool) -> Html:
     if not is_open:  # the top of the page gives the cause
         return notice("There is nothing to resume: the gate is shut only until live data is judged again.")
     if skipping:
-        return notice("No hold on the fleet: a harness may take any ticket but those below.", kind="good")
+        return notice("No hold on the fleet: a harness may take any ticket that is not skipped.", kind="good")
     return notice("No hold: every harness that asks may take a ticket.", kind="good")
 
 
@@ -155,20 +156,7 @@ def _hold(hold: Hold, *, probed: bool) -> Html:
     who = tag("span.dim", f"(by {hold.by}, {display.time(hold.at)})")
     abort = tag("b", " Running work is asked to stop.") if hold.abort and not probed else None
     kind = "warn.hold" if ticket_of(hold.scope) else "bad.hold"
-    return notice(hold.reason, " ", who, abort, " ", alert_links(hold.alert_id), _deferred(hold), kind=kind)
-
-
-def _deferred(hold: Hold) -> Html | None:
-    if not (resume := hold.deferred):
-        return None
-    return tag(
-        "div.deferred",
-        tag("b", "A resume is waiting. "),
-        "The hold lifts once spend is under the cap, or the cap is raised or ",
-        link(ALERTS, "snoozed"),
-        ". ",
-        tag("span.dim", f"(by {resume.by}, {display.time(resume.at)}: {resume.reason})"),
-    )
+    return notice(hold.reason, " ", who, abort, " ", alert_links(hold.alert_id), deferred(hold), kind=kind)
 
 
 def _trial(held: gating.Held, now: datetime) -> Html | None:
@@ -208,7 +196,7 @@ def _asks(activity: gating.Activity, now: datetime) -> Html:
         (
             display.scope(ask.scope),
             tag("span", display.age(ask.at, now), title=display.time(ask.at)),
-            "open" if ask.open else tag("b", "paused"),
+            "open" if ask.open else tag("b", "refused" if ticket_of(ask.scope) else "paused"),
         )
         for ask in activity.asks
     )

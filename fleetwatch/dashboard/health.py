@@ -1,10 +1,12 @@
 """The top of every page: OPEN or PAUSED, the age of the newest data, the holds and the alerts."""
 
 import shlex
+from collections.abc import Iterable
 
 import streamlit as st
 
 from fleetwatch import display
+from fleetwatch.alerts.rules import QUARANTINE
 from fleetwatch.dashboard.address import (
     ALERT,
     ALERTS,
@@ -24,6 +26,7 @@ from fleetwatch.dashboard.trouble import explained
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.control import UNJUDGED, Hold, IgnoredHold
 from fleetwatch.operations import gating, pages
+from fleetwatch.operations.incidents import NO_INCIDENT
 from fleetwatch.operations.pages import Health
 from fleetwatch.operations.phrases import held_tickets
 from fleetwatch.operations.service import Service
@@ -39,23 +42,30 @@ def render(service: Service, path: str, at: Address) -> None:
         with st.container(horizontal=True, vertical_alignment="center", key="top"):
             show(_state(health))
             show(tabs(path, at))
+        shut = next((hold for hold in health.gate.holds if hold.id == UNJUDGED), None)
+        show(_unjudged(shut) if shut else None)
         if path == FLEET:
             holding = {hold.alert_id for hold in health.gate.holds}
-            show(tag("div.listed", (_hold(hold, health) for hold in health.gate.holds)))
+            show(tag("div.listed", (_hold(hold, health) for hold in health.gate.holds if hold is not shut)))
             said = holding | {hold.alert_id for hold in health.ticket_holds}
-            show(tag("div.listed", (firing(alert) for alert in health.alerts if alert.id not in said)))
+            unsaid = (a for a in health.alerts if a.id not in said and not (shut and a.metric == UNJUDGED))
+            show(tag("div.listed", map(firing, urgent_first(unsaid))))
             skipped = health.ticket_holds and (held_tickets(health.ticket_holds), " · ", link(GATE, "See why"))
             show(notice(skipped, kind="warn.skipped") if skipped else None)
             show(_heeded(pages.activity(service)) if holding else None)
-        shut = [hold for hold in health.gate.holds if hold.id == UNJUDGED]
-        problems = [problem for problem in health.problems if not (shut and problem.startswith(shut[0].reason[:40]))]
-        show(map(unjudged, shut) if path != FLEET else None)
+        problems = [problem for problem in health.problems if not (shut and _repeats(problem, shut))]
         show((notice(with_code(problem), kind="warn") for problem in problems), _unreadable(health))
+
+
+def _repeats(problem: str, shut: Hold) -> bool:
+    cause = problem.partition(": ")[2]
+    return problem.startswith(shut.reason[:40]) or bool(cause and cause in shut.reason)
 
 
 def _state(health: Health) -> Html:
     word = "open" if health.gate.open else "paused"
     meaning = "Every harness may take a ticket" if health.gate.open else "A hold stops some or all intake"
+    in_part = not (health.gate.open or health.gate.probes) and all(hold.scope for hold in health.gate.holds)
     if health.alerts:
         alerts = tag("a.bad", f"{display.counted(len(health.alerts), 'alert')} firing", href=ALERTS)
     else:
@@ -63,6 +73,7 @@ def _state(health: Health) -> Html:
     return tag(
         "div.state",
         tag(f"a.gate.{word}", word.upper(), href=GATE, title=meaning),
+        tag("a.bad.partly", "in part", href=GATE, title="No hold covers the whole fleet") if in_part else None,
         tag("a.probing", "probing", href=GATE) if health.gate.probes else None,
         _freshness(health),
         tag("strong.warn.behind", "figures behind") if health.behind else None,
@@ -81,7 +92,7 @@ def _freshness(health: Health) -> Html:
 
 
 def _unreadable(health: Health) -> Html | None:
-    by_hand = ("The gate still answers, and you can ", link(GATE, "pause intake by hand"), ".")
+    by_hand = ("You can still ", link(GATE, "pause intake by hand"), ".")
     return None if health.readable else notice("No rule can fire while the data cannot be read. ", by_hand, kind="warn")
 
 
@@ -109,16 +120,13 @@ def ignored(found: IgnoredHold, warning: str) -> Html:
 def alert_links(alert_id: str | None) -> Html | None:
     views = (("Why it fired", ALERT, "id"), ("Its runs", RUNS, "alert"), ("By deploy", DEPLOYS, "alert"))
     links = (link(NOWHERE.to(path, **{key: alert_id}), name) for name, path, key in views)
-    return joined(*links, between=" · ") if alert_id else None
+    return tag("span.views", joined(*links, between=" · ")) if alert_id else None
 
 
 def _hold(hold: Hold, health: Health) -> Html:
     """It speaks for its alert too, in words that hold still while the command is copied."""
-    if hold.id == UNJUDGED:
-        return unjudged(hold)
     probe = next((probe for probe in health.gate.probes if probe.scope == hold.scope), None)
     alert = any(alert.id == hold.alert_id for alert in health.alerts)
-    command, wider = resume_command(hold, server_url())
     return notice(
         tag(
             "div",
@@ -131,16 +139,32 @@ def _hold(hold: Hold, health: Health) -> Html:
             alert_links(hold.alert_id),
         ),
         tag("div.progress", "Its last ", hold.last_probe) if hold.last_probe and not probe else None,
-        tag(
-            "div.lift",
-            "To lift it and every other hold in its scope: " if wider else "To lift it: ",
-            tag("code.command", command),
-        ),
+        deferred(hold) or _how_to_lift(hold),
         kind="bad.hold.alert" if alert else "bad.hold",
     )
 
 
-def unjudged(hold: Hold) -> Html:
+def _how_to_lift(hold: Hold) -> Html:
+    command, wider = resume_command(hold, server_url())
+    what = "it and every other hold in its scope" if wider else "it"
+    when = " once spend is under the cap" * hold.cap
+    return tag("div.lift", f"To lift {what}{when}: ", tag("code.command", command))
+
+
+def deferred(hold: Hold) -> Html | None:
+    if not (resume := hold.deferred):
+        return None
+    return tag(
+        "div.deferred",
+        tag("b", "A resume is waiting. "),
+        "The hold lifts once spend is under the cap, or the cap is raised or ",
+        link(ALERTS, "snoozed"),
+        ". ",
+        tag("span.dim", f"(by {resume.by}, {display.time(resume.at)}: {resume.reason})"),
+    )
+
+
+def _unjudged(hold: Hold) -> Html:
     return notice(tag("b", "The gate is shut. "), hold.reason, ". It reopens by itself.", kind="bad.hold")
 
 
@@ -155,13 +179,24 @@ def resume_command(hold: Hold, url: str) -> tuple[str, bool]:
     return command, not (hold.scope and all(hold.scope.values()))
 
 
+def urgent_first(alerts: Iterable[Alert]) -> list[Alert]:
+    """A long list scrolls, and what pauses must not be out of sight."""
+    return sorted(alerts, key=lambda alert: not (alert.action == "pause" or alert.broken))
+
+
+def effect(alert: Alert) -> str:
+    if alert.rule == QUARANTINE.name:
+        return "workers skip the ticket"
+    return "it pauses intake" if alert.action == "pause" else "it only notifies"
+
+
 def firing(alert: Alert) -> Html:
-    does = "it pauses intake" if alert.action == "pause" else "it only notifies"
+    why = link(NOWHERE.to(ALERT, id=alert.id), "Why it fired")
     return notice(
         tag("b", f"Alert {alert.rule} for {display.scope(alert.group)}: "),
         f"{alert.message} ",
-        tag("span.dim", f"(fired {display.time(alert.fired_at)}; {does})"),
+        tag("span.dim", f"(fired {display.time(alert.fired_at)}; {effect(alert)})"),
         " ",
-        alert_links(alert.id),
+        why if alert.metric in NO_INCIDENT else alert_links(alert.id),
         kind="bad.alert" if alert.action == "pause" or alert.broken else "warn.alert",
     )

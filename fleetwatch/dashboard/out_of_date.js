@@ -53,6 +53,9 @@ if (!window.fleetwatchOutOfDate) {
     if (notice.textContent !== text) Object.assign(notice, { textContent: text, hidden: !why });
     document.documentElement.toggleAttribute("data-out-of-date", Boolean(why));
     document.documentElement.toggleAttribute("data-updating", !why && age(drawnAt) > LIMIT_MS);
+    // Streamlit's own dialog would cover the page, and blame the user's connection to the internet.
+    const dialog = why ? document.querySelector('[role="dialog"]') : null;
+    if (dialog?.textContent.includes("Connection error")) dialog.querySelector('[aria-label="Close"]')?.click();
   }
 
   async function fetchGate(path) {

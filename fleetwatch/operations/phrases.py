@@ -112,5 +112,5 @@ def held_tickets(holds: Sequence[Hold]) -> str:
     """Holds on single tickets, which leave the gate open."""
     tickets = list(dict.fromkeys(hold.scope.get("ticket") or ticket_of(hold.scope) or "" for hold in holds))
     some = ", ".join(display.one_line(ticket, 40) for ticket in tickets[-3:]) + (", …" if len(tickets) > 3 else "")
-    why = "in quarantine" if all(hold.quarantine for hold in holds) else "held"
+    why = "in quarantine" if all(hold.quarantine for hold in holds) else "on hold"
     return f"Workers skip {display.counted(len(tickets), 'ticket')} {why}: {some}"
