@@ -37,8 +37,9 @@ if (!window.fleetwatchOutOfDate) {
   function cause() {
     const gate = document.querySelector(".state .gate");
     const latest = fetched && age(fetched.at) <= LIMIT_MS ? fetched : {};
-    const isConnected = document.querySelector('.stApp[data-test-connection-state="CONNECTED"]');
-    if (!isConnected || age(heardAt) > LIMIT_MS) {
+    const connection = document.querySelector(".stApp")?.dataset.testConnectionState;
+    if (connection === "DISCONNECTED_FOREVER") return "Reload it.";
+    if (connection !== "CONNECTED" || age(heardAt) > LIMIT_MS) {
       return latest.status === 401 ? "Reload it to sign in again." : "It has lost its server, and is reconnecting.";
     }
     if (gate && latest.word && latest.word !== gate.textContent) return `The gate is now ${latest.word}.`;

@@ -12,7 +12,7 @@ PREFIX = "/ops/fleet"
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         self.is_websocket = self.is_dead = False
-        with socket.create_connection(self.server.target) as upstream:
+        with suppress(ConnectionRefusedError), socket.create_connection(self.server.target) as upstream:
             replies = threading.Thread(target=self._copy, args=(upstream, self.request), daemon=True)
             replies.start()
             self._copy(self.request, upstream)

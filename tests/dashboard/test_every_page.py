@@ -42,6 +42,7 @@ def test_every_page_keeps_the_rules_on_a_phone(page, visit):
 
 def test_on_call_can_pause_while_the_store_is_down(page, tmp_path):
     pytest.importorskip("clickhouse_connect")
+    (tmp_path / "fleetwatch.toml").write_text('unjudged_after = "1h"')  # so that only the button shuts the gate
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         db = f"clickhouse://127.0.0.1:{refusing.getsockname()[1]}/fleet?control={tmp_path}/control.duckdb"
@@ -52,6 +53,7 @@ def test_on_call_can_pause_while_the_store_is_down(page, tmp_path):
             expect(page.locator(".failure")).to_contain_text("Connection refused")
             page.get_by_role("link", name="pause intake by hand").click()
             page.get_by_label("Why pause").fill("flying blind")
+            page.get_by_label("Your name").fill("bo")
             page.get_by_role("button", name="Pause", exact=True).click()
             expect(page.locator(".gate")).to_have_text("PAUSED")
             expect(page.locator(".audit")).to_contain_text("flying blind")

@@ -13,7 +13,7 @@ def test_a_quarantine_a_waiting_resume_and_unjudged_data(page, tmp_path):
     def open_page(name):
         page.locator("nav").get_by_role("link", name=name, exact=True).click()
 
-    with live_server(tmp_path, SHORT, CAP) as parts:
+    with live_server(tmp_path, tables=CAP) as parts:
         live = Live(*parts)
         live.send(["error"] * 5, ticket_id="T-7", gap=1)
         eventually(lambda: live.claim("T-7").get("skip_ticket"))
@@ -34,6 +34,7 @@ def test_a_quarantine_a_waiting_resume_and_unjudged_data(page, tmp_path):
         expect(page.locator(".hold .command")).to_have_count(0)
         expect(page.locator(".state")).to_contain_text("PAUSEDin part")
 
+        live.configure(lambda text: SHORT + text)
         nearly_fill_the_disk(live)
         expect(page.locator(".notice", has_text="cannot be written")).to_have_count(1)
         open_page("Data")
