@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 ON_BOTH_ENGINES := tests/alerts tests/metrics \
 	$(patsubst %,tests/store/test_%.py,database faults backups) \
 	$(patsubst %,tests/ingest/test_%.py,fold_properties claude_traps partial_views) \
-	$(patsubst %,tests/operations/test_%.py,erasing retaining)
+	$(patsubst %,tests/operations/test_%.py,erasing erased_names retaining)
 
 .PHONY: run test test-clickhouse bench lint lock programs
 

@@ -33,7 +33,7 @@ def verdicts(db: Database, rule: Rule, runs: Windows, resumes: Iterable[Resume],
     runs.at(ticks, window, running=is_cap(rule))
     if rule.action == "pause" and not is_cap(rule):
         runs.begun_after(resumes, keys)
-    by = {"": "tick", **{key: runs.column(key) for key in keys}}
+    by = {"": "tick", **{key: runs.with_erased(db, key) if is_cap(rule) else runs.column(key) for key in keys}}
     found = []
     for figures in measure(db, runs, dict.fromkeys([metric, *_BESIDE, *(_OF_A_CAP if is_cap(rule) else ())]), by):
         tick = int(figures.group.pop("") or 0)

@@ -50,7 +50,7 @@ def erase(
     session: Annotated[str | None, Parameter(help="The session's whole id.")] = None,
     ticket: Annotated[str | None, Parameter(help="The ticket, with its outcomes and pull requests.")] = None,
     tenant: Annotated[str | None, Parameter(help="The tenant, with its tickets.")] = None,
-    names: Annotated[bool, Parameter(help="Replace its ids and drop its labels too.")] = False,
+    names: Annotated[bool, Parameter(help="Replace its ids, and drop the labels that other runs share too.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     json: Json = False,
@@ -70,7 +70,9 @@ def erase(
         return
     paragraph(_erased(done))
     if done.runs and not names:
-        paragraph(f"`runs` and `show` still list its ids and labels. To remove those too, give --names with --{kind}.")
+        paragraph(
+            f"`runs` and `show` still list its ids and shared labels. To remove those too, give --names with --{kind}."
+        )
     if done.backups:
         paragraph("These backups still hold the text. Delete them, or erase again after a restore:")
     for backup in done.backups:
@@ -80,4 +82,10 @@ def erase(
 def _erased(done: erasing.Erased) -> str:
     verb = "Would erase" if done.dry_run else "Erased"
     others = f" Sealed beside them, with their figures and steps: {counted(done.other_runs, 'other run')}."
-    return f"{verb} the text of {counted(done.runs, 'run')}. The figures stay." + others * bool(done.other_runs)
+    keys = display.one_line(", ".join(done.labels), 200)
+    labels = f" Labels whose value no other run has go too: {keys}."
+    holds = (
+        f" These holds stay in force, under a hash of the erased name: {display.one_line(', '.join(done.holds), 200)}."
+    )
+    more = (others, done.other_runs), (labels, done.labels), (holds, done.holds)
+    return f"{verb} the text of {counted(done.runs, 'run')}. The figures stay." + "".join(s for s, on in more if on)

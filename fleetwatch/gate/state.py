@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fleetwatch import display
 from fleetwatch.gate import probes
 from fleetwatch.model.control import GateAnswer, Hold, Probe, Scope, overlap, ticket_of
+from fleetwatch.model.hashed_names import hashed_name
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class State:
         """
         if not self.holds:
             return self
-        near = [hold for ticket in dict.fromkeys([None, ticket_of(scope)]) for hold in self._by_ticket.get(ticket, ())]
+        tickets = dict.fromkeys([None, ticket := ticket_of(scope), ticket and hashed_name(ticket)])
+        near = [hold for name in tickets for hold in self._by_ticket.get(name, ())]
         holds = [hold for hold in near if overlap(hold.scope, scope)]
         return State(holds, [probe for probe in self.probes if any(hold.id in probe.hold_ids for hold in holds)])
 

@@ -11,6 +11,7 @@ from fleetwatch.model.alerts import STAND_IN
 from fleetwatch.model.control import Resume, Scope, folded, scope_key
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
+from fleetwatch.model.hashed_names import hashed_in_sql, is_hashed
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.model.times import MOST_AHEAD, duration, moment
 from fleetwatch.store.store import Store
@@ -99,10 +100,18 @@ class Selection:
 
     def matching(self, scope: Scope) -> str:
         tests = [
-            f"{self.column(key)} is not distinct from {self.bind(value or None)}::varchar"
+            self._hashed_as(self.column(key), value)
+            or f"{self.column(key)} is not distinct from {self.bind(value or None)}::varchar"
             for key, value in scope.items()
         ]
         return " and ".join(tests) or "true"
+
+    def _hashed_as(self, column: str, value: str | None) -> str | None:
+        """The test for an erased name's hash, which later runs of that name pass too. None for any other value."""
+        if not is_hashed(value):
+            return None
+        wanted = f"{self.bind(value)}::varchar"
+        return f"coalesce({column} = {wanted} or {hashed_in_sql(column)} = {wanted}, false)"
 
     def in_any_case(self, key: str) -> str:
         """As `column`, for a key that a person typed."""
@@ -113,7 +122,8 @@ class Selection:
     def covered_by(self, scope: Scope) -> str:
         """As `matching`, but in any letter case, as a hold matches."""
         tests = [
-            f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(value or None)}::varchar)"
+            self._hashed_as(self.in_any_case(key), value)
+            or f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(value or None)}::varchar)"
             for key, value in scope.items()
         ]
         return " and ".join(tests) or "true"

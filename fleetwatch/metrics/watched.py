@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from fleetwatch.config import Settings
 from fleetwatch.metrics import METRICS
-from fleetwatch.metrics.selection import Selection
+from fleetwatch.metrics.selection import COLUMNS, Selection
+from fleetwatch.model.hashed_names import PREFIX, hashed_in_sql
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.database import Database
 
@@ -72,6 +73,17 @@ class Windows(Watched):
     def at(self, ticks: range, window: int, *, running: bool) -> Self:
         self._ticks, self._window, self._running = ticks, window, running
         return self.near(ticks[0] - window, ticks[-1]).where("not undated_history")
+
+    def with_erased(self, db: Database, key: str) -> str:
+        """As `column`. While a name has erased runs in the window, its later runs join them under its hash."""
+        column = self.column(key)
+        if key in COLUMNS and key not in ("tenant", "ticket"):
+            return column
+        sql = f"select distinct {column} from {super().sql} where erased and starts_with({column}, '{PREFIX}')"
+        if not (hashes := db.column(sql, self.params)):
+            return column
+        hashed = hashed_in_sql(column)
+        return f"case when list_contains({self.bind(hashes)}::varchar[], {hashed}) then {hashed} else {column} end"
 
     @property
     def sql(self) -> str:

@@ -7,6 +7,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fleetwatch.model.hashed_names import is_same
+
 # Keys are agent, deploy, tenant or a label's name. None stands for the runs that have no such value.
 Scope = dict[str, str | None]
 ITSELF = "fleetwatch"  # as the `by` of what nobody asked for
@@ -162,8 +164,9 @@ def ticket_of(scope: Scope) -> str | None:
 def overlap(scope: Scope, other: Scope) -> bool:
     """Neither names a different value for a key of the other."""
     named = folded(other)
-    return all(named.get(key, value) == value for key, value in folded(scope).items())
+    return all(is_same(named.get(key, value), value) for key, value in folded(scope).items())
 
 
 def inside(scope: Scope, wider: Scope) -> bool:
-    return folded(wider).items() <= folded(scope).items()
+    named = folded(scope)
+    return all(key in named and is_same(named[key], value) for key, value in folded(wider).items())

@@ -54,6 +54,11 @@ class Service:
         self._making = threading.Lock()  # guards the making of the next two
         self.made_deriver: Deriver | None = None  # making it reads the history, which may be out of reach
         self.made_lookout: Lookout | None = None
+        self.rules_lock = threading.Lock()  # held for a server's pass of the rules, and by an erasure to keep them out
+        if self.store.erasures.any_recorded:
+            from fleetwatch.operations.erasing import finish_cut_short
+
+            finish_cut_short(self)
 
     @property
     def deriver(self) -> "Deriver":
@@ -72,6 +77,11 @@ class Service:
             with self._making:
                 self.made_lookout = self.made_lookout or Lookout(self.store, self.gate, self.clock)
         return self.made_lookout
+
+    def restart_rules(self) -> None:
+        """Drops what they have learned, as a restart does. Call it with `rules_lock` held."""
+        if self.made_lookout:
+            self.made_lookout = type(self.made_lookout)(self.store, self.gate, self.clock)
 
     def _sift(self, rows: list[EventRow]) -> list[EventRow]:
         from fleetwatch.ingest.sealing import sift
@@ -133,6 +143,8 @@ class Service:
                 "Some runs are missing or out of date, by a fault in fleetwatch. Their records are kept: "
                 "`fleetwatch doctor` names them, and `fleetwatch rebuild` tries them again."
             )
+        if failure := self.store.erasures.failure:
+            found.append(f"An erasure is not finished: {failure}. The next `fleetwatch erase` tries again.")
         if self.store.seals.unfinished:
             found.append(
                 "Erased text is still in the database's bytes. Make room for a second copy of the database: "

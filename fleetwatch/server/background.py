@@ -52,7 +52,9 @@ class Checkpoints:
 
 def standard_jobs(service: Service, config: Path | None) -> list[Job]:
     def rules() -> None:
-        for alert in judging.judge(service):
+        with service.rules_lock:
+            begun = judging.judge(service)
+        for alert in begun:
             what = "is broken" if alert.broken else "pauses intake" if alert.action == "pause" else "fires"
             log.warning(display.printable(f"{alert.rule} {what} for {display.scope(alert.group)}: {alert.message}"))
 
@@ -76,7 +78,8 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
 
     def watchdog() -> None:
         nonlocal swapped_at
-        if service.store.db.is_rewriting:  # all wait for it, and a restart would only begin it again
+        # All wait for an erasure, and a restart would only begin it again.
+        if service.store.db.is_rewriting or service.store.erasures.under_way:
             swapped_at = time.monotonic()
         made = {"fold": service.made_deriver, "rules": service.made_lookout}
         service.stalls.check({name: part.moved_at for name, part in made.items() if part}, swapped_at)

@@ -1,7 +1,7 @@
 """The table of claims."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from functools import cached_property
 
@@ -21,7 +21,7 @@ _INSERT = """insert into claims
 
 
 class ClaimTable:
-    """A claim's JSON is written once. Only its `state` and `ended_at` change, in their own columns."""
+    """Only an erasure changes a claim's JSON. Its `state` and `ended_at` change in their own columns."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -59,6 +59,26 @@ class ClaimTable:
             ticket in (select lower(unnest($tickets::json::varchar[])))
             or ticket is null and (ended_at is null or ended_at >= $open_at))"""
         return self._where(where, {"tickets": as_json(list(tickets)), "first": first, "last": last, "open_at": open_at})
+
+    def of_work(self, ids: Collection[str], tickets: Collection[str], tenant: str | None) -> list[Claim]:
+        """Those with one of these ids or tickets, and the tenant's. A ticket's are the tenant's or nobody's."""
+        named = "lower(claim -> 'scope' ->> 'tenant')"
+        where = f"""id in (select unnest($ids::json::varchar[])) or {named} = lower($tenant::varchar)
+            or ticket in (select lower(unnest($tickets::json::varchar[]))) and ($tenant is null or {named} is null)"""
+        return self._where(where, {"ids": as_json(list(ids)), "tickets": as_json(list(tickets)), "tenant": tenant})
+
+    def scrub(self, words: Collection[str], change: Callable[[Claim], None]) -> None:
+        """For an erasure: changes the claims that have one of these words as a name or a label's value."""
+        values = "unnest(list_append(claim ->> '$.scope.*', claim ->> 'token_tenant'))"
+        sql = f"""select distinct claim from (select claim, {values} as word from claims)
+            where lower(word) in (select lower(unnest($words::json::varchar[])))"""
+        claims = [_claim(text) for text in self._db.column(sql, {"words": as_json(list(words))})] if words else []
+        for claim in claims:
+            change(claim)
+        sql = """update claims set claim = it::varchar, ticket = lower(it -> 'scope' ->> 'ticket')
+            from (select unnest($claims::json[]) as it) where id = (it ->> 'id')"""
+        if claims:
+            self._db.execute(sql, {"claims": as_json(claims)})
 
     def _where(self, condition: str, params: dict[str, object]) -> list[Claim]:
         rows = self._db.rows(f'select claim, state, ended_at from claims where {condition} order by "at", id', params)

@@ -1,7 +1,8 @@
 """Finds what belongs to a session, a ticket or a tenant, and takes the text out of the rows that stay."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from hashlib import md5
 from typing import Literal
 
 from fleetwatch.store.database import Database
@@ -26,7 +27,17 @@ _ONE_MESSAGE_EACH = ("claude-transcript", "claude-stream", "records")
 # Our records keep any other field as a label. One is text if it is named so, or has four words or more.
 _TEXT_LABEL = f"(?i)(?:{TEXT_FIELD}|note|comment|summary|description|title|error)"
 _IS_TEXT = f"regexp_full_match(label.key, '{_TEXT_LABEL}') or regexp_matches(label.value, '(\\S+\\s+){{3}}\\S')"
+_IS_JUDGED = "list_contains($judged::varchar[], lower(label.key))"
 _SHORTEST_ID = 8  # a shorter id may be another's word, unless it stands under its own key
+
+
+def _labels_where(condition: str) -> str:
+    return f"map_from_entries(list_filter(map_entries(labels), lambda label: {condition}))"
+
+
+def new_name(salt: str, name: str) -> str:
+    """As `Subject.rename` works it out in SQL."""
+    return "erased-" + md5((salt + name).encode(), usedforsecurity=False).hexdigest()[:12]
 
 
 class Subject:
@@ -34,11 +45,12 @@ class Subject:
 
     def __init__(self, db: Database, kind: Kind, name: str) -> None:
         self._db, self.kind, self.name = db, kind, name
-        sql = f"select run_id, session_id, ticket_id, scope from run_rows where {_COLUMNS[kind]} = $name"
+        sql = f"select run_id, session_id, ticket_id, scope, claim_id from run_rows where {_COLUMNS[kind]} = $name"
         rows = db.rows(sql, {"name": name})
         self.runs: list[str] = [row[0] for row in rows]
         self.sessions: set[str] = {row[1] for row in rows if row[1]} | ({name} if kind == "session" else set())
         self.homes: set[int] = {row[3] for row in rows}
+        self.claims: set[str] = {row[4] for row in rows if row[4]}
         self._params: dict[str, object] = {"name": name, "runs": self.runs, "written": as_json(name)}
         self._params |= {"sessions": list(self.sessions), "scopes": list(self.homes)}
         # Those that no other run works on, whose outcomes and changes go too.
@@ -103,11 +115,25 @@ class Subject:
                 found.append((event_id, body, batch))
         return found
 
-    def quotes(self) -> list[str]:
+    def repositories(self) -> list[tuple[str, str, str]]:
+        """The ticket, key and value of each label that says which repository a run's ticket is in."""
+        sql = f"""select distinct ticket_id, label, word from (
+                select ticket_id, unnest(map_keys(labels)) as label, unnest(map_values(labels)) as word
+                from run_rows where run_id in {_RUNS} and ticket_id is not null
+            ) where label in ('repo', 'repository')"""
+        return self._db.rows(sql, self._params)
+
+    def names_of_others(self, kind: Kind, names: Collection[str]) -> set[str]:
+        """The tickets or tenants of other runs that equal one of these in any letter case."""
+        sql = f"""select distinct {_COLUMNS[kind]} from run_rows where run_id not in {_RUNS}
+            and lower({_COLUMNS[kind]}) in (select lower(unnest($names::varchar[])))"""
+        return set(self._db.column(sql, self._params | {"names": list(names)})) if names else set()
+
+    def quotes(self) -> set[str]:
         """The words of its runs that an alert or a message may have taken, less those that other runs have too."""
         words = """select unnest([stop_detail, error_fingerprint]) from run_rows where run_id {0} in {1}
             union select tell from finding_rows where run_id {0} in {1}""".format
-        return self._db.column(f"({words('', _RUNS)}) except ({words('not', _RUNS)})", self._params)
+        return set(filter(None, self._db.column(f"({words('', _RUNS)}) except ({words('not', _RUNS)})", self._params)))
 
     def drop_steps(self, scopes: Collection[int], own_scope: int | None) -> None:
         """Before sealing, so that only the records of other runs' steps are kept."""
@@ -129,15 +155,18 @@ class Subject:
         sql = f"select alias, min(run_id) from run_aliases where run_id in {_RUNS} group by alias"
         return {run: run for run in self.runs} | dict(self._db.rows(sql, self._params))
 
-    def strip(self, urls: Sequence[str]) -> None:
-        """After sealing. `urls` are those of the changes that were erased, whose outcomes stay as they stand."""
-        params = self._params | {"urls": urls, "known_as": list(self._present_ids())}
+    def strip(self, urls: Sequence[str], judged: Sequence[str]) -> None:
+        """After sealing. `urls` are those of the changes that were erased, whose outcomes stay as they stand.
+
+        Labels with the keys in `judged` are left, since a rule would count the runs in another group without them.
+        """
+        params = self._params | {"urls": urls, "known_as": list(self._present_ids()), "judged": judged}
         several = "select ticket_id from outcome_rows group by 1 having count(distinct url) > 1"
         theirs = f"(ticket_id in {_TICKETS} or url in (select unnest($urls::varchar[])))"
         stripped = f"scope < 0 and ({theirs} or run_id in {_RUNS} and $name in {_TICKETS})"
         for sql in (
-            f"""update run_rows set stop_detail = null, error_fingerprint = null,
-                labels = map_from_entries(list_filter(map_entries(labels), lambda label: not ({_IS_TEXT}))),
+            f"""update run_rows set erased = true, stop_detail = null, error_fingerprint = null,
+                labels = {_labels_where(f"{_IS_JUDGED} or not ({_IS_TEXT})")},
                 files_changed = list_transform(files_changed, lambda path: '{ERASED}'),
                 files_outside_scope = list_transform(files_outside_scope, lambda path: '{ERASED}')
                 where run_id in {_RUNS}""",
@@ -156,9 +185,9 @@ class Subject:
         ):
             self._db.execute(sql, params)
 
-    def rename(self, salt: str) -> None:
-        """Gives its runs, sessions, tickets and tenant names that mean nothing, and drops its labels."""
-        params = self._params | {"salt": salt}
+    def rename(self, salt: str, renamed: Callable[[str, str], str], judged: Sequence[str]) -> None:
+        """Gives its runs, sessions, tickets and tenant names that mean nothing, and drops the labels not `judged`."""
+        params = self._params | {"salt": salt, "judged": judged, "new": renamed(self.kind, self.name)}
         new = "'erased-' || md5($salt || {})[:12]".format
         ids = self._present_ids()
         with self._db.staged("ids", {"alias": list(ids), "run_id": list(ids.values())}, like="run_aliases"):
@@ -166,11 +195,19 @@ class Subject:
                 sql = f"update {table} t set run_id = {new('ids.run_id')} from ids where t.run_id = ids.alias"
                 self._db.execute(sql, params)
         self._db.execute(f"delete from run_aliases where run_id in {_RUNS}", params)
-        tenant = f", tenant = {new('tenant')}" if self.kind == "tenant" else ""
+        tenant = ", tenant = $new" if self.kind == "tenant" else ""
         self._db.execute(
             f"""update run_rows set run_id = {new("run_id")}, session_id = {new("session_id")}, worker = null,
-                labels = map {{}}{tenant} where run_id in {_RUNS}""",
+                labels = {_labels_where(_IS_JUDGED)}{tenant} where run_id in {_RUNS}""",
             params,
         )
-        for table in ("run_rows", "outcome_rows"):
-            self._db.execute(f"update {table} set ticket_id = {new('ticket_id')} where ticket_id in {_TICKETS}", params)
+        tickets = {"old_id": self.tickets, "new_id": [renamed("ticket", ticket) for ticket in self.tickets]}
+        for table in ("run_rows", "outcome_rows") if self.tickets else ():
+            with self._db.staged("renamed", tickets):
+                self._db.execute(
+                    f"update {table} t set ticket_id = r.new_id from renamed r where t.ticket_id = r.old_id"
+                )
+        if self.kind != "session":  # a record of no run, such as a deploy's, may have been loaded under the name
+            old, given = (f'{self.kind}":{as_json(name)}' for name in (self.name, params["new"]))
+            sql = "update events set context = replace(context, $old, $given) where contains(context, $old)"
+            self._db.execute(sql, {"old": old, "given": given})

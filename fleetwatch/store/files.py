@@ -11,7 +11,19 @@ from pathlib import Path
 from fleetwatch.model.errors import Failure
 
 PRIVATE = 0o600
-_ENDINGS = ("backups", "backups.part", "copying", "lock", "restored", "rewriting", "server", "spool", "tmp")
+_ENDINGS = (
+    "backups",
+    "backups.part",
+    "copying",
+    "erasing",
+    "erasing.part",
+    "lock",
+    "restored",
+    "rewriting",
+    "server",
+    "spool",
+    "tmp",
+)
 
 
 class Unwritable(Failure):

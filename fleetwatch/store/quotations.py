@@ -1,62 +1,158 @@
-"""Takes erased words and names out of control state, which is stored as JSON."""
+"""Takes erased words, labels and names out of control state, which is stored as JSON."""
 
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+from urllib.parse import unquote_plus
 
 import msgspec
+from msgspec import Struct
 
+from fleetwatch.model.claims import Claim
+from fleetwatch.model.control import Scope, scope_key
+from fleetwatch.model.hashed_names import hashed_name
 from fleetwatch.store.database import Database
-from fleetwatch.store.erasure import ERASED
+from fleetwatch.store.erasure import ERASED, new_name
 from fleetwatch.store.events import as_json
 
-# A table, its column, and which of its rows still govern the gate: those keep their scope.
 _PLACES = (
-    ("alert_rows", "alert", "not resolved"),
-    ("alert_changes", "alert", "false"),
-    ("holds", "hold", "lifted_by is null"),
-    ("holds", "lifted_by", "false"),
-    ("resumes", "resume", "false"),
-    ("probes", "probe", "ended_at is null"),
-    ("snoozes", "snooze", "false"),
-    ("gate_asks", "asks", "false"),
-    ("audit_log", "entry", "false"),
-    ("outbox", "message", "false"),
-    ("outbox", "subject", "false"),
+    ("alert_rows", "alert"),
+    ("alert_changes", "alert"),
+    ("holds", "hold"),
+    ("holds", "lifted_by"),
+    ("resumes", "resume"),
+    ("probes", "probe"),
+    ("snoozes", "snooze"),
+    ("gate_asks", "asks"),
+    ("audit_log", "entry"),
+    ("outbox", "message"),
+    ("outbox", "subject"),
 )
-_PROSE = {"message", "reason", "detail", "title", "lines", "text", "url", "why", "last_probe", "fingerprint", ""}
-_NAMING = {"tenant", "ticket", "ticket_id", "session", "session_id", "run_id", "old_runs"}
+_SCOPES = ("scope", "group")
+_PROSE = {"message", "reason", "detail", "title", "lines", "text", "why", "last_probe", "fingerprint", "resolution"}
 _SHORTEST_QUOTE, _OPENING = 8, 32  # a message may cut a quotation short
+_WORD = re.compile(r"[\w-]+")
 
 
-def unquote(db: Database, quotes: Collection[str | None], names: Collection[str]) -> None:
-    openings = {" ".join(quote.split())[:_OPENING] for quote in quotes if quote and len(quote) >= _SHORTEST_QUOTE}
-    if not (openings or names):
-        return
-    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    naming = re.compile(rf"(?<![\w-])(?:{longest_first})(?![\w-])") if names else None
+class Words(Struct, kw_only=True):
+    """What control state may have taken from the erased runs."""
 
-    def cleaned(value: object, key: str, in_force: bool) -> object:
+    quotes: set[str] = set()
+    labels: set[tuple[str, str]] = set()
+    values: set[str] = set()  # of those labels, the ones to erase wherever they stand
+    claims: set[str] = set()  # the ids of the runs' claims
+    needed: set[tuple[str, str]] = set()  # the keys, and the hashes of the names, that a hold or a rule goes by
+    # The rest are empty unless the names go.
+    ids: set[str] = set()  # of runs and sessions
+    tickets: set[str] = set()
+    tenants: set[str] = set()
+    lookalikes: set[str] = set()  # other runs' names that differ from these only in letter case
+
+    def __or__(self, other: "Words | None") -> "Words":
+        fields = self.__struct_fields__
+        return Words(**{name: getattr(self, name) | getattr(other, name) for name in fields}) if other else self
+
+    def hash_of(self, key: str, name: str) -> str | None:
+        """None unless a hold or a rule needs it."""
+        return hashed if (key.casefold(), hashed := hashed_name(name)) in self.needed else None
+
+    @property
+    def in_scopes(self) -> set[str]:
+        return {value for _, value in self.labels} | self.ids | self.tickets | self.tenants
+
+
+class Scrubber:
+    """A name in a scope becomes the one that its runs were given, so that a resume still forgives them."""
+
+    def __init__(self, words: Words, salt: str) -> None:
+        self.words, self._renamed = words, partial(new_name, salt)
+        self._labels = {(key.casefold(), value.casefold()) for key, value in words.labels}
+        self._names = {
+            key: {name.casefold(): name for name in names} | {name: name for name in names}
+            for key, names in (("ticket", words.tickets), ("tenant", words.tenants))
+        }
+        quotes = {quote for quote in words.quotes if len(quote) >= _SHORTEST_QUOTE}
+        quotes |= {value for value in words.values if len(value) > _OPENING}
+        self._openings = {" ".join(quote.split())[:_OPENING] for quote in quotes}
+        # One pattern of every id would be too slow, so each is found by its longest word.
+        self._patterns: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self._index((f"{key}=", value) for key, value in words.labels)
+        self._index(("", word) for word in words.values | words.ids | words.tickets | words.tenants)
+
+    def _index(self, phrases: Iterable[tuple[str, str]]) -> None:
+        for before, word in phrases:
+            self._patterns[max(_WORD.findall(word.casefold()), key=len, default="")].append((before, word))
+
+    def _name(self, key: str, value: str) -> str:
+        name = self._names[key].get(value) or self._names[key].get(value.casefold())
+        return self.renamed(key, name) if name and value not in self.words.lookalikes else value
+
+    def renamed(self, key: str, name: str) -> str:
+        return self.words.hash_of(key, name) or self._renamed(name)
+
+    def scope(self, scope: Scope) -> Scope:
+        """No key is dropped, since that would widen it."""
+        tenant = next((value for key, value in scope.items() if scope_key(key) == "tenant"), None)
+        is_anothers = bool(self.words.tenants and tenant and self._name("tenant", tenant) == tenant)
+
+        def cleaned(key: str, value: str) -> str:
+            if key in self._names:
+                return value if is_anothers else self._name(key, value)
+            if ((label := key.removeprefix("label.")).casefold(), value.casefold()) in self._labels:
+                return self.words.hash_of(label, value) or ERASED
+            return self._renamed(value) if key.startswith(("run", "session")) and value in self.words.ids else value
+
+        return {key: value and cleaned(scope_key(key), value) for key, value in scope.items()}
+
+    def claim(self, claim: Claim) -> None:
+        """In place. A label goes with its key, so that a run which still has it can find its claim."""
+        claim.scope = {key: value for key, value in self.scope(claim.scope).items() if value != ERASED}
+        claim.token_tenant = claim.token_tenant and self._name("tenant", claim.token_tenant)
+
+    def prose(self, text: str) -> str:
+        flat = " ".join(text.split())
+        if any(opening in flat for opening in self._openings):
+            return ERASED
+        found = [each for word in {"", *_WORD.findall(text.casefold())} for each in self._patterns.get(word, ())]
+        for before, word in sorted(found, key=lambda each: len(each[1]), reverse=True):
+            pattern = rf"(?<![\w-])({re.escape(before)}){re.escape(word)}(?![\w-])"
+            text = re.sub(pattern, rf"\g<1>{ERASED}", text, flags=re.IGNORECASE)
+        return text
+
+    def stored(self, value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
-            return {name: cleaned(item, name, in_force) for name, item in value.items()}
+            if key in _SCOPES:
+                return self.scope(value)
+            return {k: self.stored(item, k) for k, item in value.items()}
         if isinstance(value, list):
-            return [cleaned(item, key, in_force) for item in value]
+            return [self.stored(item, key) for item in value]
         if not isinstance(value, str):
             return value
-        if key in _NAMING:
-            return ERASED if value in names and not in_force else value
-        if key not in _PROSE:
-            return value
-        flat = " ".join(value.split())
-        if any(opening in flat for opening in openings):
-            return ERASED
-        return naming.sub(ERASED, value) if naming else value
+        if key == "url":
+            return value if self.prose(plain := unquote_plus(value)) == plain else value.partition("?")[0]
+        if key == "run_id":
+            return self._renamed(value) if value in self.words.ids else value
+        return self.prose(value) if key in _PROSE else value
 
-    for table, column, in_force in _PLACES:
-        for row, text, kept in db.rows(f"select rowid, {column}, {in_force} from {table} where {column} is not null"):
+
+def unquote(db: Database, scrubber: Scrubber) -> None:
+    for table, column in _PLACES:
+        for row, text in db.rows(f"select rowid, {column} from {table} where {column} is not null"):
             stored = msgspec.json.decode(text)
-            if (new := cleaned(stored, "", kept)) != stored:
+            new = _subject(stored, scrubber) if column == "subject" else scrubber.stored(stored)
+            if new != stored:
                 db.execute(f"update {table} set {column} = $new where rowid = $row", {"new": as_json(new), "row": row})
     # A statement holds figures alone, and the filter that it was asked for.
     for key in db.column("select key from statements"):
-        if any(as_json(word)[1:-1] in key for word in openings) or any(f":{as_json(name)}" in key for name in names):
+        filters = msgspec.json.decode(key)[-1]
+        scope = filters.pop("labels", {}) | filters
+        if scrubber.scope(scope) != scope or scrubber.stored(filters) != filters:
             db.execute("delete from statements where key = $key", {"key": key})
+
+
+def _subject(stored: list[Any], scrubber: Scrubber) -> list[Any]:
+    """What a message in the outbox is about: its rule, the pairs of its group, and more."""
+    rule, group, *rest = stored
+    return [rule, [list(pair) for pair in scrubber.scope(dict(group)).items()], *rest]

@@ -12,6 +12,7 @@ from fleetwatch.store.claims import ClaimTable
 from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
+from fleetwatch.store.erasure_intents import Intents
 from fleetwatch.store.events import EventLog
 from fleetwatch.store.links import Links
 from fleetwatch.store.outbox import Outbox
@@ -42,6 +43,7 @@ class Store:
         self.backlog = Backlog()
         self.events = EventLog(self.db, self.links, self.tallies, self.backlog)
         self.seals = Seals(self.db)
+        self.erasures = Intents(self.db)
         self.derived = Derived(self.db, self.seals)
         self.changes = Changes(self.db)
         self.control = Control(self.db)

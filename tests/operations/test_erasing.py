@@ -2,15 +2,12 @@ import contextlib
 import json
 import os
 import pty
-import re
 import subprocess
 import sys
 
-import pyarrow as pa
 import pytest
 from msgspec.structs import replace
 
-import engines
 import spans
 from captures import FIXTURES, streams, telemetry, transcripts
 from claude_lines import at, prompt, said, transcript
@@ -22,28 +19,9 @@ from fleetwatch.model.reviews import Remark
 from fleetwatch.operations.erasing import EraseRequest, erase
 from fleetwatch.store.files import Unwritable
 from harness import NOW, Fleet, command, environment, jsonl
+from stored import in_bytes, in_tables
 
 SECRET, OTHER = "zebraquartz", "walrusviolet"
-ZSTD = re.compile(rb"\x28\xb5\x2f\xfd")
-
-
-def in_bytes(folder):
-    """Every file's bytes, with each zstd frame in them unpacked, whether or not its block is in use."""
-    found = []
-    for path in filter(os.path.isfile, [*folder.rglob("f.duckdb*"), *engines.files(folder)]):
-        found.append(raw := subprocess.check_output(["cat", path]))  # closing it here would drop DuckDB's lock
-        for frame in ZSTD.finditer(raw):
-            stream = pa.CompressedInputStream(pa.BufferReader(raw[frame.start() : frame.start() + 2**18]), "zstd")
-            with contextlib.suppress(OSError):
-                while some := stream.read(1):
-                    found.append(some)
-    return b"".join(found).decode("latin-1")
-
-
-def in_tables(fleet):
-    db = fleet.service.store.db
-    tables = db.column("select table_name from duckdb_tables() where not temporary")
-    return str([db.rows(f"select * from {name}") for name in tables])
 
 
 def work(name, word, day="2026-12-01", **labels):
@@ -144,8 +122,10 @@ def test_an_unfinished_erasure_is_owned_up_to_and_a_rerun_finishes_it(tmp_path, 
 
 def test_labels_that_are_text_go_and_the_others_stay(fleet):
     fleet.load(work("a", SECRET, prompt=SECRET, note=SECRET, why=f"fix the {SECRET} bug", team="Data Platform"))
+    fleet.load(work("b", OTHER, team="Data Platform"))
     erased(fleet, "session", "session-a")
-    assert (SECRET in in_tables(fleet), fleet.run().labels) == (False, {"team": "Data Platform"})
+    assert SECRET not in in_tables(fleet)
+    assert [run.labels for run in fleet.runs()] == [{"team": "Data Platform"}] * 2
 
 
 @pytest.mark.duckdb_only
