@@ -1,7 +1,7 @@
 """The claims in flight, held in memory. Those that are granted together share a commit."""
 
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -19,7 +19,7 @@ from fleetwatch.store.store import Store
 
 # How long a claim's run token outlives it: an exporter may flush late, and a silent run may speak again.
 _GRACE: dict[ClaimState, timedelta] = {"released": timedelta(hours=1)}
-_LONGEST_GRACE = timedelta(days=1)
+LONGEST_GRACE = timedelta(days=1)
 _LONGEST_FOLD = timedelta(minutes=2)  # of a large session, whose rows come after the others'
 _MOST_KEPT = 100_000
 _UNUSED_KEPT = timedelta(days=30)
@@ -43,7 +43,7 @@ class Claims:
     @cached_property
     def _known(self) -> dict[str, Claim]:
         """Those whose run token still works, by its hash."""
-        stored = self._store.claims.open_after(self._opened_at - _LONGEST_GRACE)[-_MOST_KEPT:]
+        stored = self._store.claims.open_after(self._opened_at - LONGEST_GRACE)[-_MOST_KEPT:]
         kept = [claim for claim in stored if not _is_over(claim, self._opened_at)]
         self.in_flight |= {claim.id: claim for claim in kept if not claim.ended_at}
         return {claim.run_token_hash: claim for claim in kept}
@@ -105,8 +105,7 @@ class Claims:
             self._drop([*over, *islice(claims, max(len(claims) - _MOST_KEPT, 0))])
             self._runs = {claim_id: runs for claim_id, runs in self._runs.items() if claim_id in self.in_flight}
         if abs(now - self._pruned_at) > _PRUNE_EVERY:
-            kept = settings.retention.ages.get("runs")
-            self._store.claims.prune(now - _UNUSED_KEPT, now - max(kept, _LONGEST_GRACE) if kept else EARLIEST)
+            self._store.claims.prune(now - _UNUSED_KEPT)
             self._pruned_at = now
 
     def _ended(self, claims: Iterable[Claim], now: datetime, silent_before: datetime) -> Iterable[Claim]:
@@ -127,12 +126,6 @@ class Claims:
         for claim in claims:
             self._known.pop(claim.run_token_hash, None)
             self.in_flight.pop(claim.id, None)
-
-    def forget(self, ids: Collection[str]) -> None:
-        """For claims whose rows were deleted."""
-        claims = [claim for claim in self.recent() if claim.id in ids]
-        with self._lock:
-            self._drop(claims)
 
     def counts(self, now: datetime) -> ClaimCounts:
         states = self._store.claims.states(now - _COUNTED)
@@ -157,4 +150,4 @@ def _work(claim: Claim) -> object:
 
 
 def _is_over(claim: Claim, now: datetime) -> bool:
-    return claim.ended_at is not None and now - claim.ended_at > _GRACE.get(claim.state, _LONGEST_GRACE)
+    return claim.ended_at is not None and now - claim.ended_at > _GRACE.get(claim.state, LONGEST_GRACE)

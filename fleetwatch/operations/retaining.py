@@ -7,10 +7,12 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from fleetwatch.gate.claims import LONGEST_GRACE
 from fleetwatch.ingest import sealing
 from fleetwatch.ingest.changes import matching
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, INVOICES_SCOPE
 from fleetwatch.model.errors import UsageError
+from fleetwatch.operations.erasing import finish_cut_short
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 from fleetwatch.store import aging
@@ -65,6 +67,7 @@ class Sweeper:
         if self._last and abs(now - self._last) < _SWEEP_EVERY:
             return False
         self._last = now
+        finish_cut_short(service)
         service.store.seals.finish_erasure()
         if service.settings.retention.ages:
             quiet = min(aging.came_by(service.store.db, now - _QUIET), service.deriver.whole_through)
@@ -75,7 +78,7 @@ class Sweeper:
 def _sweep(service: Service, done: Expired, through: int) -> Iterator[bool]:
     """Seals no unit that has events after the batch `through`. Yields between pieces, holding no lock."""
     store, now, ages = service.store, service.clock(), service.settings.retention.ages
-    older = {kind: Older(store.db, now - age) for kind, age in ages.items()}
+    older = {kind: Older(store.db, now - age, now) for kind, age in ages.items()}
     bodies, unfiled = older["bodies"].bodies(), older["bodies"].unfiled()
     done.bodies, done.rejected = sum(count for _, count in bodies), len(unfiled)
     units = _due_units(service, older["steps"], through, done) if "steps" in older else []
@@ -157,6 +160,7 @@ def _drop_runs(service: Service, older: Older, done: Expired) -> Iterator[bool]:
             store.seals.move_horizon("runs", latest + timedelta(seconds=3))
     with service.gate.changing():
         older.drop_control()
+    store.claims.drop_ended(min(older.cutoff, service.clock() - LONGEST_GRACE), but=older.claims_in_use())
 
 
 def _pieces(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:

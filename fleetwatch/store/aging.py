@@ -23,13 +23,19 @@ def _of_no_run(column: str) -> str:
 
 
 _OLD_RUN = _old("last_event_at", "last_batch")
+# The caps count a live run by the server's clock, however slow its own is.
+_HEARD_LATELY = (
+    "coalesce(server_last_event_at > $cutoff and server_last_event_at <= $now and last_batch > $came, false)"
+)
 _OLD_EVENT = _old("seen_at", "batch")
 # A file that was copied is newer than what it tells of.
 _OLD_BODY = f"""not expired and scope <> 0 and ({_OLD_EVENT}
     or scope in (select scope from run_rows group by 1 having bool_and({_OLD_RUN})))"""
 _ENDED = {
-    "alert_rows": "resolved and (alert->>'resolved_at')::timestamp < $cutoff",
-    "alert_changes": "(alert->>'id') not in (select id from alert_rows)",
+    "alert_rows": """resolved and (alert->>'resolved_at')::timestamp < $cutoff
+        and id not in (select coalesce(hold->>'alert_id', '') from holds where lifted_by is null)""",
+    # A notice has no row among the alerts.
+    "alert_changes": "(alert->>'id') not in (select id from alert_rows) and (alert->>'fired_at')::timestamp < $cutoff",
     "holds": "(lifted_by->>'at')::timestamp < $cutoff",
     "probes": "ended_at < $cutoff",
     "snoozes": "expires_at < $cutoff",
@@ -59,10 +65,11 @@ def free_space(db: Database) -> None:
 class Older:
     """What is older than a cutoff."""
 
-    def __init__(self, db: Database, cutoff: datetime) -> None:
+    def __init__(self, db: Database, cutoff: datetime, now: datetime) -> None:
         self._db = db
         self.cutoff = cutoff
         self._params: dict[str, object] = {"cutoff": cutoff, "believed": CLOCKS_SET_BY, "came": came_by(db, cutoff)}
+        self._params["now"] = now
 
     def bodies(self) -> list[tuple[int, int]]:
         """Batches, each with its count of them."""
@@ -103,7 +110,8 @@ class Older:
                 select ticket_id from {RESOLVED_OUTCOMES} where ticket_id is not null and "at" > $cutoff
                     and "at" < $cutoff::timestamp + interval 100 year)
             group by ticket_id, case when ticket_id is null then run_id end
-            having bool_and({_OLD_RUN} and ({SEALED} or scope in (select unnest($sealing::bigint[]))))"""
+            having bool_and({_OLD_RUN} and not {_HEARD_LATELY}
+                and ({SEALED} or scope in (select unnest($sealing::bigint[]))))"""
         return self._db.column(sql, self._params | {"sealing": list(sealing)})
 
     def latest_start(self, run_ids: Sequence[str]) -> datetime | None:
@@ -146,6 +154,12 @@ class Older:
         latest: datetime | None = self._db.value(f"select max(until) {spent}", self._params)
         self._db.execute(f"delete {spent}", self._params)
         return latest
+
+    def claims_in_use(self) -> list[str]:
+        """Those of old runs that are not sealed, and so would be rebuilt from them. A run may report a week late."""
+        sql = f"""select distinct claim_id from run_rows
+            where claim_id is not null and not ({SEALED}) and server_placed_at < $cutoff::timestamp + interval 7 day"""
+        return self._db.column(sql, self._params)
 
     def drop_control(self) -> None:
         for table, ended in _ENDED.items():

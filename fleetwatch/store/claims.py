@@ -97,8 +97,11 @@ class ClaimTable:
             ) group by agent order by agent"""
         return self._db.rows(sql, {"after": after, "until": until})
 
-    def prune(self, unused_before: datetime, before: datetime) -> None:
-        """A claim that had a run lasts as long as runs do, since a rebuild reads it."""
-        sql = """delete from claims
-            where ended_at < $before or state in ('expired', 'replaced') and ended_at < $unused_before"""
-        self._db.execute(sql, {"before": before, "unused_before": unused_before})
+    def prune(self, before: datetime) -> None:
+        """Of those that had no run."""
+        sql = "delete from claims where state in ('expired', 'replaced') and ended_at < $before"
+        self._db.execute(sql, {"before": before})
+
+    def drop_ended(self, before: datetime, but: Collection[str]) -> None:
+        sql = "delete from claims where ended_at < $before and id not in (select unnest($but::json::varchar[]))"
+        self._db.execute(sql, {"before": before, "but": as_json(list(but))})

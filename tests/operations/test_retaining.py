@@ -9,6 +9,10 @@ from claude_lines import at, prompt, result, said, usage
 from fleetwatch.config import Settings
 from fleetwatch.model.alerts import Alert
 from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.filters import Filters
+from fleetwatch.operations.gating import ClaimRequest, claim
+from fleetwatch.operations.judging import judge, tend_claims
+from fleetwatch.operations.quarantine import quarantine
 from fleetwatch.operations.retaining import Expired, ExpireRequest, Sweeper, expire
 from fleetwatch.operations.statements import StatementRequest, statement
 from harness import NOW, SAMPLES
@@ -176,3 +180,62 @@ def test_a_month_that_has_lost_runs_is_given_as_before_or_not_at_all(fleet):
     with pytest.raises(Failure, match="runs of 2026-12 have expired"):
         statement(fleet.service, StatementRequest("2026-12"))
     assert statement(fleet.service, StatementRequest("2027-01")).restated is None
+
+
+CAP = {"name": "monthly", "metric": "cost_usd", "above": 100, "window": "30d", "action": "pause"}
+
+
+def test_a_claim_expires_once_it_has_ended_and_no_run_would_be_rebuilt_from_it(fleet):
+    service, start = fleet.service, fleet.now
+    ids = {name: claim(service, ClaimRequest(ticket=name)).claim_id for name in ("done", "goes-on", "dropped")}
+    fleet.load([run("r1", 0, claim_id=ids["done"]), run("r2", 0, claim_id=ids["goes-on"])])
+    tend_claims(service)
+    fleet.now += timedelta(hours=1)
+    tend_claims(service)
+    ids["in flight"] = claim(service, ClaimRequest(ticket="in flight")).claim_id
+
+    def left():
+        expired(fleet, runs="5h")
+        return {claim.ticket for claim in service.store.claims.named(ids.values(), start, fleet.now)}
+
+    assert len(left()) == 4
+    fleet.now = start + timedelta(days=10)
+    fleet.load([run("r2", 0, claim_id=ids["goes-on"], duration_s=10 * 86_400)])
+    assert left() == {"goes-on", "in flight"}
+    tend_claims(service)
+    fleet.rebuild()
+    assert {run.run_id: run.ticket_id for run in fleet.runs()}["r2"] == "goes-on"
+
+
+@pytest.mark.lengthy
+def test_a_cap_keeps_the_spend_of_a_worker_whose_clock_is_days_slow(fleet):
+    fleet.configure(retention={"runs": "2d"}, rules=[CAP | {"window": "1d"}])
+    fleet.load([run("seen", 0.01)])
+    fleet.service.store.db.execute("update run_rows set last_event_at = $at", {"at": NOW - timedelta(days=3)})
+    assert expire(fleet.service, ExpireRequest()).runs == 0
+
+
+@pytest.mark.lengthy
+def test_a_quarantine_outlives_its_runs(fleet):
+    fleet.load([run(f"r{n}", 0.01, ticket_id="T", stop_reason="max_turns") for n in range(5)])
+    judge(fleet.service)
+    fleet.now += timedelta(days=30)
+    assert expired(fleet, runs="1d").runs == 5
+    judge(fleet.service)
+    assert [(held.ticket_id, held.failed_runs) for held in quarantine(fleet.service, Filters())] == [("T", 5)]
+    assert fleet.service.gate.admits({"ticket": "T"}, harness=False).skip_ticket
+
+
+@pytest.mark.lengthy
+def test_a_notice_that_waits_and_the_alert_of_a_hold_in_force_do_not_expire(fleet):
+    alerts = fleet.service.store.alerts
+    fleet.configure(rules=[CAP | {"window": "1h"}])
+    fleet.load([run("r", 0.01, cost_usd=200)])
+    [alert] = judge(fleet.service)
+    alerts.save(msgspec.structs.replace(alert, resolved_at=NOW))
+    fleet.now += timedelta(days=30)
+    fleet.service.gate.pause({"agent": "x"}, "a drill", "me")
+    fleet.resume(agent="x")
+    expired(fleet, runs="1d")
+    assert [change.kind for change in alerts.changes(0)] == ["fired", "resolved", "notice"]
+    assert alerts.named(alert.id)
