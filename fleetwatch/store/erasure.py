@@ -95,23 +95,30 @@ class Subject:
         ids = {*self.runs, *self.sessions, *filter(None, self._db.column(traces, params))}
         keyed = {self.kind: [self.name], "run": self.runs, "session|conversation": list(self.sessions)}
         keyed["ticket"] = self.tickets
+        among = "coalesce({0}.own or {1}.own, false) and coalesce({0}.own and {1}.own, true)".format
+        # Neighbours of the same batch come first, since different files may be loaded under one name.
         sql = f"""with files as (select source from events where scope in {_SCOPES} and source not in {RECEIVED}),
             lines as (select source, batch, position, scope in {_SCOPES} as own from events
                 where scope <> 0 and source in (from files))
             select e.event_id::varchar, e.body, e.batch, coalesce({self._labelled}, false),
-                coalesce(above.own or below.own, false) and coalesce(above.own and below.own, true)
+                case when prior.own is null and later.own is null then {among("above", "below")}
+                    else {among("prior", "later")} end
             from (from events where scope = 0) e
+            asof left join lines prior on e.source = prior.source and e.batch = prior.batch
+                and e.position >= prior.position
+            asof left join lines later on e.source = later.source and e.batch = later.batch
+                and e.position <= later.position
             asof left join lines above on e.source = above.source and e.position >= above.position
             asof left join lines below on e.source = below.source and e.position <= below.position"""
         named = re.compile(r"(session|conversation|ticket|tenant|run)(?:[._]?id)?\\?\"\s*:\s*\\?\"([^\"\\]*)", re.I)
         wanted = {(word, name) for words, names in keyed.items() for word in words.split("|") for name in names}
         long_ids = {name for name in ids if len(name) >= _SHORTEST_ID}
         found = []
-        for event_id, body, batch, labelled, among in self._db.rows(sql, params):
+        for event_id, body, batch, labelled, is_among in self._db.rows(sql, params):
             says = {(word.lower(), name) for word, name in named.findall(body)}
             is_anothers = any(word == self.kind for word, _ in says)
             mentions = says & wanted or not long_ids.isdisjoint(re.findall(r"[\w.:-]+", body))
-            if mentions or ((labelled or among) and not is_anothers):
+            if mentions or ((labelled or is_among) and not is_anothers):
                 found.append((event_id, body, batch))
         return found
 

@@ -120,6 +120,13 @@ def test_an_unfinished_erasure_is_owned_up_to_and_a_rerun_finishes_it(tmp_path, 
         assert (SECRET in in_bytes(tmp_path), fleet.service.warnings()) == (False, [])
 
 
+def test_a_rejected_line_goes_by_its_own_load_when_files_share_a_name(fleet):
+    for name, word in ("a", SECRET), ("b", OTHER):
+        fleet.load(work(name, word))
+    erased(fleet, "session", "session-b")
+    assert (f"{OTHER} broke" in in_tables(fleet), f"{SECRET} broke" in in_tables(fleet)) == (False, True)
+
+
 def test_labels_that_are_text_go_and_the_others_stay(fleet):
     fleet.load(work("a", SECRET, prompt=SECRET, note=SECRET, why=f"fix the {SECRET} bug", team="Data Platform"))
     fleet.load(work("b", OTHER, team="Data Platform"))
