@@ -104,8 +104,9 @@ class TenantIds:
 
     def _stored(self, column: str, wanted: Collection[str], scopes: Collection[int]) -> list[_Use]:
         def select(table: str, where: str) -> str:
-            return f"""select '{table}' as kind, scope, tenant, bound, coalesce(sent_{column}, {column}) as sent, {column}
-                from {table} where {where} in (from wanted){" and tenant is not null" * (table == "outcome_rows")}"""
+            return f"""select '{table}' as kind, scope, tenant, bound, coalesce(sent_{column}, {column}) as sent,
+                {column} from {table}
+                where {where} in (from wanted){" and tenant is not null" * (table == "outcome_rows")}"""
 
         parts = [select(table, where) for table in _TABLES[column] for where in (column, f"sent_{column}")]
         with self._db.staged("wanted", {column: list(wanted)}, like="run_rows"):
