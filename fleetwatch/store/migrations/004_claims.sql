@@ -4,6 +4,13 @@
 alter table events add column received_at timestamp;
 alter table events add column route varchar;
 
+-- Whose record a tombstone keeps out: a hash of its runs' tenant.
+-- With none, as before format 4, it holds for every sender.
+alter table tombstones add column tenant_key bigint;
+
+-- Its text was erased, so its labels no longer count as another run's.
+alter table run_rows add column erased boolean default false;
+
 -- Derived from events, settings and claims.
 
 alter table run_rows add column claim_id varchar;
@@ -14,6 +21,17 @@ alter table run_rows add column server_settled_at timestamp;
 alter table run_rows add column clock_skew_s double;
 alter table run_rows add column undated_history boolean default false;
 alter table run_rows add column self_reported boolean default false;
+
+-- `bound`: its tenant's token sent some of it. A `sent_` column is null unless another owner has that id.
+alter table run_rows add column bound boolean default false;
+alter table run_rows add column sent_run_id varchar;
+alter table run_rows add column sent_session_id varchar;
+alter table run_rows add column sent_ticket_id varchar;
+
+alter table outcome_rows add column tenant varchar;
+alter table outcome_rows add column bound boolean default false;
+alter table outcome_rows add column sent_run_id varchar;
+alter table outcome_rows add column sent_ticket_id varchar;
 
 -- Control state.
 
@@ -26,3 +44,9 @@ create table claims (
     ended_at timestamp,
     claim varchar not null using compression zstd
 );
+
+-- The name that was given when the sign-in link was made.
+alter table sign_ins add column link_maker varchar;
+
+-- What an erasure has taken from the runs, until it is out of control state too.
+create table erasure_words (salt varchar not null, words varchar not null);
