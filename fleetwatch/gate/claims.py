@@ -2,11 +2,10 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timedelta
 from functools import cached_property
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -15,12 +14,11 @@ from fleetwatch.model.claims import Claim, ClaimCounts, ClaimState
 from fleetwatch.model.control import folded
 from fleetwatch.model.times import EARLIEST
 from fleetwatch.store.derived import ClaimedRuns
-from fleetwatch.store.files import Unwritable
 from fleetwatch.store.store import Store
 
 # How long a claim's run token outlives it: an exporter may flush late, and a silent run may speak again.
 _GRACE: dict[ClaimState, timedelta] = {"released": timedelta(hours=1)}
-_LONGEST_GRACE = timedelta(days=1)
+LONGEST_GRACE = timedelta(days=1)
 _LONGEST_FOLD = timedelta(minutes=2)  # of a large session, whose rows come after the others'
 _MOST_KEPT = 100_000
 _UNUSED_KEPT = timedelta(days=30)
@@ -46,7 +44,7 @@ class Claims:
     @cached_property
     def _known(self) -> dict[str, Claim]:
         """Those whose run token still works, by its hash."""
-        stored = self._store.claims.open_after(self._opened_at - _LONGEST_GRACE)[-_MOST_KEPT:]
+        stored = self._store.claims.open_after(self._opened_at - LONGEST_GRACE)[-_MOST_KEPT:]
         kept = [claim for claim in stored if not _is_over(claim, self._opened_at)]
         self.in_flight |= {claim.id: claim for claim in kept if not claim.ended_at}
         return {claim.run_token_hash: claim for claim in kept}
@@ -81,7 +79,7 @@ class Claims:
             if claims:
                 self._store.claims.add(claims)
             self.refusal = None
-        except Unwritable as error:
+        except Exception as error:  # they were granted, so no fault may lose them
             self.refusal = self.refusal or (claims[0].at, str(error))
             with self._lock:
                 self._unstored = [*claims, *self._unstored][-_MOST_KEPT:]
@@ -110,11 +108,12 @@ class Claims:
                 self.in_flight.pop(claim.id, None)
                 if claim.run_token_hash in self._known:
                     self._known[claim.run_token_hash] = claim
-            self._drop([*over, *islice(claims, max(len(claims) - _MOST_KEPT, 0))])
+            self._drop(over)
+            if (surplus := len(self._known) - _MOST_KEPT) > 0:
+                self._drop(sorted(self._known.values(), key=lambda claim: not claim.ended_at)[:surplus])
             self._runs = {claim_id: runs for claim_id, runs in self._runs.items() if claim_id in self.in_flight}
         if abs(now - self._pruned_at) > _PRUNE_EVERY:
-            kept = settings.retention.ages.get("runs")
-            self._store.claims.prune(now - _UNUSED_KEPT, now - max(kept, _LONGEST_GRACE) if kept else EARLIEST)
+            self._store.claims.prune(now - _UNUSED_KEPT)
             self._pruned_at = now
 
     def _ended(self, claims: Iterable[Claim], now: datetime, silent_before: datetime) -> Iterable[Claim]:
@@ -135,12 +134,6 @@ class Claims:
         for claim in claims:
             self._known.pop(claim.run_token_hash, None)
             self.in_flight.pop(claim.id, None)
-
-    def forget(self, ids: Collection[str]) -> None:
-        """For claims whose rows were deleted."""
-        claims = [claim for claim in self.recent() if claim.id in ids]
-        with self._lock:
-            self._drop(claims)
 
     def counts(self, now: datetime) -> ClaimCounts:
         states = self._store.claims.states(now - _COUNTED)
@@ -165,4 +158,4 @@ def _work(claim: Claim) -> object:
 
 
 def _is_over(claim: Claim, now: datetime) -> bool:
-    return claim.ended_at is not None and now - claim.ended_at > _GRACE.get(claim.state, _LONGEST_GRACE)
+    return claim.ended_at is not None and now - claim.ended_at > _GRACE.get(claim.state, LONGEST_GRACE)

@@ -41,7 +41,7 @@ def printed_spans():
 
 SAMPLES = {
     "claude-stream": (FIXTURES / "claude" / "resume" / "stream.jsonl").read_bytes,
-    "claude-transcript": lambda: next((FIXTURES / "claude" / "max_turns" / "projects").glob("*/*.jsonl")).read_bytes(),
+    "claude-transcript": lambda: next((FIXTURES / "claude" / "subagent" / "projects").glob("*/*.jsonl")).read_bytes(),
     "claude-otlp": recorded("claude", "otlp/logs*"),
     "codex-exec": recorded("codex_code_mode", "stream/*"),
     "codex-rollout": recorded("codex_compaction", "log/*"),
