@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fleetwatch_client._run import Run
 
+_DECODER = json.JSONDecoder()
 _HELD_BYTES = 64 * 2**20
 _OPENS_A_DOCUMENT = re.compile(rb'\[?\s*\{?|\[?\s*\{\s*".*[,{\[]')
 _THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -60,7 +61,7 @@ class Output:
 
     def _end_document(self) -> None:
         document, self._document = bytes(self._document), bytearray()
-        if not self._send(document):
+        if document and not self._send(document):
             for line in document.splitlines():
                 self._send(line)
 
@@ -68,7 +69,9 @@ class Output:
         if not text.startswith((b"{", b"[")):
             return False
         try:
-            value = json.loads(text.decode(errors="replace"))
+            # Gemini CLI ends its document with no newline, so what it prints next is on the same line.
+            written = text.decode(errors="replace")
+            value = _DECODER.raw_decode(written)[0] if "\n" in written else json.loads(written)
         except (ValueError, RecursionError):
             return False
         # `--output-format json --verbose` prints all the messages as one array.

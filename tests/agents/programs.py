@@ -10,7 +10,7 @@ _KEY = "made-up-key"
 
 
 class Program:
-    """A new home folder and repository under `folder`. `settings` are added to the program's own."""
+    """A new home folder and repository under `folder`. With no `otlp_url`, its telemetry is not wanted."""
 
     name: str
     logs: str  # the folder of its own logs, under its home
@@ -54,7 +54,7 @@ class Claude(Program):
             "CLAUDE_CODE_MAX_RETRIES": "0",
             "CLAUDE_CODE_ENABLE_TELEMETRY": "1",
             "CLAUDE_CODE_ENHANCED_TELEMETRY_BETA": "1",
-            "OTEL_EXPORTER_OTLP_ENDPOINT": otlp_url,
+            "OTEL_EXPORTER_OTLP_ENDPOINT": otlp_url or model_url,
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
             **dict.fromkeys(("OTEL_LOGS_EXPORTER", "OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"), "otlp"),
             **settings,
@@ -66,7 +66,7 @@ class Codex(Program):
 
     def _set_up(self, model_url, otlp_url, settings):
         def exporter(signal):
-            return {"otlp-http": {"endpoint": f"{otlp_url}/v1/{signal}", "protocol": "binary"}}
+            return {"otlp-http": {"endpoint": f"{otlp_url or model_url}/v1/{signal}", "protocol": "binary"}}
 
         provider = {"name": "scripted", "base_url": f"{model_url}/v1", "wire_api": "responses"}
         config = {
@@ -90,12 +90,12 @@ class Gemini(Program):
     name, logs = "gemini", ".gemini/tmp"
 
     def _set_up(self, model_url, otlp_url, settings):
-        telemetry = {"enabled": True, "traces": True, "target": "local", "otlpProtocol": "http"}
+        telemetry = {"enabled": bool(otlp_url), "traces": True, "target": "local", "otlpProtocol": "http"}
         config = {
             "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": False}},
             "privacy": {"usageStatisticsEnabled": False},
             "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
-            "telemetry": telemetry | {"otlpEndpoint": otlp_url},
+            "telemetry": telemetry | {"otlpEndpoint": otlp_url or model_url},
             **settings,
         }
         self._write(".gemini/settings.json", json.dumps(config))

@@ -35,7 +35,7 @@ def test_through_exec(name, how, server, tmp_path):
     with ScriptedModel(replies_of(scenario)) as model, Front(server.url, with_tokens=True) as front:
         front.meddle = refuse_claims
         program = scenario.program(
-            tmp_path, model.url, model.url if how == "no telemetry" else server.url, scenario.settings
+            tmp_path, model.url, None if how == "no telemetry" else server.url, scenario.settings
         )
 
         def wrapper(number):

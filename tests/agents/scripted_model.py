@@ -1,6 +1,5 @@
 """A scripted model on loopback with the APIs of Anthropic, OpenAI and Google. It keeps the OTLP that it gets."""
 
-import gzip
 import json
 import threading
 import uuid
@@ -57,7 +56,7 @@ class ScriptedModel(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body, path = self._body(), self.path.partition("?")[0]
+        body, path = body_of(self), self.path.partition("?")[0]
         if path in ("/v1/logs", "/v1/traces", "/v1/metrics"):
             self.server.telemetry.append((path.removeprefix("/v1/"), body))
             return self._send("", self.headers["Content-Type"])
@@ -78,16 +77,6 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_error(404)
 
-    def _body(self):
-        if self.headers["Transfer-Encoding"] == "chunked":
-            body = b""
-            while size := int(self.rfile.readline(), 16):
-                body += self.rfile.read(size + 2)[:-2]
-            self.rfile.readline()
-        else:
-            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
-        return gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
-
     def _send_json(self, value, status=200):
         self._send(json.dumps(value), "application/json", status)
 
@@ -101,6 +90,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+def body_of(request):
+    if request.headers["Transfer-Encoding"] == "chunked":
+        body = b""
+        while size := int(request.rfile.readline(), 16):
+            body += request.rfile.read(size + 2)[:-2]
+        request.rfile.readline()
+    else:
+        body = request.rfile.read(int(request.headers["Content-Length"] or 0))
+    return body
 
 
 def _anthropic(reply, request, path, name):

@@ -61,7 +61,9 @@ SAMPLES = {
     "openhands": lambda: jsonl([logs.openhands()]),
     "openhands events": lambda: jsonl(logs.openhands_events()).replace(b"Mend", b"Fix"),
     "langfuse": lambda: logs.document(logs.langfuse()),
-    "langfuse page": lambda: logs.document({"data": [logs.langfuse()["trace"]], "meta": {"page": 1}}).replace(b'"tr"', b'"t2"'),
+    "langfuse page": lambda: logs.document({"data": [logs.langfuse()["trace"]], "meta": {"page": 1}}).replace(
+        b'"tr"', b'"t2"'
+    ),
 }
 
 
@@ -69,7 +71,9 @@ def of_the_file(content):
     with closing(Fleet(now=datetime.now(UTC))) as fleet:
         assert fleet.load(content).errors == []
         run = fleet.run()
-    stop = {} if run.stop_reason in ("unknown", "running", "lost") else {"stop_reason": run.stop_reason}  # else the command's exit tells
+    stop = (
+        {} if run.stop_reason in ("unknown", "running", "lost") else {"stop_reason": run.stop_reason}
+    )  # else the command's exit tells
     return {figure: getattr(run, figure) for figure in FIGURES} | stop
 
 
@@ -97,7 +101,12 @@ def test_the_client_gives_the_run_that_ingest_does(way, name):
     (how, server), agent, content = way, f"agent-{uuid.uuid4().hex[:8]}", SAMPLES[name]()
     wanted = of_the_file(content)
     if how == "exec":
-        untidy = b"Loaded cached credentials.\n[INFO] ready\n{\n" + content + b"\nbye\n"
+        untidy = (
+            b"Loaded cached credentials.\n[INFO] ready\n{\n"
+            + content.rstrip()
+            + b"\n" * (b"\n " not in content)
+            + b"bye\n"
+        )
         done = finished(CLIENT, "exec", "--agent", agent, "--", "cat", url=server.url, stdin=untidy)
         assert (done.returncode, done.stdout) == (0, untidy)
     else:

@@ -17,6 +17,7 @@ from urllib.parse import urlencode
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
+from agents.scripted_model import body_of
 from harness import ROOT, SAMPLES, as_operator, environment
 
 CLIENT = Path(sys.executable).with_name("fleetwatch-client")
@@ -98,7 +99,7 @@ class Front(ThreadingHTTPServer):
 
 class _Request(BaseHTTPRequestHandler):
     def do_POST(self):
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = body_of(self)
         self.server.requests.append(self)
         status, body, *headers = self.server.meddle(self) or self.passed_on()
         self.send_response(status)

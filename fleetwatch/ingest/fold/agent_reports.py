@@ -156,9 +156,15 @@ def _as_its_own(events: list[Event], host: Draft) -> list[Event]:
 def _gathered(report: _Report) -> Gathered:
     events = [event for draft in (report.host, *report.views) for event in events_of(draft)]
     logs = [e for draft in (report.host, *report.views) for e in draft.episodes if isinstance(e, LogEpisode)]
-    events += [event for episode in logs for event in episode.headers]
+    events[:0] = [_unlabelled(event) for episode in logs for event in episode.headers]
     events += [event for event in report.events if event.id not in report.repeats]
     return gather(list({event.id: event for event in events}.values()))
+
+
+def _unlabelled(header: Event) -> Event:
+    """A thread's header may have come with another of its runs."""
+    reading, context = replace(header.reading, run=None, labels=NO_LABELS), replace(header.context, given=NO_LABELS)
+    return replace(header, reading=reading, context=context)
 
 
 def _calls(episode: Episode) -> Iterator[Hashable]:

@@ -99,7 +99,7 @@ def _tool_rank(episode: LogEpisode) -> tuple[int, bool, bool]:
 def _missing_calls(host: LogEpisode, view: LogEpisode) -> set[int]:
     """The `id` of each of the view's items that tells of a call that the host lacks."""
     listed = Counter(call.usage.context for call, _ in host.calls if call.usage)
-    missing = set()
+    missing: set[int] = set()
     for call, seen in view.calls:
         if call.usage and listed[call.usage.context]:
             listed[call.usage.context] -= 1

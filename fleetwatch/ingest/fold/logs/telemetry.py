@@ -81,14 +81,16 @@ def _with_sessions(items: list[Seen]) -> list[Seen]:
 def _parents(threads: dict[str | None, list[Seen]]) -> dict[str | None, str | None]:
     """Log events name a subagent's parent. In spans, it starts while the parent's tool for that is running."""
     items = [item for own in threads.values() for item in own]
-    found = {i.fact.id: i.fact.parent for i in items if isinstance(i.fact, Log) and i.fact.parent}
+    found: dict[str | None, str | None] = {
+        i.fact.id: i.fact.parent for i in items if isinstance(i.fact, Log) and i.fact.parent
+    }
     spawns = [i for i in items if isinstance(i.fact, ToolCall) and i.fact.delegates and i.event.reading.origin]
     for session, (first, *_) in threads.items():
         for spawn in spawns if first.at else ():
             same_trace = spawn.session != session and spawn.event.reading.origin == first.event.reading.origin
             if same_trace and (spawn.at or EARLIEST) <= (first.at or EARLIEST) <= spawn.event.seen_at:
                 found.setdefault(session, spawn.session)
-    return {**found}
+    return found
 
 
 def _paired(items: list[Seen]) -> list[Seen]:
@@ -117,7 +119,8 @@ def _pieces(items: list[Seen]) -> list[Piece]:
     prompted = any(isinstance(item.fact, Prompt) for item in items)
     for item in items:
         answered = not prompted and last and getattr(last.fact, "finish", None) == "stop"
-        if last and (isinstance(item.fact, Prompt) or answered):
+        starts_process = isinstance(item.fact, Log) and item.fact.terms  # whose labels may be other ones
+        if last and (isinstance(item.fact, Prompt) or starts_process or answered):
             pieces.append(Piece())
             last = None
         last = item if _is_main(item) else last

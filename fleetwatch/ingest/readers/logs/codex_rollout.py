@@ -61,8 +61,6 @@ def walk(record: Json, script: Script) -> None:
     at, kind, line = fields.time(record, "timestamp"), name(payload, "type"), content_id(record)
     # Two threads of one run may have calls with equal counts, and `request_id` keeps them apart.
     call = ModelCall(request_id=trail.session, at=at, model=trail.model)
-    if kind in _TASK_LINES and (turn := name(payload, "turn_id")):
-        script.add(Log(at=at, turn=turn))
     if record.get("type") == "session_meta":
         script.session = trail.session or name(payload, "id")
         source = json_object(payload.get("source"))
@@ -109,6 +107,8 @@ def walk(record: Json, script: Script) -> None:
         script.add(Stop(id=line, at=at, reason=reason, detail=detail))
     elif kind == "turn_aborted":
         script.add(Stop(id=line, at=at, reason="interrupted", detail=(name(payload, "reason") or kind)[:DETAIL_CHARS]))
+    if kind in _TASK_LINES and (turn := name(payload, "turn_id")):
+        script.add(Log(at=at, turn=turn))
 
 
 def _is_reply(record: Json, payload: Json) -> bool:
@@ -152,11 +152,13 @@ def _item(item: Json, at: datetime | None, script: Script) -> None:
     """A tool that has ended. For one that a script called, this is the only record."""
     if not (tool := _ITEMS.get(name(item, "type") or "")) or item.get("source") == "user_shell":
         return
-    first, *more = list(json_object(item.get("changes"))) or [None]
+    paths = list(json_object(item.get("changes")))
     took = json_object(item.get("duration"))
     length = (count(took, "secs") or 0) + (count(took, "nanos") or 0) / 1e9 if took else None
     fact = ToolCall(id=name(item, "call_id", "id"), at=at, name=name(item, "tool") or tool, duration_s=length)
-    fact = replace(fact, status=codex.item_status(item), edits=first, also_edits=more, in_script=True)
+    fact = replace(
+        fact, status=codex.item_status(item), edits=next(iter(paths), None), also_edits=paths[1:], in_script=True
+    )
     given = {key: item[key] for key in ("command", "changes", "arguments") if item.get(key)}
     outputs = (item.get(key) for key in ("aggregated_output", "stdout", "stderr", "result", "error"))
     script.add(fact, given, next(filter(None, outputs), None))
