@@ -25,7 +25,10 @@ class Sender(Struct):
 
 
 def senders_without_runs(db: Database, heard_since: datetime) -> list[Sender]:
-    """Every agent sends some events that no run needs, so only a sender with none in any run is named."""
+    """Every agent sends some events that no run needs, so only a sender with none in any run is named.
+
+    What the client forwards always has the client's run.
+    """
     sql = f"""with homes as (select distinct scope from run_rows),
         used as (
             select scope from homes
@@ -36,7 +39,7 @@ def senders_without_runs(db: Database, heard_since: datetime) -> list[Sender]:
                 regexp_extract(context, '"otlp_sender":"(?:[^"\\\\]|\\\\.)*"') as sender
             from events where error is null and scope >= 0 and batch <= $folded and format not in {_NOT_RUNS}
         )
-        select sender, min(format), min(via), count(*) as events from sent
+        select sender, min(format), min(via), count(*) as events from sent where via <> 'client'
         group by sender, case when sender = '' then format else '' end
         having count(*) filter (scope in (from used)) = 0 and max(came_at) >= $since
         order by events desc, sender limit {_MOST}"""

@@ -80,6 +80,22 @@ def test_a_part_of_the_telemetry_never_lowers_a_run(fleet, name):
     routes.check(routes.as_dicts(fleet.runs()), SCENARIOS[name], routes.VIEWS)
 
 
+def test_a_subagent_s_rollout_that_stops_short_makes_the_cost_partial(fleet):
+    parent, child = files("codex_subagent", "log")  # their ids begin with their times
+    fleet.load(parent, log_events("codex_subagent")[:6])
+    assert fleet.run().cost_source == "partial"
+    fleet.load(child.read_text().splitlines()[:-4])
+    assert fleet.run().cost_source == "partial"
+    fleet.load(child)
+    assert fleet.run().cost_source == "priced"
+
+
+def test_a_subagent_s_session_joins_its_parent_s_telemetry(fleet):
+    [child] = [file for file in files("gemini_routed_subagent", "log") if not file.name.startswith("session")]
+    fleet.load(child, *files("gemini_routed_subagent", "otlp"))
+    routes.check(routes.as_dicts(fleet.runs()), SCENARIOS["gemini_routed_subagent"], routes.VIEWS)
+
+
 def test_codex_s_telemetry_is_not_completed_while_a_tool_runs(fleet):
     events = log_events("codex_code_mode")
     decided = next(place for place, event in enumerate(events) if "codex.tool_decision" in json.dumps(event))

@@ -45,6 +45,7 @@ def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogE
     is_same = view.session == host.session
     tools = view if is_same and not host.finished and _tool_rank(view) > _tool_rank(host) else host
     calls = _missing_calls(host, view)
+    has_all = is_same and view.finished
     # The output has ended, and the host stops short of that: Codex sends no more telemetry once a request has failed.
     behind = bool(view.log.stop) and is_same and not (host.finished or agrees)
     behind = behind and (view.product == "codex" or (view.turn_count or 0) > (host.turn_count or 0))
@@ -54,11 +55,11 @@ def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogE
         host.name or "",
         [*host.own_events, *view.own_events],
         counts_turns=(host.shows_turns or (view.shows_turns and bool(calls))) and not behind,
-        whole=host.shows_subagents or (view.shows_subagents and bool(view.calls)),
+        whole=host.shows_subagents or (view.shows_subagents and has_all),
     )
     for name in _OF_TOOLS:
         setattr(episode, name, getattr(tools, name))
-    episode.complete = (host.complete or (view.complete and view.shows_turns and bool(view.calls))) and not behind
+    episode.complete = (host.complete or (view.complete and has_all)) and not behind
     episode.before, episode.headers = host.before, [*host.headers, *view.headers]
     episode.ending, episode.running = host.ending, host.running
     episode.over, episode.finished = host.over, host.finished

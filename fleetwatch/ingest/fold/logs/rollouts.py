@@ -63,6 +63,7 @@ class _Thread:
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
     threads = sorted((_Thread(*pair) for pair in rollout_files.threads(events).items()), key=lambda thread: thread.age)
     cut = {t.session: _pieces(t, [other for other in threads if other is not t and t.replays(other)]) for t in threads}
+    cut_short = {t.session for t in threads if t.marks_ends and cut[t.session] and not _has_ended(cut[t.session][-1])}
     for thread in reversed(threads):  # the youngest first, so that it goes up with its parent
         if thread.meta.parent != thread.session and (hosts := cut.get(thread.meta.parent or "")):
             adopt(hosts, thread.session, cut.pop(thread.session))
@@ -70,8 +71,14 @@ def episodes(events: list[Event]) -> Iterator[LogEpisode]:
     for thread in threads:
         for piece in cut.get(thread.session, ()):
             episode = _episode(piece, thread)
+            if episode.finished and (episode.threads - {thread.session}) & cut_short:  # a subagent's log stops short
+                episode.complete = False
             episode.headers = [event for session in episode.threads for event in headers.get(session, ())]
             yield episode
+
+
+def _has_ended(piece: Piece) -> bool:
+    return any(isinstance(item.fact, Stop) for item in piece.items)
 
 
 def _episode(piece: Piece, thread: _Thread) -> LogEpisode:
@@ -83,7 +90,7 @@ def _episode(piece: Piece, thread: _Thread) -> LogEpisode:
     episode = LogEpisode(
         piece.items, log, first_id(piece), counts_turns=counted or silent, whole=piece.whole, edits=True
     )
-    episode.finished = any(isinstance(fact, Stop) for fact in facts)
+    episode.finished = _has_ended(piece)
     if counts := [
         (f.running, f.usage) for f in facts if isinstance(f, ModelCall) and f.running and f.usage and not f.subagent
     ]:

@@ -25,6 +25,8 @@ def shared_keys(format: str, reading: Reading, context: Context) -> Iterator[tup
     for fact in reading.facts if format != "langfuse" else ():
         if spent := task_and_cost(fact, reading):
             yield "task", *spent
+        if fact.subagent and format in ("gemini-otlp", "gemini-spans"):  # the session of the subagent's own file
+            yield "log", fact.subagent
         if isinstance(fact, Log):
             yield from (("log", log) for log in (fact.id, fact.parent, fact.continues, *fact.children) if log)
             yield from (("trial", trial) for trial in fact.trials)
