@@ -1,12 +1,14 @@
 """Finds the claim that each run was admitted under: by its `claim_id`, else by its ticket and scope."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 
 from fleetwatch.ingest.fold.arrival import Arrival
+from fleetwatch.ingest.server_times import is_undated
 from fleetwatch.model.claims import Claim
 from fleetwatch.model.control import overlap
+from fleetwatch.model.events import FEW_RUNS
 from fleetwatch.model.runs import RunRow
 from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.store import Store
@@ -35,7 +37,25 @@ def claims_of(
             run.claim_id = None  # it names the claim of another tenant
     rest = [run for run in runs if not run.claim_id and _may_be_claimed(run, arrivals[run.run_id])]
     if rest:
-        found |= _by_scope(store, rest, arrivals, scopes, silence, {claim.id for claim in found.values()})
+        matches = _by_scope(store, rest, arrivals, scopes, silence, {claim.id for claim in found.values()})
+        found |= _without_archives(runs, arrivals, matches)
+    return found
+
+
+def _without_archives(
+    runs: Sequence[RunRow], arrivals: Mapping[str, Arrival], matches: Mapping[str, Claim]
+) -> dict[str, Claim]:
+    """Many old or undated runs in a load are a worker's own only if most of them are on claimed tickets."""
+    loaded = [run for run in runs if arrivals[run.run_id].route != "otlp"]
+    sizes = Counter(arrivals[run.run_id].batch for run in loaded)
+    ticketed = Counter(arrivals[run_id].batch for run_id, claim in matches.items() if claim.ticket)
+    found = dict(matches)
+    for run in loaded:
+        arrival, claim = arrivals[run.run_id], matches.get(run.run_id)
+        is_bulk = arrival.route == "bulk" or sizes[arrival.batch] > FEW_RUNS
+        is_guess = claim and (is_undated(run) or not _is_after(run, claim))
+        if claim and is_bulk and is_guess and not (claim.ticket and 2 * ticketed[arrival.batch] > sizes[arrival.batch]):
+            del found[run.run_id]
     return found
 
 

@@ -11,6 +11,7 @@ from fleetwatch.model.runs import RunRow
 from fleetwatch.model.times import CLOCK_SKEW, EARLIEST, MOST_AHEAD
 
 _SOUND = timedelta(minutes=1)  # a clock that is within this of the server's is believed
+_LONGEST_DELAY = timedelta(hours=6)
 _LONG_AGO = timedelta(days=5)  # the rules learn from such a run, and it lends no weight to one of today
 
 
@@ -26,7 +27,7 @@ def set_server_times(
         lag = arrival.at - _last_work(run)
         if claim or arrival.route == "otlp" or -MOST_AHEAD <= lag < -_SOUND:  # history is never dated ahead
             _go_live(run, arrival, claim, lag, silence)
-        elif _is_undated(run) and (arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS):
+        elif is_undated(run) and (arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS):
             run.undated_history = True
             _shift(run, -_LONG_AGO)
 
@@ -35,7 +36,7 @@ def _last_work(run: RunRow) -> datetime:
     return min(run.settled_at or run.last_event_at, run.last_event_at)
 
 
-def _is_undated(run: RunRow) -> bool:
+def is_undated(run: RunRow) -> bool:
     return run.started_at is None and run.ended_at is None
 
 
@@ -60,13 +61,15 @@ def _go_live(run: RunRow, arrival: Arrival, claim: Claim | None, lag: timedelta,
     names_claim = run.claim_id is not None
     if claim:
         _take_claim(run, arrival, claim)
+    was_delayed = claim and lag > timedelta() and run.placed_at >= claim.at - _SOUND
+    if was_delayed and lag > _LONGEST_DELAY:
+        return  # its claim bears its clock out, so it is history that waited on a worker's disk
     _shift(run, lag)
     run.server_last_event_at = arrival.at
     began = min(run.placed_at if timedelta() <= lag <= _SOUND else run.placed_at + lag, arrival.first_at)
-    was_delayed = claim and lag > timedelta() and run.placed_at >= claim.at - _SOUND
     if was_delayed:
         began = min(run.placed_at, began)
-    elif abs(lag) > _SOUND and not _is_undated(run):
+    elif abs(lag) > _SOUND and not is_undated(run):
         run.clock_skew_s = round(-lag.total_seconds())
     # What a resume forgives is what was admitted before it. A claim that is used again much later admits nothing.
     if claim and began - claim.at < silence and (names_claim or run.clock_skew_s):

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fleetwatch.ingest.fold.declared import Draft, has_ended
 from fleetwatch.model.declarations import Declared
-from fleetwatch.model.events import Event, Result, Route, Span
+from fleetwatch.model.events import Event, Grade, Marker, Result, Route, Span
 from fleetwatch.model.runs import RunRow
 from fleetwatch.model.times import EARLIEST, LATEST
 
@@ -35,6 +35,7 @@ def arrival(draft: Draft, events: list[Event], run: RunRow) -> Arrival | None:
         last = min(ends, key=_received)
     else:
         remarks = {event.id for fact, event in said if not (fact.stop_reason or fact.started_at)}
+        remarks |= {event.id for event in events if _is_remark(event, run)}
         work = [event for event in events if event.id not in remarks] or events
         last = max([event for event in work if event.route == "otlp"] or work, key=_received)
     if not (last.received_at and last.route):
@@ -42,6 +43,13 @@ def arrival(draft: Draft, events: list[Event], run: RunRow) -> Arrival | None:
     first_at = min(event.received_at for event in events if event.received_at)
     names_agent = run.agent not in (None, *(episode.product for episode in draft.episodes))
     return Arrival(first_at, last.received_at, last.route, last.batch, names_agent)
+
+
+def _is_remark(event: Event, run: RunRow) -> bool:
+    """A marker is a sign of life only in a run that is under way, and a score never is."""
+    markers = (fact for fact in event.reading.facts if isinstance(fact, Marker))
+    is_work = any(not isinstance(fact, Marker | Grade) for fact in event.reading.facts)
+    return not (is_work or (run.settled_at is None and any(marker.kind != "score" for marker in markers)))
 
 
 def is_self_reported(draft: Draft, events: list[Event]) -> bool:
