@@ -154,6 +154,8 @@ def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:
     if reading.exported and (home := reading.exported.get("scope")):  # where its source is, if it is stored here
         yield scope, home
         yield home, home
+    if reading.copied_from:  # that session's log events have no response id to link by
+        yield from _session_links(scope, replace(reading, session=reading.copied_from))
     if reading.product is None:  # step ids in our own records are local to their run
         return
     for fact in reading.facts:

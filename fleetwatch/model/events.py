@@ -75,6 +75,7 @@ class Prompt(Fact, frozen=True, kw_only=True):
     """The start of a run. A `command` starts one only if the model answers it."""
 
     command: bool = False
+    implied: bool = False  # no record shows it: it stands before the first call that one does
     cwd: str | None = None
     model: str | None = None
     tools: list[str] | None = None  # those that the agent was given
@@ -84,6 +85,8 @@ class Prompt(Fact, frozen=True, kw_only=True):
 class ModelCall(Fact, frozen=True, kw_only=True):
     request_id: str | None = None
     within: str | None = None  # the id of a call that may only repeat this one and its siblings
+    part_of: str | None = None  # the id of the call in which it was made, whose cost covers it and whose counts do not
+    relayed: bool = False  # a subagent's call in its parent's log, which leaves out the subagent's last
     model: str | None = None
     usage: Usage | None = None
     partial: bool = False  # the output count is a placeholder from the start of the response
@@ -108,6 +111,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     duration_s: float | None = None
     asked: Asked | None = None
     answered: Answered | None = None
+    ends_turn: bool | None = None  # the run gives its answer through it
     cut_short: CutShort | None = None  # by an interrupt
 
 
@@ -139,12 +143,15 @@ class Result(Fact, frozen=True, kw_only=True):
     reason: StopReason
     detail: str | None = None
     duration_s: float | None = None
+    finish: str | None = None  # of its last response
+    structured: bool = False  # it has an answer that was given through a tool
     wake: bool | None = None  # it ends a wake-up, not a prompt; None where the version does not say
     idle: bool = False  # no model answered: /compact, /clear
     usage: Usage | None = None  # the main loop of this prompt alone
     own: Totals | None = None  # since the result before
     running: Totals | None = None  # since some earlier time
     carries: bool = False  # the running totals may include earlier processes
+    goes_on: bool = False  # its counts show that its session had begun before it
     denied: list[str] | None = None
     subagents: int | None = None
     limits: Limits | None = None

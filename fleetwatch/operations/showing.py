@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fleetwatch.display import Unit
 from fleetwatch.ingest.detectors import switched_on
+from fleetwatch.ingest.fold.response_ids import source_id
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.prices import Prices
@@ -197,7 +198,8 @@ def add_texts(steps: list[ShownStep], rows: list[EventRow], most: int | None) ->
     bare = {row.event_id for row in rows if not row.body}
     for step in steps:
         step.text_stored = bare.isdisjoint(step.event_ids)
-        found = (entry for event in step.event_ids for name in {step.id, None} for entry in texts[event, name])
+        names = {step.id, source_id(step.id), None}
+        found = (entry for event in step.event_ids for name in names for entry in texts[event, name])
         own = [text for *_, text in sorted(found, key=lambda entry: entry[:2])]
         step.input = _joined([text.input for text in own], most)
         step.output = _joined([text.output for text in own], most)

@@ -166,6 +166,9 @@ class Episode:
             for model, spend in models.items():
                 if len(models) == 1 or (result.usage and spend.usage.cached == result.usage.cached):
                     return model
+            least = result.usage.context if result.usage else 0
+            if len(possible := [model for model, spend in models.items() if spend.usage.context >= least > 0]) == 1:
+                return possible[0]
         return next((prompt.fact.model for prompt in self.prompts if prompt.fact.model), None)
 
     @cached_property
@@ -177,6 +180,20 @@ class Episode:
         return bool(self.turns or (unspent if self.result else self.prompts))
 
     @cached_property
+    def openings(self) -> list[Seen]:
+        """The records of its prompt."""
+        return [item for item in self.seen if isinstance(item.fact, Prompt) and not item.fact.implied]
+
+    @property
+    def shows_start(self) -> bool:
+        return bool(self.openings) or bool(self.result and not self.turns)
+
+    def hide_counts(self) -> None:
+        """For an episode that is known to lack some of its steps."""
+        self.turn_count = None
+        self.shows_turns = self.shows_subagents = self.shows_tools = self.shows_denials = False
+
+    @cached_property
     def turn_count(self) -> int | None:
         return len(self.turns) if self.shows_turns else None
 
@@ -186,7 +203,8 @@ class Episode:
         if not (self.turns or self.calls or self.prompts):
             return self.shows_turns or (self.result is not None and self.result.subagents == 0)
         started = sum(tool.delegates and tool.status in ("ok", None) for tool, _ in self.tools)
-        listed = {i.fact.subagent for c in self.calls for i in c.seen if i.fact.subagent and i.event.format != STREAM}
+        lines = (item for call in self.calls for item in call.seen if item.event.format != STREAM)
+        listed = {f.subagent for f, *_ in lines if isinstance(f, ModelCall) and f.subagent and not f.relayed}
         if not listed:
             return not started and not any(call.subagent for call, _ in self.calls)
         return len(listed) >= started or listed == {"subagent"}  # 1.x does not name them

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from datetime import timedelta
 
-from fleetwatch.ingest.fold.episode import STREAM, Ending, Episode
+from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Ending, Episode
 from fleetwatch.ingest.fold.merging import distinct_calls
 from fleetwatch.ingest.fold.segments import segments
 from fleetwatch.ingest.fold.timeline import Seen, by_order
@@ -13,6 +13,7 @@ from fleetwatch.model.facts import Fact
 
 # How far apart two views may put the same moment.
 _SLACK = timedelta(seconds=2)
+_LONGEST_GAP = timedelta(minutes=10)  # between two parts of one run, where the records between are missing
 
 
 def episodes(seen: list[Seen]) -> list[Episode]:
@@ -20,7 +21,7 @@ def episodes(seen: list[Seen]) -> list[Episode]:
     for item in seen:
         views[item.session, item.event.format, item.event.reading.run].append(item)
     parts = [segment for view in views.values() for segment in segments(view)]
-    found = _with_asides(_attach_loose(_join_by_ids(parts)))
+    found = _with_asides(_attach_loose(_with_continuations(_join_by_ids(parts))))
     last_heard = {item.session: item.order for item in seen}
     for episode in found:
         if len(episode.sessions) > 1:
@@ -77,10 +78,38 @@ def _conflict(a: Fact, b: Fact) -> bool:
     if not (isinstance(a, ModelCall) and isinstance(b, ModelCall)):
         return False
     if a.usage and b.usage and a.usage.context and b.usage.context and a.usage.context != b.usage.context:
-        return True
+        return a.partial == b.partial or not (a.request_id and a.request_id == b.request_id)  # a server tool adds input
     if a.finish and b.finish and a.usage and b.usage and a.usage.output != b.usage.output:
         return not (a.request_id and a.request_id == b.request_id)
     return distinct_calls(a, b)
+
+
+def _with_continuations(found: list[Episode]) -> list[Episode]:
+    """Telemetry whose beginning is missing goes on from the run that another view leaves unfinished."""
+    kept: list[Episode] = []
+    for episode in found:
+        before = None
+        if episode.prompts and not episode.shows_start:
+            before = next((e for e in reversed(kept) if e.sessions & episode.sessions and not _is_aside(e)), None)
+        gap = episode.span[0] - before.span[1] if before and before.span and episode.span else timedelta()
+        if before and gap < _LONGEST_GAP and _is_unfinished(before):
+            kept[kept.index(before)] = Episode.joined([before, episode])
+        else:
+            kept.append(episode)
+    return kept
+
+
+def _is_unfinished(episode: Episode) -> bool:
+    if episode.views == {TELEMETRY} or episode.results or any(not stop.subagent for stop, _ in episode.stops):
+        return False
+    return not _has_answered(episode)
+
+
+def _has_answered(episode: Episode) -> bool:
+    last = episode.turns[-1] if episode.turns else None
+    if last is None or any(tool.call_id == last.id for tool, _ in episode.tools):
+        return False
+    return last.finish == "end_turn" or (last.finish is None and STREAM not in episode.views)
 
 
 def _attach_loose(found: list[Episode]) -> list[Episode]:
@@ -116,7 +145,9 @@ def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
         if result.usage.context in counted:
             return (2, -(gap or 0))
         # Else some of its calls would have to be missing, which only overlapping times can show.
-        if min(counted) > result.usage.context or gap is None or gap > 0:
+        # With no times, the end of a run that was not killed does.
+        is_end = any(_has_answered(part) and not part.shows_start for part in (loose, host))
+        if min(counted) > result.usage.context or (not is_end if gap is None else gap > 0):
             return ()
     if gap is not None:
         apart = loose.turns and host.turns and gap > 0

@@ -1,32 +1,174 @@
-"""A session that sent metrics and nothing else: its spend, with no turns and no stop reason."""
+"""Claude Code's metrics. They show no calls, but they say how much a session spent at least."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
+from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
+from fleetwatch.ingest.fold.spend import Bill, Charge, spread
+from fleetwatch.ingest.fold.telemetry_tools import end_of
 from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.fold.usage import minus, total
+from fleetwatch.ingest.prices import base_name
 from fleetwatch.model.events import Meter, Result, Spend, Totals, Usage
+from fleetwatch.model.times import EARLIEST, LATEST
+
+# A call is logged a moment after it is metered, and an export may fall between the two.
+_MOMENT = timedelta(milliseconds=50)
+_SLACK = timedelta(seconds=2)  # for the times of other views
+_ROUNDING_USD = 1e-4
 
 
-def as_result(seen: list[Seen]) -> list[Seen]:
+def metered(seen: list[Seen]) -> Totals:
     meters = [item.fact for item in seen if isinstance(item.fact, Meter)]
-    used: dict[str, Counter[str]] = defaultdict(Counter)
-    costs: dict[str, float] = defaultdict(float)
+    used: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for meter in {meter.id: meter for meter in sorted(meters, key=lambda meter: meter.amount)}.values():
-        used[meter.model][meter.kind] += int(meter.amount)
-        costs[meter.model] += meter.amount if meter.kind == "cost" else 0
+        used[meter.model][meter.kind] += meter.amount
     models = {
         model: Spend(
             usage=Usage(
-                input=counts["input"],
-                cache_read=counts["cacheRead"],
-                cache_write=counts["cacheCreation"],
-                output=counts["output"],
+                input=int(amounts["input"]),
+                cache_read=int(amounts["cacheRead"]),
+                cache_write=int(amounts["cacheCreation"]),
+                output=int(amounts["output"]),
             ),
-            cost_usd=costs[model] or None,
+            cost_usd=amounts["cost"] or None,
             guessed="claude" not in model.lower(),
         )
-        for model, counts in sorted(used.items())
+        for model, amounts in sorted(used.items())
     }
-    totals = Totals(models=models, cost_usd=sum(costs.values()) or None)
+    return Totals(models=models, cost_usd=sum(spend.cost_usd or 0 for spend in models.values()) or None)
+
+
+def run_of(seen: list[Seen], totals: Totals) -> Episode:
+    """A run with no turns and no stop reason, for spend that only metrics show."""
     last = seen[-1]
     result = Result(id="metrics", at=last.at, reason="unknown", detail="only metrics came", own=totals, running=totals)
-    return [item._replace(fact=result, at=last.at, order=last.order) for item in seen]
+    return Episode(item._replace(fact=result, at=last.at, order=last.order) for item in seen)
+
+
+def raised_to_meters(
+    seen: list[Seen], bills: dict[Episode, Bill], exact: set[Episode], basis: Basis
+) -> dict[Episode, Bill]:
+    """Adds to one session's bills what its meters show beyond them.
+
+    The `exact` episodes have the agent's own totals. What no other can have spent is returned as a further run.
+    """
+    starts = {episode: _start(episode) for episode in bills}
+    rest = Bill()
+    through: list[Seen] = []
+    # What was exported before a run began is not that run's. Mostly nothing is missing, and one look is enough.
+    known = [charge for bill in bills.values() for charge in _charged_by(bill, _exported(seen))]
+    cuts = set(filter(None, starts.values())) if _missing(metered(seen), known) else set()
+    for cut in sorted(cuts | {LATEST}):
+        if not (points := [item for item in seen if (item.at or EARLIEST) < cut]):
+            continue
+        whole, exported = metered(points), _exported(points)
+        begun = [episode for episode, start in starts.items() if not start or start < cut]
+        known = [charge for episode in begun for charge in _charged_by(bills[episode], exported)] + rest.charges
+        if (heir := next((episode for episode in reversed(begun) if episode not in exact), None)) is None:
+            through = points if _missing(whole, known) and _add(whole, known, rest, exported, basis) else through
+            continue
+        bill = bills[heir]
+        if _add(whole, known, bill, exported, basis) and heir.views == {TELEMETRY} and _lacks_turns(heir, bill):
+            heir.hide_counts()
+        if _covers(whole, [charge for episode in begun for charge in bills[episode].charges]):
+            bill.usage, bill.complete = _used(bill.charges), True
+    if not through:
+        return {}
+    models = {charge.model: Spend(usage=charge.usage) for charge in rest.charges if charge.model and charge.usage}
+    episode = run_of(through, Totals(models=models))
+    # A title or a compaction beside a run is spend, and no further run's cost.
+    episode.fragment = not rest.usage.cache_write
+    return {episode: rest}
+
+
+def _start(episode: Episode) -> datetime | None:
+    """None if the records of its beginning are missing."""
+    if not (episode.span and episode.shows_start):
+        return None
+    start, end = episode.span
+    if any(item.at for item in episode.openings):
+        return start
+    # A stream's `init` line has no time.
+    length = sum(result.duration_s or 0 for result, _ in episode.results)
+    return min(start, end - timedelta(seconds=min(length, 1e9))) - _SLACK if length else None
+
+
+def _exported(seen: list[Seen]) -> datetime:
+    return max(item.at or EARLIEST for item in seen)
+
+
+def _charged_by(bill: Bill, exported: datetime) -> Iterable[Charge]:
+    """Less the calls that ended after the last export."""
+    for charge in bill.charges:
+        logged = charge.call and any(item.event.format == TELEMETRY for item in charge.call.seen)
+        if not (charge.call and end_of(charge.call.fact) > exported + (_MOMENT if logged else _SLACK)):
+            yield charge
+
+
+def _used(charges: Iterable[Charge]) -> Usage:
+    return total(charge.usage for charge in charges if charge.usage)
+
+
+def _whole(totals: Totals) -> Usage:
+    return total(spend.usage for spend in totals.models.values())
+
+
+def _size(usage: Usage) -> int:
+    return usage.context + (usage.output or 0)
+
+
+def _covers(whole: Totals, charges: list[Charge]) -> bool:
+    return _size(_whole(whole)) > 0 and not _size(minus(_used(charges), _whole(whole)))
+
+
+def _add(whole: Totals, known: list[Charge], bill: Bill, at: datetime, basis: Basis) -> bool:
+    """Charges `bill` with what `whole` holds beyond `known`. Returns whether there was any."""
+    added = []
+    for model, usage in _missing(whole, known).items():
+        priced = basis.prices.cost(model, usage, at, one_call=False)
+        added.append(Charge(model, usage, priced, priced))
+    unpriced = any(charge.cost is None for charge in bill.charges)
+    left = (whole.cost_usd or 0) - sum(charge.cost or 0 for charge in known)
+    trusted = whole.cost_usd and not any(spend.guessed for spend in whole.models.values())
+    if basis.prefer_priced and not unpriced and all(charge.priced is not None for charge in added):
+        trusted = False
+    if not added and (not trusted or left < _ROUNDING_USD):
+        return False
+    if trusted and unpriced:
+        bill.charges = spread((bill.cost or 0) + max(left, 0), bill.charges + added, stretch=False)
+    elif trusted:
+        bill.charges += spread(max(left, 0), added, stretch=True)
+    else:
+        bill.charges += added
+    has_placeholders = bill.usage.context and bill.usage.output is None
+    bill.usage = replace(_used(bill.charges), output=None) if has_placeholders else _used(bill.charges)
+    bill.reported_cost = bill.cost if bill.source == "reported" else None
+    bill.splits_subagents = False
+    return True
+
+
+def _missing(whole: Totals, known: list[Charge]) -> dict[str, Usage]:
+    """By model. A gateway may name a model one way in its responses and another in the metrics."""
+    missing = minus(_whole(whole), _used(known))
+    by_model = {
+        model: left
+        for model, spend in whole.models.items()
+        if _size(left := minus(spend.usage, _used(c for c in known if base_name(c.model or "") == base_name(model))))
+    }
+    if not (_size(missing) and by_model):
+        return {}
+    if sum(map(_size, by_model.values())) == _size(missing):
+        return by_model
+    return {max(by_model, key=lambda model: _size(by_model[model])): missing}
+
+
+def _lacks_turns(episode: Episode, bill: Bill) -> bool:
+    """Side calls, such as an advisor's, go to another model or use no cache."""
+    unlisted = [charge for charge in bill.charges if not charge.call and charge.usage]
+    main = base_name(episode.model or "")
+    return not episode.shows_start or _used(c for c in unlisted if base_name(c.model or "") == main).cached > 0

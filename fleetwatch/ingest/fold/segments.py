@@ -47,7 +47,7 @@ def segments(view: list[Seen]) -> list[Episode]:
             current.answered = True
         if isinstance(fact, _WORK) and not fact.subagent:
             task_done = isinstance(fact, TaskDone)
-    return [Episode(segment.seen) for segment in _without_wake_ups(cut) if segment.seen]
+    return [Episode(part) for segment in _without_wake_ups(cut) for part in _processes(segment) if part]
 
 
 def _same(item: Seen) -> Hashable | None:
@@ -70,6 +70,22 @@ def _begins(item: Seen, current: _Segment) -> bool:
         began = item.at and fact.duration_s and item.at - timedelta(seconds=fact.duration_s)
         return not fact.wake and bool(current.results or (began and last.at and began > last.at and current.answered))
     return isinstance(fact, ModelCall) and not (fact.subagent or fact.side) and bool(current.results)
+
+
+def _processes(segment: _Segment) -> list[list[Seen]]:
+    """With no `init` line, only a result's counts show that the calls before some point were a killed process's."""
+    seen, usage = segment.seen, segment.results[0].usage if len(segment.results) == 1 else None
+    if not (usage and usage.context) or any(isinstance(item.fact, Prompt) for item in seen):
+        return [seen]
+    turns: dict[Hashable, tuple[int, int]] = {}
+    for place, (fact, *_) in enumerate(seen):
+        if isinstance(fact, ModelCall) and fact.id and fact.usage and not (fact.subagent or fact.side):
+            turns.setdefault(fact.id, (place, fact.usage.context))
+    left = usage.context
+    for place, size in reversed(list(turns.values())[1:]):
+        if (left := left - size) == 0:
+            return [seen[:place], seen[place:]]
+    return [seen]
 
 
 def _leading_caps(item: Seen, before: _Segment) -> list[Seen]:

@@ -25,7 +25,7 @@ def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> tuple[
     found = [_step(merged, charge_of.get(id(merged))) for merged in listed]
     for charge in charges:
         if not charge.call and (charge.cost or (charge.usage and (charge.usage.context or charge.usage.output))):
-            step = Step(type="marker", name="unlisted_spend", subagent="subagent" if charge.subagent else None)
+            step = Step(type="marker", name="unlisted_spend", subagent=_spender(charge, found))
             found.append(_charged(step, charge))
     turn = 0
     for seq, step in enumerate(found):
@@ -33,6 +33,13 @@ def steps(run_id: str, episodes: list[Episode], charges: list[Charge]) -> tuple[
         if step.type == "model_call" and not (step.subagent or step.side_call):
             step.turn = turn = turn + 1
     return found, [merged.fact for merged in listed]
+
+
+def _spender(charge: Charge, steps: list[Step]) -> str | None:
+    """Of a subagent's unlisted spend: the last that used its model."""
+    if not charge.subagent:
+        return None
+    return next((step.subagent for step in reversed(steps) if step.subagent and step.model == charge.model), "subagent")
 
 
 def _tie(merged: Merged[Fact]) -> tuple[int, str]:

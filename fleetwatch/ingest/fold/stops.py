@@ -4,7 +4,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Ending, Episode
-from fleetwatch.model.events import Caps, ModelCall
+from fleetwatch.ingest.readers.claude_messages import ANSWER_TOOL
+from fleetwatch.model.events import Caps, ModelCall, Result, ToolCall
 from fleetwatch.model.runs import BREACHES, Breach, Limits, StopReason
 
 _FINISHES: dict[str | None, StopReason] = {
@@ -40,6 +41,9 @@ def ending(episode: Episode, cost: float | None) -> Ending:
     results = [result for result, _ in episode.results if not result.idle]
     if results and not _turn_after(results[-1].at, last):
         result = results[-1]
+        if result.reason == "completed" and _stopped_short(episode, result):
+            told = sign and sign.reason != "lost" and Ending(sign.reason, sign.detail)
+            return told or Ending("unknown", "it reported success, but its last response asks for a tool")
         # 2.1.81 has only `error_during_execution` for an interrupt.
         return Ending(
             sign.reason if sign and result.reason == "error" and sign.reason != "lost" else result.reason,
@@ -55,7 +59,10 @@ def ending(episode: Episode, cost: float | None) -> Ending:
         return Ending(if_silent="lost" if episode.prompts or not episode.calls or episode.tools else "unknown")
     if last.finish == "max_tokens" or _cut_off_twice(episode):  # the CLI carries on after one
         return Ending(detail=last.finish, if_silent="max_tokens")
-    if any(tool.call_id == last.id for tool, _ in episode.tools) or _subagent_goes_on(episode, last):
+    asked = _asked_last(episode)
+    if any(tool.status == "ok" and _is_answer(tool) for tool in asked):
+        return Ending("completed", "it gave its answer through a tool", inferred=True)
+    if asked or _subagent_goes_on(episode, last):
         return Ending()
     if last.finish in _FINISHES:
         return Ending(_FINISHES[last.finish], last.finish, inferred=True)
@@ -64,6 +71,29 @@ def ending(episode: Episode, cost: float | None) -> Ending:
         return Ending("completed", inferred=True)
     # The telemetry of 2.1.81 tells nothing of an answer, and a tool request would have been logged.
     return Ending(if_silent="completed" if last.finish is None and episode.views == {TELEMETRY} else "lost")
+
+
+def _asked_last(episode: Episode) -> list[ToolCall]:
+    return [tool for tool, _ in episode.tools if tool.call_id == episode.turns[-1].id] if episode.turns else []
+
+
+def _is_answer(tool: ToolCall) -> bool:
+    return bool(tool.ends_turn or tool.name == ANSWER_TOOL) and tool.status in ("ok", None)
+
+
+def _stopped_short(episode: Episode, result: Result) -> bool:
+    """Whether a run that reports success ended on a request for a tool, and not on its answer."""
+    asked = _asked_last(episode)
+    if result.structured or any(map(_is_answer, asked)):
+        return False
+    if result.finish == "tool_use":
+        return True
+    if not asked or episode.turns[-1].id is None:
+        return False
+    # The last line that a harness kept need not be the last response.
+    listed = sum(call.usage.context for call in episode.turns if call.usage)
+    used = sum(end.usage.context for end, _ in episode.results if end.usage)
+    return used == listed if used else result.finish is None
 
 
 def _cut_off_twice(episode: Episode) -> bool:

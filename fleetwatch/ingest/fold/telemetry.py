@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.merging import Merged, filled
-from fleetwatch.ingest.fold.telemetry_tools import end_of, tools_of
+from fleetwatch.ingest.fold.telemetry_tools import UNNAMED, end_of, tools_of
 from fleetwatch.ingest.fold.timeline import Seen, by_order
-from fleetwatch.model.events import Marker, ModelCall, Prompt, Span, Stop, TaskDone
+from fleetwatch.model.events import Marker, ModelCall, Prompt, Span, Stop, TaskDone, ToolCall, Usage
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST
 
@@ -27,16 +27,23 @@ _NEAR = timedelta(seconds=2)
 def aligned(seen: list[Seen], filed: list[Episode]) -> list[Seen]:
     """`seen` is one session's telemetry, and `filed` the episodes that its other views show."""
     seen = list({(item.fact.__class__, repr(item.fact)): item for item in seen}.values())  # loaded under two labels
+    seen = _without_shared_ids(seen)
     calls = _calls(seen)
     episode_of = _match(calls, filed)
     tools = tools_of(seen, calls, set(episode_of))
     calls = [Merged(_with_role(call, calls), sources) for call, sources in calls]
+    _name_subagents(calls, tools, filed)
     turns = [call for call in calls if not (call.fact.subagent or call.fact.side)]
     stops = _stops(seen)
     ends = [item for item in seen if isinstance(item.fact, Span) and item.fact.role == "agent"]
     prompts = _prompts(seen, turns, ends, episode_of)
     facts: list[Merged[Fact]] = [*calls, *tools, *stops, *_wake_ups(seen, calls, ends)]  # type: ignore[list-item]
-    facts += [Merged(_named(_as_command(p, prompts, turns, stops, ends), filed), p.seen) for p in prompts]
+    for (prompt, sources), following in zip(prompts, [*(p.fact for p in prompts[1:]), None], strict=False):
+        own = [call for call, _ in turns if _between(prompt, call, following)]
+        shown_in = [episode_of[call.id] for call in own if call.id in episode_of]
+        # A prompt that is near in time is another one if its turns came before this, or after these.
+        alike = shown_in[:1] or [e for e in filed if not (own and e.turns) or _between(prompt, e.turns[0], own[-1])]
+        facts.append(Merged(_named(_as_command(prompt, following, turns, stops, ends), alike), sources))
     facts += [Merged(_named(item.fact, filed), [item]) for item in seen if isinstance(item.fact, Marker)]
     facts += [Merged(replace(item.fact, at=end_of(item.fact), duration_s=0), [item]) for item in ends]
     found = [
@@ -45,6 +52,38 @@ def aligned(seen: list[Seen], filed: list[Episode]) -> list[Seen]:
         for item in sources
     ]
     return sorted(found, key=by_order)
+
+
+def _without_shared_ids(seen: list[Seen]) -> list[Seen]:
+    """An id that a gateway gives to several requests tells nothing."""
+    sizes: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for fact, *_ in seen:
+        if isinstance(call := fact.call if isinstance(fact, Span) else fact, ModelCall) and call.usage:
+            for name in {call.id, call.request_id} - {None}:
+                sizes[name, type(fact)].add(_tokens(call))
+    shared = {key[0] for key, found in sizes.items() if len(found) > 1}  # type: ignore[index]
+
+    def cleared(fact: F) -> F:
+        if isinstance(fact, Span):
+            return replace(fact, call=fact.call and cleared(fact.call), tool=fact.tool and cleared(fact.tool))
+        names = ("id", "request_id") if isinstance(fact, ModelCall) else ("call_id",)
+        return replace(fact, **{name: None for name in names if getattr(fact, name, None) in shared})
+
+    return [item._replace(fact=cleared(item.fact)) for item in seen] if shared else seen
+
+
+def _name_subagents(calls: list[Merged[ModelCall]], tools: list[Merged[ToolCall]], filed: list[Episode]) -> None:
+    """2.1.81 names none. A call that no other view shows goes on from the subagent whose context it has read."""
+    named = [call for episode in filed for call, _ in episode.calls if call.subagent not in (None, UNNAMED)]
+    names: dict[str | None, str | None] = {}
+    for index, (call, sources) in enumerate(calls if named else ()):
+        if call.subagent == UNNAMED and call.usage:
+            read = call.usage.cache_read or call.usage.context
+            _, name = min((abs(read - (other.usage or Usage()).context), other.subagent) for other in named)
+            calls[index], names[call.id] = Merged(replace(call, subagent=name), sources), name
+    for index, (tool, sources) in enumerate(tools):
+        if tool.call_id in names:
+            tools[index] = Merged(replace(tool, subagent=names[tool.call_id]), sources)
 
 
 def _tokens(call: ModelCall) -> Hashable:
@@ -86,6 +125,8 @@ def _match(calls: list[Merged[ModelCall]], filed: list[Episode]) -> dict[str | N
         for other, _ in episode.calls:
             for key in {other.request_id, other.id, _tokens(other)} - {None} if other.id else ():
                 known[key].append((other, episode))
+    # The cost in a log event takes in the calls made within it, which another view may list apart.
+    with_parts = {call.part_of for episode in filed for call, _ in episode.calls} - {None}
     episode_of: dict[str | None, Episode] = {}
     taken: set[int] = set()
     for index, (call, sources) in enumerate(calls):
@@ -95,6 +136,7 @@ def _match(calls: list[Merged[ModelCall]], filed: list[Episode]) -> dict[str | N
                 taken.add(id(other))
                 episode_of[other.id] = episode
                 call = replace(call, id=other.id, subagent=other.subagent, side=other.side)
+                call = replace(call, cost_usd=None) if other.id in with_parts else call
                 break
         else:
             call = replace(call, id=call.id or call.request_id or f"call-{sources[0].event.id[:13]}")
@@ -148,7 +190,7 @@ def _prompts(
         episode = episode_of.get(call.id)
         moved = (parent and last_parent and parent != last_parent) or (episode and last_episode not in (episode, None))
         if (moved or not before) and not any(_between(before, prompt, call) for prompt, _ in prompts):
-            prompts.append(Merged(Prompt(id=f"prompt-{call.id}", at=call.at), sources[:1]))
+            prompts.append(Merged(Prompt(id=f"prompt-{call.id}", at=call.at, implied=True), sources[:1]))
         before, last_parent, last_episode = call, parent or last_parent, episode or last_episode
     return sorted(prompts, key=lambda prompt: prompt.fact.at or EARLIEST)
 
@@ -159,15 +201,13 @@ def _between(before: Fact | None, fact: Fact, after: Fact | None) -> bool:
 
 
 def _as_command(
-    merged: Merged[Prompt],
-    prompts: list[Merged[Prompt]],
+    prompt: Prompt,
+    following: Prompt | None,
     turns: list[Merged[ModelCall]],
     stops: list[Merged[Stop]],
     ends: list[Seen],
 ) -> Prompt:
     """A prompt that is over, and that no model answered, was /compact or /clear."""
-    prompt = merged.fact
-    following = next((other for other, _ in prompts if other.at and prompt.at and other.at > prompt.at), None)
     answers: Iterable[Merged[ModelCall] | Merged[Stop]] = (*turns, *stops)
     if any(_between(prompt, answer.fact, following) for answer in answers):
         return prompt

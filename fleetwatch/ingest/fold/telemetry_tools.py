@@ -13,6 +13,8 @@ from fleetwatch.model.events import ModelCall, Prompt, Span, ToolCall
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import EARLIEST, LATEST
 
+UNNAMED = "subagent"
+
 
 def end_of(fact: Fact) -> datetime:
     return (fact.at or EARLIEST) + timedelta(seconds=getattr(fact, "duration_s", None) or 0)
@@ -26,7 +28,7 @@ def tools_of(seen: list[Seen], calls: list[Merged[ModelCall]], shown: set[str | 
             until = end_of(tool) if tool.status else LATEST
             for index, (call, sources) in enumerate(calls):
                 if call.id not in shown and tool.at and call.at and tool.at < call.at < until:
-                    calls[index] = Merged(replace(call, subagent="subagent"), sources)
+                    calls[index] = Merged(replace(call, subagent=UNNAMED), sources)
 
     asking = [call for call, _ in calls if not call.side]
     by_request = {call.request_id: call for call in asking if call.request_id}
@@ -97,7 +99,7 @@ def _unlogged(
             prompted = any(end_of(call) <= at <= (merged.fact.at or LATEST) for at in prompts)
             # 2.1.81 gives no stop reason, but a turn that no prompt follows must have asked for a tool.
             asked = call.finish == "tool_use" or (prompts and not (call.finish or call.has_text or prompted))
-            if asked and call.id not in accounted and call.subagent != "subagent":
+            if asked and call.id not in accounted and call.subagent != UNNAMED:
                 tool = ToolCall(id=f"tool-of-{call.id}", at=end_of(call), name="unknown", call_id=call.id)
                 yield Merged(replace(tool, subagent=call.subagent), last.seen[:1])
         before[merged.fact.subagent] = merged

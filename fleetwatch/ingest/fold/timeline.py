@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import NamedTuple
 
-from fleetwatch.model.events import Event, ToolCall
+from fleetwatch.model.events import Event, ModelCall, ToolCall
 from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import LATEST
 
@@ -81,5 +81,7 @@ def _session(event: Event) -> str | None:
 
 
 def _twin(fact: Fact, event: Event, session: str | None) -> Hashable:
-    by = event.format == "records" and fact.subagent
+    by: Hashable = event.format == "records" and fact.subagent
+    if isinstance(fact, ModelCall) and event.format != "records":
+        by = fact.usage and fact.usage.context  # some gateways repeat ids
     return type(fact), fact.id, session or event.reading.run, isinstance(fact, ToolCall) and fact.name, by

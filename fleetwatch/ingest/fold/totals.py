@@ -21,6 +21,7 @@ from fleetwatch.model.times import EARLIEST
 
 _NOTHING = Totals(cost_usd=0)
 _BASES_TRIED = 20
+_LARGEST_TITLE = 500  # input tokens of the call that names a session
 _SMALLEST_COMPACTED = 100_000  # tokens that a run must have read to fill its context
 
 
@@ -156,20 +157,48 @@ def _explained(own: Totals, episode: Episode, *, exactly: bool = False) -> bool:
     """
     main = base_name(episode.model or "")
     if any(base_name(name) == main for name in own.models):
-        cached = sum(spend.usage.cached for name, spend in own.models.items() if base_name(name) == main)
-        listed = sum(c.usage.cached for c, _ in episode.calls if c.usage and base_name(c.model or main) == main)
-        listed = max(listed, sum(result.usage.cached for result, _ in episode.results if result.usage))
+        used = total(spend.usage for name, spend in own.models.items() if base_name(name) == main)
+        calls = total(c.usage for c, _ in episode.calls if c.usage and base_name(c.model or main) == main)
+        listed = max(calls, total(result.usage for result, _ in episode.results if result.usage), key=_context)
     else:
-        cached, listed = _usage(own).cached, _least(episode).cached
+        used, listed = _usage(own), _least(episode)
+    # Where nothing is cached, an earlier run shows in the input.
+    searched = any(tool.name in ("WebSearch", "WebFetch") for tool, _ in episode.tools)
+    by_input = not (used.cached or searched or exactly)
+    extra = used.context - listed.context if by_input else used.cached - listed.cached
+    if not exactly and _lacks_turns(episode) and _explained_bare(own, episode, listed, extra):
+        return True
     compacted = sum(float(m.fields.get("tokens", 0)) for m, _ in episode.markers if m.kind == "compaction")
     allowed = 1.1 * (compacted + sum(tool.unlisted_tokens for tool, _ in episode.tools))
-    if not (episode.turns or exactly):
-        # A bare result shows no subagent's calls, no compaction, and not the call that it was stopped in.
-        result = episode.results[-1].fact
-        hidden = result.subagents != 0 or result.reason in ("max_budget", "interrupted")
-        return hidden or cached - listed <= (listed / 4 if listed > _SMALLEST_COMPACTED else 0)
     first = next((call.usage.context for call in episode.turns if call.usage), 0)
-    return cached - listed <= allowed + (0 if exactly else first / 2)
+    return bool(episode.turns or exactly) and extra <= allowed + (0 if exactly else first / 2)
+
+
+def _lacks_turns(episode: Episode) -> bool:
+    stated = sum(result.usage.context for result, _ in episode.results if result.usage)
+    listed = sum(call.usage.context for call in episode.turns if call.usage)
+    return not (episode.turns and episode.shows_start) or listed < stated
+
+
+def _context(usage: Usage) -> int:
+    return usage.context
+
+
+def _explained_bare(own: Totals, episode: Episode, listed: Usage, extra: int) -> bool:
+    """A bare result shows no subagent's calls, no compaction, and not the call that it was stopped in.
+
+    So it must give a sign of such calls, and none of an earlier run.
+    """
+    result = episode.results[-1].fact
+    if (result.wake or result.subagents or result.reason in ("max_budget", "interrupted")) and not result.goes_on:
+        return True
+    # The subagents that explore run on Haiku. Any other model that cached may be that of an earlier run.
+    others = {name for name, spend in own.models.items() if spend.usage.cached and name != episode.model}
+    if episode.model and any(result.subagents == 0 or "haiku" not in name for name in others):
+        return False
+    if not listed.cached:
+        return extra <= _LARGEST_TITLE
+    return extra <= (listed.cached / 4 if listed.cached > _SMALLEST_COMPACTED else 0)
 
 
 def _share_out(chain: list[Exit], ran: list[Episode], found: Accounts) -> None:

@@ -10,25 +10,22 @@ import msgspec
 from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.fold.arrival import Arrival, arrival
 from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.claude import billed
 from fleetwatch.ingest.fold.declared import Draft, drafts
-from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
+from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.figures import events_of, run_row
 from fleetwatch.ingest.fold.findings import evidence, findings
-from fleetwatch.ingest.fold.identity import episodes
 from fleetwatch.ingest.fold.logs import grading, views
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, log_bill
-from fleetwatch.ingest.fold.meters import as_result
 from fleetwatch.ingest.fold.service_figures import add_service_figures
 from fleetwatch.ingest.fold.spend import Bill, bill
 from fleetwatch.ingest.fold.steps import steps
-from fleetwatch.ingest.fold.telemetry import aligned
 from fleetwatch.ingest.fold.timeline import Seen, as_seen, by_order, in_order
-from fleetwatch.ingest.fold.totals import accounts
 from fleetwatch.ingest.fold.traces.episodes import episodes as span_episodes
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
-from fleetwatch.model.events import Event, Exit, Meter, ModelCall, Result, Totals
+from fleetwatch.model.events import Event, Exit
 from fleetwatch.model.findings import Finding
 from fleetwatch.model.runs import RunRow, Step
 from fleetwatch.store.derived import DeployRow, OutcomeRow
@@ -73,8 +70,8 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
                 (own_steps if item.event.format == "records" else traces).append(item)
     folded.outcomes[:] = dict.fromkeys(folded.outcomes)
 
-    prompted = _claude_episodes(traces) if traces else []
-    own, exited = accounts(prompted, exits)
+    known, exited = billed(traces, exits, basis) if traces else ({}, set())
+    prompted = list(known)
     if spans:
         prompted = sorted([*prompted, *span_episodes(spans, records)], key=by_order)
     if logs:
@@ -83,11 +80,10 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     if logs:
         found = grading.with_table_rows(grading.with_trials(found, logs), logs)
         folded.outcomes.extend(grading.reported(logs, scope_of))
-    last_in_session = {episode.session: episode for episode in prompted}
     judged = []
     for draft, run_id in _identified(found):
         events = events_of(draft)
-        bills = {e: _bill(e, own.get(e), basis, last=last_in_session.get(e.session) is e) for e in draft.episodes}
+        bills = {episode: known.get(episode) or _bill(episode, basis) for episode in draft.episodes}
         row, charges = run_row(run_id, draft, bills, exited, basis)
         row.scope = scope_of[row.anchor]
         folded.runs.append(row)
@@ -104,25 +100,11 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     return folded
 
 
-def _bill(episode: Episode, totals: Totals | None, basis: Basis, *, last: bool) -> Bill:
+def _bill(episode: Episode, basis: Basis) -> Bill:
     at = episode.span[0] if episode.span else episode.seen[0].event.seen_at
     if isinstance(episode, LogEpisode):
         return log_bill(episode, basis.prices, basis.prefer_priced, at)
-    return bill(episode, totals, last, basis.prices, basis.prefer_priced, at)
-
-
-def _claude_episodes(seen: list[Seen]) -> list[Episode]:
-    files: list[Seen] = []
-    telemetry: dict[str | None, list[Seen]] = defaultdict(list)
-    meters: dict[str | None, list[Seen]] = defaultdict(list)
-    for item in seen:
-        by_session = meters if isinstance(item.fact, Meter) else telemetry
-        (by_session[item.session] if item.event.format == TELEMETRY else files).append(item)
-    filed = episodes(files)
-    added = [item for s, items in telemetry.items() for item in aligned(items, [e for e in filed if s in e.sessions])]
-    spending = {item.session for item in (*files, *added) if isinstance(item.fact, ModelCall | Result)}
-    added += [item for session, items in meters.items() if session not in spending for item in as_result(items)]
-    return episodes(sorted(files + added, key=by_order)) if added else filed
+    return bill(episode, None, False, basis.prices, basis.prefer_priced, at)
 
 
 def _identified(found: list[Draft]) -> list[tuple[Draft, str]]:

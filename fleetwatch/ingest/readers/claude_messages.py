@@ -17,6 +17,7 @@ from fleetwatch.model.runs import Scalar, StopReason, ToolStatus
 from fleetwatch.model.times import iso_time
 
 PRODUCT = "claude-code"
+ANSWER_TOOL = "StructuredOutput"
 SUBAGENT_TOOLS = {"Agent", "Task"}
 
 Tokens = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
@@ -32,6 +33,9 @@ _DENIAL = re.compile(
 # An interrupt gives a call these words, and so does a person who says no without a reason.
 _STOP_AND_WAIT = re.compile(r"The user doesn't want to (proceed|take this action)(?!.*the user said:)", re.DOTALL)
 _INTERRUPTS = ("interrupted", "cancelled", "aborted")
+_ISSUED = re.compile(r"(msg|toolu)_\w{20}")
+# The iterations that a response's own counts leave out.
+_BILLED_APART = ("advisor_message", "compaction")
 _OUT_OF_ROOM = re.compile(r"output token maximum|prompt is too long|context (window )?limit", re.IGNORECASE)
 
 
@@ -48,6 +52,7 @@ class ApiUsage(Struct):
     cache_creation_input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
     cache_creation: CacheWrites | None = None
+    iterations: "list[Iteration] | None" = None
 
     def usage(self) -> Usage:
         return Usage(
@@ -57,6 +62,11 @@ class ApiUsage(Struct):
             output=self.output_tokens,
             cache_write_1h=(self.cache_creation or _NO_WRITES).ephemeral_1h_input_tokens or 0,
         )
+
+
+class Iteration(ApiUsage):
+    type: str | None = None
+    model: str | None = None
 
 
 class ModelUsage(Struct, rename="camel"):
@@ -118,7 +128,30 @@ class Marks(NamedTuple):
     source: str | None = None  # of the decision
     denial_kind: str | None = None
     ended: str | None = None
+    ends_turn: bool | None = None
     listed: bool = False  # if it was denied, the run's result lists it
+
+
+def is_issued(name: str | None) -> bool:
+    """Whether an id has the form of Anthropic's own, which are never used twice."""
+    return bool(name and _ISSUED.match(name))
+
+
+def inner_calls(
+    usage: ApiUsage | None, call_id: str | None, model: str | None, at: datetime | None, subagent: str | None
+) -> Iterator[ModelCall]:
+    """The calls that the server made within a response, such as an advisor's."""
+    for number, part in enumerate((usage and usage.iterations) or ()):
+        if part.type in _BILLED_APART:
+            yield ModelCall(
+                id=call_id and f"{call_id}/{number}",
+                part_of=call_id,
+                at=at,
+                subagent=subagent,
+                model=part.model or model,
+                usage=part.usage(),
+                side=True,
+            )
 
 
 def time_of(text: str | None) -> datetime | None:
@@ -188,6 +221,7 @@ def assistant_facts(
         has_text=bool(text),
         admits=admits_failure(text) if text else None,
     )
+    yield from inner_calls(message.usage, call_id, message.model, at, subagent)
     for block in message.blocks:
         if block.is_request:
             yield ToolCall(
@@ -215,13 +249,14 @@ def user_facts(
     unlisted = last_call if isinstance(last_call, int) and 0 <= last_call <= MOST_TOKENS else 0
     for block in message.blocks:
         if block.is_result:
-            status, cut_short = _status(block, marks.get(block.tool_use_id, Marks()))
+            status, cut_short = _status(block, own := marks.get(block.tool_use_id, Marks()))
             yield ToolCall(
                 id=block.tool_use_id,
                 at=at,
                 subagent=subagent,
                 status=status,
                 cut_short=cut_short,
+                ends_turn=own.ends_turn,
                 unlisted_tokens=unlisted,
                 answered=answered(_result_text(block.content), status),
             )

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Decision, Marks, Message, ModelUsage, Tokens
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Format, Json, Text
-from fleetwatch.model.events import AnyFact, ModelCall, Prompt, Reading, Result, TaskDone, ToolCall, Totals
+from fleetwatch.model.events import AnyFact, ModelCall, Prompt, Reading, Result, TaskDone, ToolCall, Totals, Usage
 from fleetwatch.model.runs import Limits, StopReason
 
 _WITH_FACTS = ("system", "assistant", "user", "result", "stream_event")
@@ -101,7 +101,9 @@ class ResultLine(Struct):
     stop_reason: str | None = None
     num_turns: int | None = None
     duration_ms: Amount | None = None
+    duration_api_ms: Amount | None = None
     result: Any = None
+    structured_output: Any = None
     errors: list[Any] | None = None
     total_cost_usd: Amount | None = None
     usage: ApiUsage | None = None
@@ -182,6 +184,7 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
         case Line(event=StreamEvent(type="message_delta", usage=ApiUsage() as usage) as event, api_message_id=str()):
             finish = event.delta.stop_reason if event.delta else None
             yield ModelCall(id=line.api_message_id, subagent=subagent, usage=usage.usage(), finish=finish)
+            yield from claude.inner_calls(usage, line.api_message_id, None, None, subagent)
 
 
 def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Result:
@@ -195,7 +198,9 @@ def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Resul
     running = None
     if line.total_cost_usd is not None or line.models:
         running = Totals(models=claude.spend_by_model(line.models or {}), cost_usd=line.total_cost_usd)
-    says_origin = line.result_index is not None or line.terminal_reason is not None
+    # The versions that have any of these carry their totals across a resume.
+    is_recent = line.result_index is not None or line.terminal_reason is not None
+    is_recent = is_recent or any(used.cost_basis for used in (line.models or {}).values())
     wakes = isinstance(line.origin, dict) and line.origin.get("kind") == "task-notification"
     denials = line.permission_denials
     return Result(
@@ -204,16 +209,31 @@ def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Resul
         reason=reason,
         detail=": ".join(filter(None, (line.terminal_reason or line.subtype, words)))[:DETAIL_CHARS] or None,
         duration_s=line.duration_ms and line.duration_ms / 1000,
+        finish=line.stop_reason,
+        structured=line.structured_output is not None,
         wake=wakes if wakes or line.result_index is not None else None,
         idle=line.num_turns == 0 and reason == "completed",
         usage=line.usage.usage() if line.usage else None,
         own=own,
         running=running,
-        carries=says_origin,
+        carries=is_recent,
+        goes_on=not wakes and _goes_on(line),
         denied=None if denials is None else [d.tool_use_id or f"denial-{n}" for n, d in enumerate(denials)],
         subagents=line.subagent_stats.spawned if line.subagent_stats else None,
         limits=_limits(errors),
     )
+
+
+def _goes_on(line: ResultLine) -> bool:
+    """The time in the API is a running total too, and a resumed run reads much that it did not write."""
+    if line.result_index:
+        return True
+    spawned = (line.subagent_stats and line.subagent_stats.spawned) or 0
+    if (line.duration_api_ms or 0) > (line.duration_ms or float("inf")) * (1 + spawned):
+        return True
+    usage = line.usage.usage() if line.usage else Usage()
+    written = (usage.input or 0) + (usage.cache_write or 0)
+    return (usage.cache_read or 0) > (line.num_turns or 1) * written
 
 
 def _reason(line: ResultLine, words: str) -> StopReason:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from fleetwatch.ingest.readers import claude_messages as claude
 from fleetwatch.ingest.readers.claude_messages import Amount, ApiUsage, Decision, Marks, Message, ModelUsage, Tokens
@@ -61,6 +62,7 @@ class Line(Struct, rename="camel"):
     turn_origin: str | None = None
     tool_use_result: Any = None
     tool_call_ended: str | None = None
+    tool_ends_turn: bool | None = None
     tool_denial_kind: str | None = None
     tool_denial_before_run: bool | None = None
     permission_decision: Decision | None = None
@@ -80,7 +82,21 @@ def matches(record: Json) -> bool:
     return "sessionId" in record and isinstance(record.get("type"), str) and record["type"] != "run"
 
 
+def _relayed(record: Json) -> Json | None:
+    """The subagent's line inside a progress line, which versions such as 2.1.37 write in the parent's file."""
+    data = record.get("data") if record.get("type") == "progress" else None
+    if not isinstance(data, dict) or not isinstance(inner := data.get("message"), dict):
+        return None
+    if inner.get("type") not in ("user", "assistant") or "message" not in inner:
+        return None
+    return record | inner | {"isSidechain": True, "agentId": data.get("agentId") or record.get("parentToolUseID")}
+
+
 def read(record: Json) -> Reading:
+    if inner := _relayed(record):
+        reading = read(inner)
+        facts = [replace(fact, relayed=True) if isinstance(fact, ModelCall) else fact for fact in reading.facts]
+        return replace(reading, facts=facts)
     if type(session := record.get("sessionId")) is not str:
         session = msgspec.convert(session, str | None)
     attachment = record.get("attachment")
@@ -149,7 +165,7 @@ def _attachment_facts(
 
 def _marks(line: Line, message: Message) -> dict[str | None, Marks]:
     made = line.permission_decision or Decision("reject" if line.tool_denial_before_run else None)
-    marks = Marks(made.decision, made.source, line.tool_denial_kind, line.tool_call_ended)
+    marks = Marks(made.decision, made.source, line.tool_denial_kind, line.tool_call_ended, line.tool_ends_turn)
     return {block.tool_use_id: marks for block in message.blocks}
 
 
@@ -165,6 +181,7 @@ def _is_typed(line: Line, message: Message) -> bool:
 
 
 def texts(record: Json) -> Iterator[Text]:
+    record = _relayed(record) or record
     if record.get("type") in ("user", "assistant"):
         line = msgspec.convert(record, Line)
         yield from claude.message_texts(line.message or Message(), line.uuid, line.type == "assistant")

@@ -1,0 +1,140 @@
+"""Gives each response in Claude Code's files an id of its own, where a gateway gave many the same one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from fleetwatch.ingest.filing import digest
+from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.readers.claude_messages import is_issued
+from fleetwatch.model.events import ModelCall, Prompt, Result, ToolCall
+from fleetwatch.model.facts import Fact
+from fleetwatch.model.times import LATEST
+
+_MARK = "~"
+
+
+@dataclass(slots=True, eq=False)
+class _Response:
+    """The lines of one response in one file."""
+
+    call: ModelCall  # of its latest line
+    session: str | None
+    at: datetime | None  # of its first line
+    events: list[str] = field(default_factory=list)
+    tool: str | None = None  # the first that it asks for
+    followed: bool = False  # by a tool's result or a prompt
+
+
+def source_id(step_id: str | None) -> str | None:
+    """The id that a step has in its source record."""
+    return step_id and step_id.rsplit(_MARK, 1)[0]
+
+
+def with_distinct_ids(seen: list[Seen]) -> list[Seen]:
+    files: dict[Hashable, list[Seen]] = defaultdict(list)
+    for item in seen:
+        files[item.event.context.thread, item.event.format, item.session].append(item)
+    for items in files.values():
+        items.sort(key=_place_in_file)
+    if not (repeated := _repeated_ids([_responses(items, set()) for items in files.values()])):
+        return seen
+    found = [_responses(items, repeated) for items in files.values()]
+    names = _names([[response for response in file if response.call.id in repeated] for file in found])
+    return [item._replace(fact=_renamed(item.fact, n)) if (n := names.get(item.event.id)) else item for item in seen]
+
+
+def _place_in_file(item: Seen) -> tuple[int, int]:
+    return item.order[3:]
+
+
+def _context(call: ModelCall) -> int:
+    return call.usage.context if call.usage else 0
+
+
+def _responses(file: list[Seen], repeated: set[str | None]) -> list[_Response]:
+    found: list[_Response] = []
+    by_id: dict[Hashable, _Response] = {}
+    latest: dict[str | None, _Response] = {}
+    for fact, event, session, *_ in file:
+        if isinstance(fact, ModelCall) and fact.id and not fact.side:
+            response = by_id.get((fact.subagent, fact.id))
+            if response is None or _is_another(response, fact, repeats=fact.id in repeated):
+                found.append(response := _Response(fact, session, fact.at))
+            response.events.append(event.id)
+            response.call = fact if fact.model else response.call
+            by_id[fact.subagent, fact.id] = latest[fact.subagent] = response
+        elif (response := latest.get(fact.subagent)) is None:
+            continue
+        elif isinstance(fact, ToolCall) and fact.name:
+            response.tool = response.tool or fact.id
+        elif isinstance(fact, (ToolCall, Prompt, Result)):
+            response.followed = True
+    return found
+
+
+def _is_another(response: _Response, call: ModelCall, *, repeats: bool) -> bool:
+    """A tool's result may fall between the lines of one response, so that alone does not tell."""
+    before = response.call
+    if call.request_id and before.request_id and call.request_id != before.request_id:
+        return True
+    if not call.model:
+        return False  # a stream event, with the final counts
+    finished = bool(before.finish and call.finish)
+    if not (_context(before) and _context(call)):
+        return response.followed and (call.has_text or repeats)
+    if _context(before) != _context(call):
+        # The tools that run on the server add to a response's input as it goes on.
+        return finished or (response.followed and not (call.request_id and call.finish and not before.finish))
+    return response.followed and finished and before.finish != call.finish
+
+
+def _repeated_ids(files: list[list[_Response]]) -> set[str | None]:
+    repeated: set[str | None] = set()
+    times: dict[str | None, dict[str | None, set[datetime]]] = defaultdict(lambda: defaultdict(set))
+    for file in files:
+        counts = Counter((response.call.subagent, response.call.id) for response in file)
+        repeated.update(name for (_, name), count in counts.items() if count > 1)
+        for response in file:
+            if response.at and not (response.call.request_id or is_issued(response.call.id)):
+                times[response.call.id][response.session].add(response.at)
+    # A fork's copy keeps its time.
+    repeated.update(name for name, of in times.items() if len(of) > 1 and not set.intersection(*of.values()))
+    return repeated
+
+
+def _keys(file: list[_Response]) -> Iterator[tuple[_Response, list[Hashable]]]:
+    """Each response, with what it has in common with itself in another view, or in a fork."""
+    counts: Counter[Hashable] = Counter()
+    for response in file:
+        name, size = response.call.id, _context(response.call)
+        alike = response.session, name, size, response.tool
+        counts[alike, response.call.subagent] += 1
+        keys: list[Hashable] = [(alike, counts[alike, response.call.subagent])] if size or response.tool else []
+        if response.at:
+            keys += [(response.session, name, response.at, response.tool), (name, response.at, size, response.tool)]
+        yield response, keys or [(response.events[0],)]
+
+
+def _names(files: list[list[_Response]]) -> dict[str, str]:
+    """The new id for each event that is a line of one of these responses."""
+    keyed = [pair for file in files for pair in _keys(file)]
+    keyed.sort(key=lambda pair: (pair[0].at or LATEST, -_context(pair[0].call), str(pair[1])))
+    known: dict[Hashable, str] = {}
+    names = {}
+    for response, keys in keyed:
+        name = next(filter(None, map(known.get, keys)), None) or f"{response.call.id}{_MARK}{digest(keys[0])[:12]}"
+        known.update(dict.fromkeys(keys, name))
+        names.update(dict.fromkeys(response.events, name))
+    return names
+
+
+def _renamed(fact: Fact, name: str) -> Fact:
+    if isinstance(fact, ToolCall):
+        return replace(fact, call_id=name)
+    if isinstance(fact, ModelCall) and fact.part_of and fact.id:
+        return replace(fact, id=name + fact.id.removeprefix(fact.part_of), part_of=name)
+    return replace(fact, id=name)
