@@ -1,7 +1,7 @@
 """An episode: one prompt and all that follows from it, in every view that shows it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import chain
@@ -34,6 +34,8 @@ class Episode:
     ending: Ending | None = None  # where it is known without reading the facts
     name: str | None = None  # the same for what its run's id is drawn from
     fragment = False
+    meters: Sequence[Seen] = ()  # of its session, as exported from its start until the next episode's
+    complete = True  # False if it is known to lack calls
     shows_denials = shows_tool_errors = shows_edits = True
     in_given_order = False  # its steps are listed as they stand, and not by their times
     files: list[str] | None = None  # from its final diff
@@ -187,6 +189,9 @@ class Episode:
     @property
     def shows_start(self) -> bool:
         return bool(self.openings) or bool(self.result and not self.turns)
+
+    def add_meters(self, points: list[Seen]) -> None:
+        self.meters, self.everything = points, [*self.everything, *points]
 
     def hide_counts(self) -> None:
         """For an episode that is known to lack some of its steps."""

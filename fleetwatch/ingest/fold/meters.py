@@ -1,16 +1,18 @@
 """Claude Code's metrics. They show no calls, but they say how much a session spent at least."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.basis import Basis
+from fleetwatch.ingest.fold.declared import Draft
 from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
 from fleetwatch.ingest.fold.spend import Bill, Charge, spread
 from fleetwatch.ingest.fold.telemetry_tools import end_of
-from fleetwatch.ingest.fold.timeline import Seen
+from fleetwatch.ingest.fold.timeline import Seen, by_order
 from fleetwatch.ingest.fold.usage import minus, total
 from fleetwatch.ingest.prices import base_name
 from fleetwatch.model.events import Meter, Result, Spend, Totals, Usage
@@ -50,13 +52,49 @@ def run_of(seen: list[Seen], totals: Totals) -> Episode:
     return Episode(item._replace(fact=result, at=last.at, order=last.order) for item in seen)
 
 
-def raised_to_meters(
-    seen: list[Seen], bills: dict[Episode, Bill], exact: set[Episode], basis: Basis
-) -> dict[Episode, Bill]:
-    """Adds to one session's bills what its meters show beyond them.
+def with_meters(episodes: list[Episode], session: str | None, points: list[Seen]) -> list[Episode]:
+    """Sets a session's points beside its episodes. If it has none, they make one."""
+    own = [episode for episode in episodes if episode.session == session]
+    if not own:
+        return sorted([*episodes, run_of(points, metered(points))], key=by_order)
+    # A cumulative sum is sent again and again, though nothing happens.
+    news = {(item.fact.id, getattr(item.fact, "amount", 0)): item for item in reversed(points)}
+    beside: dict[Episode, list[Seen]] = defaultdict(list)
+    for item in reversed(news.values()):
+        beside[own[max(bisect_right(own, item.order, key=by_order) - 1, 0)]].append(item)
+    for episode, items in beside.items():
+        episode.add_meters(items)
+    return episodes
 
-    The `exact` episodes have the agent's own totals. What no other can have spent is returned as a further run.
+
+def raise_to_meters(
+    drafts: list[Draft], bills: dict[Episode, Bill], exact: Collection[Episode], basis: Basis
+) -> list[Draft]:
+    """Adds to the bills what the meters show beyond them. Returns runs for what none of these can have spent.
+
+    The `exact` episodes have the agent's own totals.
     """
+    sessions: dict[str | None, dict[Episode, Draft]] = defaultdict(dict)
+    for draft in drafts:
+        for episode in draft.episodes:
+            sessions[episode.session][episode] = draft
+    further = []
+    for session, own in sessions.items():
+        if not (points := sorted((item for episode in own for item in episode.meters), key=by_order)):
+            continue
+        rest = _raise_session(points, {e: bills[e] for e in sorted(own, key=by_order)}, exact, basis)
+        bills |= rest
+        for episode in rest:
+            if host := next((draft for draft in own.values() if episode.run and draft.name == episode.run), None):
+                host.episodes.insert(0, episode)
+            else:
+                further.append(Draft(session=session, episodes=[episode]))
+    return further
+
+
+def _raise_session(
+    seen: list[Seen], bills: dict[Episode, Bill], exact: Collection[Episode], basis: Basis
+) -> dict[Episode, Bill]:
     starts = {episode: _start(episode) for episode in bills}
     rest = Bill()
     through: list[Seen] = []

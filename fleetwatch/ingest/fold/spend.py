@@ -100,7 +100,9 @@ def bill(
     if totals and totals.models:
         found = _by_model(charges, totals, episode, prices, prefer_priced, at)
     else:
-        found = Bill(charges, complete=episode.shows_subagents, splits_subagents=episode.shows_subagents)
+        found = Bill(
+            charges, complete=episode.complete and episode.shows_subagents, splits_subagents=episode.shows_subagents
+        )
         turns = [c.usage for c in charges if c.usage and c.call and not (c.subagent or c.call.fact.side)]
         rest = minus(main_loop, total(turns))
         if rest.context or rest.output:
