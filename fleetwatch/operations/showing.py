@@ -12,7 +12,6 @@ from fleetwatch.ingest.detectors import switched_on
 from fleetwatch.ingest.fold.response_ids import source_id
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.json_text import parse_json
-from fleetwatch.ingest.prices import Prices
 from fleetwatch.ingest.readers.format import Text
 from fleetwatch.metrics import findings, listings, marks
 from fleetwatch.metrics.cost_split import CostSplit, cost_split
@@ -86,7 +85,7 @@ class OpenedStep(Struct):
 
 @operation
 def show(service: Service, request: ShowRequest) -> Shown:
-    db, prices = service.store.db, Prices(service.settings.prices)
+    db, prices = service.store.db, service.prices
     with db.transaction():  # the fold may replace the runs meanwhile
         runs = runs_named(service, request.id)
         ids = dict.fromkeys(run.run_id for run in runs)

@@ -41,7 +41,7 @@ def spend(files, basis):
     unit = defaultdict(list)
     for scope, event in {event.id: (scope, event) for file in files for scope, event in file}.values():
         unit[scope].append(event)
-    runs = fold_unit(unit, basis).runs
+    runs = fold_unit(unit, basis, set()).runs
     tokens = (count for run in runs for count in (run.input_tokens, run.cache_read_tokens, run.cache_write_tokens))
     return sum(run.cost_usd or 0 for run in runs), sum(filter(None, tokens))
 

@@ -35,6 +35,7 @@ def arrival(draft: Draft, events: list[Event], run: RunRow) -> Arrival | None:
         last = min(ends, key=_received)
     else:
         remarks = {event.id for fact, event in said if not (fact.stop_reason or fact.started_at)}
+        remarks |= {item.event.id for episode in draft.episodes for item in episode.meters}
         work = [event for event in events if event.id not in remarks] or events
         last = max([event for event in work if event.route == "otlp"] or work, key=_received)
     if not (last.received_at and last.route):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft
 from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
-from fleetwatch.ingest.fold.spend import Bill, Charge, spread
+from fleetwatch.ingest.fold.spend import Bill, Charge, spread, unlisted
 from fleetwatch.ingest.fold.telemetry_tools import end_of
 from fleetwatch.ingest.fold.timeline import Seen, by_order
 from fleetwatch.ingest.fold.usage import minus, total
@@ -148,6 +148,10 @@ def _charged_by(bill: Bill, exported: datetime) -> Iterable[Charge]:
             yield charge
 
 
+def _is_of(charge: Charge, model: str | None) -> bool:
+    return base_name(charge.model or "") == base_name(model or "")
+
+
 def _used(charges: Iterable[Charge]) -> Usage:
     return total(charge.usage for charge in charges if charge.usage)
 
@@ -166,10 +170,10 @@ def _covers(whole: Totals, charges: list[Charge]) -> bool:
 
 def _add(whole: Totals, known: list[Charge], bill: Bill, at: datetime, basis: Basis) -> bool:
     """Charges `bill` with what `whole` holds beyond `known`. Returns whether there was any."""
-    added = []
-    for model, usage in _missing(whole, known).items():
-        priced = basis.prices.cost(model, usage, at, one_call=False)
-        added.append(Charge(model, usage, priced, priced))
+    added = [
+        unlisted(model, usage, at, [c.terms for c in known if c.call and _is_of(c, model)], basis.prices)
+        for model, usage in _missing(whole, known).items()
+    ]
     unpriced = any(charge.cost is None for charge in bill.charges)
     left = (whole.cost_usd or 0) - sum(charge.cost or 0 for charge in known)
     trusted = whole.cost_usd and not any(spend.guessed for spend in whole.models.values())
@@ -196,7 +200,7 @@ def _missing(whole: Totals, known: list[Charge]) -> dict[str, Usage]:
     by_model = {
         model: left
         for model, spend in whole.models.items()
-        if _size(left := minus(spend.usage, _used(c for c in known if base_name(c.model or "") == base_name(model))))
+        if _size(left := minus(spend.usage, _used(c for c in known if _is_of(c, model))))
     }
     if not (_size(missing) and by_model):
         return {}
@@ -207,6 +211,5 @@ def _missing(whole: Totals, known: list[Charge]) -> dict[str, Usage]:
 
 def _lacks_turns(episode: Episode, bill: Bill) -> bool:
     """Side calls, such as an advisor's, go to another model or use no cache."""
-    unlisted = [charge for charge in bill.charges if not charge.call and charge.usage]
-    main = base_name(episode.model or "")
-    return not episode.shows_start or _used(c for c in unlisted if base_name(c.model or "") == main).cached > 0
+    missing = _used(charge for charge in bill.charges if not charge.call and _is_of(charge, episode.model))
+    return not episode.shows_start or missing.cached > 0
