@@ -29,6 +29,7 @@ from fleetwatch.store.store import Store
 
 _STRETCH_EVENTS = 48_000  # folded between two marks
 _SERVED_STRETCH_EVENTS = 16_000  # live data waits for one of these
+_RECHECKED_RUNS = 200  # live data waits for these; a rebuild takes in the rest
 _PRICING = "pricing"
 _BATCHES_A_MARK = 50
 _REPRICED_AT_ONCE = 500  # sessions or traces
@@ -238,7 +239,8 @@ class Deriver:
         return basis
 
     def _basis_with(self, settings: Settings, deploys: Collection[DeployRow]) -> Basis:
-        return Basis(settings, self._store.events.limit_history(), deploys, self._store.price_downloads.latest)
+        history, prices = self._store.events.limit_history(), self._store.price_downloads.latest
+        return Basis(settings, history, deploys, prices, self._refolder.members)
 
     def _refold(self, scopes: list[int], basis: Basis, through: int, target: int, *, patient: bool = False) -> None:
         if not (scopes := [scope for scope in scopes if not (patient and scope in self.put_off.waiting)]):
@@ -259,6 +261,8 @@ class Deriver:
         runs = self._refolder.fold_all(due, extents, basis)
         self._join_namesakes(runs, basis, target)
         self.put_off.forget(settled)
+        if names := self._refolder.learn_members():  # their earlier runs may be graphs that were killed
+            self._refold(self._store.derived.latest_scopes(names, _RECHECKED_RUNS), basis, target, target)
 
     def _join_namesakes(self, runs: list[RunRow], basis: Basis, target: int) -> None:
         """Only once a run is folded is it known that a record names it by its drawn id, or whose claim it has."""

@@ -128,6 +128,8 @@ def links_of(scope: int, event: Event) -> list[Link]:
 def _all_links(scope: int, reading: Reading, context: Context, format: str) -> list[Link]:
     is_log = format in LOG_FORMATS
     links = list(_log_links(scope, reading, context, format) if is_log else _links(scope, reading, context))
+    if context.trial and not reading.origin and reading.product:  # negated, since the folder may be no trial's
+        links.append((scope, -key("trial", context.trial)))
     if claim := context.bound_claim or reading.labels.claim or context.given.claim:
         links.append((scope, key("claim", claim)))
     if context.from_agent or context.bound_claim:

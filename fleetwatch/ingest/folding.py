@@ -48,6 +48,7 @@ def joined(parts: Iterable[Folded]) -> Folded:
         whole.faults.extend(part.faults)
         whole.arrivals.update(part.arrivals)
         whole.links.extend(part.links)
+        whole.members.update(part.members)
     return whole
 
 

@@ -22,7 +22,7 @@ from fleetwatch.ingest.otlp.items import Item, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
 from fleetwatch.ingest.readers.format import Format, Json
 from fleetwatch.ingest.readers.logs.foreign import is_foreign
-from fleetwatch.ingest.readers.logs.places import placed
+from fleetwatch.ingest.readers.logs.places import placed, trial_around
 from fleetwatch.ingest.record import COPIES_KEPT, LINE_LIMIT, Bookmark, Record
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import NO_LABELS, Context, Labels, Marker, ModelCall, Reading, Result, ToolCall, Trail
@@ -73,7 +73,7 @@ def parse(
     source, given = masked(source), _masked_labels(given)
     head, format = ([], FORMATS[mark.format]) if mark.format else _tell_format(records)
     mark.thread = mark.thread or next((digest(record.body)[:12] for record in head if record.data), None)
-    labels, plain = as_json(given), Context(given=given, thread=mark.thread)
+    labels, plain = as_json(given), Context(given=given, thread=mark.thread, trial=trial_around(source))
     line = item = 0
     mark.copies = dict(mark.copies)  # the caller may keep the earlier bookmark, in case this load fails
     copies = Copies()
@@ -212,6 +212,8 @@ def parse_again(row: EventRow, context: Context) -> EventRow:
         return row
     if row.error and row.format == "otlp":
         return row  # the specification refused it, not a reader
+    if not context.trial and (trial := trial_around(row.source)):  # format 3 kept it only for documents
+        context = replace(context, trial=trial)
     format, reading = read_record(record, FORMATS[row.format], context)
     return filed(row._replace(format=format.name), reading, context)
 

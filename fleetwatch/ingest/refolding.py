@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import msgspec
 
@@ -12,6 +12,7 @@ from fleetwatch.ingest.changes.sightings import holds_changes, sightings
 from fleetwatch.ingest.claim_matching import claims_of
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.tickets import standings
+from fleetwatch.ingest.fold.traces.graphs import MEMBERS_SCOPE
 from fleetwatch.ingest.fold.unit import Folded
 from fleetwatch.ingest.isolating import Unit, culprits
 from fleetwatch.ingest.server_times import set_server_times
@@ -29,6 +30,7 @@ from fleetwatch.store.store import Store
 _CHUNK_EVENTS = 8000
 # From so many events on, child processes are worth their start, or, if they run already, the handing over.
 _WORTH_STARTING, WORTH_HANDING_OUT = 15_000, 500
+_MOST_MEMBERS = 5000  # an app may give each run's agents new names
 
 
 class _Undo(Exception):
@@ -44,6 +46,17 @@ class Refolder:
         self._store, self._workers, self._go_on, self._fault = store, workers, go_on, fault
         self._unjoined = bool(store.db.counter(UNJOINED))  # changes are folded, and not yet matched
         self._has_deliveries = store.changes.has_deliveries()
+        self.members = store.links.keys(MEMBERS_SCOPE)
+        self._new_members: dict[int, str] = {}
+
+    def learn_members(self) -> set[str]:
+        """Stores the agents that have been seen inside a graph for the first time, and returns their names."""
+        new = dict(islice(self._new_members.items(), max(_MOST_MEMBERS - len(self.members), 0)))
+        self._new_members = {}
+        if new:
+            self._store.links.add((MEMBERS_SCOPE, member) for member in new)
+            self.members.update(new)
+        return set(new.values())
 
     def fold_all(self, units: list[set[int]], extents: dict[int, Extent], basis: Basis) -> list[RunRow]:
         events, workers = sum(folding.size(unit, extents) for unit in units), self._workers
@@ -158,6 +171,7 @@ class Refolder:
         claims = claims_of(self._store, folded.runs, folded.arrivals, scopes, basis.silence)
         set_server_times(folded.runs, folded.arrivals, claims, basis.silence)
         self._replace(scopes, folded)
+        self._new_members |= {key: name for key, name in folded.members.items() if key not in self.members}
 
     def _replace(self, scopes: set[int], folded: Folded) -> None:
         derived = self._store.derived

@@ -200,6 +200,7 @@ class Span(Fact, frozen=True, kw_only=True):
     trace: str
     parent: str | None = None
     entry: bool = False  # its parent is in another process, and may never come
+    in_graph: bool = False  # its parent is a graph's span, which is sent when the whole run ends
     duration_s: float = 0
     library: str = ""
     role: Literal["agent", "member", "step", "model", "tool"] | None = None
@@ -230,6 +231,7 @@ class Log(Fact, frozen=True, kw_only=True):
 
     stop: StopReason | None = None
     detail: str | None = None
+    inferred: bool = False  # it does not name that stop
     ends: bool = False  # its format has an end record, so silence means that the run is lost
     drawn: bool = False  # its origin is drawn from words alone, which another run may share
     lists_steps: bool = True
@@ -244,7 +246,7 @@ class Log(Fact, frozen=True, kw_only=True):
     parent: str | None = None  # the log whose subagent it is
     children: list[str] = []  # the logs of its subagents
     continues: str | None = None  # the log that it was forked from, or goes on from
-    trials: list[str] = []  # keys that it shares with a harness's result
+    trials: list[str] = []  # keys that it shares with a harness's result, or with a copy that has no steps
 
 
 class Words(Fact, frozen=True, kw_only=True):

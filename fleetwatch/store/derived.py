@@ -236,6 +236,12 @@ class Derived:
         lacks = "len(unpriced_models) > 0 or (priced_cost_usd is null and model is not null and input_tokens >= 0)"
         return self._db.column(f"select distinct scope from run_rows where scope > 0 and ({lacks}) order by 1")
 
+    def latest_scopes(self, agents: Collection[str], most: int) -> list[int]:
+        """Of the completed runs of these agents."""
+        with self._db.staged("wanted", {"agent": list(agents)}, like="run_rows"):
+            sql = "select scope from run_rows where scope > 0 and stop = 'completed' and agent in (from wanted)"
+            return self._db.column(f"{sql} order by placed_at desc limit {most}")
+
     def orphaned_scopes(self) -> list[int]:
         """Scopes that have rows but, since their events were read again, no events."""
         scopes = " union ".join(f"select scope from {table} where scope >= 0" for table in _TABLES)

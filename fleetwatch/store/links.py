@@ -20,6 +20,9 @@ class Links:
         pairs = set(links)
         self._db.insert("links", {"scope": [s for s, _ in pairs], "key": [k for _, k in pairs]})
 
+    def keys(self, scope: int) -> set[int]:
+        return set(self._db.column("select key from links where scope = $scope", {"scope": scope}))
+
     def add_missing(self, links: Collection[Link]) -> None:
         if links:
             with self._db.staged("wanted", {"key": list({key for _, key in links})}, like="links"):

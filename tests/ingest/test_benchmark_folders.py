@@ -1,7 +1,10 @@
 """What lies around the trajectories in a published batch."""
 
 import pytest
-from ingest.agent_logs import document, mini, openhands, save, swe_agent
+from ingest.agent_logs import DIFF, codex_exec, document, harbor, mini, openhands, save, swe_agent
+
+from claude_lines import init, prompt, result, said, spent, streamed
+from harness import jsonl
 
 
 def brief(fleet):
@@ -50,3 +53,68 @@ def test_one_model_with_and_without_its_route(fleet):
     trajectory["info"]["config"]["model"] = {"model_name": f"@vendor/{answered_as}"}
     fleet.load(document(trajectory))
     assert fleet.run().model == f"vendor/{answered_as}"
+
+
+@pytest.mark.parametrize(
+    ("config", "calls", "each", "breach"),
+    [
+        ({}, 7, 0.01, "turns"),
+        ({}, 4, 0.8, "cost"),
+        ({}, 3, 0.4, "cost"),
+        ({"step_limit": 50}, 7, 0.01, "cost"),
+        ({"cost_limit": 9}, 4, 0.8, "turns"),
+    ],
+)
+def test_limits_exceeded_is_a_breach_though_the_file_lacks_the_limit(fleet, config, calls, each, breach):
+    trajectory = mini(calls=calls, status="LimitsExceeded", each=each)
+    trajectory["info"]["config"] = {"agent": config}
+    fleet.load(document(trajectory))
+    assert (fleet.run().breaches, fleet.run().stop_inferred, fleet.run().succeeded) == ([breach], True, False)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_step_that_submits_has_a_result(fleet, version, bare):
+    command, trajectory = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && git diff", mini(calls=1)
+    asked = {"role": "assistant", "content": f"```bash\n{command}\n```"}
+    answer = {"role": "user", "content": DIFF}
+    if version == 2:
+        asked |= {"tool_calls": [{"id": "t", "function": {"name": "bash", "arguments": command}}], "content": ""}
+        answer |= {"role": "exit", "extra": {"exit_status": "Submitted"}}
+    trajectory["messages"] += [asked, answer]
+    fleet.load(document(trajectory["messages"] if bare else trajectory))
+    last = [step for step in fleet.show(fleet.run().run_id).steps if step.type == "tool_call"][-1]
+    assert (last.status, last.output.strip()) == ("ok", DIFF.strip())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("trial", ["hello__aB3dE5f", "first"])
+@pytest.mark.parametrize("log", ["claude-code.txt", "sessions/projects/-app/s1.jsonl", "codex.txt"])
+def test_a_harbor_trial_with_the_agent_s_own_log_and_no_trajectory(fleet, tmp_path, log, trial, order):
+    stream = [init(), streamed(1, "m1"), result(**spent(0.1))]
+    (file := tmp_path / trial / "agent" / log).parent.mkdir(parents=True)
+    file.write_bytes(jsonl({"claude-code.txt": stream, "codex.txt": codex_exec()}.get(log, [prompt(0), said(1, "m1")])))
+    for path in [save(tmp_path / trial / "result.json", harbor()), file][::order]:
+        fleet.load(path)
+    assert (fleet.run().ticket_id, fleet.run().ticket_status, fleet.run().stop_reason) == (
+        "hello",
+        "shipped",
+        "completed",
+    )
+    assert fleet.run().tool_calls is not None
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("cost", [0.5, 0])
+@pytest.mark.parametrize("history", [{}, {"history": None}, {"history": []}])
+def test_an_openhands_line_and_its_copy_with_no_history(fleet, history, cost, order):
+    line = openhands(metrics={"accumulated_cost": cost})
+    copy = {key: line[key] for key in line.keys() - {"history"}} | history | {"report": {"resolved": True}}
+    for file in [[line], [copy]][::order]:
+        assert fleet.load(file).runs == 1
+    assert (fleet.run().turns, fleet.run().stop_reason, fleet.run().ticket_status) == (2, "completed", "shipped")
+
+
+def test_an_openhands_line_with_no_history_may_be_another_attempt(fleet):
+    fleet.load([openhands()], [openhands(history=None, metrics={"accumulated_cost": 0.7})])
+    assert sorted(run.cost_usd for run in fleet.runs()) == [0.5, 0.7]

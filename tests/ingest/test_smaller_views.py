@@ -49,7 +49,7 @@ def spend(files, basis):
 @pytest.mark.parametrize("folder", scenarios("claude"))
 def test_each_further_file_leaves_the_spend_between_what_it_was_and_the_whole(folder):
     files = {str(file): list(events_of(file)) for file in (*streams(folder), *transcripts(folder), *telemetry(folder))}
-    basis, random = Basis(Settings(), [], []), Random(folder.name)
+    basis, random = Basis(Settings(), [], [], None, set()), Random(folder.name)
     whole_cost, whole_tokens = spend(files.values(), basis)
     slack = 0.0002 + OLD_DISCOUNT * folder.name.startswith("old_")
     for _ in range(ORDERS):

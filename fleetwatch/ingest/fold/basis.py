@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from datetime import datetime
 
 from fleetwatch.config import Settings
@@ -18,9 +18,15 @@ NO_LIMITS = Limits()
 
 class Basis:
     def __init__(
-        self, settings: Settings, history: LimitHistory, deploys: Collection[DeployRow], prices: Download | None
+        self,
+        settings: Settings,
+        history: LimitHistory,
+        deploys: Collection[DeployRow],
+        prices: Download | None,
+        members: Set[int],
     ) -> None:
-        self._made_from = settings, history, list(deploys), prices
+        self._made_from = settings, history, list(deploys), prices, members
+        self.members = members  # the keys of the agents that are known to run inside a graph
         self.prices = Prices(settings.prices, prices)
         self.prefer_priced = settings.prefer_priced_cost
         self.outcomes = settings.outcomes

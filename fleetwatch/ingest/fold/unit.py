@@ -24,6 +24,7 @@ from fleetwatch.ingest.fold.spend import Bill, bill
 from fleetwatch.ingest.fold.steps import steps
 from fleetwatch.ingest.fold.timeline import Seen, by_order
 from fleetwatch.ingest.fold.totals import accounts
+from fleetwatch.ingest.fold.traces import graphs
 from fleetwatch.model.declarations import Deploy, Outcome
 from fleetwatch.model.events import Event, Totals
 from fleetwatch.model.findings import Finding
@@ -41,10 +42,11 @@ class Folded(NamedTuple):
     faults: list[Exception]  # of detectors
     arrivals: dict[str, Arrival]  # by run id
     links: list[Link]  # among the scopes of one owner
+    members: dict[int, str]  # the agents that ran inside a graph
 
     @classmethod
     def empty(cls) -> "Folded":
-        return cls([], [], [], {}, [], [], {}, [])
+        return cls([], [], [], {}, [], [], {}, [], {})
 
 
 def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
@@ -52,6 +54,8 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     scope_of = {event.id: scope for scope, events in unit.items() for event in events}
     folded = Folded.empty()
     events = [event for events in unit.values() for event in events]
+    folded.members.update(graphs.members(events))
+    events = graphs.with_members_marked(events, basis.members)
     by_agents = [event for event in events if event.context.by_agent]
     known = gather([event for event in events if not event.context.by_agent] if by_agents else events)
     folded.outcomes.extend(dict.fromkeys(_outcome(item, scope_of[item.event.id]) for item in known.outcomes))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.fold.declared import compatible
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, log_of
 from fleetwatch.ingest.fold.timeline import Seen
-from fleetwatch.model.events import Event, Log, ModelCall, Prompt, ToolCall
+from fleetwatch.model.events import Event, Grade, Log, ModelCall, Prompt, ToolCall
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
@@ -41,6 +41,9 @@ def _top(event_id: str, owner: dict[str, str]) -> str:
 def _episode(versions: list[Event], parts: list[Event]) -> LogEpisode:
     event, log = versions[0], log_of(versions[0])
     items: list[Seen] = facts_of([event])
+    if not any(isinstance(item.fact, Grade) for item in items):  # the evaluation may have been added to a copy
+        copies = facts_of(version for version in versions[1:] if not log_of(version).lists_steps)
+        items += [item for item in copies if isinstance(item.fact, Grade)][:1]
     for part in parts:
         own = log_of(part)
         if own.continues:  # its totals run on from the log before
@@ -66,7 +69,23 @@ def _versions(events: list[Event]) -> list[list[Event]]:
             same.append(event)
         else:
             runs.append([event])
-    return [run for runs in origins.values() for run in runs]
+    return _with_stepless_copies([run for runs in origins.values() for run in runs])
+
+
+def _with_stepless_copies(runs: list[list[Event]]) -> list[list[Event]]:
+    """A copy of a log whose steps were taken out is a version of it, which never counts."""
+    kept = [run for run in runs if log_of(run[0]).lists_steps]
+    for copy in (run for run in runs if not log_of(run[0]).lists_steps):
+        if whole := next((run for run in kept if any(_is_copy(copy[0], version) for version in run)), None):
+            whole.extend(copy)
+        else:
+            kept.append(copy)
+    return kept
+
+
+def _is_copy(copy: Event, whole: Event) -> bool:
+    shares_a_key = copy.format == "openhands" and not set(log_of(copy).trials).isdisjoint(log_of(whole).trials)
+    return shares_a_key and log_of(whole).lists_steps and compatible(copy.context.given, whole.context.given)
 
 
 def _has_ended(log: Log) -> bool:

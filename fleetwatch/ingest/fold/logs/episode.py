@@ -66,7 +66,7 @@ class LogEpisode(Episode):
         self.shows_tools, self.shows_subagents = log.lists_steps, whole and log.lists_steps
         self.shows_tool_errors = not self.tools or any(tool.status for tool, _ in self.tools)
         self.shows_denials, self.shows_edits = log.shows_denials and self.shows_tool_errors, edits
-        self.ending = Ending(log.stop, log.detail, if_silent="lost" if log.ends else "unknown")
+        self.ending = Ending(log.stop, log.detail, log.inferred, if_silent="lost" if log.ends else "unknown")
         turns = [call.seen[0].order for call in self.calls if not (call.fact.subagent or call.fact.side)]
         signs = [stop.fact for stop in self.stops if not turns or stop.seen[0].order > turns[-1]]
         if signs and log.stop is None:  # Codex says that a task is complete after its error, too

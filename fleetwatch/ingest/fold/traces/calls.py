@@ -12,6 +12,7 @@ from fleetwatch.ingest.fold.usage import with_extras
 from fleetwatch.model.events import ModelCall
 
 _NO_CALL = ModelCall()
+_UNNAMED_WITH_ID = "unnamed"
 _CLOCKS_DIFFER = timedelta(milliseconds=5)
 # In LangGraph, OpenInference ends a span a while after the provider's, so not every open call is the last few.
 _MOST_COMPARED = 200
@@ -95,10 +96,13 @@ def _paired(found: list[Call]) -> list[Call]:
 
 def _same(one: Call, other: Call) -> bool:
     """One library records a call once, so equal spans of one library are two calls."""
-    if not {_library(node) for node in one.nodes}.isdisjoint(map(_library, other.nodes)):
+    shared = {_library(node) for node in one.nodes}.intersection(map(_library, other.nodes))
+    if shared - {_UNNAMED_WITH_ID}:
         return False
     a, b = one.fact, other.fact
     first, second = one.nodes[0], other.nodes[0]
+    if first.span.trace != second.span.trace and _of_two_owners(first, second, one_id=bool(a.id and a.id == b.id)):
+        return False
     if a.id and a.id == b.id:
         return not (a.usage and b.usage) or a.usage.context == b.usage.context or first.parent is second.parent
     if (a.id and b.id) or first.seen[0].event.reading.product != second.seen[0].event.reading.product:
@@ -109,4 +113,18 @@ def _same(one: Call, other: Call) -> bool:
 
 
 def _library(node: Node) -> str:
-    return node.span.library or node.span.id or ""
+    """Spans that name none, as printed ones, show that they are of two only where one has a response id."""
+    return node.span.library or (_UNNAMED_WITH_ID if _stated(node).id else "")
+
+
+def _of_two_owners(first: Node, second: Node, *, one_id: bool) -> bool:
+    """Two libraries may each have a session of their own, so a shared response id outweighs that."""
+    pairs = list(zip(_owner(first), _owner(second), strict=True))
+    return any(x and y and x != y for x, y in (pairs[1:] if one_id else pairs))
+
+
+def _owner(node: Node) -> list[str | None]:
+    """Its session, run, ticket, tenant and claim, each from the nearest span that names one."""
+    readings = (above.seen[0].event.reading for above in (node, *node.ancestors))
+    named = [(r.session, r.run, r.labels.ticket, r.labels.tenant, r.labels.claim) for r in readings]
+    return [next(filter(None, values), None) for values in zip(*named, strict=True)]

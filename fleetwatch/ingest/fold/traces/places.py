@@ -35,13 +35,22 @@ def places(ordered: list[Node]) -> dict[Node, Place]:
             caller_is_missing = span.role == "agent" and led and not (place.agent or node.rooted)
             if place.subagent or returns or caller_is_missing:
                 place = place._replace(subagent=span.name or place.subagent or "subagent")
-            elif span.role == "agent" and not place.agent:
+            elif span.role == "agent" and not (place.agent or _awaits_its_graph(node)):
                 place = place._replace(agent=node)
             place = place._replace(caller=node)
         elif span.role is None and not (place.agent or place.subagent) and _holds_a_run(node, place.holder):
             place = place._replace(holder=node)
         found[node] = place
     return found
+
+
+def _awaits_its_graph(node: Node) -> bool:
+    """Then its end is not the run's, and the run is lost if the graph's span never comes."""
+    if not node.span.in_graph or node.span.parent is None or node.span.entry:
+        return False
+    if node.parent and node.parent.span.id == node.span.parent:
+        return node.parent.span.role == "agent" and _awaits_its_graph(node.parent)
+    return node.parent is not None or not node.rooted
 
 
 def _call_times(ordered: list[Node]) -> tuple[dict[Hashable, datetime], dict[Node, datetime]]:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from fleetwatch.ingest.json_text import json_object
-from fleetwatch.ingest.otlp.items import Attributes, Item, count
+from fleetwatch.ingest.otlp.items import Attributes, Item, count, text
 from fleetwatch.ingest.readers import terms
 from fleetwatch.ingest.readers.format import Json
 from fleetwatch.ingest.readers.records import edited_file
@@ -51,6 +51,12 @@ def provider_usage(raw: Attributes, items: object = None) -> Usage | None:
     read, written = count(details, "cached_tokens"), count(details, "cache_write_tokens")
     total, thinking = count(raw, "total_tokens"), count(of_output, "reasoning_tokens")
     return usage(prompt, output, read, written, total=total, thinking=thinking, searches=searches)
+
+
+def names_its_graph(item: Item) -> bool:
+    attributes = item.attributes
+    node = text(attributes, "graph.node.parent_id", "traceloop.association.properties.langgraph_node")
+    return bool(node) or "langgraph_node" in json_object(attributes.get("metadata"))
 
 
 def tool(item: Item, name: str | None, call_id: str | None, arguments: object) -> Json:

@@ -102,10 +102,18 @@ def _model(item: Item, *, side: bool) -> Json:
     return {"role": "model", "call": call, "name": text(attributes, "gen_ai.agent.name")}
 
 
+def _is_in_graph(item: Item) -> bool:
+    if text(item.attributes, "gen_ai.operation.name") != "invoke_agent":
+        return False
+    # From version 2, Google ADK puts a workflow's span around every agent.
+    always = item.scope == "gcp.vertex.agent" and item.scope_version[:2] not in ("0.", "1.")
+    return always or "gen_ai.workflow.name" in item.attributes or common.names_its_graph(item)
+
+
 def _agent(item: Item) -> Json:
     attributes = item.attributes
     name = text(attributes, "gen_ai.agent.name", "agent_name", "gen_ai.workflow.name", "traceloop.entity.name")
-    fields: Json = {"role": "agent", "name": name}
+    fields: Json = {"role": "agent", "name": name, "in_graph": _is_in_graph(item)}
     if item.scope == "pydantic-ai":
         # It raises at every limit, and a structured answer is a last call that asks for a tool.
         fields["stop"] = "completed"

@@ -126,6 +126,7 @@ def _agent(item: Item) -> Json:
         name = name or text(attributes, "graph.node.id")
         return {"role": "member", "name": name} if name else {"role": "agent", "stop": "completed"}
     fields: Json = {"role": "agent", "name": name or item.name[:200].removesuffix(".run")}
+    fields["in_graph"] = common.names_its_graph(item)
     if item.scope.endswith("smolagents"):
         # The state shows only with return_full_result. Its totals may run on from earlier tasks.
         at_limit = re.search(r"['\"], state='max_steps_error'", str(attributes.get("output.value"))[:100_000])

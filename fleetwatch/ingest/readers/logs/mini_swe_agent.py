@@ -13,6 +13,8 @@ from fleetwatch.model.runs import Limits, StopReason, ToolStatus
 _COMMAND = re.compile(r"```(?:bash|mswea_bash_command)\s*\n(.*?)\n```", re.DOTALL)
 _RETURN_CODE = re.compile(r'<returncode>(-?\d+)</returncode>|^\{\s*"returncode": (-?\d+)')
 _OWN_WORDS = re.compile(r"<returncode>|mswea_bash_command|COMPLETE_TASK_AND_SUBMIT|MINI_SWE_AGENT_FINAL_OUTPUT")
+_SUBMITS = re.compile(r"COMPLETE_TASK_AND_SUBMIT|MINI_SWE_AGENT_FINAL_OUTPUT")
+_DEFAULT_COST_LIMIT = 3
 # Any other status is the name of an exception. `Timeout` is the provider's, and no deadline of the run.
 _EXITS: dict[str, StopReason] = {
     "Submitted": "completed",
@@ -58,13 +60,22 @@ def walk(record: Json, script: Script) -> None:
     steps, seconds = fields.limit(agent, "step_limit"), fields.limit(agent, "wall_time_limit_seconds")
     limits = Limits(int(steps) if steps else None, fields.limit(agent, "cost_limit"), None, seconds)
     status = name(info, "exit_status") or name(part(messages[-1], "extra") if messages else {}, "exit_status")
+    _answer_submission(messages, status, script)
     cost, task = amount(stats, "instance_cost"), name(record, "instance_id")
-    call = next((fact for fact in script.facts if isinstance(fact, ModelCall)), None)
+    calls = [fact for fact in script.facts if isinstance(fact, ModelCall)]
+    call = calls[0] if calls else None
+    stop: StopReason = _EXITS.get(status, "error") if status else "unknown"
+    inferred = False
+    if status == "LimitsExceeded":
+        spent = cost or sum(each.cost_usd or 0 for each in calls)
+        reached = _limit_reached(limits, fields.count(stats, "api_calls") or len(calls), spent)
+        stop, inferred = reached or _likely_limit(limits, calls, spent), not reached
     script.add(Caps(limits=limits))
     script.add(
         Log(
             id=content_id(call.id, call.at) if call else None,
-            stop=_stop(status, limits, fields.count(stats, "api_calls"), cost) if status or not info else None,
+            stop=stop if status or not info else None,
+            inferred=inferred,
             detail=status and status[:DETAIL_CHARS],
             ends=bool(info),
             drawn=not (call and call.at),
@@ -109,6 +120,17 @@ def _reply(message: Json, response: Json, model: str | None, script: Script) -> 
     return True
 
 
+def _answer_submission(messages: list[Json], status: str | None, script: Script) -> None:
+    """The command that submits gets no return code: the run ends on its output."""
+    last = next((fact for fact in reversed(script.facts) if isinstance(fact, ModelCall | ToolCall)), None)
+    if not isinstance(last, ToolCall) or last.status:
+        return
+    end = messages[-1]
+    has_output = end.get("role") == "user" and len(messages) > 1
+    if status == "Submitted" or (not status and has_output and _SUBMITS.search(str(messages[-2]))):
+        script.answer(None, words(end.get("content")) if end.get("role") == "exit" else None, "ok")
+
+
 def _model(answered_as: str | None, configured: str | None) -> str | None:
     """One batch may spell one model with and without a gateway's route, and its @."""
     if answered_as and configured and "/" not in answered_as and configured.endswith(f"/{answered_as}"):
@@ -125,12 +147,20 @@ def _status(extra: Json, output: str) -> ToolStatus | None:
     return "ok" if str(code) == "0" else "error"
 
 
-def _stop(status: str | None, limits: Limits, calls: int | None, cost: float | None) -> StopReason:
-    if status != "LimitsExceeded":
-        return _EXITS.get(status, "error") if status else "unknown"
-    if limits.max_turns and (calls or 0) >= limits.max_turns:
+def _limit_reached(limits: Limits, calls: int, cost: float) -> StopReason | None:
+    if limits.max_turns and calls >= limits.max_turns:
         return "max_turns"
-    return "max_budget" if limits.max_budget_usd and (cost or 0) >= limits.max_budget_usd else "unknown"
+    return "max_budget" if limits.max_budget_usd and cost >= limits.max_budget_usd else None
+
+
+def _likely_limit(limits: Limits, calls: list[ModelCall], cost: float) -> StopReason:
+    """`LimitsExceeded` is raised at the step limit or the cost limit, and the file states none that was reached."""
+    if not cost or bool(limits.max_turns) != bool(limits.max_budget_usd):
+        return "max_budget" if cost and limits.max_turns else "max_turns"
+    # A cost limit is mostly a whole number of dollars, and it is the last call that passes it.
+    last = calls[-1].cost_usd if calls else None
+    passed = int(cost) > int(cost - last) if last else cost >= _DEFAULT_COST_LIMIT
+    return "max_budget" if passed else "max_turns"
 
 
 def _is_message(record: Json) -> bool:

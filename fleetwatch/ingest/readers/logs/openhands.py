@@ -31,8 +31,11 @@ _STATES: dict[object, StopReason] = {
 
 def matches(record: Json) -> bool:
     history = record.get("history")
-    if "history" not in record or "trajectory" in record or is_graded_line(record):
+    if "trajectory" in record or is_graded_line(record):
         return False
+    if "history" not in record:  # a copy that was made smaller
+        has_metrics = "accumulated_cost" in json_object(record.get("metrics"))
+        return "instance_id" in record and (has_metrics or ("test_result" in record and "metadata" in record))
     if len(record) == 1:  # one event in a file of its own is not a run
         return isinstance(history, list) and len(history) > 1 and isinstance(history[0], dict) and is_event(history[0])
     return ("instance_id" in record or "issue" in record) and ("metrics" in record or "test_result" in record)
@@ -52,6 +55,11 @@ def walk(record: Json, script: Script) -> None:
     script.add(Caps(limits=Limits(int(turns) if turns else None, fields.limit(metrics, "max_budget_per_task"))))
     result, task = part(record, "test_result"), name(record, "instance_id") or name(part(record, "issue"), "number")
     began = next((fact.at for fact in script.facts if fact.at), None)
+    usage, cost = fields.response_usage(part(metrics, "accumulated_token_usage")), amount(metrics, "accumulated_cost")
+    patch = result.get("git_patch") or record.get("git_patch")
+    # What a copy with no `history` still has, and another attempt at the task has not.
+    used = (cost, usage and usage.context, usage and usage.output)
+    remains = used if any(used) else (patch, record.get("error"), metadata.get("start_time"))
     script.add(
         Log(
             stop=stop or ("unknown" if "error" in record or not began else None),
@@ -61,9 +69,10 @@ def walk(record: Json, script: Script) -> None:
             shows_denials=bool(events),
             model=model,
             terms=fields.configured_terms(model, part(metadata, "llm_config") or part(metadata, "llm")),
-            usage=fields.response_usage(part(metrics, "accumulated_token_usage")),
-            cost_usd=amount(metrics, "accumulated_cost"),
-            files=fields.changed_files(result.get("git_patch") or record.get("git_patch")),
+            usage=usage,
+            cost_usd=cost,
+            files=fields.changed_files(patch),
+            trials=[content_id("openhands", task, remains)] if task else [],
         )
     )
     # The resolver's `success` is a model's opinion of its own work, and ships nothing.

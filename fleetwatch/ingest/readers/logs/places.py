@@ -43,7 +43,19 @@ def placed(context: Context, source: str, *, always_named: bool) -> Context:
         name = stem
     elif always_named and not name:
         name = path.parent.name if stem in _GENERIC else stem
-    return replace(context, name=name or None, path=content_id(path), trial=_trial(path, stem))
+    return replace(context, name=name or None, path=content_id(path), trial=context.trial or _trial(path, stem))
+
+
+def trial_around(source: str) -> str | None:
+    """The Harbor trial whose `agent` folder holds this file: what the agent printed, or its session logs."""
+    if "agent" not in source or source.startswith("<"):
+        return None
+    path = PurePath(os.path.abspath(source.replace("\\", "/")))
+    for folder in (folder for folder in path.parents if folder.name == "agent"):
+        is_harbors = path.is_relative_to(folder / "sessions") or (path.parent == folder and ".txt" in path.suffixes)
+        if is_harbors or _TRIAL.fullmatch(folder.parent.name):
+            return _trial(folder / path.name, "")
+    return None
 
 
 def _trial(path: PurePath, stem: str) -> str | None:
