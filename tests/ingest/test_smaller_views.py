@@ -6,6 +6,7 @@ from random import Random
 
 import msgspec
 import pytest
+from senders import WORKER, claim, forwarded, send
 
 from captures import FIXTURES, scenarios, streams, telemetry, transcripts
 from claude_lines import MODEL, result, spent, usage
@@ -82,6 +83,17 @@ def test_the_metrics_of_other_prompts_do_not_raise_a_run_that_has_its_own_total(
         ("unknown", 0.0903),
         ("completed", 0.018),
     ]
+
+
+@pytest.mark.parametrize("signals", ["metrics", "*"])
+@pytest.mark.parametrize("by_run_token", [False, True])
+def test_metrics_beside_a_stream_that_the_client_passed_on(fleet, by_run_token, signals):
+    folder, token = FIXTURES / "claude/subagent", claim(fleet, "T-subagent")
+    send(fleet, WORKER, forwarded([{"type": "run", "claim_id": token.claim.id, "stop_reason": "running"}], "r"))
+    printed = streams(folder)[0].read_text().splitlines()
+    send(fleet, WORKER, forwarded(printed, "r", from_agent=True, claim_id=token.claim.id))
+    send(fleet, token if by_run_token else WORKER, *telemetry(folder, signals))
+    assert [(run.run_id, round(run.cost_usd, 4)) for run in fleet.runs()] == [("r", 0.0781)]
 
 
 def as_sdk_result(stream, without=()):

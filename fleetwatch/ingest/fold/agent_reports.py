@@ -6,6 +6,7 @@ All other events are made into runs first, so that nothing an agent sends has a 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Episode
 from fleetwatch.ingest.fold.figures import events_of
 from fleetwatch.ingest.fold.gathering import Gathered, gather
 from fleetwatch.ingest.fold.identity import is_result_of
+from fleetwatch.ingest.fold.meters import is_only_meters
 from fleetwatch.ingest.fold.stops import ending
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.events import NO_LABELS, Event, Labels, ModelCall, Span
@@ -60,7 +62,7 @@ def with_reports(drafts: list[Draft], events: list[Event]) -> tuple[list[Draft],
     hosts = {report.host for report in reports}
     known, taken = _Known(), {host: host for host in hosts}
     for draft in drafts:
-        for episode in draft.episodes:
+        for episode in filterfalse(is_only_meters, draft.episodes):  # those may be of many runs
             known.add(episode, draft)
     told = [(episode, report) for report in reports for episode in alone[report].episodes]
     for episode, report in sorted(told, key=lambda pair: _precedence(pair[0])):

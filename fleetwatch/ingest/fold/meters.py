@@ -21,6 +21,7 @@ from fleetwatch.model.times import EARLIEST, LATEST
 # A call is logged a moment after it is metered, and an export may fall between the two.
 _MOMENT = timedelta(milliseconds=50)
 _SLACK = timedelta(seconds=2)  # for the times of other views
+_EXPORTS_CHECKED = 30
 _ROUNDING_USD = 1e-4
 
 
@@ -67,40 +68,60 @@ def with_meters(episodes: list[Episode], session: str | None, points: list[Seen]
     return episodes
 
 
-def raise_to_meters(
-    drafts: list[Draft], bills: dict[Episode, Bill], exact: Collection[Episode], basis: Basis
-) -> list[Draft]:
-    """Adds to the bills what the meters show beyond them. Returns runs for what none of these can have spent.
+def is_only_meters(episode: Episode) -> bool:
+    return episode.views == {TELEMETRY} and isinstance(episode.seen[0].event.reading.facts[0], Meter)
 
-    The `exact` episodes have the agent's own totals.
+
+def raise_to_meters(
+    found: list[Draft], reported: list[Draft], bills: dict[Episode, Bill], exact: Collection[Episode], basis: Basis
+) -> list[Draft]:
+    """Adds to the bills what the meters show beyond them. Returns `found`, with runs for what none can have spent.
+
+    The `exact` episodes have the agent's own totals. The meters that an agent has `reported` add to its run alone.
     """
+    for draft in reported:
+        for own in _by_session([draft]).values():
+            points = [item for episode in own for item in episode.meters if item.event.context.by_agent]
+            draft.episodes[:0] = _raise_session(points, own, bills, exact, basis)
+    found = list(found)
+    for session, own in _by_session(found + reported).items():
+        points = [item for episode in own for item in episode.meters if not item.event.context.by_agent]
+        for episode in [episode for episode in own if is_only_meters(episode)] if len(own) > 1 else ():
+            if (draft := own[episode]) in found and not draft.records:  # an agent has reported its calls
+                points += [item._replace(fact=item.event.reading.facts[0]) for item in episode.seen]
+                found.remove(own.pop(episode))
+        for episode in _raise_session(points, own, bills, exact, basis):
+            if host := next((draft for draft in own.values() if episode.run and draft.name == episode.run), None):
+                host.episodes.insert(0, episode)
+            else:
+                found.append(Draft(session=session, episodes=[episode]))
+    return found
+
+
+def _by_session(drafts: list[Draft]) -> dict[str | None, dict[Episode, Draft]]:
     sessions: dict[str | None, dict[Episode, Draft]] = defaultdict(dict)
     for draft in drafts:
         for episode in draft.episodes:
             sessions[episode.session][episode] = draft
-    further = []
-    for session, own in sessions.items():
-        if not (points := sorted((item for episode in own for item in episode.meters), key=by_order)):
-            continue
-        rest = _raise_session(points, {e: bills[e] for e in sorted(own, key=by_order)}, exact, basis)
-        bills |= rest
-        for episode in rest:
-            if host := next((draft for draft in own.values() if episode.run and draft.name == episode.run), None):
-                host.episodes.insert(0, episode)
-            else:
-                further.append(Draft(session=session, episodes=[episode]))
-    return further
+    return sessions
 
 
 def _raise_session(
-    seen: list[Seen], bills: dict[Episode, Bill], exact: Collection[Episode], basis: Basis
-) -> dict[Episode, Bill]:
-    starts = {episode: _start(episode) for episode in bills}
+    seen: list[Seen], episodes: Iterable[Episode], bills: dict[Episode, Bill], exact: Collection[Episode], basis: Basis
+) -> list[Episode]:
+    if not seen:
+        return []
+    seen = sorted((item._replace(at=item.fact.at) for item in seen), key=lambda item: item.at or EARLIEST)
+    starts = {episode: _start(episode) for episode in sorted(episodes, key=by_order)}
     rest = Bill()
     through: list[Seen] = []
     # What was exported before a run began is not that run's. Mostly nothing is missing, and one look is enough.
-    known = [charge for bill in bills.values() for charge in _charged_by(bill, _exported(seen))]
-    cuts = set(filter(None, starts.values())) if _missing(metered(seen), known) else set()
+    known = [charge for episode in starts for charge in _charged_by(bills[episode], _exported(seen))]
+    cuts: set[datetime] = set()
+    if _missing(metered(seen), known):
+        # A later export may be missing too, so each of them is a floor by itself.
+        exports = sorted({item.at + timedelta.resolution for item in seen if item.at})
+        cuts = {*filter(None, starts.values()), *exports[-_EXPORTS_CHECKED:]}
     for cut in sorted(cuts | {LATEST}):
         if not (points := [item for item in seen if (item.at or EARLIEST) < cut]):
             continue
@@ -116,12 +137,13 @@ def _raise_session(
         if _covers(whole, [charge for episode in begun for charge in bills[episode].charges]):
             bill.usage, bill.complete = _used(bill.charges), True
     if not through:
-        return {}
+        return []
     models = {charge.model: Spend(usage=charge.usage) for charge in rest.charges if charge.model and charge.usage}
     episode = run_of(through, Totals(models=models))
     # A title or a compaction beside a run is spend, and no further run's cost.
     episode.fragment = not rest.usage.cache_write
-    return {episode: rest}
+    bills[episode] = rest
+    return [episode]
 
 
 def _start(episode: Episode) -> datetime | None:

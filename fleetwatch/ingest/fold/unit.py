@@ -71,9 +71,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
         _account_for(sources, known, found, own, exited, last)
     judged, sessions_vouched = [], []
     bills = {e: _bill(e, own.get(e), basis, last=e in last) for draft in found + reported for e in draft.episodes}
-    found += raise_to_meters(found, bills, own.keys(), basis)
-    for draft in reported:  # what an agent reports adds to its own run and makes no other
-        draft.episodes[:0] = [e for rest in raise_to_meters([draft], bills, own.keys(), basis) for e in rest.episodes]
+    found = raise_to_meters(found, reported, bills, own.keys(), basis)
     for draft, run_id in _identified(found + reported):
         events = events_of(draft)
         row, charges = run_row(run_id, draft, bills, exited, basis)
