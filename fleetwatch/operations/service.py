@@ -27,6 +27,7 @@ from fleetwatch.store.store import Store
 if TYPE_CHECKING:
     from fleetwatch.alerts.lookout import Lookout
     from fleetwatch.ingest.deriver import Deriver
+    from fleetwatch.ingest.prices import Prices
     from fleetwatch.metrics.selection import Selection
 
 MEMORY_MB = 320
@@ -77,6 +78,12 @@ class Service:
             with self._making:
                 self.made_lookout = self.made_lookout or Lookout(self.store, self.gate, self.clock)
         return self.made_lookout
+
+    @property
+    def prices(self) -> "Prices":
+        from fleetwatch.ingest.prices import Prices
+
+        return Prices(self.settings.prices, self.store.price_downloads.latest)
 
     def restart_rules(self) -> None:
         """Drops what they have learned, as a restart does. Call it with `rules_lock` held."""

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from fleetwatch.display import Unit
 from fleetwatch.ingest.detectors import switched_on
+from fleetwatch.ingest.fold.response_ids import source_id
 from fleetwatch.ingest.formats import FORMATS
 from fleetwatch.ingest.json_text import parse_json
-from fleetwatch.ingest.prices import Prices
 from fleetwatch.ingest.readers.format import Text
 from fleetwatch.metrics import findings, listings, marks
 from fleetwatch.metrics.cost_split import CostSplit, cost_split
@@ -85,7 +85,7 @@ class OpenedStep(Struct):
 
 @operation
 def show(service: Service, request: ShowRequest) -> Shown:
-    db, prices = service.store.db, Prices(service.settings.prices)
+    db, prices = service.store.db, service.prices
     with db.transaction():  # the fold may replace the runs meanwhile
         runs = runs_named(service, request.id)
         ids = dict.fromkeys(run.run_id for run in runs)
@@ -197,7 +197,8 @@ def add_texts(steps: list[ShownStep], rows: list[EventRow], most: int | None) ->
     bare = {row.event_id for row in rows if not row.body}
     for step in steps:
         step.text_stored = bare.isdisjoint(step.event_ids)
-        found = (entry for event in step.event_ids for name in {step.id, None} for entry in texts[event, name])
+        names = {step.id, source_id(step.id), None}
+        found = (entry for event in step.event_ids for name in names for entry in texts[event, name])
         own = [text for *_, text in sorted(found, key=lambda entry: entry[:2])]
         step.input = _joined([text.input for text in own], most)
         step.output = _joined([text.output for text in own], most)
