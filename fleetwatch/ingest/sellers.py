@@ -19,15 +19,16 @@ _OLLAMA_TAG = re.compile(r":(latest$|e?[\dx.]+[bm]\b)")  # as in qwen3:32b
 _OLLAMA_CLOUD = re.compile(r"[:-]cloud$")
 # Libraries and gateways that give their own name as the provider's.
 _GO_BETWEENS = re.compile(
-    r"litellm|strands|langchain|llamaindex|gcpvertexagent|(vercel)?(ai)?gateway|vercel|portkey|helicone|openai(like|compat)"
-    r"|(other|unknown|custom|default)$"
+    r"litellm|(ai)?gateway|vercel|portkey|helicone|openai(like|compat)|strands|lang(chain|graph)|llamaindex|crewai"
+    r"|autogen|smolagents|agno|mastra|dspy|haystack|semantickernel|springai|pydanticai|(microsoft)?agentframework"
+    r"|gcpvertexagent|codex|chatgpt|claude|(other|unknown|custom|default|firstparty|none|na|)$"
 )
 # Many providers are called through these two's SDKs, whose instrumentation then names the SDK.
 _PROTOCOLS = ("openai", "anthropic")
 # Only their makers serve these, so a gateway passes the list price on. Open weights cost what each host asks.
 _CLOSED = re.compile(r"claude|gemini|grok|^(chat)?gpt-(?!oss)|^o\d|^codex|^text-embedding|^deepseek-(chat|reasoner)$")
 _BEDROCK = re.compile(r"(^|\.)(anthropic|amazon|meta|mistral)\.")
-_CLOUDS = {"azure": "azure", "gcp": "google", "vertex": "google", "bedrock": "aws", "aws": "aws"}
+_CLOUDS = {"azure|^azai|foundry": "azure", "^gcp|vertex": "google", "^aws|bedrock": "aws"}
 
 
 class Seller(NamedTuple):
@@ -40,38 +41,38 @@ class Seller(NamedTuple):
 def seller(providers: list["Provider"], model: str, terms: Terms) -> Seller:
     name = _as_asked(model.lower(), (terms.route or "").lower())
     name = name if name.startswith("@cf/") else name.lstrip("@")
+    *routes, bare = name.split("/")
+    closed = bool(_CLOSED.search(bare))
     addressed = _at_address(providers, terms.host) if terms.host else None
-    named = _named(providers, terms.provider) if terms.provider else None
-    if terms.nickname and named and not (named.provider or named.local) and _CLOSED.search(name.rpartition("/")[2]):
-        named = None
-    said = [addressed, named]
-    routes = [_named(providers, part) for part in name.split("/")[:-1]]
-    stated = next((each for each in said if each and each.name not in (None, *_PROTOCOLS)), None)
-    # The first part of a name is a provider in LiteLLM's spelling, and else only the publisher of the weights.
-    stated = stated or next((each for each in routes if each.name and (each.provider or each.local)), None)
-    if stated and stated.local:
-        return stated._replace(local=not _OLLAMA_CLOUD.search(name))
-    if stated and stated.name not in _PROTOCOLS:
-        return _listing(providers, stated, name)
+    named = _named(providers, terms.provider or "")
+    if terms.nickname and closed and not (named.provider or named.local):
+        named = Seller()
+    for stated in (addressed, named):
+        if stated and stated.name not in (None, *_PROTOCOLS):
+            return _listing(providers, stated, name)
 
-    bare = name.rpartition("/")[2]
-    closed = _CLOSED.search(bare)
-    if _OLLAMA_TAG.search(bare) and not closed:
-        return Seller("ollama", local=not _OLLAMA_CLOUD.search(name))
+    # The first part of a name is a provider in LiteLLM's spelling, and else only the publisher of the weights.
+    routed = [_named(providers, "" if route == "google" and not closed else route) for route in routes]
+    first = next((place for place, each in enumerate(routed) if each.provider or each.local), None)
+    if first is not None and routed[first].local:
+        return _listing(providers, routed[first], name)
+    if _OLLAMA_TAG.search(bare) and not closed and (first is None or routed[first].name in _PROTOCOLS):
+        return _listing(providers, Seller("ollama", local=True), name)
     if _BEDROCK.search(bare):
         return _listing(providers, _named(providers, "aws"), bare)._replace(name=None)
-    elsewhere = (terms.host and not addressed) or any(each.name and not each.provider for each in routes)
-    for reference in (name,) if elsewhere and not closed else (name, bare):
-        makers = (each for each in providers if each.model_match and each.model_match.is_match(reference))
-        maker = next(makers, None)
+    if terms.host and not (addressed or closed):
+        return Seller(_host_name(terms.host)[0])
+    if first is not None and routed[first].name not in _PROTOCOLS:
+        return _listing(providers, routed[first], name.split("/", first + 1)[-1])
+
+    is_resold = not closed and any(each.name and not each.provider for each in routed)
+    for reference in (name,) if is_resold else (name, bare):
+        maker = next((each for each in providers if each.model_match and each.model_match.is_match(reference)), None)
         if maker and (listed := maker.find_model(reference, all_providers=providers)):
-            if terms.host and not (addressed or closed or "/" in reference):
-                return Seller(_host_name(terms.host)[0])
             return Seller(None, maker, listed)
-    protocol = next((each for each in (*said, stated) if each and each.provider), None)
-    if protocol and (closed or not elsewhere):  # a provider lists models whose names do not point to it
-        return _listing(providers, protocol, name)._replace(name=None)
-    return Seller()
+    # OpenAI lists models whose names do not point to it.
+    protocol = next((each for each in (addressed, named, *routed) if each and each.provider), None)
+    return _listing(providers, protocol, name)._replace(name=None) if protocol and not is_resold else Seller()
 
 
 def _as_asked(answered: str, route: str) -> str:
@@ -84,16 +85,17 @@ def _as_asked(answered: str, route: str) -> str:
 
 def _listing(providers: list["Provider"], stated: Seller, name: str) -> Seller:
     if not (provider := stated.provider):
-        return stated
+        return stated._replace(local=stated.local and not _OLLAMA_CLOUD.search(name))
     found = (provider.find_model(reference, all_providers=providers) for reference in _spellings(provider, name))
     return stated._replace(model=next(filter(None, found), None))
 
 
 def _spellings(provider: "Provider", name: str) -> Iterator[str]:
-    """With and without each route before it, and then with the publisher that the provider's own name has."""
+    """With and without each route before it, and then the provider's own spelling, as in anthropic/claude-opus-4.5."""
     parts = name.split("/")
     yield from ("/".join(parts[start:]) for start in range(len(parts)))
-    yield from (model.id for model in provider.models if model.id.lower().endswith(f"/{parts[-1]}"))
+    wanted = parts[-1].replace(".", "-")
+    yield from (own.id for own in provider.models if own.id.lower().rpartition("/")[2].replace(".", "-") == wanted)
 
 
 def _named(providers: list["Provider"], written: str) -> Seller:
@@ -105,7 +107,7 @@ def _named(providers: list["Provider"], written: str) -> Seller:
     if _GO_BETWEENS.match(whole):
         return Seller()
     by_id = {_letters(provider.id): provider for provider in providers}
-    cloud = next((own for prefix, own in _CLOUDS.items() if whole.startswith(prefix)), "")
+    cloud = next((own for signs, own in _CLOUDS.items() if re.search(signs, whole)), "")
     found = next((by_id[key] for key in (whole, cloud, head, head.removesuffix("ai")) if key in by_id), None)
     found = found or next((p for p in providers if p.provider_match and p.provider_match.is_match(word)), None)
     return Seller(found.id, found) if found else Seller(word)

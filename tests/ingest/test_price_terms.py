@@ -210,6 +210,8 @@ PRICED = {
         [{"run_id": "r1", "service_tier": "flex", "web_searches": 1}, call("gpt-5")],
         GPT_5 / 2 + 0.01,
     ),
+    "another spelling of a model": ([call("openrouter/anthropic/claude-sonnet-4-5")], 0.45),
+    "a fee for each request": ([call("perplexity/sonar")], 0.11 + 0.012),
     "a label that is no term": ([call("gpt-5", speed="high")], GPT_5),
 }
 
@@ -239,6 +241,8 @@ UNPRICED = {
     "gpt-oss-120b (corp)": rollout(counted(), provider="corp", model="gpt-oss-120b"),
     "deepinfra/openai/gpt-oss-120b": [call("deepinfra/openai/gpt-oss-120b")],
     "gpt-oss:120b-cloud": [call("gpt-oss:120b-cloud", provider="ollama")],
+    "google/gemma-3-27b-it": [call("google/gemma-3-27b-it")],
+    "mistralai/codestral-2508 (gpu-3)": genai("mistralai/codestral-2508", **{"server.address": "gpu-3"}),
     "acme-9": [call("acme-9", provider="acme", service_tier="flex")],
 }
 

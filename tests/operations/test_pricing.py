@@ -1,6 +1,7 @@
 """Updating the price table, from a mock of its publisher on loopback."""
 
 import json
+import pickle
 import threading
 import zlib
 from datetime import UTC, date, datetime, timedelta
@@ -10,7 +11,9 @@ import pytest
 from genai_prices.data import providers
 
 from fleetwatch.ingest import price_table
+from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.model.errors import Failure, UsageError
+from fleetwatch.model.events import Usage
 from fleetwatch.operations import doctor, pricing
 from harness import Fleet, command, jsonl, serving
 
@@ -168,3 +171,10 @@ def test_the_command_with_and_without_a_server_and_across_restarts(tmp_path, pub
     assert json.loads(fw("prices", "--update", "--source", publisher.url, "--json"))["repriced_runs"] == 0
     load("r3")
     assert [run["cost_usd"] for run in json.loads(fw("runs", "--json"))] == [0.3, 0.3, 0.5]
+
+
+def test_a_child_that_folds_is_given_the_download(fleet, publisher):
+    update(fleet, publisher)
+    basis = Basis(fleet.service.settings, [], [], fleet.service.store.price_downloads.latest)
+    cost = pickle.loads(pickle.dumps(basis)).prices.cost("acme-9", Usage(input=10**6), fleet.now)
+    assert cost == 2

@@ -21,7 +21,6 @@ _OF_A_SPAN = {
     ),
 }
 _ATTRIBUTES = {key: field for field, keys in _OF_A_SPAN.items() for key in keys}
-_RANKS = {key: rank for rank, key in enumerate(_ATTRIBUTES)}
 _CLOUD_NAME = re.compile(r"/|\.(anthropic|amazon|meta|mistral)\.")
 
 
@@ -45,11 +44,11 @@ def stated_in(*holders: object) -> dict[str, Any]:
 def of_span(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The same, from a span's attributes in any dialect."""
     found: dict[str, Any] = {}
-    for key in sorted(attributes.keys() & _ATTRIBUTES.keys(), key=_RANKS.__getitem__):
-        if value := (address if _ATTRIBUTES[key] == "host" else word)(attributes[key]):
-            found.setdefault(_ATTRIBUTES[key], value)
-    if "host" in found and "server.port" in attributes:
-        found["host"] = address(found["host"], attributes["server.port"])
+    for key, field in _ATTRIBUTES.items():
+        if key in attributes and field not in found:
+            said = attributes[key]
+            if value := address(said, attributes.get("server.port")) if field == "host" else word(said):
+                found[field] = value
     return found
 
 
