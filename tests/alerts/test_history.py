@@ -1,13 +1,15 @@
 """Old runs stay history, whatever reaches the server about them later."""
 
+import json
 from datetime import timedelta
 
 import pytest
-from senders import forwarded
 
 import spans
 from fleetwatch.ingest.otlp.parser import Export, parse
 from fleetwatch.operations import gating, pausing
+from fleetwatch_client._delivery import LOGS
+from fleetwatch_client._log_records import log_record, template
 
 from .test_open_means_checked import CAP, judge, run
 
@@ -23,7 +25,7 @@ def healthy(fleet):
 
 
 def export(fleet, signal, body):
-    rows = parse(Export(signal, body, json=signal == "logs")).rows
+    rows = parse(Export(signal, body)).rows
     assert fleet.service.store.events.append(rows, fleet.service.settings.caps, dated=True) == len(rows) > 0
     fleet.service.fold()
 
@@ -34,12 +36,13 @@ def test_a_score_that_comes_days_later_does_not_move_its_runs_spend(fleet):
         end = (fleet.now - spans.START).total_seconds()
         call = spans.chat("call", day, end - 2, trace=day, id=day, output=12_000_000)
         trace = spans.agent(day, "", end - 2, end, trace=day), call
-        export(fleet, "traces", spans.request(*trace, resource={"fleetwatch.run.id": day}))
+        export(fleet, "traces", spans.request(*trace, resource={"fleetwatch.run.id": day, "fleetwatch.agent": "coder"}))
         assert judge(fleet) == []
         fleet.now += timedelta(days=2)
     score = {"type": "marker", "kind": "score", "name": "quality", "value": 1, "at": fleet.now.isoformat()}
     for day in "abc":
-        export(fleet, "logs", forwarded([score | {"run_id": day}], day, at=fleet.now))
+        record = log_record(template({}), json.dumps(score | {"run_id": day}), int(fleet.now.timestamp() * 1e9), day, 0)
+        export(fleet, "logs", LOGS.request(record))
     assert ([round(found.cost_usd) for found in fleet.runs()], judge(fleet)) == ([60] * 3, [])
 
 

@@ -50,3 +50,5 @@ alter table sign_ins add column link_maker varchar;
 
 -- What an erasure has taken from the runs, until it is out of control state too.
 create table erasure_words (salt varchar not null, words varchar not null);
+
+create table price_downloads ("at" timestamp not null, prices blob not null);
