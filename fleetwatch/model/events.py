@@ -81,6 +81,7 @@ class Prompt(Fact, frozen=True, kw_only=True):
     """The start of a run. A `command` starts one only if the model answers it."""
 
     command: bool = False
+    implied: bool = False  # no record shows it: it stands before the first call that one does
     cwd: str | None = None
     model: str | None = None
     tools: list[str] | None = None  # those that the agent was given
@@ -90,6 +91,8 @@ class Prompt(Fact, frozen=True, kw_only=True):
 class ModelCall(Fact, frozen=True, kw_only=True):
     request_id: str | None = None
     within: str | None = None  # the id of a call that may only repeat this one and its siblings
+    part_of: str | None = None  # the id of the call in which it was made, whose cost covers it and whose counts do not
+    relayed: bool = False  # a subagent's call in its parent's log, which leaves out the subagent's last
     model: str | None = None
     usage: Usage | None = None
     partial: bool = False  # the output count is a placeholder from the start of the response
@@ -136,6 +139,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     duration_s: float | None = None
     asked: Asked | None = None
     answered: Answered | None = None
+    ends_turn: bool | None = None  # the run gives its answer through it
     cut_short: CutShort | None = None  # by an interrupt
 
 
@@ -167,6 +171,8 @@ class Result(Fact, frozen=True, kw_only=True):
     reason: StopReason
     detail: str | None = None
     duration_s: float | None = None
+    finish: str | None = None  # of its last response
+    structured: bool = False  # it has an answer that was given through a tool
     wake: bool | None = None  # it ends a wake-up, not a prompt; None where the version does not say
     idle: bool = False  # no model answered: /compact, /clear
     usage: Usage | None = None  # the main loop of this prompt alone
@@ -174,6 +180,7 @@ class Result(Fact, frozen=True, kw_only=True):
     own: Totals | None = None  # since the result before
     running: Totals | None = None  # since some earlier time
     carries: bool = False  # the running totals may include earlier processes
+    goes_on: bool = False  # its counts show that its session had begun before it
     denied: list[str] | None = None
     subagents: int | None = None
     limits: Limits | None = None
@@ -196,6 +203,7 @@ class Span(Fact, frozen=True, kw_only=True):
     trace: str
     parent: str | None = None
     entry: bool = False  # its parent is in another process, and may never come
+    in_graph: bool = False  # its parent is a graph's span, which is sent when the whole run ends
     duration_s: float = 0
     library: str = ""
     role: Literal["agent", "member", "step", "model", "tool"] | None = None
@@ -226,6 +234,7 @@ class Log(Fact, frozen=True, kw_only=True):
 
     stop: StopReason | None = None
     detail: str | None = None
+    inferred: bool = False  # it does not name that stop
     ends: bool = False  # its format has an end record, so silence means that the run is lost
     drawn: bool = False  # its origin is drawn from words alone, which another run may share
     lists_steps: bool = True
@@ -244,7 +253,7 @@ class Log(Fact, frozen=True, kw_only=True):
     parent: str | None = None  # the log whose subagent it is
     children: list[str] = []  # the logs of its subagents
     continues: str | None = None  # the log that it was forked from, or goes on from
-    trials: list[str] = []  # keys that it shares with a harness's result
+    trials: list[str] = []  # keys that it shares with a harness's result, or with a copy that has no steps
 
 
 class Words(Fact, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ All other events are made into runs first, so that nothing an agent sends has a 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -21,6 +22,7 @@ from fleetwatch.ingest.fold.identity import is_result_of
 from fleetwatch.ingest.fold.logs.episode import LogEpisode
 from fleetwatch.ingest.fold.logs.pairing import is_part_of, pairs
 from fleetwatch.ingest.fold.logs.views import JOINED_FORMATS
+from fleetwatch.ingest.fold.meters import is_only_meters
 from fleetwatch.ingest.fold.stops import ending
 from fleetwatch.ingest.formats import LOG_FORMATS
 from fleetwatch.model.events import NO_LABELS, Event, Labels, ModelCall, Span
@@ -63,7 +65,7 @@ def with_reports(drafts: list[Draft], events: list[Event]) -> tuple[list[Draft],
     hosts = {report.host for report in reports}
     known, taken = _Known(), {host: host for host in hosts}
     for draft in drafts:
-        for episode in draft.episodes:
+        for episode in filterfalse(is_only_meters, draft.episodes):  # those may be of many runs
             known.add(episode, draft)
     told = [(episode, report) for report in reports for episode in alone[report].episodes]
     paired = _paired([episode for episode, _ in told], drafts)

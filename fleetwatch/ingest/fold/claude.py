@@ -1,0 +1,51 @@
+"""Claude Code's episodes, from all of its views."""
+
+from collections import defaultdict
+
+from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
+from fleetwatch.ingest.fold.identity import episodes
+from fleetwatch.ingest.fold.meters import with_meters
+from fleetwatch.ingest.fold.replays import without_replays
+from fleetwatch.ingest.fold.response_ids import with_distinct_ids
+from fleetwatch.ingest.fold.telemetry import aligned
+from fleetwatch.ingest.fold.timeline import Seen, by_order
+from fleetwatch.model.events import Meter
+
+
+def claude_episodes(seen: list[Seen]) -> list[Episode]:
+    files: list[Seen] = []
+    telemetry: dict[str | None, list[Seen]] = defaultdict(list)
+    meters: dict[str | None, list[Seen]] = defaultdict(list)
+    for item in seen:
+        by_session = meters if isinstance(item.fact, Meter) else telemetry
+        (by_session[item.session] if item.event.format == TELEMETRY else files).append(item)
+    files = without_replays(with_distinct_ids(files))
+    found = episodes(files)
+    added = [
+        item
+        for session, items in telemetry.items()
+        for item in aligned(items, [e for e in found if session in e.sessions or session == e.session])
+    ]
+    if added:
+        found = episodes(sorted(files + added, key=by_order))
+    for session, points in meters.items():
+        found = with_meters(found, session, points)
+    for episode in filter(_lacks_calls, found):
+        episode.hide_counts()
+        episode.complete = False
+    for episode in filter(_omits_last_call, found):
+        episode.complete = False
+    return found
+
+
+def _lacks_calls(episode: Episode) -> bool:
+    """Whether its telemetry has a tool call that none of its responses asked for, and a response after that."""
+    if episode.views != {TELEMETRY} or not episode.turns:
+        return False
+    last = episode.turns[-1].at
+    return any(not (tool.call_id or tool.subagent) and tool.at and last and tool.at < last for tool, _ in episode.tools)
+
+
+def _omits_last_call(episode: Episode) -> bool:
+    """A result's own usage leaves out the call that it was stopped in."""
+    return not episode.turns and any(result.reason in ("max_budget", "interrupted") for result, _ in episode.results)
