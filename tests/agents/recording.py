@@ -53,7 +53,7 @@ def record(scenario, folder):
     with ScriptedModel(replies_of(scenario)) as model:
         program = scenario.program(folder / "work", model.url, model.url, scenario.settings)
         (folder / "stream").mkdir()
-        for number, done in enumerate(run_prompts(scenario, program)):
+        for number, done in enumerate(run_prompts(scenario, program, OTEL_RESOURCE_ATTRIBUTES="ticket.id=T-1")):
             (folder / "stream" / f"{number}.json").write_text(done.stdout)
     assert [reply for reply in model.script if not reply.error] == []
     copy_logs(program, folder / "log")

@@ -98,6 +98,7 @@ def walk_document(record: Json, script: Script) -> None:
             end = Log(stop=reason, detail=said[:DETAIL_CHARS])
     main = max(models, key=lambda model: (turns[model], models[model].context), default=None)
     counted = sum(turns.values()) if any("roles" in own for _, own in stats) else None
+    script.add(Prompt(id=script.origin))
     script.add(replace(end, lists_steps=False, model=main, turns=counted, models=models))
 
 
