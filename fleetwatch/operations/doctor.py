@@ -154,7 +154,7 @@ def _runless_problem(sender: Sender) -> Problem:
         fix = "If it is an agent, give its model calls a convention that fleetwatch reads, or wrap it with the client."
     else:
         fix = "Send the records of its prompts and model calls too. If they are there, report its version as a bug."
-    return Problem("no_runs", what if sender.name else f"The source `{sender.format}` {what}", fix, sender.name)
+    return Problem("no_runs", what if sender.name else f"The source {sender.format} {what}", fix, sender.name)
 
 
 def _skew_problem(skew: Skew) -> Problem:

@@ -59,7 +59,7 @@ SAMPLES = {
     "mini-swe-agent": lambda: logs.document(logs.mini()),
     "mini-swe-agent list": lambda: logs.document(logs.mini(batch="b")["messages"]),
     "openhands": lambda: jsonl([logs.openhands()]),
-    "openhands events": lambda: jsonl(logs.openhands_events()).replace(b"Mend", b"Fix"),
+    "openhands events": lambda: jsonl(logs.openhands_events()).replace(b"2026-12-01", b"2026-12-02"),
     "langfuse": lambda: logs.document(logs.langfuse()),
     "langfuse page": lambda: logs.document({"data": [logs.langfuse()["trace"]], "meta": {"page": 1}}).replace(
         b'"tr"', b'"t2"'

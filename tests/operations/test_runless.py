@@ -34,6 +34,6 @@ def test_a_service_or_a_new_version_of_one_is_named_for_a_week(fleet):
 def test_a_format_is_named_until_it_makes_a_run(fleet):
     [rollout] = (FIXTURES / "agents" / "codex_direct_tools" / "log").iterdir()
     fleet.load(rollout.read_text().splitlines()[:2])
-    assert named(fleet) == [(None, "The source `codex-rollout` sent 2 events, in files, and no run came of them.")]
+    assert named(fleet) == [(None, "The source codex-rollout sent 2 events, in files, and no run came of them.")]
     fleet.load(rollout)
     assert named(fleet) == []
