@@ -11,6 +11,8 @@ from fleetwatch.model.events import Usage
 _SLACK_S = 0.1  # every view has one machine's clock
 _EXIT_S = 60  # between a prompt's last step and the last thing that its process prints
 
+_Sizes = set[tuple[int, int]]  # input and output tokens
+
 
 class Pair(NamedTuple):
     view: LogEpisode
@@ -21,21 +23,24 @@ class Pair(NamedTuple):
 
 def pairs(views: Sequence[LogEpisode], hosts: Sequence[LogEpisode]) -> Iterator[Pair]:
     """A view has one host at most. A host takes several only by time, as when a message steers a running task."""
-    by_thread: dict[str, list[LogEpisode]] = defaultdict(list)
+    by_thread: dict[str, list[tuple[LogEpisode, _Sizes, _Sizes]]] = defaultdict(list)
+    so_far: dict[str | None, Usage] = defaultdict(Usage)
     for host in sorted(hosts, key=lambda host: host.order):
+        so_far[host.session] = total([so_far[host.session], host.own_usage])
+        own = _counted(host)
         for thread in host.threads:
-            by_thread[thread].append(host)
+            by_thread[thread].append((host, own, own | _sizes(host.running, so_far[host.session])))
     ranked = []
     places: dict[str | None, int] = defaultdict(int)
     for view in views:
-        so_far = Usage()
-        for place, host in enumerate(by_thread.get(view.session or "", ())):
-            so_far = total([so_far, host.own_usage])
+        said = _sizes(view.log.usage or view.own_usage, *view.log.models.values())
+        for place, (host, own, or_running) in enumerate(by_thread.get(view.session or "", ())):
             overlap = _overlap(view, host)
-            pair = Pair(view, host, overlap is not None and overlap > -_SLACK_S, _agrees(view, host, so_far))
+            agrees = _fails_alike(view, host) or not said.isdisjoint(or_running if view.running else own)
+            pair = Pair(view, host, overlap is not None and overlap > -_SLACK_S, agrees)
             if _may_be_one(pair, overlap):
                 alike = len(view.tools) == len(host.tools), -abs(place - places[view.session])
-                ranked.append(((pair.at_once, pair.agrees, overlap if pair.at_once else 0, *alike), pair))
+                ranked.append(((pair.at_once, agrees, overlap if pair.at_once else 0, *alike), pair))
         places[view.session] += 1
     taken: set[LogEpisode] = set()
     for _, pair in sorted(ranked, key=lambda entry: entry[0], reverse=True):
@@ -57,21 +62,19 @@ def _overlap(one: LogEpisode, other: LogEpisode) -> float | None:
     return (min(one.span[1], other.span[1]) - max(one.span[0], other.span[0])).total_seconds()
 
 
-def _size(usage: Usage | None) -> tuple[int, int] | None:
-    return (usage.context, usage.output or 0) if usage and usage.context else None
+def _sizes(*usages: Usage | None) -> _Sizes:
+    return {(usage.context, usage.output or 0) for usage in usages if usage and usage.context}
 
 
-def _agrees(view: LogEpisode, host: LogEpisode, so_far: Usage) -> bool:
-    """`so_far` is the sum of the host and of those before it."""
-    if view.log.stop not in (None, "completed") and host.ending and not view.log.usage:
-        return view.log.detail == host.ending.detail
-    if not (view.log.usage or view.calls):
-        return False
-    said = {_size(view.log.usage or view.own_usage), *map(_size, view.log.models.values())} - {None}
+def _counted(host: LogEpisode) -> _Sizes:
+    """Another view's totals may or may not take in side calls and subagents."""
     turns = total(call.usage for call in host.turns if call.usage)
-    everything = total(call.usage for call, _ in host.calls if call.usage)
-    counted = [host.own_usage, turns, everything, host.log.usage, *((host.running, so_far) if view.running else ())]
-    return not said.isdisjoint(map(_size, counted))
+    return _sizes(host.own_usage, turns, total(call.usage for call, _ in host.calls if call.usage), host.log.usage)
+
+
+def _fails_alike(view: LogEpisode, host: LogEpisode) -> bool:
+    failed = view.log.stop not in (None, "completed") and not view.log.usage
+    return failed and host.ending is not None and view.log.detail == host.ending.detail
 
 
 def _may_be_one(pair: Pair, overlap: float | None) -> bool:

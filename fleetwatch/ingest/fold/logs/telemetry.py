@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -113,14 +113,18 @@ def _is_main(item: Seen) -> bool:
     return isinstance(fact, ModelCall | ToolCall | Stop) and not (fact.subagent or getattr(fact, "side", False))
 
 
+def _starts(item: Seen) -> bool:
+    """A prompt, or the start of a Codex process, which may have other labels than the one before."""
+    return isinstance(item.fact, Prompt) or (isinstance(item.fact, Log) and item.fact.terms is not None)
+
+
 def _pieces(items: list[Seen]) -> list[Piece]:
     """Gemini CLI's spans have no prompts, so there a run ends with its answer."""
     pieces, last = [Piece()], None
     prompted = any(isinstance(item.fact, Prompt) for item in items)
     for item in items:
         answered = not prompted and last and getattr(last.fact, "finish", None) == "stop"
-        starts_process = isinstance(item.fact, Log) and item.fact.terms  # whose labels may be other ones
-        if last and (isinstance(item.fact, Prompt) or starts_process or answered):
+        if last and (_starts(item) or answered):
             pieces.append(Piece())
             last = None
         last = item if _is_main(item) else last
@@ -135,14 +139,16 @@ def _is_work(item: Seen) -> bool:
 
 
 def _of_codex(piece: Piece) -> Piece:
-    """Only a compaction's call asks for no tool and is followed by another. A request with no response is no call."""
+    """A compaction's call asks for no tool, and the next is smaller. A request with no response is no call."""
     items = without_scripts(piece.items)
     steps = [(place, item) for place, item in enumerate(piece.items) if _is_main(item)]
-    for (place, item), (_, after) in pairwise([*steps, (0, inert(items[0]))]):
-        if isinstance(call := item.fact, ModelCall):
-            finish = "tool_use" if isinstance(after.fact, ToolCall) else "stop" if not _is_main(after) else None
-            side = isinstance(after.fact, ModelCall)
-            items[place] = item._replace(fact=replace(call, finish=finish, side=side)) if call.usage else inert(item)
+    for (place, item), after in zip_longest(steps, [item.fact for _, item in steps[1:]]):
+        if isinstance(call := item.fact, ModelCall) and call.usage:
+            finish = "tool_use" if isinstance(after, ToolCall) else None if after else "stop"
+            side = isinstance(after, ModelCall) and after.usage is not None and after.usage.context < call.usage.context
+            items[place] = item._replace(fact=replace(call, finish=finish, side=side))
+        elif isinstance(call, ModelCall):
+            items[place] = inert(item)
     return Piece(items)
 
 
@@ -152,7 +158,7 @@ def _episode(piece: Piece, log: Log, *, whole: bool) -> LogEpisode:
     end = next((fact for fact in facts[last:] if isinstance(fact, Log) and fact.ends), None)
     model = next((fact.model for fact in facts if isinstance(fact, Prompt | Log) and fact.model), None)
     log = replace(log, model=model, usage=end and end.usage, shows_denials=True)
-    started = any(isinstance(fact, Prompt) for fact in facts) or piece.items[0].event.format == "gemini-spans"
+    started = any(map(_starts, piece.items)) or piece.items[0].event.format == "gemini-spans"
     episode = LogEpisode(piece.items, log, first_id(piece), counts_turns=started, whole=whole, edits=True)
     episode.complete, episode.omits_tools, episode.over = started, not started, end is not None
     episode.ending = _ending(facts[last], is_sure=episode.product != "codex")
