@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import resources
@@ -21,6 +20,7 @@ from fleetwatch.ingest.loader import LoadReport, Source, sources
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations import loading
 from fleetwatch.operations.access import Local, Remote
+from fleetwatch.store.scratch import scratch_file
 
 _NAMED = 20  # files or lines, before "and so many more"
 
@@ -52,7 +52,7 @@ def _drained(files: list[Source]) -> Iterator[list[Source]]:
     with ExitStack() as copies:
 
         def drain(pipe: Source) -> Source:
-            copy = copies.enter_context(tempfile.TemporaryFile())
+            copy = copies.enter_context(scratch_file(in_memory=2**20))
             try:
                 with pipe.open() as stream:
                     shutil.copyfileobj(stream, copy)

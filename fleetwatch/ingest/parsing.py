@@ -27,6 +27,7 @@ from fleetwatch.ingest.record import COPIES_KEPT, LINE_LIMIT, Bookmark, Record
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import NO_LABELS, Context, Labels, Marker, ModelCall, Reading, Result, ToolCall, Trail
 from fleetwatch.store.events import EventRow, as_json
+from fleetwatch.store.files import Unwritable
 
 # A file is of no known format if nothing in this many records at its start is known.
 _RECORDS_TO_TELL = 200
@@ -58,7 +59,10 @@ class Copies:
             self._db = sqlite3.connect("")
             self._db.execute("create table copies (content text primary key, n integer) without rowid")
         sql = "insert into copies values (?, ? + 1) on conflict do update set n = n + 1 returning n"
-        return int(self._db.execute(sql, (content, before)).fetchone()[0])
+        try:
+            return int(self._db.execute(sql, (content, before)).fetchone()[0])
+        except sqlite3.OperationalError as error:
+            raise Unwritable(f"there is no room to write a temporary file: {error}") from None
 
     def close(self) -> None:
         if self._db:

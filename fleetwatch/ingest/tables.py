@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from datetime import date, timedelta
@@ -15,6 +14,7 @@ from fleetwatch.ingest.masking_rules import MASK, strength
 from fleetwatch.ingest.readers import values
 from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.ingest.record import LINE_LIMIT, Record
+from fleetwatch.store.scratch import scratch_file
 
 _IN_MEMORY = 64 * 2**20
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
@@ -113,7 +113,7 @@ def parquet_rows(stream: IO[bytes]) -> Iterator[Record]:
     import pyarrow.parquet as pq
 
     number = 0
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:  # its index is at the end, which a pipe cannot seek to
+    with scratch_file(_IN_MEMORY) as file:  # its index is at the end, which a pipe cannot seek to
         shutil.copyfileobj(stream, file)
         try:
             for batch in pq.ParquetFile(file).iter_batches(batch_size=2048):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import tarfile
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,11 +13,13 @@ from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.model import times
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.operations.loading import Unchanged
+from fleetwatch.store.scratch import scratch_file
 
 MEDIA_TYPE = "application/x-tar"
 _STAMP = "FLEETWATCH.stamp"
 _FILES_OFFERED = 1000
 _BUNDLE_BYTES = 64 * 2**20
+_IN_MEMORY_BYTES = 4 * 2**20
 
 
 def changed(
@@ -45,7 +46,7 @@ def bundles(files: Iterable[Source], report: LoadReport) -> Iterator[tuple[IO[by
     file = next(remaining, None)
     while True:
         size = 0
-        with tempfile.TemporaryFile() as archive:
+        with scratch_file(_IN_MEMORY_BYTES) as archive:
             with tarfile.open(fileobj=archive, mode="w") as tar:
                 while file and size < _BUNDLE_BYTES:
                     try:
@@ -67,7 +68,7 @@ def name_of(file: Source) -> str:
 
 def _add(tar: tarfile.TarFile, file: Source) -> None:
     # A header needs the size first, and a pipe or a growing log has none.
-    with file.open() as stream, tempfile.SpooledTemporaryFile(2**22) as copy:
+    with file.open() as stream, scratch_file(_IN_MEMORY_BYTES) as copy:
         shutil.copyfileobj(stream, copy)
         member = tarfile.TarInfo(name_of(file))
         member.pax_headers = {} if file.stamp is None else {_STAMP: file.stamp}
@@ -85,6 +86,7 @@ def unbundled(archive: IO[bytes]) -> Iterator[Source]:
     try:
         with tarfile.open(fileobj=archive, mode="r:") as tar:
             for member in tar:
+                tar.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 if member.isfile() and (stream := tar.extractfile(member)):
                     written = datetime.fromtimestamp(member.mtime, UTC) if 0 < member.mtime < 1e11 else None
                     name = member.name.encode(errors="replace").decode()

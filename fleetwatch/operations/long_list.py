@@ -3,13 +3,11 @@
 import shutil
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from tempfile import SpooledTemporaryFile
 from typing import IO, Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
-from fleetwatch.store.files import room_needed
+from fleetwatch.store.scratch import scratch_file
 
 T = TypeVar("T")
 
@@ -23,30 +21,28 @@ class LongList(Generic[T]):
 
     def __init__(self, kind: type[T]) -> None:
         self._decode = msgspec.json.Decoder(kind).decode
-        self._file: IO[bytes] = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, _discard, self._file)
+        self._file = scratch_file(_IN_MEMORY_BYTES)
+        weakref.finalize(self, self._file.close)
         self.size = 0  # in bytes
 
     @classmethod
     def of(cls, kind: type[T], items: Iterable[T]) -> "LongList[T]":
         made, encode, before = cls(kind), msgspec.json.Encoder().encode, b"\n"
-        with room_needed():
-            made._file.write(_OPENING)
-            for item in items:
-                made._file.write(before + encode(item))
-                before = b",\n"
-            made._file.write(_CLOSING)
-            made._file.flush()  # or a full disk would show only once the reply has begun
-            made.size = made._file.tell()
+        made._file.write(_OPENING)
+        for item in items:
+            made._file.write(before + encode(item))
+            before = b",\n"
+        made._file.write(_CLOSING)
+        made._file.flush()  # or a full disk would show only once the reply has begun
+        made.size = made._file.tell()
         return made
 
     @classmethod
     def received(cls, kind: type[T], stream: IO[bytes]) -> "LongList[T]":
         """Raises `DecodeError` if it is cut short, so that part of a list never passes for all of it."""
         made = cls(kind)
-        with room_needed():
-            shutil.copyfileobj(stream, made._file)
-            made._file.flush()
+        shutil.copyfileobj(stream, made._file)
+        made._file.flush()
         made.size = made._file.tell()
         made._file.seek(max(made.size - len(_CLOSING), 0))
         if made._file.read() != _CLOSING:
@@ -66,11 +62,6 @@ class LongList(Generic[T]):
         self._file.seek(0)
         while chunk := self._file.read(_CHUNK_BYTES):
             yield chunk
-
-
-def _discard(file: IO[bytes]) -> None:
-    with suppress(OSError):  # closing tries again to write what found no room
-        file.close()
 
 
 def item_type(reply: object) -> Any:

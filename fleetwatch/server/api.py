@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import cache
@@ -34,7 +33,7 @@ from fleetwatch.server.commits import committed
 from fleetwatch.server.door import Door
 from fleetwatch.server.openapi import Described
 from fleetwatch.server.replies import error_response, json_response
-from fleetwatch.store.files import room_needed
+from fleetwatch.store.scratch import scratch_file
 
 T = TypeVar("T")
 P = TypeVar("P", bound=Paging)
@@ -208,8 +207,7 @@ async def _ingest(door: Door, request: Request) -> object:
     if media_type.startswith("multipart/"):
         raise UsageError("send the file as the body, not as a form: curl --data-binary @FILE")
     parsing.require_within(request.headers.get("content-length", 0), UPLOAD_LIMIT)
-    # Unmasked, so off the disk where it fits.
-    with room_needed(), tempfile.SpooledTemporaryFile(16 * 2**20) as body:
+    with scratch_file(in_memory=16 * 2**20) as body:
         async for chunk in request.stream():
             body.write(chunk)
             parsing.require_within(body.tell(), UPLOAD_LIMIT)

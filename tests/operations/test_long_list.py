@@ -39,12 +39,16 @@ def test_no_part_of_a_reply_passes_for_all_of_it():
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_disk_that_fills_at_the_last_bytes_is_known_before_any_is_sent(monkeypatch):
-    class Full(io.BytesIO):
+    class Full(io.RawIOBase):
+        def seek(self, *_):
+            return 0
+
         def write(self, _):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     sent = b"".join(LongList.of(dict, ITEMS).chunks())
-    monkeypatch.setattr(long_list, "SpooledTemporaryFile", lambda _: io.BufferedRandom(Full()))
+    monkeypatch.setattr(long_list, "_IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda buffering: Full())
     with pytest.raises(Unwritable, match="no room"):
         LongList.of(dict, ITEMS)
     with pytest.raises(Unwritable, match="no room"):
