@@ -9,6 +9,8 @@ from typing import Literal
 Unit = Literal["count", "number", "share", "usd", "seconds"]
 
 UNKNOWN = "n/a"
+GUESSED = "~ marks the time of a file whose runs have none of their own."
+BY_A_FILE = " (a file's time)"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -81,6 +83,10 @@ def time(at: datetime | None) -> str:
 def stamp(at: datetime | None, *, seconds: bool = False) -> str:
     """For a column whose title says UTC."""
     return UNKNOWN if at is None else at.strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
+
+
+def guessed(written_time: str, is_guess: bool) -> str:
+    return "~" * is_guess + written_time
 
 
 def figure(value: float | None, unit: Unit, places: int | None = None) -> str:

@@ -1,5 +1,7 @@
 """Whose work it is, as the gate and OTLP each spell that."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -33,8 +35,8 @@ class Scope(NamedTuple):
 
     def is_covered_by(self, hold: Mapping[str, str | None]) -> bool:
         """As at the gate: unless it names a different value for one of the hold's keys, in any letter case."""
-        named = {key.casefold(): value.casefold() for key, value in self.as_hold().items()}
-        wanted = ((key.casefold(), value and value.casefold()) for key, value in hold.items())
+        named = {_folded(key): _folded(value) for key, value in self.as_hold().items()}
+        wanted = ((_folded(key), value and _folded(value)) for key, value in hold.items())
         return all(named.get(key, value) == value for key, value in wanted)
 
     def query(self) -> list[tuple[str, str]]:
@@ -49,6 +51,12 @@ class Scope(NamedTuple):
             **({"ticket.id": self.ticket} if self.ticket else {}),
             **{f"fleetwatch.label.{key}": value for key, value in self.labels},
         }
+
+
+def _folded(name: str) -> str:
+    """As the gate compares names, however a space, a hyphen or an accent is written."""
+    visible = "".join(char for char in name if unicodedata.category(char) != "Cf")
+    return unicodedata.normalize("NFC", re.sub("[\u2010\u2011]", "-", re.sub(r"\s", " ", visible))).strip().casefold()
 
 
 def _stated(**values: str | None) -> dict[str, str]:

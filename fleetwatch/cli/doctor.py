@@ -50,6 +50,7 @@ def doctor(
 def _summary(found: Diagnosis) -> None:
     verdict = f"{display.counted(found.findings, 'thing')} to look at" if found.findings else "No gap found"
     fresh = f" · newest data {_age(found.last_event_at, found)}" if found.last_event_at else ""
+    fresh += display.BY_A_FILE * found.last_event_guessed
     _wrapped(f"{verdict} · {display.counted(found.runs, 'run')}{fresh}")
     if found.findings:
         say()
@@ -117,7 +118,13 @@ def _sources(found: Diagnosis, most: int) -> None:
     ]
     _table(("Source", "Events", "Last event", "Lag", "Repeats", "Rejected"), sources, len(sources))
     agents = [
-        (a.agent or "(no agent)", f"{a.runs:,}", _age(a.last_event_at, found), "quiet" * a.quiet) for a in found.agents
+        (
+            a.agent or "(no agent)",
+            f"{a.runs:,}",
+            _age(a.last_event_at, found) + display.BY_A_FILE * bool(a.last_event_guessed),
+            "quiet" * a.quiet,
+        )
+        for a in found.agents
     ]
     _table(("Agent", "Runs", "Last event", ""), agents, most)
 

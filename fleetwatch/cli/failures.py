@@ -54,6 +54,8 @@ def failures(
     for title, names in lines.items():
         if names:
             paragraph(f"{title}: {', '.join(names)}.")
+    if found.has_guesses:
+        paragraph(display.GUESSED)
     return None
 
 
@@ -66,8 +68,8 @@ def _groups(title: str, groups: Sequence[FailureGroup]) -> None:
             f"{group.runs:,}",
             f"{group.tickets:,}",
             Dollars(group.cost_usd, at_least=bool(group.unpriced_runs)),
-            f"{group.last_seen_at:%Y-%m-%d}",
-            f"{group.first_seen_at:%Y-%m-%d}",
+            display.guessed(f"{group.last_seen_at:%Y-%m-%d}", group.last_seen_guessed),
+            display.guessed(f"{group.first_seen_at:%Y-%m-%d}", group.first_seen_guessed),
             group.first_deploy or display.UNKNOWN,
         )
         for group in groups
@@ -93,7 +95,7 @@ def requeue(
             (
                 t.ticket_id,
                 t.status if t.fate == "requeue" else t.fate,
-                f"{t.last_run_at:%Y-%m-%d %H:%M}",
+                display.guessed(display.stamp(t.last_run_at), t.last_run_guessed),
                 t.stop_reason,
                 f"{t.runs:,}",
                 Dollars(t.cost_usd),
@@ -101,6 +103,8 @@ def requeue(
             for t in found.tickets
         )
         print_table(("Ticket", "Status", "Last hit (UTC)", "Stop", "Runs", "Cost"), rows, numbers_from=4)
+        if any(t.last_run_guessed for t in found.tickets):
+            note(display.GUESSED)
     others = [
         f"{found.counts[key]:,} {name}" for key, name in FATES.items() if key != "requeue" and key in found.counts
     ]

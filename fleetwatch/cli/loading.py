@@ -23,6 +23,7 @@ from fleetwatch.operations.access import Local, Remote
 from fleetwatch.store.scratch import scratch_file
 
 _NAMED = 20  # files or lines, before "and so many more"
+_TABLES = (".csv", ".xlsx")
 
 
 @contextmanager
@@ -76,7 +77,7 @@ def ingest(
     Parameters
     ----------
     paths
-        Files (plain or .gz), folders, or - for standard input.
+        Files (plain, .gz or .zst), folders, or - for standard input.
     """
     if not paths:
         raise UsageError("name a file or a folder to load, or - for standard input")
@@ -106,7 +107,7 @@ def not_new(report: LoadReport) -> str:
 def note_left_out(report: LoadReport, csv_hint: str = "") -> None:
     errors = [f"{e.file}{'' if e.line is None else f':{e.line}'}: {e.cause}" for e in report.errors]
     skipped = [
-        f"{file}: skipped, since it is in no format that fleetwatch reads" + csv_hint * file.lower().endswith(".csv")
+        f"{file}: skipped, since it is in no format that fleetwatch reads" + csv_hint * file.lower().endswith(_TABLES)
         for file in report.skipped
     ]
     waiting = [f"{file}: its last record is not complete; load the file again once it is" for file in report.unfinished]

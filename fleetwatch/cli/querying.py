@@ -11,6 +11,7 @@ from fleetwatch.cli import layout
 from fleetwatch.cli.options import EVERYTHING, HERE, Csv, Json, Where, Which
 from fleetwatch.cli.output import note, print_table, printed_as_data, say
 from fleetwatch.display import one_line
+from fleetwatch.model.encodings import text_of, unicode_form
 from fleetwatch.model.errors import UsageError
 from fleetwatch.operations import querying
 from fleetwatch.store.sandbox import Result
@@ -40,7 +41,7 @@ def sql(
     """
     if query == "-":
         try:
-            query = sys.stdin.buffer.read().decode("utf-8-sig")
+            query = text_of(content := sys.stdin.buffer.read(), unicode_form(content))
         except UnicodeDecodeError:
             raise UsageError("the query on stdin is not UTF-8 text") from None
     found = where.call(querying.sql, querying.SqlRequest(query, which.filters, timeout, max_rows))

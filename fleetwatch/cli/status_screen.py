@@ -42,6 +42,7 @@ def screen(found: Status) -> list[str]:
 
 def _blocks(found: Status) -> Iterator[_Block]:
     fresh = f"newest data {display.age(found.last_event_at, found.now)}" if found.last_event_at else "no data yet"
+    fresh += display.BY_A_FILE * found.last_event_guessed
     yield _ALWAYS, [f"{'OPEN' if found.gate.open else 'PAUSED'} · {fresh}"]
     shown = found.explained and found.explained.alert.id
     if found.explained:

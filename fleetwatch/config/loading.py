@@ -11,6 +11,7 @@ import msgspec
 from fleetwatch.config.rules import Rule
 from fleetwatch.config.section import Section, expanded, suggestion
 from fleetwatch.config.settings import AgentLimits, Price, Settings
+from fleetwatch.model.encodings import text_of, unicode_form
 from fleetwatch.model.errors import UsageError
 
 DEFAULT_FILE = Path("fleetwatch.toml")
@@ -50,8 +51,7 @@ def load_settings(path: Path | None) -> Settings:
         return Settings()
     try:
         content = path.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        written = _toml(content.decode(encoding))
+        written = _toml(text_of(content, unicode_form(content)))
         # A notifier's secret is not needed, and often not set, in the shell that asks the gate.
         filled = {
             key: value if key in _SECRET_KEYS else expanded(value, _variable, key) for key, value in written.items()

@@ -6,11 +6,13 @@ from datetime import timedelta
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from fleetwatch.config.privacy import Privacy
 from fleetwatch.config.retention import Retention
 from fleetwatch.config.rules import Rule
 from fleetwatch.config.section import Amount, Count, Duration, Section, check_durations
+from fleetwatch.model.names import plain
 from fleetwatch.model.runs import Limits, OutcomeStatus
 from fleetwatch.model.times import duration
 
@@ -102,6 +104,7 @@ class Settings(Section, frozen=True, kw_only=True):
                 ipaddress.ip_network(proxy)
             except ValueError:
                 raise ValueError(f"`trusted_proxies` has {proxy!r}, not such as 10.0.0.5 or 10.0.0.0/24") from None
+        force_setattr(self, "limits", {plain(agent): limits for agent, limits in self.limits.items()})
         names = [rule.name for rule in self.rules]
         for name in names:
             if names.count(name) > 1:

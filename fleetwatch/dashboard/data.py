@@ -64,7 +64,7 @@ def _tiles(found: Diagnosis) -> Html:
         _tile(
             "Newest data",
             _age(found.last_event_at, found),
-            display.time(found.last_event_at) if found.last_event_at else None,
+            found.last_event_at and display.time(found.last_event_at) + display.BY_A_FILE * found.last_event_guessed,
         ),
         _tile(
             "Last outcome",
@@ -151,7 +151,11 @@ def _agents(found: Diagnosis) -> Html | None:
         (
             agent.agent or "(no agent)",
             _runs(agent.runs, agent=agent.agent or ""),
-            (tag("b.warn", "quiet · ") if agent.quiet else None, _age(agent.last_event_at, found)),
+            (
+                tag("b.warn", "quiet · ") if agent.quiet else None,
+                _age(agent.last_event_at, found),
+                display.BY_A_FILE if agent.last_event_guessed else None,
+            ),
             display.span(agent.longest_pause_s),
         )
         for agent in found.agents[:_ROWS]

@@ -57,7 +57,11 @@ def _row(deploy: Deploy, at: Address, places: int) -> Html:
             "th",
             link(at.to(FLEET), breakable(deploy.name or "(no deploy)")),
             tag("small.dim", ", ".join(deploy.agents[:3]), " and more" if deploy.agents[3:] else None),
-            tag("small.dim", f"from {display.time(deploy.first_at)}"),
+            tag(
+                "small.dim",
+                f"from {display.guessed(display.time(deploy.first_at), deploy.first_at_guessed)}",
+                title=display.GUESSED if deploy.first_at_guessed else None,
+            ),
             tag("small", deploy.note, title=deploy.note),
             scope="row",
         ),

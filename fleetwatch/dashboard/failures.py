@@ -62,6 +62,7 @@ def _causes(service: Service, at: Address) -> Content:
         _table("errors", "Fingerprint", found.errors, runs, places) or tag("p", "No failed run here names its error."),
         heading("Failed with no finding and no error", "by stop reason") if found.stops else None,
         _table("stops", "Stop", found.stops, runs, places),
+        tag("p.dim", display.GUESSED) if found.has_guesses else None,
     )
 
 
@@ -140,11 +141,12 @@ def _row(group: FailureGroup, whole: Address, places: int) -> tuple[Content, ...
         link(at.to(FAILURES, tab="requeue"), f"{group.tickets:,}"),
         link(at.to(RUNS, order="dearest"), at_least(group.cost_usd, group.unpriced_runs, places)),
         untold or ("0" if group.kind == "class" else None),
-        _seen(group.first_seen_at, group.first_run_id, whole),
+        _seen(group.first_seen_at, group.first_run_id, group.first_seen_guessed, whole),
         deploy or display.UNKNOWN,
-        _seen(group.last_seen_at, group.last_run_id, whole),
+        _seen(group.last_seen_at, group.last_run_id, group.last_seen_guessed, whole),
     )
 
 
-def _seen(when: datetime | None, run_id: str | None, at: Address) -> Html | None:
-    return link(at.scope().to(SESSION, id=run_id), display.stamp(when), title=run_id) if when else None
+def _seen(when: datetime | None, run_id: str | None, guessed: bool, at: Address) -> Html | None:
+    written = display.guessed(display.stamp(when), guessed)
+    return link(at.scope().to(SESSION, id=run_id), written, title=run_id) if when else None

@@ -46,6 +46,9 @@ def render(service: Service, at: Address) -> None:
         show(heading("Stop reasons", each, window, "dashed lines are deploys" if timeline.deploys else None))
         charts.stop_reasons(timeline, at)
         show(stop_counts(figures.stop_reasons, at))
+        if timeline.undated_runs:
+            undated = display.counted(timeline.undated_runs, "run")
+            show(tag("p.dim", f"{undated} with no time: each goes by its file's, which may be off the chart."))
     with cache:
         show(heading(defined("Cache hit rate", "cache_hit_rate"), f"{each}, UTC", "with its 95% interval"))
         if figures.measures["cache_hit_rate"].value is None:

@@ -77,7 +77,8 @@ def _freshness(health: Health) -> Html:
         return tag("strong.bad.stale", "data cannot be read")
     if not (last := health.last_event_at):
         return tag("span", "no data yet")
-    fresh = f"newest data {display.age(last, health.now)}{' (stale)' * health.stale}"
+    age = display.age(last, health.now) + display.BY_A_FILE * health.last_event_guessed
+    fresh = f"newest data {age}{' (stale)' * health.stale}"
     return tag("span.warn.stale" if health.stale else "span", fresh, title=display.time(last))
 
 

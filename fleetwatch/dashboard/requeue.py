@@ -38,7 +38,11 @@ def _row(ticket: HitTicket, at: Address, places: int) -> tuple[Content, ...]:
     return (
         link(at.scope().to(SESSION, id=ticket.ticket_id), ticket.ticket_id, title=ticket.ticket_id),
         ticket.status,
-        link(at.scope().to(SESSION, id=ticket.last_run_id), display.stamp(ticket.last_run_at)),
+        link(
+            at.scope().to(SESSION, id=ticket.last_run_id),
+            display.guessed(display.stamp(ticket.last_run_at), ticket.last_run_guessed),
+            title=display.GUESSED if ticket.last_run_guessed else None,
+        ),
         ticket.agent,
         ticket.deploy,
         stop(ticket.stop_reason),

@@ -18,6 +18,7 @@ from fleetwatch.ingest import framing
 from fleetwatch.ingest.loader import Source, file_source
 from fleetwatch.ingest.receipts import Tail
 from fleetwatch.ingest.record import COPIES_KEPT, LINE_LIMIT, Bookmark, Record
+from fleetwatch.model.encodings import text_of
 
 _SAMPLE = 2**18  # bytes at each end of what has been read, which show that it is still the same
 _CHUNK = 2**20
@@ -81,7 +82,7 @@ def read_on(path: Path, place: Place) -> tuple[Source | None, Place]:
 
 
 def _whole(file: IO[bytes], first: bytes, source: Source, done: Place) -> tuple[Source | None, Place]:
-    if b"\x00" in first[:1024] or first.startswith((b"PAR1", b"\x1f\x8b", b"\n")):
+    if b"\x00" in first[:1024] or framing.is_packed(first) or first.startswith(b"\n"):
         return (source, done) if done.quiet_s > _BINARY_QUIET_S else (None, replace(done, size=-1))
     file.seek(max(done.size - 1, 0))
     if done.quiet_s < _QUIET_S and file.read(1) not in b"\n}]":
@@ -94,7 +95,7 @@ def _all_but_the_last(stream: IO[bytes]) -> Iterator[Record]:
 
 
 def _is_object(line: bytes) -> bool:
-    text = line.decode("utf-8-sig", errors="replace").strip()
+    text = text_of(line, "utf-8-sig").strip()
     return text.startswith("{") and text.endswith("}") and framing.json_record(0, text).error is None
 
 

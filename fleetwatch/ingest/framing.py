@@ -1,22 +1,22 @@
-"""Cuts a file into records, whatever its name: JSON Lines, JSON documents and arrays, CSV, Parquet or OTLP."""
+"""Cuts a file into records, whatever its name: JSON Lines, JSON documents and arrays, a table, or OTLP."""
 
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterator, Set
 from itertools import chain, count
 from typing import IO, Any
 
-from fleetwatch.ingest import tables
+from fleetwatch.ingest import compression, tables, workbooks
 from fleetwatch.ingest.json_text import LENIENT, encodable, parse_json, shallow
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
 from fleetwatch.ingest.readers.record_fields import KNOWN_FIELDS
 from fleetwatch.ingest.record import LINE_LIMIT, TOO_DEEP, Record
+from fleetwatch.model.encodings import ESCAPED, decoded, unicode_form
 
 _CHUNK = 2**20
-_HEAD_LINES = 50
+_ROWS_AT_ONCE = 4000
+_PARQUET = b"PAR1"
 _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
 
@@ -30,50 +30,64 @@ def records(stream: IO[bytes], columns: Set[str] = KNOWN_FIELDS) -> Iterator[Rec
             yield record
     except EOFError:
         yield Record(line + 1, "", unfinished=True)
-    except (gzip.BadGzipFile, zlib.error) as error:
+    except compression.DAMAGED as error:
         yield Record(line + 1, "", error=f"the compressed data is damaged from here on: {error}")
+    except UnicodeDecodeError as error:  # only UTF-16 and UTF-32 can fail, and a binary file may begin as they do
+        cut = line > 0 and error.reason in ("truncated data", "unexpected end of data")
+        cause = f"not JSON: the {error.encoding} text is damaged from here on"
+        yield Record(line + 1, "", error=None if cut else cause, unfinished=cut)
+
+
+def is_packed(start: bytes) -> bool:
+    """Whether a file can be read only whole, and its size says nothing of what it holds."""
+    return compression.is_compressed(start) or start.startswith((_PARQUET, workbooks.MAGIC))
 
 
 def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
     buffered: io.BufferedReader[Any] = io.BufferedReader(stream, _CHUNK)
-    if buffered.peek(2)[:2] == b"\x1f\x8b":
-        buffered = io.BufferedReader(_Unzipped(buffered), _CHUNK)
+    if compression.is_compressed(start := buffered.peek(4)[:4]):
+        buffered = io.BufferedReader(compression.Decompressed(buffered, start), _CHUNK)
     start = buffered.peek(1024)[:1024]
-    if start.startswith(b"PAR1"):
+    if start.startswith(_PARQUET):
         yield from tables.parquet_rows(buffered)
+        return
+    if start.startswith(workbooks.MAGIC):
+        yield from tables.workbook_rows(buffered.read(workbooks.FILE_LIMIT + 1), columns)
         return
     if re.match(rb"\n[\x80-\xff]{0,4}.[\n\x12]", start, re.DOTALL) and b"\x12" in buffered.peek()[:_CHUNK]:
         yield from _protobuf(buffered.read(BODY_LIMIT + 1))
         return
-    encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = io.TextIOWrapper(buffered, encoding, errors="replace")
+    text = io.TextIOWrapper(buffered, unicode_form(start), ESCAPED)
     head = _head(text)
     first = "".join(head)[:4096].lstrip()
     if re.match(r"\[\s*([{\]]|$)|\{[ \t]*\n", first) or _is_spread_out(head):
-        yield from _documents("".join(head), text)
-    elif not first.startswith("{") and (header := tables.csv_header(head, columns)):
-        yield from tables.csv_rows(chain(head, _lines(text)), *header, columns)
+        yield from _documents("".join(decoded(head)), text)
+    elif not first.startswith("{") and (header := tables.csv_header(decoded(head), columns)):
+        yield from tables.csv_rows(_decoded_together(chain(head, _lines(text))), *header, columns)
     else:
         yield from _json_lines(chain(head, _lines(text)))
 
 
-class _Unzipped(io.RawIOBase):
-    """Hands over all that precedes a cut or a fault, where one large read would lose it."""
-
-    def __init__(self, source: IO[bytes]) -> None:
-        self._zipped = gzip.GzipFile(fileobj=source, mode="rb")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._zipped.readinto1(buffer)
+def _decoded_together(lines: Iterator[str]) -> Iterator[str]:
+    """One short row says little of its code page."""
+    held: list[str] = []
+    size = 0
+    try:
+        for line in lines:
+            held.append(line)
+            if (size := size + len(line)) > _CHUNK or len(held) == _ROWS_AT_ONCE:
+                yield from decoded(held)
+                held, size = [], 0
+    except Exception:
+        yield from decoded(held)  # the rows before a cut or a fault are good
+        raise
+    yield from decoded(held)
 
 
 def _head(text: IO[str]) -> list[str]:
     """Enough lines to tell the layout. Only an array may end it in the middle of a line."""
     head = [text.readline(_CHUNK)]
-    while head[-1] and len(head) < _HEAD_LINES:
+    while head[-1] and len(head) < tables.HEAD_LINES:
         if not head[-1].endswith("\n"):
             if not re.match(r"\s*\[\s*\{", "".join(head)):
                 head[-1] = _whole_line(head[-1], text)
@@ -105,7 +119,7 @@ def _whole_line(start: str, text: IO[str]) -> str:
 
 def json_lines(stream: IO[bytes], after_line: int) -> Iterator[Record]:
     """For a part from the middle of a file that is known to be JSON Lines."""
-    return _json_lines(_lines(io.TextIOWrapper(stream, "utf-8-sig", errors="replace")), after_line + 1)
+    return _json_lines(_lines(io.TextIOWrapper(stream, "utf-8-sig", ESCAPED)), after_line + 1)
 
 
 def _json_lines(lines: Iterator[str], first: int = 1) -> Iterator[Record]:
@@ -113,11 +127,11 @@ def _json_lines(lines: Iterator[str], first: int = 1) -> Iterator[Record]:
     for line in lines:
         number = next(numbers)  # `enumerate` would keep the line
         if len(line) > LINE_LIMIT:
-            yield Record(number, line[:1000], error=_TOO_LONG)
+            yield Record(number, decoded([line[:1000]])[0], error=_TOO_LONG)
         elif body := line.strip("\ufeff\x00 \t\n"):
             may_be_cut = line[-1] != "\n" and body[0] == "{"
             line = ""  # it may be huge
-            record, body = json_record(number, body), ""
+            record, body = json_record(number, body if body.isascii() else decoded([body])[0]), ""
             yield Record(number, record.body, unfinished=True) if record.error and may_be_cut else record
 
 
@@ -150,7 +164,7 @@ def _documents(buffer: str, text: IO[str]) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             end = _next_item(buffer, start, gap[0], getattr(error, "pos", start))
             if end == len(buffer) and more and len(buffer) - start <= LINE_LIMIT:
-                chunk = text.read(max(_CHUNK, len(buffer) - start))
+                [chunk] = decoded([text.read(max(_CHUNK, len(buffer) - start)) + text.readline(_CHUNK)])
                 line -= gap[0].count("\n")
                 buffer, start, more = buffer[gap.start() :] + chunk, 0, bool(chunk)
                 continue

@@ -168,6 +168,7 @@ def load(
         with few_collections(), store.db.in_bulk() if workers else nullcontext(lambda rows: None) as committed:
             for batch in read_spread(jobs, terms, workers()) if workers and not bind else read(jobs, terms, bind):
                 report.events += (new := store.events.append(batch.rows, settings.caps))
+                store.events.update_rejected(batch.rows, batch.begun)
                 carried = _count_kept_out(store, batch, carried)
                 for name, receipt in batch.receipts:
                     report.count(name, receipt)

@@ -1,7 +1,6 @@
 """Masks secrets in records. RE2 sieves a whole batch, and only what it catches is taken apart."""
 
 import json
-import re
 from base64 import b64decode, b64encode
 from bisect import bisect_right
 from collections import defaultdict
@@ -15,10 +14,12 @@ from fleetwatch.ingest.masking_rules import (
     KEY_LINE,
     MASK,
     SIEVE,
+    is_id,
     is_one_piece,
     is_secret,
     masked,
-    masked_keys,
+    masked_field,
+    may_be_a_name,
     pieces,
     strength,
 )
@@ -28,7 +29,6 @@ Change = Callable[[str, str], str]  # gets a field's name and its text
 # The names under which a change gets an object's keys, and JSON within JSON after its parts.
 KEY, NESTED = "\0key", "\0nested"
 
-_ID = re.compile(r"(?:^|[_.])id$|Id$")
 _HOLDS_A_VALUE = ("value", "Value", "stringValue")
 _OPENINGS = {'{"', "{\n", "{ ", "[{", '["', "[\n", "[ "}
 
@@ -77,10 +77,12 @@ def masked_bodies(bodies: Sequence[str]) -> dict[int, str]:
             return MASK
         if name == NESTED or text not in doubtful:
             return text
-        if _ID.search(name) and " " not in text and "://" not in text:
-            return masked_keys(text)
+        if is_id(name, text):
+            return masked_field(name, text)
         if lines.keys().isdisjoint(doubtful[text]):
             return text
+        if may_be_a_name(name, text):
+            return masked_field(name, text)
         return "".join(lines.get(line, line) for line in pieces(text))
 
     changed = {

@@ -4,7 +4,7 @@ A row has its id by then, so a file that is loaded again under other settings ad
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -14,8 +14,8 @@ from fleetwatch.ingest import masking
 from fleetwatch.ingest.batching import batches
 from fleetwatch.ingest.masking import KEY, Document
 from fleetwatch.ingest.masking_prompts import without_text
-from fleetwatch.ingest.masking_rules import masked, unquoted
-from fleetwatch.ingest.masking_text import masked_text, replaced
+from fleetwatch.ingest.masking_rules import masked, may_be_a_name, unquoted
+from fleetwatch.ingest.masking_text import replaced, replaced_in
 from fleetwatch.ingest.parsing import parse_again
 from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, TIME_FIELDS, field_name
 from fleetwatch.model.events import Context
@@ -71,46 +71,53 @@ def _masked_once(rows: Sequence[EventRow], settings: Settings, built_in: bool) -
     for stored in {row.context for row in rows} | {row.reading or "" for row in rows if not row.body}:
         around.update(_texts_in(msgspec.json.decode(stored or "{}")))
     found = replaced(list(around.union(*texts)), patterns)
+    in_names = replaced([text for text in found if may_be_a_name("name", text)], patterns, tagged=True)
     listed = list(around) if built_in else []
     for text in (text for text, caught in zip(listed, masking.suspects(listed), strict=True) if caught):
-        found[text] = masked(found.get(text, text))
+        found[text], in_names[text] = masked(found.get(text, text)), masked(in_names.get(text, text), tagged=True)
     for place, own in enumerate(texts):
         if not found.keys().isdisjoint(own):
-            bodies[place] = documents[place].rewritten(_sparing(rows[place], found))
+            bodies[place] = documents[place].rewritten(_sparing(rows[place], found, in_names))
     if not (found or bodies):
         return list(rows)
-    return [_row(row, bodies.get(place, row.body), found, settings) for place, row in enumerate(rows)]
+    return [_row(row, bodies.get(place, row.body), found, in_names, settings) for place, row in enumerate(rows)]
 
 
-def _sparing(row: EventRow, found: dict[str, str]) -> masking.Change:
+def _sparing(row: EventRow, found: dict[str, str], in_names: dict[str, str]) -> masking.Change:
     ids = set(_texts_in([_figures(row.reading), _figures(row.context)]))
 
     def change(name: str, text: str) -> str:
         if text not in found or name == KEY or text in ids:
             return text
         is_figure = _STRUCTURE.fullmatch(name) or field_name(name) in NUMBER_FIELDS or field_name(name) in TIME_FIELDS
-        return text if is_figure and len(text) <= 40 and not row.error else found[text]
+        if is_figure and len(text) <= 40 and not row.error:
+            return text
+        return in_names[text] if may_be_a_name(name, text) else found[text]
 
     return change
 
 
-def _row(row: EventRow, body: str, found: dict[str, str], settings: Settings) -> EventRow:
+def _row(row: EventRow, body: str, found: dict[str, str], in_names: dict[str, str], settings: Settings) -> EventRow:
     def known(text: str) -> str:
         return found.get(text, text)
 
+    def in_field(name: str, text: str) -> str:
+        return in_names.get(text, text) if may_be_a_name(name, text) else known(text)
+
     source = row.source if row.source.startswith("/v1/") else known(row.source)
-    row = row._replace(source=source, context=_with_words(row.context, known))
+    row = row._replace(source=source, context=_with_words(row.context, in_field))
     if row.error:  # it may quote a part of a value, too short for the pattern
         return row._replace(body=body, error=known(row.error) if body == row.body else unquoted(known(row.error)))
     if not row.body:
-        return row._replace(reading=row.reading and _with_words(row.reading, known))
+        return row._replace(reading=row.reading and _with_words(row.reading, in_field))
     if body == row.body:
         return row
     again = parse_again(row._replace(body=body), msgspec.json.decode(row.context, type=Context))
     if not again.error and _figures(again.reading) == _figures(row.reading):
         return again
+    patterns = settings.privacy.mask_patterns
     # Masked, the record would say something else. Its figures stay, and its text goes.
-    reading = row.reading and _with_words(row.reading, lambda text: masked_text(text, settings))
+    reading = row.reading and _with_words(row.reading, lambda name, text: replaced_in(name, masked(text), patterns))
     return row._replace(body="", reading=reading)
 
 
@@ -134,16 +141,18 @@ def _texts_in(value: object) -> Iterator[str]:
             yield from _texts_in(item)
 
 
-def _with_words(stored: str, change: Callable[[str], str]) -> str:
+def _with_words(stored: str, change: masking.Change) -> str:
     """A reading or a context, with its free text changed."""
 
-    def changed(value: object, is_text: bool) -> object:
+    def changed(value: object, name: str, is_text: bool) -> object:
         if isinstance(value, dict):
             kept = (*_JOINING_FIELDS, "verdict", "test", "kind")
-            return {key: changed(item, key in _WORDS or (is_text and key not in kept)) for key, item in value.items()}
+            return {
+                key: changed(item, key, key in _WORDS or (is_text and key not in kept)) for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [changed(item, is_text) for item in value]
-        return change(value) if is_text and isinstance(value, str) else value
+            return [changed(item, name, is_text) for item in value]
+        return change(name, value) if is_text and isinstance(value, str) else value
 
     data = msgspec.json.decode(stored or "{}")
-    return stored if (new := changed(data, False)) == data else as_json(new)
+    return stored if (new := changed(data, "", False)) == data else as_json(new)

@@ -2,11 +2,20 @@
 
 import re
 from functools import lru_cache
+from hashlib import blake2b
 from typing import Literal
 
 from fleetwatch.config.privacy import compiled
+from fleetwatch.ingest.record import LABEL_CHARS
 
 MASK = "[masked]"
+# In a name, a tag drawn from the secret follows the mask, so that two names do not become one.
+ANY_MASK = r"\[masked\](?:~[0-9a-f]{12})?"
+_UNGUESSABLE = 20  # characters; a tag would let a shorter password be found by trying
+_ID = re.compile(r"(?:^|[_.])(?:id|ticket|claim)$|Id$|[_ ]ID$")
+_FREE_TEXT = re.compile(
+    r"(?i)^$|(?:^|[_.])(?:input|output|command|content|text|prompt|result|std(?:out|err)|message|error|detail|body)$"
+)
 
 # These are written in what Python and RE2 share, since the sieve is made from them.
 _UNMISTAKABLE = (
@@ -31,7 +40,9 @@ _AT_A_WORD = (
 _ESCAPES = r"(?<=\\[nrtbf])|(?<=[\d\[]m)|(?<=%[0-9A-F]{2})|(?<=\\u[0-9a-fA-F]{4})"
 _SHAPES = re.compile(rf"{'|'.join(_UNMISTAKABLE)}|(?P<word>{'|'.join(_AT_A_WORD)})", re.ASCII)
 _WORD_START = re.compile(rf"(?<![A-Za-z0-9])|{_ESCAPES}")
-_PLAIN_WORDS = re.compile(r"[a-z]+(?:[-_][a-z]{1,15}|[-_]\d{1,6})+")
+# A slug, such as sk-1042-fix-OAuth2-in-k8s. A key has a long run of mixed letters and digits.
+_SLUG_WORD = r"[a-z]{1,15}\d{0,3}|[A-Z]{1,2}[a-z]{1,12}(?:[A-Z][a-z]{2,7})?\d?|[A-Z]{1,8}\d{0,3}|\d{1,8}|[a-z\d]{1,4}"
+_PLAIN_WORDS = re.compile(rf"[a-z]+(?:[-_]++(?:{_SLUG_WORD})(?![^\W_]))++[-_]*")
 
 _WORD = r"""[^\s"'`\\]++"""
 _QUOTED = rf"""\\*+["']?({_WORD})"""
@@ -95,7 +106,8 @@ _VALUE = re.compile(
     re.ASCII,
 )
 _NO_VALUE = re.compile(
-    r"\$\{.*|\$\(.*|\$[A-Z_]+\d?|\$[a-z_]+|\{\{.*|\{[\w.]*\}|<.*>|%\(?\w*\)?s|%\w+%|[\s),].*|\+.*\+|\W*|\[masked\]"
+    r"\$\{.*|\$\(.*|\$[A-Z_]+\d?|\$[a-z_]+|\{\{.*|\{[\w.]*\}|<.*>|%\(?\w*\)?s|%\w+%|[\s),].*|\+.*\+|\W*"
+    rf"|{ANY_MASK}"
     r"|(?i:none|null|nil|true|false|undefined|str|string|bytes|bool|boolean|int|any|required|optional|await|new)"
     r"|(?i:yes|no|passed|failed|skipped)|\d\d?|100|0\.\d+"  # a test's result, or a score
 )
@@ -156,26 +168,51 @@ def is_one_piece(text: str) -> bool:
     return "PRIVATE KEY" in text or bool(may_go_on and _GOES_ON.search(text))
 
 
-def masked(text: str) -> str:
+def masked(text: str, *, tagged: bool = False) -> str:
     if not compiled(_SIEVE_OF_SHAPES, of_bytes=True).search(text.encode(errors="replace")):
-        return _without(text, _assigned(text))  # one search spares twenty
+        return _without(text, _assigned(text), tagged)  # one search spares twenty
     if "\\u00" in text or "\\/" in text:  # JSON that is broken, or inside other text
         plain = _HIDDEN.sub(lambda found: chr(int(found[1] or "2f", 16)), text)
-        if (hidden := _masked(plain)) != plain:
+        if (hidden := _masked(plain, tagged)) != plain:
             return hidden
-    return _masked(text)
+    return _masked(text, tagged)
 
 
-def _masked(text: str) -> str:
+def masked_field(name: str, text: str) -> str:
+    """The one way to mask an id or a label, so that a run, a claim, a hold and a filter agree on it."""
+    if is_secret(name, text):
+        return MASK
+    if is_id(name, text):
+        return _masked_keys(text, tagged=True)
+    return masked(text, tagged=may_be_a_name(name, text))
+
+
+def is_id(name: str, text: str) -> bool:
+    return bool(_ID.search(name)) and " " not in text and "://" not in text
+
+
+def may_be_a_name(name: str, text: str) -> bool:
+    """Any field of a record may be a label."""
+    return len(text) <= LABEL_CHARS and "\n" not in text.strip() and not _FREE_TEXT.search(name)
+
+
+def mask_for(secret: str, tagged: bool, least: int = _UNGUESSABLE) -> str:
+    if not tagged or len(secret) < least:
+        return MASK
+    return f"{MASK}~{blake2b(secret.encode(errors='replace'), digest_size=6).hexdigest()}"
+
+
+def _masked(text: str, tagged: bool) -> str:
     if "PRIVATE KEY" in text:
-        text = _without(text, _private_keys(text))
+        text = _without(text, _private_keys(text), tagged=False)
     for hint, pattern in _CONTEXTS:
         if hint.search(text):
-            text = _without(text, [hit.span(1) for hit in pattern.finditer(text) if not _NO_VALUE.fullmatch(hit[1])])
-    return masked_keys(_without(text, _assigned(text)))
+            spans = [hit.span(1) for hit in pattern.finditer(text) if not _NO_VALUE.fullmatch(hit[1])]
+            text = _without(text, spans, tagged)
+    return _masked_keys(_without(text, _assigned(text), tagged), tagged)
 
 
-def masked_keys(text: str) -> str:
+def _masked_keys(text: str, tagged: bool) -> str:
     """Only what is a secret by its own shape."""
     spans, at = [], 0
     while found := _SHAPES.search(text, at):
@@ -184,7 +221,7 @@ def masked_keys(text: str) -> str:
             at = min(at, found.start() + max(len(found[0]) - 2000, 1))
         elif not (found["word"] and _PLAIN_WORDS.fullmatch(found[0])):
             spans.append(found.span())
-    return _without(text, spans)
+    return _without(text, spans, tagged, least=0)
 
 
 def unquoted(error: str) -> str:
@@ -192,11 +229,13 @@ def unquoted(error: str) -> str:
     return _CITED.sub("'…'", error)
 
 
-def _without(text: str, spans: list[tuple[int, int]]) -> str:
-    if not spans:
-        return text
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+def _without(text: str, spans: list[tuple[int, int]], tagged: bool, least: int = _UNGUESSABLE) -> str:
+    parts: list[str] = []
+    at = 0
+    for start, end in spans:
+        parts += text[at:start], mask_for(text[start:end], tagged, least)
+        at = end
+    return "".join(parts) + text[at:]
 
 
 def _private_keys(text: str) -> list[tuple[int, int]]:

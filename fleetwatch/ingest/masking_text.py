@@ -1,39 +1,63 @@
 """Masks text that is no record. It imports no reader, since a claim must not wait for them."""
 
+import re
 from collections.abc import Sequence
 
 from fleetwatch.config import Settings
 from fleetwatch.config.privacy import compiled
-from fleetwatch.ingest.masking_rules import MASK, masked
+from fleetwatch.ingest.masking_rules import ANY_MASK, mask_for, masked, masked_field, may_be_a_name
 from fleetwatch.ingest.record import LABEL_CHARS
 from fleetwatch.model.control import SCOPE_KEYS, Scope
+from fleetwatch.model.names import plain
+
+_MASKS = re.compile(f"({ANY_MASK})")
+_NAMES = (*SCOPE_KEYS, "model")  # a user's own patterns leave these alone
 
 
 def masked_text(text: str, settings: Settings) -> str:
-    """A file's name, an error, or a reason that somebody typed."""
+    """An error, or a reason that somebody typed."""
     text = masked(text)
     return replaced([text], settings.privacy.mask_patterns).get(text, text)
+
+
+def masked_file_name(name: str, settings: Settings) -> str:
+    name = masked(name, tagged=True)
+    return replaced([name], settings.privacy.mask_patterns).get(name, name)
+
+
+def masked_id(name: str) -> str:
+    """The id of a run, a session or a ticket, as it is stored."""
+    return plain(masked_field("id", name))
 
 
 def masked_scope(scope: Scope, settings: Settings) -> Scope:
     """As the same names and labels are masked and cut in a run, so that the two still match."""
     found: Scope = {}
     for key, value in scope.items():
-        if key in SCOPE_KEYS:
-            found[key] = value and masked(value)
-        else:  # a label's name can show that its value is a secret
-            is_secret = value and masked(f"{key}={value}") == f"{key}={MASK}"
-            found[masked(key)] = MASK if is_secret else value and masked_text(value, settings)
-    return {key[:LABEL_CHARS]: value and value[:LABEL_CHARS] for key, value in found.items()}
+        value = value and masked_field(key.removeprefix("label."), value)
+        if value and key not in _NAMES:
+            value = replaced_in(key, value, settings.privacy.mask_patterns)
+        found[plain(masked(key, tagged=True)[:LABEL_CHARS])] = value and plain(value[:LABEL_CHARS])
+    return found
 
 
-def replaced(texts: Sequence[str], patterns: Sequence[str]) -> dict[str, str]:
+def replaced_in(name: str, text: str, patterns: Sequence[str]) -> str:
+    """Of one field."""
+    return replaced([text], patterns, tagged=may_be_a_name(name, text)).get(text, text)
+
+
+def replaced(texts: Sequence[str], patterns: Sequence[str], *, tagged: bool = False) -> dict[str, str]:
     """Those that a pattern matches, masked."""
+
+    def mask(match: re.Match[bytes]) -> bytes:
+        return mask_for(match[0].decode(errors="replace"), tagged).encode()
+
     found: dict[str, str] = {}
     for pattern in map(compiled, patterns):
         for text in texts:
             if pattern.search(text.encode(errors="replace")):
-                parts = found.get(text, text).split(MASK)  # a mask is not masked again
-                done = (pattern.sub(lambda _: MASK.encode(), part.encode(errors="replace")) for part in parts)
-                found[text] = MASK.join(part.decode(errors="replace") for part in done)
+                parts = _MASKS.split(found.get(text, text))  # a mask is not masked again
+                done = (pattern.sub(mask, part.encode(errors="replace")) for part in parts[::2])
+                parts[::2] = [part.decode(errors="replace") for part in done]
+                found[text] = "".join(parts)
     return found

@@ -74,7 +74,7 @@ def parse(
 ) -> Iterator[EventRow | Record]:
     """Yields a row for each record, good or bad, and the record itself where the file ends inside it."""
     records, mark = _masked(records), mark or Bookmark()
-    source, given = masked(source), _masked_labels(given)
+    source, given = masked(source, tagged=True), _masked_labels(given)
     head, format = ([], FORMATS[mark.format]) if mark.format else _tell_format(records)
     mark.thread = mark.thread or next((digest(record.body)[:12] for record in head if record.data), None)
     labels, plain = as_json(given), Context(given=given, thread=mark.thread)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from typing import IO, NamedTuple
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from fleetwatch.ingest import framing
 from fleetwatch.ingest.following import Counted, counted
 from fleetwatch.ingest.loader import Bind, Source
 from fleetwatch.ingest.masking_rows import private
+from fleetwatch.ingest.masking_text import masked_file_name
 from fleetwatch.ingest.parsing import UnknownFormat, parse
 from fleetwatch.ingest.receipts import ERRORS_LISTED, Receipt, Rejection
 from fleetwatch.ingest.record import Bookmark, Record
@@ -44,6 +46,7 @@ class Batch(Struct):
     ends: list[int] = []  # where each of those files' rows end
     unread: dict[str, int] = {}  # events that were loaded before, by their format
     size: int = 0  # bytes of the files
+    begun: set[str] = set()  # the files, as their rows name them, that are read from their start in it
 
 
 def read(jobs: Iterable[Job], terms: Terms, bind: Bind | None = None) -> Iterator[Batch]:
@@ -51,7 +54,7 @@ def read(jobs: Iterable[Job], terms: Terms, bind: Bind | None = None) -> Iterato
     owners: list[Receipt] = []
     for job in jobs:
         receipt, left = Receipt(job.file.stamp), job.file.size
-        for row in _rows(job, terms, receipt, batch.unread):
+        for row in _rows(job, terms, receipt, batch):
             batch.rows.append(row)
             owners.append(receipt)
             chars += len(row.body)
@@ -82,8 +85,10 @@ def _reject(receipt: Receipt, file: str, line: int | None, cause: str) -> None:
         receipt.errors.append(Rejection(file, line, cause))
 
 
-def _rows(job: Job, terms: Terms, receipt: Receipt, unread: dict[str, int]) -> Iterator[EventRow]:
+def _rows(job: Job, terms: Terms, receipt: Receipt, batch: Batch) -> Iterator[EventRow]:
+    """`batch` is the one that the file begins in."""
     file, labels, earlier = job
+    unread = batch.unread
     try:
         with file.open() as stream:
             is_followed = terms.follow and file.stamp is not None and file.size >= _FOLLOWED_FROM
@@ -92,9 +97,16 @@ def _rows(job: Job, terms: Terms, receipt: Receipt, unread: dict[str, int]) -> I
                 receipt.good, receipt.rejected, receipt.errors = earlier.good, earlier.rejected, earlier.errors
                 unread |= {format: unread.get(format, 0) + count for format, count in earlier.good.items()}
             mark = lines.mark if lines else file.mark or Bookmark()
+            is_from_start = not mark.format
             records = settled(_records(file, stream, lines), terms.spelling, mark)
             read = parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark)
-            yield from filter(None, map(partial(_finished_row, receipt), read))
+            rows = filter(None, map(partial(_finished_row, receipt), read))
+            first = list(islice(rows, 1))
+            if is_from_start and (first or file.size):  # an empty file may be about to be written again
+                batch.begun.add(masked_file_name(file.name, terms.settings))
+            while first:
+                yield first.pop()  # it may be huge
+            yield from rows
             receipt.tail = lines.tail(last_is_unread=bool(receipt.unfinished)) if lines else None
     except UnknownFormat:
         receipt.outcome = "unknown"

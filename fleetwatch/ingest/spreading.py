@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from itertools import chain, islice
 
+from fleetwatch.ingest.framing import is_packed
 from fleetwatch.ingest.reading import Batch, Job, Terms, read
 from fleetwatch.ingest.workers import Workers
 
@@ -15,7 +16,6 @@ _FILE_BYTES = 4096  # what it takes to begin a file, in bytes that could be read
 _LARGEST_FILE = 24 * 2**20  # a child answers once, so a larger one is read here, a batch at a time
 _MOST_BATCHES = 4
 _WORTH_STARTING = 3  # shares
-_COMPRESSED = (b"\x1f\x8b", b"PAR1")  # their size says nothing of the memory that they need
 
 
 def read_spread(jobs: Iterable[Job], terms: Terms, workers: Workers) -> Iterator[Batch]:
@@ -65,7 +65,7 @@ def _read_all(jobs: list[Job], terms: Terms, folder: str) -> list[Batch]:
         os.chdir(folder)
         for job in jobs:
             with job.file.open() as stream:
-                if stream.read(4).startswith(_COMPRESSED):
+                if is_packed(stream.read(4)):
                     return []
         batches = list(islice(read(jobs, terms), _MOST_BATCHES + 1))
     except Exception:  # the parent meets it again

@@ -1,6 +1,7 @@
-"""Records from the rows of CSV and Parquet files."""
+"""Records from the rows of CSV, Excel and Parquet files."""
 
 import csv
+import io
 import json
 import re
 import shutil
@@ -10,12 +11,17 @@ from datetime import date, timedelta
 from decimal import Decimal
 from typing import IO, Any
 
+from fleetwatch.ingest import workbooks
 from fleetwatch.ingest.masking_rules import MASK, strength
 from fleetwatch.ingest.readers import values
-from fleetwatch.ingest.readers.record_fields import field_name
+from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, field_name
 from fleetwatch.ingest.record import LINE_LIMIT, Record
+from fleetwatch.model.encodings import text_of
 from fleetwatch.store.scratch import scratch_file
 
+HEAD_LINES = 50  # the header is among these
+
+_TYPED = re.compile(r"\d+\.\d+")
 _IN_MEMORY = 64 * 2**20
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 
@@ -108,6 +114,44 @@ def _is_not_data(cells: list[str], header: list[str]) -> bool:
     return not first or cells == header or bool(sums)
 
 
+def workbook_rows(content: bytes, columns: Set[str]) -> Iterator[Record]:
+    """Of the sheets with the most of `columns`, and of any other that names runs or outcomes. A summary does not."""
+    try:
+        sheets = workbooks.sheets(content) if workbooks.is_workbook(content) else []
+    except ValueError as cause:
+        yield Record(1, "", error=f"the workbook cannot be read: {cause}; save the sheet as CSV")
+        return
+    found = [(sheet, *_sheet_header(sheet, columns)) for sheet in sheets if sheet]
+    most = max((len(names & columns) for _, _, names in found), default=0)
+    if not most:
+        first_row = next((row for sheet in sheets for row in sheet if any(row)), [])
+        yield Record(1, _csv_line(first_row), error="not JSON: no row has a column that is known")
+        return
+    has_runs = any("run_id" in names for _, _, names in found)
+    for sheet, header_line, names in found:
+        is_fullest = len(names & columns) == most and not has_runs
+        if is_fullest or "run_id" in names or {"ticket_id", "status"} <= names or {"type", "deploy"} <= names:
+            yield from map(_with_numbers, csv_rows(map(_csv_line, sheet), header_line, ",", columns))
+
+
+def _sheet_header(sheet: workbooks.Sheet, columns: Set[str]) -> tuple[int, set[str]]:
+    rows = ({field_name(cell) for cell in row} for row in sheet[:HEAD_LINES])
+    return max(enumerate(rows), key=lambda row: len(row[1] & columns))
+
+
+def _csv_line(cells: list[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return line.getvalue()
+
+
+def _with_numbers(record: Record) -> Record:
+    """A workbook's numbers have a decimal point in any language, so `--decimal` must not apply to them."""
+    if not isinstance(record.data, dict):
+        return record
+    numbers = (key for key, cell in record.data.items() if field_name(key) in NUMBER_FIELDS and _TYPED.fullmatch(cell))
+    return _row(record.line, record.data | {key: float(record.data[key]) for key in numbers})
+
+
 def parquet_rows(stream: IO[bytes]) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -133,7 +177,7 @@ def _plain(value: object) -> object:
         case Decimal():
             return float(value)
         case bytes():
-            return value.decode(errors="replace")
+            return text_of(value)
         case dict():
             return {str(key): _plain(item) for key, item in value.items() if item is not None}
         case list():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from fleetwatch.metrics.listings import UNDATED
+from fleetwatch.metrics.listings import ALL_UNDATED, FIRST_AT, LAST_AT, LAST_HEARD, UNDATED
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.times import CLOCKS_SET_BY, MOST_AHEAD
 from fleetwatch.store.database import Database
@@ -33,12 +33,13 @@ def misdated(db: Database, now: datetime) -> int:
 
 def since_each(db: Database, starts: Sequence[datetime]) -> tuple[int, ...]:
     params = {f"from{number}": start for number, start in enumerate(starts)}
-    return db.rows(f"select {', '.join(f'count_if(placed_at >= ${name})' for name in params)} from run_rows", params)[0]
+    counts = ", ".join(f"count_if(placed_at >= ${name} and not ({UNDATED}))" for name in params)
+    return db.rows(f"select {counts} from run_rows", params)[0]
 
 
 def extent(db: Database, selection: Selection) -> tuple[datetime, datetime] | None:
     """From the first run's start to the last record."""
-    [(first, last)] = db.rows(f"select min(placed_at), max(last_event_at) from {selection.sql}", selection.params)
+    [(first, last)] = db.rows(f"select {FIRST_AT}, {LAST_HEARD} from {selection.sql}", selection.params)
     return None if first is None else (first, last)
 
 
@@ -54,7 +55,7 @@ def group_count(db: Database, selection: Selection, columns: Sequence[str]) -> i
 
 def recent_values(db: Database, column: str, most: int) -> list[str]:
     """The most recently used first."""
-    order = f"order by max(placed_at)::date desc, 1 limit {int(most)}"
+    order = f"order by ({LAST_AT})::date desc, 1 limit {int(most)}"
     return db.column(f"select {column} from run_rows where {column} is not null group by 1 {order}")
 
 
@@ -64,8 +65,11 @@ def deploy_names(db: Database, *, announced: bool = False) -> list[str]:
     return db.column(f"select distinct deploy from run_rows where deploy is not null {others} order by 1")
 
 
-def deploys(db: Database, selection: Selection) -> list[tuple[str | None, list[str | None], datetime]]:
-    """Each with its agents and its first run's time. The newest comes first, and the runs with no deploy last."""
-    sql = f"""select deploy, list_sort(list(distinct agent)), min(placed_at) from {selection.sql}
-        group by deploy order by deploy is null, 3 desc, deploy"""
+def deploys(db: Database, selection: Selection) -> list[tuple[str | None, list[str | None], datetime, bool]]:
+    """Each with its agents, its first run's time, and whether that is a guess.
+
+    The newest comes first, and the runs with no deploy last.
+    """
+    sql = f"""select deploy, list_sort(list(distinct agent)), {FIRST_AT}, {ALL_UNDATED} from {selection.sql}
+        group by deploy order by deploy is null, 4, 3 desc, deploy"""
     return db.rows(sql, selection.params)

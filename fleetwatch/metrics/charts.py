@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from fleetwatch.metrics import METRICS
+from fleetwatch.metrics.listings import UNDATED
 from fleetwatch.metrics.measuring import measure
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.figures import Measure
@@ -48,6 +49,7 @@ class Timeline(Struct):
     period: timedelta
     periods: list[Period]  # those with runs
     deploys: list[DeployMark]
+    undated_runs: int  # each is drawn at its file's time, if that is in range
 
 
 class Bin(NamedTuple):
@@ -83,10 +85,15 @@ def period_start(size: timedelta, number: str | None) -> datetime:
 def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeline | None:
     # Runs from a wrong clock are drawn only where there are no others.
     misdated = f"placed_at not between {selection.bind(CLOCKS_SET_BY)} and $misdated"
-    sql = f"select min(placed_at), max(placed_at) from {selection.sql} group by {misdated} order by {misdated} limit 1"
+    sql = f"""select {misdated}, count(*), {UNDATED}, min(placed_at), max(placed_at) from {selection.sql}
+        group by {misdated}, {UNDATED} order by 1, 2 desc, 3"""
     if not (found := db.rows(sql, selection.params)):
         return None
-    [(first, last)] = found
+    # Guessed times stretch the chart only where most runs have no other.
+    is_misdated, _, is_undated, *_ = found[0]
+    spans = [row[3:] for row in found if row[0] == is_misdated and (is_undated or not row[2])]
+    first, last = min(span[0] for span in spans), max(span[1] for span in spans)
+    undated = sum(row[1] for row in found if row[2])
     last = max(last, selection.now) if through_now else last
     needed = (last - first) / _MOST_PERIODS
     sizes = (timedelta(minutes=minutes) for minutes in _PERIOD_MINUTES)
@@ -100,7 +107,7 @@ def timeline(db: Database, selection: Selection, *, through_now: bool) -> Timeli
         spell = periods[-1].spell if joined else len(periods)
         periods.append(Period(start, start + size, figures.stop_reasons, figures.measures["cache_hit_rate"], spell))
     start, end = first - (first - _ORIGIN) % size, last - (last - _ORIGIN) % size + size
-    return Timeline(start, end, size, periods, _deploy_marks(db, selection, start, end))
+    return Timeline(start, end, size, periods, _deploy_marks(db, selection, start, end), undated)
 
 
 def _deploy_marks(db: Database, selection: Selection, start: datetime, end: datetime) -> list[DeployMark]:
@@ -110,7 +117,7 @@ def _deploy_marks(db: Database, selection: Selection, start: datetime, end: date
         select deploy, "at", max(note) as note from (
             select deploy, "at", note from deploy_rows where agent is null or agent in (select agent from ran)
             union all
-            select * from (select deploy, min(placed_at), null from run_rows group by deploy)
+            select * from (select deploy, min(placed_at), null from run_rows where not ({UNDATED}) group by deploy)
             where deploy in (select deploy from ran) and deploy not in (select deploy from deploy_rows)
         ) where "at" >= $start and "at" < $end group by deploy, "at" order by "at" desc, deploy limit {_MOST_MARKS}
     """

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch.metrics.cost import UNPRICED
-from fleetwatch.metrics.listings import page
+from fleetwatch.metrics.listings import ALL_UNDATED, FIRST_AT, LAST_AT, UNDATED, page
 from fleetwatch.metrics.metric import how_many
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
@@ -45,6 +45,8 @@ class FailureGroup(Struct, kw_only=True):
     first_run_id: str | None = None
     last_seen_at: datetime | None = None
     last_run_id: str | None = None
+    first_seen_guessed: bool = False  # no such run has a time, so this is that of a file
+    last_seen_guessed: bool = False
     new: bool = False  # the filters leave out earlier runs, and none of those had it
     meaning: str | None = None
     fix: str | None = None
@@ -77,12 +79,13 @@ def groups(
 
     def named(runs: Selection) -> str:
         return f"""(select {name} as name, {FAILED} as failed, run_id, ticket_id, deploy, cost_usd, cost_source,
-            placed_at from {runs.sql} where {among})"""
+            placed_at, started_at, ended_at from {runs.sql} where {among})"""
 
     sql = f"""
         select '{kind}' as kind, name, count(*) as runs, {how_many("failed")} as failed_runs,
             count(distinct ticket_id) as tickets, round(sum(cost_usd), 9) as cost_usd,
-            {how_many(UNPRICED)} as unpriced_runs, min(placed_at) as first_seen_at, max(placed_at) as last_seen_at
+            {how_many(UNPRICED)} as unpriced_runs, {FIRST_AT} as first_seen_at, {LAST_AT} as last_seen_at,
+            {ALL_UNDATED} as last_seen_guessed
         from {named(selection)} group by name order by runs desc, cost_usd desc nulls last, name {page(limit, offset)}
     """
     found = {group.name: group for group in db.structs(FailureGroup, sql, selection.params)}
@@ -90,19 +93,22 @@ def groups(
         return []
     # The first and last runs are looked up by their times, which is far quicker than carrying ids along.
     last = selection.placed_at(filter(None, (group.last_seen_at for group in found.values())))
-    sql = f"select name, arg_max(run_id, (placed_at, run_id)) from {named(last)} group by name"
+    sql = f"select name, arg_max(run_id, (not ({UNDATED}), placed_at, run_id)) from {named(last)} group by name"
     last_ids = dict(db.rows(sql, last.params))
     firsts = {key: group.first_seen_at for key, group in found.items()}
     if history is not selection:
-        earlier = history.narrowed(f"placed_at <= {history.bind(max(filter(None, firsts.values())))}")
-        firsts = dict(db.rows(f"select name, min(placed_at) from {named(earlier)} group by name", earlier.params))
-    first = history.placed_at(filter(None, map(firsts.get, found)))
-    sql = f"""select name, min(placed_at), arg_min(run_id, (placed_at, run_id)),
-        arg_min_null(deploy, (placed_at, run_id)) from {named(first)} group by name"""
-    for key, at, run_id, deploy in db.rows(sql, first.params):
+        earlier = history
+        if not any(group.last_seen_guessed for group in found.values()):
+            earlier = history.narrowed(f"placed_at <= {history.bind(max(filter(None, firsts.values())))}")
+        firsts = dict(db.rows(f"select name, {FIRST_AT} from {named(earlier)} group by name", earlier.params))
+    first, order = history.placed_at(filter(None, map(firsts.get, found))), f"({UNDATED}, placed_at, run_id)"
+    sql = f"""select name, {FIRST_AT}, {ALL_UNDATED}, arg_min(run_id, {order}), arg_min_null(deploy, {order})
+        from {named(first)} group by name"""
+    for key, at, guessed, run_id, deploy in db.rows(sql, first.params):
         if group := found.get(key):
-            group.new, group.last_run_id = at == group.first_seen_at, last_ids[key]
+            group.new, group.last_run_id = at == group.first_seen_at and not guessed, last_ids[key]
             group.first_seen_at, group.first_run_id, group.first_deploy = at, run_id, deploy
+            group.first_seen_guessed = bool(guessed)
     return list(found.values())
 
 
@@ -112,5 +118,5 @@ def cannot_tell(db: Database, selection: Selection) -> dict[str, int]:
 
 
 def first_start(db: Database, selection: Selection) -> datetime | None:
-    first: datetime | None = db.value(f"select min(placed_at) from {selection.sql}", selection.params)
+    first: datetime | None = db.value(f"select {FIRST_AT} from {selection.sql}", selection.params)
     return first

@@ -11,8 +11,12 @@ from fleetwatch.store.database import Database
 from fleetwatch.store.derived import RESOLVED_OUTCOMES, OutcomeRow, resolved_outcomes
 
 UNDATED = "started_at is null and ended_at is null"
-# Over one agent's runs. Copying an old file makes it new, so its time counts only where no run has one of its own.
+# The time of such a run is a guess: copying an old file makes it new. So it counts only where no other run has one.
 LAST_HEARD = f"coalesce(max(case when not ({UNDATED}) then last_event_at end), max(last_event_at))"
+_OWN_TIME = f"case when not ({UNDATED}) then placed_at end"
+FIRST_AT = f"coalesce(min({_OWN_TIME}), min(placed_at))"
+LAST_AT = f"coalesce(max({_OWN_TIME}), max(placed_at))"
+ALL_UNDATED = f"count({_OWN_TIME}) = 0"
 
 Order = Literal["oldest", "newest", "dearest", "longest"]
 
@@ -50,7 +54,7 @@ def each_run(db: Database, selection: Selection, order: Order, limit: int | None
 
 def newest_known(db: Database, selection: Selection, column: str) -> dict[str | None, Any]:
     """For each agent, what its newest run that has this column says."""
-    known = f"select max(placed_at) from {selection.sql} where {column} is not null group by agent"
+    known = f"select {LAST_AT} from {selection.sql} where {column} is not null group by agent"
     runs = selection.placed_at(db.column(known, selection.params))
     sql = f"select agent, arg_max({column}, (placed_at, run_id)) from {runs.sql} group by agent"
     return dict(db.rows(sql, runs.params))
@@ -64,7 +68,7 @@ def of_tickets(selection: Selection) -> str:
     )
     return f"""
         select ticket_id, count(*) as runs, {sums}, sum(review_minutes) as review_minutes,
-            min(placed_at) as first_at, sum(r.cost_usd) as known_cost_usd,
+            {FIRST_AT} as first_at, sum(r.cost_usd) as known_cost_usd,
             case when bool_or(ticket_status = 'shipped') then 'shipped'
                 when bool_or(ticket_status = 'open') then 'open'
                 else arg_max(ticket_status, (placed_at, run_id)) end as status
@@ -120,6 +124,9 @@ def present_id(db: Database, run_id: str) -> str:
 
 def named(db: Database, name: str) -> list[tuple[str, str]]:
     """The columns and ids that a name stands for: a run, a session or a ticket, whole or by its start."""
+    from fleetwatch.ingest.masking_text import masked_id  # its patterns take time to compile
+
+    name = masked_id(name)
     params = {"name": name, "run": present_id(db, name)}
     for column, value in (("run_id", "$run"), ("session_id", "$name"), ("ticket_id", "$name")):
         if found := db.value(f"select {column} from run_rows where {column} = {value} limit 1", params):
@@ -135,8 +142,15 @@ def last_event_at(db: Database, now: datetime) -> datetime | None:
     latest: datetime | None = db.value(f"select max(last_event_at) from {runs}", params)
     # Every page asks, and going agent by agent costs ten times as much.
     if latest and db.value(f"select count(*) from run_rows where last_event_at = $at and {UNDATED}", {"at": latest}):
-        latest = db.value(f"select max(heard) from (select {LAST_HEARD} as heard from {runs} group by agent)", params)
+        agents = f"select {LAST_HEARD} as heard from {runs} and not undated_history group by agent"
+        latest = db.value(f"select max(heard) from ({agents})", params) or latest
     return latest
+
+
+def is_guessed(db: Database, last_event_at: datetime | None) -> bool:
+    """Whether that time is only a file's."""
+    dated = f"select true from run_rows where last_event_at = $at and not ({UNDATED}) limit 1"
+    return last_event_at is not None and not db.value(dated, {"at": last_event_at})
 
 
 def label_keys(db: Database) -> list[str]:

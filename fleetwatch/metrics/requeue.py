@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fleetwatch.metrics.cost import UNPRICED
-from fleetwatch.metrics.listings import page
+from fleetwatch.metrics.listings import LAST_AT, UNDATED, page
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import resolved_outcomes
@@ -37,6 +37,7 @@ class HitTicket(Struct):
     stop_reason: str
     findings: list[str]
     error_fingerprint: str | None
+    last_run_guessed: bool = False  # that run has no time, so `last_run_at` is its file's
 
 
 def _fates(hit: Selection, every: Selection) -> str:
@@ -46,9 +47,9 @@ def _fates(hit: Selection, every: Selection) -> str:
     """
     return f"""(
         with hit as (
-            select ticket_id, count(*) as runs, max(placed_at) as last_run_at,
-                arg_max(run_id, (placed_at, run_id)) as last_run_id,
-                arg_max_null(agent, (placed_at, run_id)) as last_agent,
+            select ticket_id, count(*) as runs, {LAST_AT} as last_run_at,
+                arg_max(run_id, (not ({UNDATED}), placed_at, run_id)) as last_run_id,
+                arg_max_null(agent, (not ({UNDATED}), placed_at, run_id)) as last_agent,
                 case when max({UNPRICED}) then null
                     else round(sum(cost_usd), 9) end as cost_usd
             from {hit.sql} where ticket_id is not null group by ticket_id
@@ -91,7 +92,7 @@ def tickets(
     rows = db.rows(sql, hit.params | {"fate": fate})
     listed = sorted((row for row in rows if row[2] is not None), key=lambda row: (row[4], row[2]))
     last = hit.placed_at(row[4] for row in listed)
-    words = "ticket_status, agent, deploy, tenant, stop_reason, findings, error_fingerprint"
+    words = "ticket_status, agent, deploy, tenant, stop_reason, findings, error_fingerprint, " + UNDATED
     of_run = {run_id: rest for run_id, *rest in db.rows(f"select run_id, {words} from {last.sql}", last.params)}
     found = []
     for own, runs, ticket, cost, at, run_id in listed:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from fleetwatch.metrics.failures import FAILED
-from fleetwatch.metrics.listings import page
+from fleetwatch.metrics.listings import LAST_AT, UNDATED, page
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.reviews import Mark, Remark
 from fleetwatch.model.runs import CostSource
@@ -56,7 +56,7 @@ def _midnight(at: datetime) -> datetime:
 
 def week_start(db: Database, selection: Selection) -> datetime:
     """Seven whole days before the newest run's, so that it moves once a day and a folder of old logs has a week."""
-    sql = f"select max(placed_at) from {selection.sql} where placed_at <= $now"
+    sql = f"select {LAST_AT} from {selection.sql} where placed_at <= $now"
     newest = db.value(sql, selection.params | {"now": selection.now})
     return _midnight(newest or selection.now) - timedelta(days=7)
 
@@ -97,9 +97,10 @@ def tallies(db: Database, selection: Selection, table: str) -> dict[Reason | Non
 def runs(
     db: Database, selection: Selection, table: str, state: State, reason: Reason | None, limit: int | None, offset: int
 ) -> list[QueuedRun]:
-    """The sample first, or a long queue would bury it; then the newest."""
+    """The sample first, or a long queue would bury it; then the newest; then those with no time."""
     columns = ", ".join(name for name in QueuedRun.__struct_fields__ if name not in ("reasons", "remarks"))
     reasons = ", ".join(f"case when {_is(name)} then '{name}' end" for name in REASONS)
     sql = f"""select {columns}, string_split(concat_ws(' ', {reasons}), ' ') as reasons from {table}
-        where {_STATES[state]} and {_is(reason)} order by sampled desc, placed_at desc, run_id {page(limit, offset)}"""
+        where {_STATES[state]} and {_is(reason)}
+        order by sampled desc, {UNDATED}, placed_at desc, run_id {page(limit, offset)}"""
     return db.structs(QueuedRun, sql, selection.params)

@@ -11,6 +11,7 @@ from fleetwatch.model.alerts import STAND_IN
 from fleetwatch.model.control import Resume, Scope, folded, scope_key
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
+from fleetwatch.model.names import plain
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.model.times import MOST_AHEAD, duration, moment
 from fleetwatch.store.store import Store
@@ -99,7 +100,7 @@ class Selection:
 
     def matching(self, scope: Scope) -> str:
         tests = [
-            f"{self.column(key)} is not distinct from {self.bind(value or None)}::varchar"
+            f"{self.column(key)} is not distinct from {self.bind(_as_stored(key, value))}::varchar"
             for key, value in scope.items()
         ]
         return " and ".join(tests) or "true"
@@ -113,7 +114,7 @@ class Selection:
     def covered_by(self, scope: Scope) -> str:
         """As `matching`, but in any letter case, as a hold matches."""
         tests = [
-            f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(value or None)}::varchar)"
+            f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(plain(value) or None)}::varchar)"
             for key, value in scope.items()
         ]
         return " and ".join(tests) or "true"
@@ -131,7 +132,11 @@ class Selection:
 
 
 def label_name(key: str) -> str:
-    return key.removeprefix("label.").removeprefix("labels.")
+    return plain(key).removeprefix("label.").removeprefix("labels.")
+
+
+def _as_stored(key: str, value: str | None) -> str | None:
+    return (value if key == "fingerprint" else plain(value)) or None
 
 
 def _check_class(store: Store, name: str) -> None:
@@ -157,9 +162,13 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         raise UsageError(
             f"unknown stop reason `{filters.stop_reason}`{suggestion(filters.stop_reason, [*STOP_REASONS])}"
         )
-    keys = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason", "fingerprint")
-    scope: Scope = {key: value for key in keys if (value := getattr(filters, key)) is not None}
-    selection.where(selection.matching(scope | {f"label.{key}": value for key, value in filters.labels.items()}))
+    scope: Scope = filters.names | {f"label.{key}": value for key, value in filters.labels.items()}
+    if scope:
+        from fleetwatch.ingest.masking_text import masked_scope  # its patterns take time to compile
+
+        scope = masked_scope(scope, settings)
+    scope |= {key: value for key in ("stop_reason", "fingerprint") if (value := getattr(filters, key)) is not None}
+    selection.where(selection.matching(scope))
     if filters.finding:
         _check_class(store, filters.finding)
         selection.where(f"list_contains(findings, {selection.bind(filters.finding)})")

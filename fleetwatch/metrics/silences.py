@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from fleetwatch import display
 from fleetwatch.metrics import gaps
-from fleetwatch.metrics.listings import LAST_HEARD
+from fleetwatch.metrics.listings import ALL_UNDATED, LAST_HEARD
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.database import Database
@@ -49,6 +49,7 @@ class Agent(Struct):
     last_event_at: datetime | None
     longest_pause_s: float | None  # between its runs, in the 30 days before its last
     quiet: bool
+    last_event_guessed: bool | None = False  # none of its runs has a time, so that is a file's
 
 
 def outcomes(db: Database, selection: Selection) -> Outcomes:
@@ -125,7 +126,7 @@ def agents(db: Database, now: datetime, least_silence: timedelta) -> list[Agent]
         with heard as (
             select agent, started_at, ended_at, placed_at, last_event_at from run_rows where last_event_at <= $latest
         ), latest as (
-            select agent, {LAST_HEARD} as last_at from heard group by agent
+            select agent, {LAST_HEARD} as last_at, {ALL_UNDATED} as guessed from heard group by agent
         ), minutes as (
             select h.agent, epoch_us(placed_at) // 60000000 as minute, count(*) as runs,
                 min(placed_at) as began, max(last_event_at) as ended
@@ -144,14 +145,15 @@ def agents(db: Database, now: datetime, least_silence: timedelta) -> list[Agent]
             recent >= $least_runs and last_at > $retired
             -- Measured to the others' latest runs, so that a whole fleet at rest makes nobody quiet.
             and epoch($others_at - last_at) > greatest($least_s, $usual * pause), false
-        ) as quiet
+        ) as quiet, guessed as last_event_guessed
         from (select agent, count(*) as runs from run_rows group by agent) a
         left join latest l on a.agent is not distinct from l.agent
         left join rhythms r on a.agent is not distinct from r.agent
         order by quiet desc, last_at desc nulls last, a.agent
     """
     latest = {"latest": now + CLOCK_SKEW}
-    others = "select placed_at from run_rows where placed_at <= $latest order by 1 desc limit 1 offset "
+    others = """select placed_at from run_rows where placed_at <= $latest and not undated_history
+        order by 1 desc limit 1 offset """
     params = {
         "others_at": db.value(f"{others}{_LEAST_OTHER_RUNS - 1}", latest) or now - _RETIRED,
         "history": _HISTORY,

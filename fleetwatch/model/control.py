@@ -7,6 +7,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fleetwatch.model.names import plain
+
 # Keys are agent, deploy, tenant or a label's name. None stands for the runs that have no such value.
 Scope = dict[str, str | None]
 ITSELF = "fleetwatch"  # as the `by` of what nobody asked for
@@ -151,8 +153,8 @@ def scope_key(written: str) -> str:
 
 
 def folded(scope: Scope) -> Scope:
-    """Scopes match in any letter case."""
-    return {scope_key(key).casefold(): value and value.casefold() for key, value in scope.items()}
+    """Scopes match in any letter case, and however a space or an accent is written."""
+    return {scope_key(plain(key)).casefold(): value and plain(value).casefold() for key, value in scope.items()}
 
 
 def ticket_of(scope: Scope) -> str | None:

@@ -8,10 +8,12 @@ from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
 from fleetwatch.model.facts import Fact, Stored
+from fleetwatch.model.names import plain
 from fleetwatch.model.runs import (
     Breach,
     Limits,
@@ -25,6 +27,12 @@ Route = Literal["otlp", "file", "bulk"]  # `bulk` is a file of many runs, or one
 FEW_RUNS = 5  # more in one file are a load of history
 
 
+def _make_plain(struct: Struct, *fields: str) -> None:
+    for field in fields:
+        if (name := getattr(struct, field)) and not name.isascii():
+            force_setattr(struct, field, plain(name) or None)
+
+
 class Labels(Stored, frozen=True, kw_only=True):
     """Whose work a record is."""
 
@@ -34,6 +42,12 @@ class Labels(Stored, frozen=True, kw_only=True):
     ticket: str | None = None
     claim: str | None = None
     other: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        """Here, so that it holds for every source and for what is already stored."""
+        _make_plain(self, "agent", "deploy", "tenant", "ticket")
+        if self.other:
+            force_setattr(self, "other", {plain(key): plain(value) for key, value in self.other.items()})
 
 
 NO_LABELS = Labels()
@@ -241,6 +255,10 @@ class Reading(Stored, frozen=True, kw_only=True):
     version: str | None = None  # names the deploy where nothing else does
     origin: str | None = None  # the same for every version of one log, as it grows or is written again
     exported: dict[str, Any] | None = None  # the fields of the row that `export` wrote this record from
+
+    def __post_init__(self) -> None:
+        if not ((self.run or "").isascii() and (self.session or "").isascii()):
+            _make_plain(self, "run", "session")
 
 
 class Trail(Stored, frozen=True, kw_only=True):

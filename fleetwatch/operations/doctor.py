@@ -49,6 +49,7 @@ class Diagnosis(Struct, kw_only=True):
     now: datetime
     runs: int
     last_event_at: datetime | None
+    last_event_guessed: bool
     warnings: list[str]
     problems: list[Problem]
     gaps: list[Gap]
@@ -88,7 +89,8 @@ def doctor(service: Service, request: DoctorRequest) -> Diagnosis:
         found = Diagnosis(
             now=now,
             runs=census.stored(db),
-            last_event_at=listings.last_event_at(db, now),
+            last_event_at=(last := listings.last_event_at(db, now)),
+            last_event_guessed=listings.is_guessed(db, last),
             warnings=service.warnings(),
             problems=[],
             gaps=gaps.gaps(db, everything),

@@ -6,11 +6,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetwatch import display
 from fleetwatch.ingest import sealing
 from fleetwatch.ingest.changes import matching, references
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, INVOICES_SCOPE, key
+from fleetwatch.ingest.masking_text import masked_id
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.operations import naming
@@ -60,7 +62,7 @@ class _Plan(NamedTuple):
 def erase(service: Service, request: EraseRequest) -> Erased:
     if not request.id.strip():
         raise UsageError(f"the {request.kind} to erase is empty")
-    store, now = service.store, service.clock()
+    store, now, request = service.store, service.clock(), replace(request, id=masked_id(request.id))
     if not request.dry_run:
         _finish(store)  # an earlier one, which may have taken the name that this one asks for
     _empty_spool(service)

@@ -13,6 +13,7 @@ from fleetwatch.model.alerts import STAND_IN, Alert
 from fleetwatch.model.briefs import Brief, Link
 from fleetwatch.model.control import UNJUDGED, inside, overlap, ticket_of
 from fleetwatch.model.errors import Failure
+from fleetwatch.model.runs import Run
 from fleetwatch.operations import gating, incidents
 from fleetwatch.operations import incident_words as words
 from fleetwatch.operations.incident_words import FactorRow
@@ -82,7 +83,7 @@ def explained(service: Service, alert: Alert, server: str | None = None) -> Expl
         Example(
             run.run_id,
             page("session", id=run.run_id),
-            line(words.ended(run), None if excess else f", last heard {display.age(run.last_event_at, now)}"),
+            line(words.ended(run), None if excess else _last_heard(run, now)),
             [words.finding(found) for found in incident.findings if found.run_id == run.run_id],
         )
         for run in incident.examples
@@ -213,3 +214,8 @@ def brief(service: Service, alert: Alert) -> Brief:
         window=Link("The alert and its runs", f"{found.address}/{found.page}"),
         examples=[Link(f"Session: {plain(e.summary)}", f"{found.address}/{e.page}") for e in examples],
     )
+
+
+def _last_heard(run: Run, now: datetime) -> str:
+    is_guess = not (run.started_at or run.ended_at)
+    return f", last heard {display.age(run.last_event_at, now)}{display.BY_A_FILE * is_guess}"

@@ -50,6 +50,10 @@ class Failures(Struct):
     stops: list[FailureGroup]
     switched_off: list[str]  # classes that nothing looks for
 
+    @property
+    def has_guesses(self) -> bool:
+        return any(group.last_seen_guessed for group in (*self.classes, *self.errors, *self.stops))
+
 
 class Requeue(Struct):
     tickets: list[HitTicket]

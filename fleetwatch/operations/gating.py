@@ -28,6 +28,7 @@ from fleetwatch.model.control import (
 )
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters, each_once
+from fleetwatch.model.names import plain
 from fleetwatch.model.times import EARLIEST, LATEST, moment_of
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
@@ -48,8 +49,8 @@ class Scoped(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def scope(self) -> Scope:
         named = [(key, value) for key in SCOPE_KEYS if (value := getattr(self, key)) is not None]
-        labels = [(scope_key(key.removeprefix("label.")), value) for key, value in self.labels.items()]
-        scope = each_once((key, value.strip()) for key, value in (*named, *labels))
+        labels = [(scope_key(plain(key).removeprefix("label.")), value) for key, value in self.labels.items()]
+        scope = each_once((key, plain(value)) for key, value in (*named, *labels))
         # An unset shell variable must not widen a resume, nor slip a request past a hold.
         if empty := next((key for key, value in scope.items() if not value), None):
             raise UsageError(f"`{empty}` is empty: give it a value, or leave it out")

@@ -42,6 +42,7 @@ class Health(Struct):
     rules: int
     alerts: list[Alert] = []
     last_event_at: datetime | None = None
+    last_event_guessed: bool = False
     stale: bool = False  # silent for as long as makes a run lost
     problems: list[str] = []
     behind: bool = False  # the fold lags noticeably
@@ -66,6 +67,7 @@ class Deploy(Struct):
     first_at: datetime
     note: str | None
     figures: Figures
+    first_at_guessed: bool
 
 
 def health(service: Service) -> Health:
@@ -75,6 +77,7 @@ def health(service: Service) -> Health:
     try:
         found.alerts = service.store.alerts.firing()
         found.last_event_at = last = listings.last_event_at(service.store.db, found.now)
+        found.last_event_guessed = listings.is_guessed(service.store.db, last)
         found.stale = last is not None and found.now - last > service.settings.silence
         found.problems = service.warnings()
         found.behind = bool(found.problems and service.lag(NOTICEABLE_LAG_S).records)
@@ -142,9 +145,10 @@ def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Pa
     db, selection = service.store.db, select(service, view)
     found = census.deploys(db, selection)
     page = page_of(number, len(found), DEPLOYS_A_PAGE)
-    names = selection.bind([name or "" for name, _, _ in found[page.part]])
+    names = selection.bind([name or "" for name, *_ in found[page.part]])
     if found:  # the bound on time lets the engine skip the older deploys' runs
-        selection.where(f"placed_at >= {selection.bind(min(first for *_, first in found[page.part]))}")
+        earliest = selection.bind(min(first for _, _, first, _ in found[page.part]))
+        selection.where(f"placed_at >= {earliest} or {listings.UNDATED}")
     selection.where(
         f"list_contains({names}::varchar[], coalesce(deploy, ''))" if page.total > DEPLOYS_A_PAGE else "true"
     )
@@ -152,8 +156,8 @@ def deploys(service: Service, view: View, number: int) -> tuple[list[Deploy], Pa
     figures = {group.group["deploy"]: group for group in groups}
     notes = {row.deploy: row.note for row in service.store.derived.deploys() if row.note}
     return [
-        Deploy(name, list(filter(None, agents)), first, notes.get(name or ""), figures[name])
-        for name, agents, first in found[page.part]
+        Deploy(name, list(filter(None, agents)), first, notes.get(name or ""), figures[name], bool(guessed))
+        for name, agents, first, guessed in found[page.part]
         if name in figures  # the fold may have moved its runs since
     ], page
 

@@ -52,6 +52,7 @@ class Status(Struct):
     explained: Explanation | None = None  # the most pressing of the alerts
     intake: list[str] = []  # whether harnesses heed a person's hold; an alert's explanation says it of a rule's
     ticket_holds: list[Hold] = []  # they leave the gate open
+    last_event_guessed: bool = False
 
 
 @operation
@@ -121,9 +122,8 @@ def _status(service: Service, request: Filters, figures: Figures) -> Status:
     intake = (
         gating.activity(service).lines if any(not hold.alert_id and hold.id != UNJUDGED for hold in gate.holds) else []
     )
-    return Status(
-        now, gate, alerts, last, figures, warnings, outcomes, pressing, intake, service.gate.state.ticket_holds
-    )
+    ticket_holds, guessed = service.gate.state.ticket_holds, listings.is_guessed(service.store.db, last)
+    return Status(now, gate, alerts, last, figures, warnings, outcomes, pressing, intake, ticket_holds, guessed)
 
 
 def _most_pressing(alerts: list[Alert], filters: Filters) -> Alert:

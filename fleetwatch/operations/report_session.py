@@ -107,7 +107,8 @@ def _moments(run: Run, shown: Shown, steps: dict[int, ShownStep]) -> Iterator[tu
         what = line(f"{kind.capitalize()} at ", words.step(run.run_id, seq), line(": ", listed(said)) if said else None)
         yield step.at, line(what, f" ({later:,} more follow)" if later and place == _MOST_OF_A_MARK else None)
     state = "Still running; last heard" if run.stop_reason == "running" else f"Stopped: {run.stop_reason}"
-    yield run.ended_at or run.last_event_at, line(Phrase(state, page("session", id=run.run_id)))
+    guess = None if run.started_at or run.ended_at else display.BY_A_FILE
+    yield run.ended_at or run.last_event_at, line(Phrase(state, page("session", id=run.run_id)), guess)
     for outcome in shown.outcomes:
         if outcome.at and (outcome.run_id == run.run_id or (not outcome.run_id and outcome.ticket_id == run.ticket_id)):
             yield (

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from fleetwatch.model.access import LOCAL, Role, Token, hashed, new_secret
 from fleetwatch.model.control import AuditEntry
 from fleetwatch.model.errors import NotFound, UsageError
+from fleetwatch.model.names import plain
 from fleetwatch.operations.keyring import LOCAL_TOKEN, VARIABLES, from_environment
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
@@ -52,7 +53,7 @@ class SignInLink(Struct):
 def create_token(service: Service, request: NewTokenRequest) -> NewToken:
     tokens, secret, name = service.store.tokens, new_secret(), request.name or f"{request.role}-{secrets.token_hex(3)}"
     token = Token(
-        name=name, role=request.role, tenant=request.tenant, created_at=service.clock(), created_by=request.by
+        name=name, role=request.role, tenant=plain(request.tenant), created_at=service.clock(), created_by=request.by
     )
     with tokens.changing():
         if any(other.name == name for other in tokens.made.values()):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetwatch import display
+from fleetwatch.config import settings_file
 from fleetwatch.ingest.unspooling import unspool
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import judging
@@ -57,7 +58,11 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
             log.warning(display.printable(f"{alert.rule} {what} for {display.scope(alert.group)}: {alert.message}"))
 
     def settings() -> None:
-        service.settings = checked_settings(config)
+        nonlocal config
+        if not config and (config := settings_file(None)):
+            log.warning("%s has appeared, and is read from now on", config.absolute())
+        if config:
+            service.settings = checked_settings(config)
 
     def spool() -> bool:
         if not (more := unspool(service.store, service.settings, service.deriver.workers)):
@@ -82,7 +87,7 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
         service.stalls.check({name: part.moved_at for name, part in made.items() if part}, swapped_at)
         judging.find_cause(service)
 
-    jobs = [
+    return [
         Job("spool", 0.05, spool),
         Job("fold", 0.1, lambda: service.deriver.keep_up(service.settings)),
         Job("large sessions", 0.2, lambda: service.deriver.fold_put_off(service.settings)),
@@ -94,8 +99,8 @@ def standard_jobs(service: Service, config: Path | None) -> list[Job]:
         Job("probes", 1, service.gate.tend),
         Job("claims", 1, lambda: judging.tend_claims(service)),
         Job("outage alerts", 1, judging.OutageAlerts(service).step),
+        Job("settings", 2, settings),
     ]
-    return [*jobs, Job("settings", 2, settings)] if config else jobs
 
 
 @contextmanager

@@ -65,8 +65,8 @@ async def _receive(receiver: Receiver, signal: Signal, request: Request, media_t
     if media_type not in (_JSON, _PROTOBUF, "application/protobuf"):
         raise Unsupported(f"Content-Type must be {_PROTOBUF} or {_JSON}")
     encoding = request.headers.get("content-encoding", "").strip().lower()
-    if encoding not in ("", "identity", "none", "gzip", "x-gzip", "deflate"):
-        raise Unsupported("Content-Encoding must be gzip or deflate, or absent")
+    if encoding not in ("", "identity", "none", "gzip", "x-gzip", "deflate", "zstd"):
+        raise Unsupported("Content-Encoding must be gzip, deflate or zstd, or absent")
     with receiver.admitted() as hold:
         hold(announced := int(request.headers.get("content-length", 0)))
         parts, stream = [], request.stream()

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from fleetwatch.model import times
 from fleetwatch.model.events import Context, Event, Reading, Route
 from fleetwatch.model.runs import Limits
 from fleetwatch.store.backlog import Backlog, is_live, routes
@@ -125,8 +124,6 @@ class EventLog:
                     del unique[event_id]
                 new, kept_out = self._sifted(offered, unique)
                 self._tallies.add([row for row in offered if row.event_id not in kept_out], new)
-                if not dated:
-                    self._mend(offered)
                 if not new:
                     return 0
                 columns = {**_columns(new), "batch": [batch] * len(new), "route": routes(new)}
@@ -161,34 +158,48 @@ class EventLog:
         new = [row for row in kept if unstored.pop(row.event_id, None)]
         return new, unstored.keys()
 
-    def _mend(self, offered: Sequence[EventRow]) -> None:
-        """Notes which rejected lines now read properly. Repeats count too: a file may be put back as it was."""
-        # Standard input and nameless uploads are no one file. An OTLP item, which has no time, shares its line.
-        named = [row for row in offered if row.source not in _NAMELESS]
-        if not named:
+    def update_rejected(self, offered: Sequence[EventRow], begun: Collection[str]) -> None:
+        """Keeps the list of rejected lines true to their files. Call it with rows that were just appended.
+
+        The files in `begun` are being read from their start, so their rejected lines are fixed until they come again.
+        """
+        # Standard input and nameless uploads are no one file.
+        files = {*begun, *(row.source for row in offered)}.difference(_NAMELESS)
+        if not files:
             return
-        lines = [row.position for row in named]
-        with self._db.staged("files", {"source": list({row.source for row in named})}):
-            earlier = self._db.rows(
-                """select source, position, context, event_id::varchar, event_id in (from mended) from events
-                where error is not null and source in (from files) and position between $first and $last
-                    and seen_at > $never""",
-                {"first": min(lines), "last": max(lines), "never": times.EARLIEST},
+        bad = [row.event_id for row in offered if row.error]
+        with self.appending, self._db.transaction():
+            with self._db.staged("files", {"source": list(files)}):
+                earlier = self._db.rows(
+                    """select event_id::varchar, batch, source, position, event_id in (from mended) from events
+                    where error is not null
+                        and (source in (from files) or event_id in (select unnest($bad::uuid[])))""",
+                    {"bad": bad},
+                )
+            present = {row.event_id: row for row in reversed(offered)} if earlier else {}
+            fixed, back, moved = [], [], []
+            for event_id, batch, source, position, was_fixed in earlier:
+                if (row := present.get(event_id.replace("-", ""))) is None:
+                    fixed += [event_id] if source in begun and source in files and not was_fixed else []
+                    continue
+                back += [event_id] if was_fixed else []
+                if (row.source, row.position) != (source, position) and (was_fixed or row.source == source):
+                    moved.append((batch, row))
+            self._db.insert("mended", {"event_id": fixed})
+            if back:
+                self._db.execute("delete from mended where event_id in (select unnest($ids::uuid[]))", {"ids": back})
+            if moved:
+                self._move(moved)
+
+    def _move(self, rows: Sequence[tuple[int, EventRow]]) -> None:
+        """Each comes with its batch."""
+        columns = {name: [getattr(row, name) for _, row in rows] for name in ("event_id", "source", "position")}
+        with self._db.staged("moved", columns, like="events"):
+            self._db.execute(
+                """update events set source = moved.source, position = moved.position
+                from moved where batch between $first and $last and events.event_id = moved.event_id::uuid""",
+                {"first": min(batch for batch, _ in rows), "last": max(batch for batch, _ in rows)},
             )
-        doubtful = {(source, position) for source, position, *_ in earlier}
-        again = [row for row in named if (row.source, row.position) in doubtful]
-        present = {(row.source, row.position, _context(row.context).item): row for row in again}
-        mended, broken = [], []
-        for source, position, context, event_id, was_mended in earlier:
-            if (row := present.get((source, position, _context(context).item))) is None:
-                continue
-            if row.error is None and not was_mended:
-                mended.append(event_id)
-            elif row.error and was_mended and row.event_id == event_id.replace("-", ""):
-                broken.append(event_id)
-        self._db.insert("mended", {"event_id": mended})
-        if broken:
-            self._db.execute("delete from mended where event_id in (select unnest($ids::uuid[]))", {"ids": broken})
 
     def waiting_since(self, after: int) -> float | None:
         """When the first batch after this one came, or else when the database was opened."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fleetwatch.ingest.changes import references
 from fleetwatch.ingest.changes.pulls import BODY_CHARS
 from fleetwatch.model.changes import Change
+from fleetwatch.model.encodings import text_of
 from fleetwatch.model.errors import Failure, UsageError
 from fleetwatch.model.times import EARLIEST
 
@@ -82,7 +83,7 @@ def _git(path: Path, *arguments: str, needed: bool = True) -> str:
         raise Failure(f"cannot run git: {error.strerror}") from None
     if done.returncode and needed:
         raise Failure(f"{path}: {done.stderr.decode(errors='replace').strip().removeprefix('fatal: ')}")
-    return "" if done.returncode else done.stdout.decode(errors="replace")
+    return "" if done.returncode else text_of(done.stdout)
 
 
 def _commits(log: str) -> Iterator[_Commit]:

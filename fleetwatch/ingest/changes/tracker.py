@@ -16,6 +16,7 @@ from fleetwatch.ingest.readers.record_fields import field_name
 from fleetwatch.ingest.spelling import Spelling
 from fleetwatch.model.changes import Change, State
 from fleetwatch.model.errors import UsageError
+from fleetwatch.model.names import plain
 
 # Of the names for one column, the first that the table has.
 _USUAL_COLUMNS = {
@@ -40,9 +41,6 @@ _USUAL_WORDS = {
     "doing, in review, review, code review, blocked, on hold, reopened",
 }
 _STATES: dict[str, State] = {"shipped": "merged", "rejected": "closed", "reverted": "reverted", "open": "open"}
-_NAMES_A_ZONE = re.compile(r"(?i)(\dZ|UTC|GMT|:\d\d(\.\d+)? ?[-+]\d\d(:?\d\d)?)$|^\d{9,}(\.\d+)?$")
-# Linear writes JavaScript's own form: Tue Dec 01 2026 11:00:00 GMT+0100 (Central European Standard Time)
-_JAVASCRIPT_TIME = re.compile(r"(\w{3}) (\w{3}) (\d\d) (\d{4} [\d:]{8}) GMT([-+]\d{4})(?: \(.*\))?")
 _LISTED = 40
 
 
@@ -83,10 +81,12 @@ class Tracker:
         for record in framing.records(stream, self.known_columns):
             if isinstance(record.data, dict):
                 header |= {field_name(key): key for key in record.data}
-                cells = {field_name(k): values.text(v) for k, v in record.data.items() if v is not None}
+                cells = {field_name(k): plain(values.text(v)) for k, v in record.data.items() if v is not None}
                 rows.append((record.line, cells))
             elif not rows and (record.error or "").startswith("not JSON"):  # no line had a column that is known
                 begins = masked(record.body[:5000])[:500]
+                if not begins or not "".join(begins.split()).isprintable():
+                    raise UsageError(f"{file}: it is no table in CSV, .xlsx, Parquet or JSON; save it as one of those.")
                 raise UsageError(f"{file}: {_missing('ticket', None)} The file begins: {begins}")
             else:
                 faults.append(Fault(record.line, record.error or "the file ends inside this row"))
@@ -171,16 +171,14 @@ class Tracker:
     def _time(self, cells: dict[str, str], role: str, zone: tzinfo) -> datetime | None:
         if (cell := self._cell(cells, role)) is None:
             return None
-        written = found.expand(r"\1, \3 \2 \4 \5") if (found := _JAVASCRIPT_TIME.fullmatch(cell)) else cell
         try:
-            at = values.time(self._spelling.time(written))
+            at = values.time(self._spelling.time(cell), zone)
         except ValueError as expected:
             raise ValueError(f"the {role} time is {cell!r}; expected {expected}") from None
-        if _NAMES_A_ZONE.search(written):
-            return at
-        if ":" not in written and at.time() == datetime.min.time():  # a day alone covers all its runs
-            at += timedelta(days=1, seconds=-1)
-        return at.replace(tzinfo=zone).astimezone(UTC)
+        local = at.astimezone(zone)
+        if local.time() == datetime.min.time() and not re.search(r":|\d{9}", cell):  # a day alone covers all its runs
+            return (local + timedelta(days=1, seconds=-1)).astimezone(UTC)
+        return at
 
 
 def _missing(role: str, name: str | None) -> str:

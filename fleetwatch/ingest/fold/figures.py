@@ -16,6 +16,7 @@ from fleetwatch.ingest.fold.stops import Used
 from fleetwatch.ingest.fold.usage import known_sum, whole_sum
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Event, Usage
+from fleetwatch.model.names import plain
 from fleetwatch.model.runs import Limits, RunRow
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ def run_row(
     stated, labels, episodes, events = draft.stated, draft.labels, draft.episodes, events_of(draft)
     agent = labels.agent or next(filter(None, (episode.product for episode in episodes)), None)
     deploy = labels.deploy or next(filter(None, (e.reading.version for p in episodes for e in p.own_events)), None)
+    agent, deploy = plain(agent), plain(deploy)
     started, worked = _times(draft, stated)
     heard = max(filter(None, [worked, *(item.fact.at for item in draft.records)]), default=None)
     last_event_at = heard or max(event.seen_at for event in events)

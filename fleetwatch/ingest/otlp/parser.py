@@ -1,16 +1,19 @@
 """Turns requests into rows. A server does it in child processes."""
 
+import io
 import zlib
 from collections.abc import Iterable
 
 from msgspec import Struct
 
+from fleetwatch.ingest import compression
 from fleetwatch.ingest.json_text import parse_json
 from fleetwatch.ingest.otlp import json_forms, protobuf
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Item, Signal, Undecodable, Unreadable
 from fleetwatch.ingest.otlp.rows import rows
 from fleetwatch.ingest.otlp.secrets import parted
 from fleetwatch.ingest.record import TOO_DEEP
+from fleetwatch.model.encodings import text_of
 from fleetwatch.model.events import NO_LABELS
 from fleetwatch.store.events import EventRow
 
@@ -62,16 +65,24 @@ def parse(export: Export) -> Parsed:
 
 
 def _unzipped(body: bytes) -> bytes:
-    """gzip or deflate, up to one byte past the limit."""
+    """gzip, deflate or zstd, up to one byte past the limit."""
+    try:
+        if compression.is_zstd(body):
+            return io.BufferedReader(compression.Decompressed(io.BytesIO(body), body)).read(BODY_LIMIT + 1)
+        return _inflated(body)
+    except EOFError:
+        raise Undecodable("the compressed body is cut short") from None
+    except compression.DAMAGED as error:
+        raise Undecodable(f"the body is not compressed as its Content-Encoding says: {error}") from None
+
+
+def _inflated(body: bytes) -> bytes:
     whole = bytearray()
     while body and len(whole) <= BODY_LIMIT:
         unzipping = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        try:
-            whole += unzipping.decompress(body, BODY_LIMIT + 1 - len(whole))
-        except zlib.error as error:
-            raise Undecodable(f"the body is not compressed as its Content-Encoding says: {error}") from None
+        whole += unzipping.decompress(body, BODY_LIMIT + 1 - len(whole))
         if not unzipping.eof and len(whole) <= BODY_LIMIT:
-            raise Undecodable("the compressed body is cut short")
+            raise EOFError
         body = unzipping.unused_data
     return bytes(whole)
 
@@ -80,7 +91,7 @@ def _items(body: bytes, export: Export) -> Iterable[Item | Unreadable]:
     if not export.json:
         return protobuf.items(body, export.signal)
     try:
-        document = parse_json(body.decode("utf-8-sig", errors="replace") or "{}")
+        document = parse_json(text_of(body, "utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
         raise Undecodable(TOO_DEEP if isinstance(error, RecursionError) else f"the body is not JSON: {error}") from None
     if not isinstance(document, dict):

@@ -8,14 +8,14 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TypeVar
 
 import msgspec
 
 from fleetwatch.ingest.readers.format import MOST_TOKENS
 from fleetwatch.model import times
+from fleetwatch.model.names import plain
 
 T = TypeVar("T")
 
@@ -24,18 +24,14 @@ _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "nat", "<na>"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_BY_POINT = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4})\b,?(.*)")
-_NAMED_MONTHS = (
-    "%d %b %Y",
-    "%d %B %Y",
-    "%b %d %Y",
-    "%B %d %Y",
-    "%d-%b-%Y",
-    "%d-%b-%y",
-    "%d/%b/%y",
-    "%Y-%m-%d",
-)
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_AN_ISO_TIME = "an ISO 8601 time such as 2026-12-01T09:00:00Z"
+_LONGEST_TIME = 100  # characters
+_DEFAULTS = datetime.fromisoformat("0001-01-01"), datetime.fromisoformat("0002-03-02")  # for the parts left out
+_YEAR_FIRST = re.compile(r"\D*\d{4}")
+_DOTTED = re.compile(r"\d\.\d\d?\.\d")  # where dates have dots, the day comes first
+_SHORT_YEAR = re.compile(r"(?<!\d)\d\d?[-/ ]\d\d?[-/ ]\d\d(?![\d:])")
+# dateutil takes JavaScript's "GMT+0100 (Central European Time)" for an hour behind, as POSIX would.
+_AROUND_AN_OFFSET = re.compile(r"(?:GMT|UTC)(?=[-+]\d)|(?<=[-+]\d{4}) \(.*\)$")
 
 
 def is_missing(value: object) -> bool:
@@ -56,7 +52,7 @@ def text(value: object) -> str:
 def name(value: object) -> str:
     if isinstance(value, list | dict | bool):
         raise ValueError("text or a number")
-    return text(value)
+    return plain(text(value))
 
 
 def amount(value: object, *, whole: bool = False) -> float:
@@ -110,7 +106,7 @@ def flag(value: object) -> bool:
 
 
 def word(value: object) -> str:
-    return re.sub(r"[\s-]+", "_", text(value).lower())
+    return re.sub(r"[\s-]+", "_", plain(text(value)).lower())
 
 
 def one_of(words: Mapping[str, T]) -> Callable[[object], T]:
@@ -140,15 +136,19 @@ def names(value: object) -> list[str]:
     return [name(item) for item in value]
 
 
-def time(value: object) -> datetime:
-    """An ISO time, seconds (or ms, µs, ns) since 1970, or a date whose day and month cannot be mixed up."""
+def time(value: object, zone: tzinfo = UTC) -> datetime:
+    """Seconds (or ms, µs, ns) since 1970, or a written time. One that names no zone is in `zone`."""
     if isinstance(value, str):
         cell = value.strip()
-        if cell[4:5] == "-":
+        if cell[4:5] == "-" and zone is UTC:
             with suppress(ValueError):
                 return times.iso_time(cell)
         if not re.fullmatch(r"\d{9,}(\.\d+)?", cell):
-            return _written_time(cell)
+            at = _written_time(plain(cell))
+            try:
+                return times.iso_time((at if at.tzinfo else at.replace(tzinfo=zone)).isoformat())
+            except ValueError:
+                raise ValueError(_AN_ISO_TIME) from None
         value = float(cell)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1e8 <= value < 1e20:
         raise ValueError("an ISO 8601 time, or seconds since 1970")
@@ -158,26 +158,33 @@ def time(value: object) -> datetime:
 
 
 def _written_time(cell: str) -> datetime:
-    cell = re.sub(r"\s*(UTC|GMT|z)$", "Z", re.sub(r"^(\d{4})[/.](\d\d?)[/.]", r"\1-\2-", cell))
+    """It is read in two ways, which agree only if it has a whole date whose day and month cannot be mixed up."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(cell)
+    from dateutil.parser import parse
+
+    if len(cell) > _LONGEST_TIME:
+        raise ValueError(_AN_ISO_TIME)
+    cell, may_swap = _AROUND_AN_OFFSET.sub("", cell), not _YEAR_FIRST.match(cell)
+    ways = (
+        (_DEFAULTS[0], may_swap and bool(_DOTTED.search(cell)), False),
+        (_DEFAULTS[1], may_swap, bool(_SHORT_YEAR.search(cell))),
+    )
     try:
-        return times.iso_time(cell)
-    except ValueError:
-        pass
-    if found := _DAY_AND_MONTH.fullmatch(cell):
-        first, second = int(found[1]), int(found[3])
-        if found[2] != "." and first != second and max(first, second) <= 12:
-            raise ValueError("a date whose day and month cannot be either way round; say --date-order dmy or mdy")
-        day, month = (second, first) if second > 12 else (first, second)
-        cell = f"{found[4]}-{month}-{day}{found[5]}"
-    plain = " ".join(cell.removesuffix("Z").replace(",", " ").split())
-    for pattern in (day + clock for day in _NAMED_MONTHS for clock in _CLOCKS):
-        try:
-            return times.iso_time(datetime.strptime(plain, pattern).replace(tzinfo=UTC).isoformat())
-        except ValueError:
-            continue
-    if re.search(r"\d:\d\d( [-+]\d{4}|Z)$", cell):
-        try:
-            return times.iso_time(parsedate_to_datetime(cell.replace("Z", " +0000")).isoformat())
-        except ValueError:
-            pass
-    raise ValueError("an ISO 8601 time such as 2026-12-01T09:00:00Z")
+        one, other = (
+            parse(cell, default=default, dayfirst=day_first, yearfirst=year_first, tzinfos=_offset)
+            for default, day_first, year_first in ways
+        )
+    except (ValueError, ArithmeticError):
+        raise ValueError(_AN_ISO_TIME) from None
+    if one.replace(tzinfo=None) == other.replace(tzinfo=None):
+        return one
+    if one.year > 1 and len(re.findall(r"\d+", cell)) > 2:
+        raise ValueError("a date whose day and month cannot be either way round; say --date-order dmy or mdy")
+    raise ValueError(_AN_ISO_TIME)
+
+
+def _offset(name: str | None, seconds: int | None) -> int | None:
+    if name and seconds is None:
+        raise ValueError  # CST and IST each name several zones
+    return seconds

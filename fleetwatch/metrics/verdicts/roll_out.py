@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
+from fleetwatch.metrics.listings import ALL_UNDATED, FIRST_AT
 from fleetwatch.metrics.selection import Selection
 from fleetwatch.metrics.verdicts.results import InFlight
 from fleetwatch.store.database import Database
@@ -23,8 +24,8 @@ def successions(db: Database, selection: Selection) -> list[Succession]:
     """Each deploy with its agent's previous one, the newest first. A pair that several agents share names none."""
     sql = f"""
         select before, deploy as after, case when count(*) = 1 then min(agent) end as agent from (
-            select *, lag(deploy) over (partition by agent order by first_at, deploy) as before from (
-                select agent, deploy, min(placed_at) as first_at from {selection.sql}
+            select *, lag(deploy) over (partition by agent order by guessed desc, first_at, deploy) as before from (
+                select agent, deploy, {FIRST_AT} as first_at, {ALL_UNDATED} as guessed from {selection.sql}
                 where deploy is not null group by 1, 2
             )
         ) where before is not null group by 1, 2 order by max(first_at) desc, 2, 1

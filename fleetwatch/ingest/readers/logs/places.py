@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fleetwatch.ingest.readers.logs.fields import content_id
 from fleetwatch.model.events import Context
 
-_ENDINGS = re.compile(r"([._](traj|trajectory|report))?(\.jsonl?)?(\.gz)?$")
+_ENDINGS = re.compile(r"([._](traj|trajectory|report))?(\.jsonl?)?(\.gz|\.zst)?$")
 _GENERIC = (
     "",
     "run",

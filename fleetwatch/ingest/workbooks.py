@@ -1,0 +1,85 @@
+"""Reads the cells of an Excel workbook.
+
+That happens in a child process: the reader holds a sheet as one rectangle, so a stray cell in its far corner aborts
+whichever process reads it.
+"""
+
+import os
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+from io import BytesIO
+
+import msgspec
+
+MAGIC = b"PK\x03\x04"
+FILE_LIMIT = 64 * 2**20
+
+Sheet = list[list[str]]
+
+_MEMORY_LIMIT = 2 * 2**30
+_TIMEOUT_S = 300
+_MIDNIGHT = r"^(\d{4}-\d\d-\d\d) 00:00:00$"
+
+
+def is_workbook(content: bytes) -> bool:
+    """Of a zip file. One that is cut short has no index, but its parts still begin with their names."""
+    try:
+        return "xl/workbook.xml" in zipfile.ZipFile(BytesIO(content)).namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return b"xl/work" in content
+
+
+def sheets(content: bytes) -> list[Sheet]:
+    """Every row from each sheet's first, with its cells as text. Raises ValueError with the cause."""
+    if len(content) > FILE_LIMIT:
+        raise ValueError(f"it is larger than the limit of {FILE_LIMIT // 2**20} MB")
+    command = [sys.executable, "-P", __file__]
+    one_thread = os.environ | {"POLARS_MAX_THREADS": "1"}  # the stack of each counts against the limit
+    try:
+        done = subprocess.run(command, input=content, capture_output=True, timeout=_TIMEOUT_S, env=one_thread)
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"it takes over {_TIMEOUT_S} seconds") from None
+    if done.returncode:
+        raise ValueError("it needs too much memory, as a stray cell far from the table does")
+    found: list[Sheet] | str = msgspec.json.decode(done.stdout)
+    if isinstance(found, str):
+        raise ValueError(f"it is damaged ({found})")
+    return found
+
+
+def _read(content: bytes) -> list[Sheet]:
+    import polars as pl
+
+    frames = pl.read_excel(
+        content,
+        sheet_id=0,
+        has_header=False,
+        infer_schema_length=0,
+        read_options={"skip_rows": 0},
+        drop_empty_rows=False,
+        raise_if_empty=False,
+    )
+    as_typed = pl.all().cast(pl.String).fill_null("").str.replace(_MIDNIGHT, "$1")
+    return [[list(row) for row in frame.select(as_typed).iter_rows()] for frame in frames.values()]
+
+
+def _main() -> None:
+    with suppress(ImportError, ValueError, OSError):  # not every system has such limits
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the cells unmasked
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    found: list[Sheet] | str
+    try:
+        found = _read(sys.stdin.buffer.read())
+    except MemoryError:
+        raise
+    except Exception as error:
+        found = str(error).partition("\n")[0][:200]
+    sys.stdout.buffer.write(msgspec.json.encode(found))
+
+
+if __name__ == "__main__":
+    _main()

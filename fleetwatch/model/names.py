@@ -1,0 +1,19 @@
+"""One spelling for names that look the same."""
+
+import unicodedata
+from typing import TypeVar
+
+Name = TypeVar("Name", str, str | None)
+
+_SPACES = "\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u202f\u205f\u3000"
+_HYPHENS = "\u2010\u2011"
+# The zero-width joiner and non-joiner stay, since they change how Persian and emoji look.
+_INVISIBLE = "\xad\u061c\u180e\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufeff"
+_PLAIN = str.maketrans(_SPACES + _HYPHENS, " " * len(_SPACES) + "-" * len(_HYPHENS), _INVISIBLE)
+
+
+def plain(name: Name) -> Name:
+    """With ordinary spaces and hyphens, composed accents, and nothing that is invisible."""
+    if name is None:
+        return name
+    return (name if name.isascii() else unicodedata.normalize("NFC", name.translate(_PLAIN))).strip()
