@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -77,6 +78,8 @@ def _toml(text: str) -> dict[str, Any]:
         key = re.match(r"\s*([\w.-]+)\s*[=:]", line)
         if re.search("overwrite|twice", str(error)):
             fix = "it is given twice; keep one"
+        elif odd := re.search("[\xa0\u2007\u202f\u200b\u3000\u2018\u2019\u201c\u201d]", line):
+            fix = f"the line has a {unicodedata.name(odd[0]).lower()}; type a plain space or quote in its place"
         elif "\\" in line:
             fix = "put a text that has a backslash in 'single quotes'"
         else:

@@ -3,8 +3,10 @@
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from fleetwatch.config.section import Count, Duration, Section, check_durations
+from fleetwatch.model.names import plain
 
 Test = Literal[
     "threshold", "worsens", "runaway_spend", "new_error", "no_runs", "no_outcomes", "bad_baseline", "expired_claims"
@@ -28,6 +30,7 @@ class Rule(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_durations(self, "window")
+        force_setattr(self, "name", self.name if self.name.isascii() else plain(self.name))
         if not self.name.strip():
             raise ValueError("`name` is empty")
         if not self.enabled:

@@ -16,7 +16,7 @@ _ROWS = 50
 _MEANINGS = {
     "Runs": "All stored runs, running ones too.",
     "Newest data": "The newest time in any run's records. Times in the future are ignored. "
-    "A file's time counts only for an agent with no dated run.",
+    "A file's time counts only for a live agent with no dated run.",
     "Last outcome": "When a ticket was last said to be shipped, rejected, reverted or open.",
     "Figures and rules": "Whether every stored record has been counted.",
     "Rules last evaluated": "The server's last pass over the rules, which needs no open page.",
@@ -64,7 +64,9 @@ def _tiles(found: Diagnosis) -> Html:
         _tile(
             "Newest data",
             _age(found.last_event_at, found),
-            found.last_event_at and display.time(found.last_event_at) + display.BY_A_FILE * found.last_event_guessed,
+            display.time(found.last_event_at) + display.BY_A_FILE * found.last_event_guessed
+            if found.last_event_at
+            else None,
         ),
         _tile(
             "Last outcome",

@@ -21,7 +21,7 @@ from fleetwatch.store.scratch import scratch_file
 
 HEAD_LINES = 50  # the header is among these
 
-_TYPED = re.compile(r"\d+\.\d+")
+_TYPED = re.compile(r"\d+\.\d*[1-9]")  # a cell that ends in a zero, as 12.000 does, is text
 _IN_MEMORY = 64 * 2**20
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 

@@ -2,12 +2,14 @@
 
 import json
 import os
+from datetime import date
 from pathlib import Path
 
 import pytest
 
 from fleetwatch.model.errors import UsageError
 from harness import jsonl
+from tests.workbooks import workbook
 
 JIRA = """Summary,Issue key,Issue id,Status,Resolution,Labels,Labels,Updated,Resolved
 Retry,T-1,10001,Done,Done,a,b,30/Dec/26 1:00 PM,30/Dec/26 1:00 PM
@@ -25,7 +27,7 @@ def load(cli, day):
     cli("ingest", "runs.jsonl")
 
     def load(text, *flags, encoding="utf-8", written=None):
-        Path("export").write_text(text, encoding)
+        Path("export").write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
         if written:
             os.utime("export", (written, written))
         load.status, load.report = cli("outcomes", "export", *flags)
@@ -33,6 +35,28 @@ def load(cli, day):
         return {ticket: status for ticket, status in cli.statuses().items() if status not in ("open", "abandoned")}
 
     return load
+
+
+def test_a_workbook(load):
+    header = ["Issue key", "Status", "Resolved"]
+    rows = [["Sprint 7"], [], header, ["T\u20111", "Done", date(2099, 1, 2)], ["T-2", "Won\u2019t\xa0do", None]]
+    assert load(workbook([["Status", "Count"], ["Done", 1]], rows)) == {"T-1": "shipped", "T-2": "rejected"}
+    assert load.status == 0
+
+
+def test_columns_and_statuses_in_windows_1252(load):
+    table = "Schlüssel;Status\r\nT-1;Gelöst\r\n"
+    assert load(table, "--column", "ticket=Schlüssel", "--status", "Gelöst=shipped", encoding="cp1252") == {
+        "T-1": "shipped"
+    }
+
+
+@pytest.mark.parametrize(
+    "content", [b"PK\x03\x04" + bytes(range(256)), b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99)]
+)
+def test_a_binary_file_is_not_printed(load, content):
+    with pytest.raises(UsageError, match=r"save it as one of those\.$"):
+        load(content)
 
 
 def test_jira(load):

@@ -20,6 +20,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from captures import FIXTURES, telemetry
+from fleetwatch.ingest.compression import zstd
 from harness import eventually, serving
 from spans import agent, chat, request, span
 
@@ -155,6 +156,9 @@ def test_a_forwarded_record_that_is_wrong_is_reported(server):
         (b"", "text/plain", "identity", 415, "Content-Type"),
         (b"", PROTOBUF, "br", 415, "Content-Encoding"),
         (gzip.compress(bytes(LIMIT + 1)), PROTOBUF, "gzip", 413, "once unzipped"),
+        (zstd.compress(bytes(2**20)) * 4096, PROTOBUF, "zstd", 413, "once unzipped"),
+        (zstd.compress(b"x" * 999)[:-3], PROTOBUF, "zstd", 400, "cut short"),
+        (b"\x28\xb5\x2f\xfd" + b"\xff" * 20, PROTOBUF, "zstd", 400, "not compressed"),
         (request(*[span("s", "", 0, 1)] * 50_001), PROTOBUF, "identity", 413, "50,000 items"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -164,6 +168,12 @@ def test_a_refusal_is_a_status_in_the_request_s_encoding(server, body, media_typ
     message = reply.json()["message"] if media_type == JSON else Status.FromString(reply.content).message
     assert (reply.status_code, "retry-after" in reply.headers) == (status, False)
     assert cause in message
+
+
+def test_zstd_in_several_frames(server):
+    body = one_run("zstd")
+    assert server.post(zstd.compress(body[:50]) + zstd.compress(body[50:]), content_encoding="zstd").status_code == 200
+    assert [run["turns"] for run in server.runs(agent="zstd")] == [1]
 
 
 def announce(url, size):

@@ -85,7 +85,7 @@ class Tracker:
                 rows.append((record.line, cells))
             elif not rows and (record.error or "").startswith("not JSON"):  # no line had a column that is known
                 begins = masked(record.body[:5000])[:500]
-                if not begins or not "".join(begins.split()).isprintable():
+                if not begins.strip() or not "".join(begins.split()).isprintable():
                     raise UsageError(f"{file}: it is no table in CSV, .xlsx, Parquet or JSON; save it as one of those.")
                 raise UsageError(f"{file}: {_missing('ticket', None)} The file begins: {begins}")
             else:

@@ -117,7 +117,8 @@ def ranked(records: list[Seen]) -> list[Seen]:
         assert isinstance(fact, Declared)
         at = fact.at or fact.ended_at or (LATEST if has_ended(fact) else EARLIEST)
         content = msgspec.json.encode(item.event.reading)
-        return at, has_ended(fact), fact.turns or 0, fact.cost_usd or 0, content
+        is_legible = "\ufffd".encode() not in content  # release 0.1 stored this for each byte that was not UTF-8
+        return at, has_ended(fact), fact.turns or 0, fact.cost_usd or 0, is_legible, content
 
     return sorted(records, key=rank, reverse=True) if len(records) > 1 else records
 

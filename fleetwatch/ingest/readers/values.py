@@ -24,6 +24,7 @@ _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "nat", "<na>"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_BY_POINT = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # from the full-width forms of East Asian keyboards
 _AN_ISO_TIME = "an ISO 8601 time such as 2026-12-01T09:00:00Z"
 _LONGEST_TIME = 100  # characters
 _DEFAULTS = datetime.fromisoformat("0001-01-01"), datetime.fromisoformat("0002-03-02")  # for the parts left out
@@ -73,7 +74,7 @@ def count(value: object) -> int:
 
 
 def _number(cell: str, whole: bool) -> float | None:
-    digits = re.sub(r"^(US\$|\$|USD)|(\$|USD)$|[\s']", "", cell.strip())
+    digits = re.sub(r"^(US\$|\$|USD)|(\$|USD)$|[\s']", "", plain(cell).translate(_NARROW))
     if not whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
         raise ValueError(f"a number in which the comma cannot mark thousands or decimals; {_SAY_DECIMAL}")
     if _THOUSANDS.fullmatch(digits):
@@ -106,7 +107,7 @@ def flag(value: object) -> bool:
 
 
 def word(value: object) -> str:
-    return re.sub(r"[\s-]+", "_", plain(text(value)).lower())
+    return re.sub(r"[\s-]+", "_", plain(text(value)).translate(_NARROW).lower().removesuffix("."))
 
 
 def one_of(words: Mapping[str, T]) -> Callable[[object], T]:
