@@ -20,6 +20,7 @@ from fleetwatch.ingest.record import Bookmark, Record
 from fleetwatch.ingest.spelling import Spelling
 from fleetwatch.model.errors import Failure
 from fleetwatch.model.events import Labels
+from fleetwatch.store.backlog import MANY_SCOPES
 
 if TYPE_CHECKING:
     from fleetwatch.ingest.reading import Batch
@@ -149,25 +150,27 @@ def load(
     bind: Bind | None = None,
     receipts: Receipts | None = None,
     workers: "Callable[[], Workers] | None" = None,
+    bulk: bool = False,
 ) -> LoadReport:
     """Stores the files' events. `labels` gets a file's name; `advance` gets each count of bytes read.
 
     `bind` may change rows while they still have their text. With `receipts`, what was loaded before is not read again.
     `workers` open the files that have a stamp, so those must be on this machine, and no server may own the store.
+    `bulk`: the files are a few of many that came together.
     """
     report = LoadReport()
     changed = _changed(files, receipts, report, advance) if receipts else ((file, None) for file in files)
-    if first := next(changed, None):
+    if first := list(islice(changed, MANY_SCOPES + 1)):
         from fleetwatch.ingest.reading import Job, Terms, read
         from fleetwatch.ingest.spreading import read_spread
         from fleetwatch.ingest.workers import few_collections
 
-        jobs = (Job(file, labels(file.name), earlier) for file, earlier in chain([first], changed))
+        jobs = (Job(file, labels(file.name), earlier) for file, earlier in chain(first, changed))
         terms = Terms(settings, spelling, now, follow=bool(receipts and receipts.may_quote))
-        carried = 0
+        carried, bulk = 0, bulk or len(first) > MANY_SCOPES
         with few_collections(), store.db.in_bulk() if workers else nullcontext(lambda rows: None) as committed:
             for batch in read_spread(jobs, terms, workers()) if workers and not bind else read(jobs, terms, bind):
-                report.events += (new := store.events.append(batch.rows, settings.caps))
+                report.events += (new := store.events.append(batch.rows, settings.caps, bulk=bulk))
                 store.events.update_rejected(batch.rows, batch.begun)
                 carried = _count_kept_out(store, batch, carried)
                 for name, receipt in batch.receipts:

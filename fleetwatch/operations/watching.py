@@ -16,6 +16,7 @@ from fleetwatch.ingest.following import Place, read_on
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.service import Service
+from fleetwatch.store.backlog import MANY_SCOPES
 from fleetwatch.store.followed import Followed
 
 _BYTES_AT_ONCE = 16 * 2**20
@@ -38,6 +39,7 @@ class Watcher:
         self._stored = Followed(service.store.db)
         self._places = {path: msgspec.json.decode(place, type=Place) for path, place in self._stored.all().items()}
         self._changed: deque[Path] = deque()
+        self._found = 0  # changed files, at the last scan
         self._next_scan = 0.0
         self._trouble: dict[str, str] = {}
 
@@ -64,6 +66,7 @@ class Watcher:
                 place = self._places[name] = msgspec.structs.replace(moved[stat.st_ino], size=-1)
             if not (place and place.is_current(stat)):
                 self._changed.append(Path(path))
+        self._found = len(self._changed)
         self._stored.forget(gone := self._places.keys() - present)
         for name in gone:
             del self._places[name]
@@ -102,7 +105,13 @@ class Watcher:
                     unfinished.append(path)
         service, request = self._service, self._request
         report = loader.load(
-            service.store, service.settings, sources, request.labels_for, service.clock(), spelling=request.spelling
+            service.store,
+            service.settings,
+            sources,
+            request.labels_for,
+            service.clock(),
+            spelling=request.spelling,
+            bulk=self._found > MANY_SCOPES,
         )
         for error in report.errors[:_ERRORS_LOGGED]:
             log.warning(display.printable(f"{error.file}:{error.line or ''}: {error.cause}"))

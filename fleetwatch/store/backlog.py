@@ -15,7 +15,7 @@ from fleetwatch.store.tallies import RECEIVED
 if TYPE_CHECKING:
     from fleetwatch.store.events import EventRow
 
-_MANY_SCOPES = 200  # in one batch of files, which is then a load of history
+MANY_SCOPES = 200  # or files, in one load, which is then of history
 _MANY_EVENTS = 5000
 
 
@@ -29,13 +29,13 @@ def is_live(rows: Sequence["EventRow"]) -> bool:
     """Whether a batch may hold what is happening now. Only the fold can tell that of each run in a file."""
     if rows[0].source in RECEIVED:
         return True
-    return len(rows) <= _MANY_EVENTS and len({row.scope for row in rows}) <= _MANY_SCOPES
+    return len(rows) <= _MANY_EVENTS and len({row.scope for row in rows}) <= MANY_SCOPES
 
 
-def routes(rows: Sequence["EventRow"]) -> list[Route]:
-    """How each of a batch's new rows came."""
+def routes(rows: Sequence["EventRow"], bulk: bool) -> list[Route]:
+    """How each of a batch's new rows came. `bulk`: the batch is a part of a load of many files."""
     scopes = Counter(source for source, _ in {(row.source, row.scope) for row in rows if row.scope})
-    few = FEW_RUNS if scopes.total() <= _MANY_SCOPES else 0
+    few = FEW_RUNS if scopes.total() <= MANY_SCOPES and not bulk else 0
     return ["otlp" if row.source in RECEIVED else "file" if scopes[row.source] <= few else "bulk" for row in rows]
 
 

@@ -100,20 +100,29 @@ class EventLog:
         return batch
 
     def append(
-        self, rows: Iterable[EventRow], limits: dict[str, Limits], *, dated: bool = False, waited_s: float = 0
+        self,
+        rows: Iterable[EventRow],
+        limits: dict[str, Limits],
+        *,
+        dated: bool = False,
+        waited_s: float = 0,
+        bulk: bool = False,
     ) -> int:
         """Commits the rows that are not stored yet, as one batch. Returns how many good ones were new.
 
         `dated`: a copy of a row has the same `seen_at`, so only events of that time need to be searched.
         `waited_s`: they reached the server this long ago.
+        `bulk`: they are a part of a load of many files.
         """
         if not (offered := list(rows)):
             return 0
-        write = partial(self._append, offered, limits, dated, timedelta(seconds=waited_s))
+        write = partial(self._append, offered, limits, dated, timedelta(seconds=waited_s), bulk)
         with self._backlog.storing(write) if is_live(offered) else nullcontext():
             return write()
 
-    def _append(self, offered: list[EventRow], limits: dict[str, Limits], dated: bool, waited: timedelta) -> int:
+    def _append(
+        self, offered: list[EventRow], limits: dict[str, Limits], dated: bool, waited: timedelta, bulk: bool
+    ) -> int:
         unique = {row.event_id: row for row in reversed(offered)}
         with self.appending:
             batch, now = self.last_batch + 1, self._backlog.clock()
@@ -126,7 +135,7 @@ class EventLog:
                 self._tallies.add([row for row in offered if row.event_id not in kept_out], new)
                 if not new:
                     return 0
-                columns = {**_columns(new), "batch": [batch] * len(new), "route": routes(new)}
+                columns = {**_columns(new), "batch": [batch] * len(new), "route": routes(new, bulk)}
                 self._db.insert("events", {**columns, "received_at": [now - waited] * len(new)})
                 self._links.add(link for row in new for link in row.links)
                 self._db.set_counter("batch", batch)

@@ -7,8 +7,10 @@ import pytest
 
 from fleetwatch.model.filters import Filters
 from fleetwatch.operations import doctor, failures, pages, reviewing
+from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.views import View
-from harness import NOW, Fleet
+from fleetwatch.operations.watching import Watcher
+from harness import NOW, Fleet, jsonl
 
 APRIL = datetime(2026, 4, 10, tzinfo=UTC)
 
@@ -64,3 +66,18 @@ def test_freshness_and_tickets_to_requeue(fleet):
     assert {agent.agent: agent.last_event_guessed for agent in agents} == {"coder": False, None: True}
     tickets = failures.requeue(fleet.service, failures.RequeueRequest()).tickets
     assert sorted(ticket.ticket_id for ticket in tickets if ticket.last_run_guessed) == ["u1", "u2"]
+
+
+@pytest.mark.parametrize("route", ["ingest", "watch"])
+def test_a_few_undated_runs_in_a_large_load_are_history_however_it_is_cut(tmp_path, monkeypatch, route):
+    monkeypatch.setattr("fleetwatch.ingest.reading._BATCH_EVENTS", 150)
+    monkeypatch.setattr("fleetwatch.operations.watching._FILES_AT_ONCE", 150)
+    dated = [{"run_id": f"d{n}", "agent": "coder", "started_at": APRIL.isoformat()} for n in range(200)]
+    for record in (*dated, failed("u", "no route")):
+        (tmp_path / record["run_id"]).write_bytes(jsonl([record]))
+    with closing(Fleet(now=datetime.now(UTC))) as fleet:
+        watcher = Watcher(fleet.service, [tmp_path], IngestRequest())
+        while route == "watch" and watcher.step():
+            pass
+        fleet.load(tmp_path)
+        assert pages.health(fleet.service).last_event_at == APRIL
