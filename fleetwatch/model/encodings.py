@@ -17,7 +17,7 @@ _ESCAPED_WORD = re.compile("(?<![^\0-/:-?])[^\0-/:-?\udc80-\udcff]*+[\udc80-\udc
 
 def unicode_form(start: bytes) -> str:
     """UTF-8, 16 or 32, from a file's first bytes. A log that was cut short under its writer begins with NULs."""
-    return json.detect_encoding(start.lstrip(b"\0"))
+    return "utf-8" if start.startswith(bytes(4)) else json.detect_encoding(start)
 
 
 def text_of(content: bytes, form: str = "utf-8") -> str:
@@ -39,5 +39,5 @@ def _unless_unicode(text: str) -> bytes:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError:
-        return text.encode(errors=ESCAPED) + b"\n"
+        return text.encode(errors=ESCAPED) + b"\n" * 3  # so that no character seems only to be cut short
     return b""

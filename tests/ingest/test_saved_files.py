@@ -94,6 +94,11 @@ def test_a_followed_file_may_end_inside_a_character(fleet, tmp_path, encoding):
     assert (tenants_of(fleet), fleet.load(tmp_path).events) == (["acme", "Müller", "Möller"], 0)
 
 
+def test_bytes_that_fit_no_code_page_cost_no_other_line(fleet):
+    report = fleet.load(bytes(100) + jsonl([run("a")]) + b"\xe9\xdb\x810\n" + jsonl([run("b")]))
+    assert (report.events, [error.line for error in report.errors]) == (2, [2])
+
+
 def test_utf_16_that_is_cut_short_waits(fleet):
     report = fleet.load(lines(["a", "b"]).encode("utf-16")[:-7])
     assert (report.events, report.rejected, report.unfinished) == (1, 0, ["file0"])
