@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fleetwatch.config import Settings
 from fleetwatch.config.privacy import compiled
@@ -12,6 +13,8 @@ from fleetwatch.model.names import plain
 
 _MASKS = re.compile(f"({ANY_MASK})")
 _NAMES = (*SCOPE_KEYS, "model")  # a user's own patterns leave these alone
+
+_masked_name = lru_cache(maxsize=256)(masked_field)  # most claims name the same few agents and deploys
 
 
 def masked_text(text: str, settings: Settings) -> str:
@@ -34,11 +37,12 @@ def masked_scope(scope: Scope, settings: Settings) -> Scope:
     """As the same names and labels are masked and cut in a run, so that the two still match."""
     found: Scope = {}
     for key, value in scope.items():
-        value = value and masked_field(key.removeprefix("label."), value)
-        if value and key not in _NAMES:
-            value = replaced_in(key, value, settings.privacy.mask_patterns)
-        found[plain(masked(key, tagged=True)[:LABEL_CHARS])] = value and plain(value[:LABEL_CHARS])
-    return found
+        if key in _NAMES:
+            found[key] = value and _masked_name(key, value)
+        else:
+            value = value and masked_field(key.removeprefix("label."), value)
+            found[masked(key, tagged=True)] = value and replaced_in(key, value, settings.privacy.mask_patterns)
+    return {plain(key[:LABEL_CHARS]): value and plain(value[:LABEL_CHARS]) for key, value in found.items()}
 
 
 def replaced_in(name: str, text: str, patterns: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from fleetwatch.model.alerts import STAND_IN
 from fleetwatch.model.control import Resume, Scope, folded, scope_key
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
+from fleetwatch.model.hashed_names import hashed_in_sql, is_hashed
 from fleetwatch.model.names import plain
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.model.times import MOST_AHEAD, duration, moment
@@ -26,6 +27,8 @@ COLUMNS = {
     "day": "strftime(placed_at, '%Y-%m-%d')",
     "week": "strftime(date_trunc('week', placed_at), '%Y-%m-%d')",
 }
+# A ticket as its claims and holds name it, also where it is shown as TENANT/ID.
+SENT_TICKET = "coalesce(sent_ticket_id, ticket_id)"
 
 # `running`, `lost` and `abandoned` depend on the time of asking, so they are derived here and never stored.
 _RUNS = """(
@@ -100,21 +103,33 @@ class Selection:
 
     def matching(self, scope: Scope) -> str:
         tests = [
-            f"{self.column(key)} is not distinct from {self.bind(_as_stored(key, value))}::varchar"
+            self._hashed_as(self.column(key), value)
+            or f"{self.column(key)} is not distinct from {self.bind(_as_stored(key, value))}::varchar"
             for key, value in scope.items()
         ]
+        if scope.get("tenant") and (ticket := scope.get("ticket")):
+            place = list(scope).index("ticket")
+            tests[place] = f"({tests[place]} or sent_ticket_id is not distinct from {self.bind(ticket)}::varchar)"
         return " and ".join(tests) or "true"
+
+    def _hashed_as(self, column: str, value: str | None) -> str | None:
+        """The test for an erased name's hash, which later runs of that name pass too. None for any other value."""
+        if not is_hashed(value):
+            return None
+        wanted = f"{self.bind(value)}::varchar"
+        return f"coalesce({column} = {wanted} or {hashed_in_sql(column)} = {wanted}, false)"
 
     def in_any_case(self, key: str) -> str:
         """As `column`, for a key that a person typed."""
         if (name := scope_key(key).lower()) in COLUMNS:
-            return COLUMNS[name]
+            return SENT_TICKET if COLUMNS[name] == "ticket_id" else COLUMNS[name]
         return f"labels[list_filter(map_keys(labels), lambda name: lower(name) = {self.bind(label_name(name))})[1]]"
 
     def covered_by(self, scope: Scope) -> str:
         """As `matching`, but in any letter case, as a hold matches."""
         tests = [
-            f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(plain(value) or None)}::varchar)"
+            self._hashed_as(self.in_any_case(key), value)
+            or f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(plain(value) or None)}::varchar)"
             for key, value in scope.items()
         ]
         return " and ".join(tests) or "true"

@@ -24,6 +24,7 @@ from fleetwatch.model.runs import (
 from fleetwatch.model.traits import Answered, Asked, Told
 
 Route = Literal["otlp", "file", "bulk"]  # `bulk` is a file of many runs, or one of many files
+CutShort = Literal["surely", "maybe"]  # `maybe`: its result has the words that a denial has too
 FEW_RUNS = 5  # more in one file are a load of history
 
 
@@ -121,6 +122,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     duration_s: float | None = None
     asked: Asked | None = None
     answered: Answered | None = None
+    cut_short: CutShort | None = None  # by an interrupt
 
 
 class Marker(Fact, frozen=True, kw_only=True):
@@ -291,6 +293,16 @@ class Context(Stored, frozen=True, kw_only=True):
     trial: str | None = None  # the folder that it shares with a harness's result
     bound_tenant: str | None = None  # the tenant that its sender's token is bound to
     bound_claim: str | None = None  # the claim whose run token sent it
+    claimed_at: datetime | None = None  # when that claim was granted
+    from_agent: bool = False  # the client passed it on for the agent of `run`
+
+    @property
+    def is_bound(self) -> bool:
+        return bool(self.bound_tenant or self.bound_claim)
+
+    @property
+    def by_agent(self) -> bool:
+        return self.from_agent or self.bound_claim is not None
 
 
 class Event(Struct, frozen=True, gc=False):

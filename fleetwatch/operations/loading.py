@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 
 from msgspec import Struct
 
@@ -13,10 +12,10 @@ from fleetwatch.ingest.record import LABEL_CHARS, MOST_LABELS
 from fleetwatch.ingest.spelling import DateOrder, Decimal, Spelling
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.events import Labels
+from fleetwatch.operations import judging
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 from fleetwatch.store import masked_events
-from fleetwatch.store.database import UNJUDGED_SINCE
 from fleetwatch.store.followed import Loaded
 
 
@@ -87,13 +86,13 @@ def ingest(
 ) -> LoadReport:
     """Returns when the files' runs can be queried. `spread`: child processes may read those on this machine's disk."""
     store, settings, before = service.store, service.settings, service.store.events.last_batch
-    receipts = None if bind else Receipts(store, settings, request)  # what `bind` does depends on what is stored
+    receipts = None if bind else Receipts(store, settings, request)  # a receipt would hold for every sender
     labels, now, workers = request.labels_for, service.clock(), (lambda: service.deriver.workers) if spread else None
     report = loader.load(store, settings, files, labels, now, advance, request.spelling, bind, receipts, workers)
     service.fold()
     report.runs = service.store.derived.runs_changed(after=before) if report.events else 0
-    if report.runs and not store.served and store.derived.has_recent(before, now - timedelta(hours=1)):
-        store.db.set_counter(UNJUDGED_SINCE, store.db.counter(UNJUDGED_SINCE) or int(now.timestamp()))
+    if report.runs and not store.served:
+        judging.note_load(service, before)
     return report
 
 

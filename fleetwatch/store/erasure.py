@@ -1,12 +1,14 @@
 """Finds what belongs to a session, a ticket or a tenant, and takes the text out of the rows that stay."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from hashlib import md5
 from typing import Literal
 
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import MATCHED, RESOLVED_OUTCOMES
 from fleetwatch.store.events import as_json
+from fleetwatch.store.links import BOUND
 from fleetwatch.store.seals import NO_UNIT, SUBAGENTS_FOLDER
 from fleetwatch.store.tallies import RECEIVED
 
@@ -26,7 +28,17 @@ _ONE_MESSAGE_EACH = ("claude-transcript", "claude-stream", "records")
 # Our records keep any other field as a label. One is text if it is named so, or has four words or more.
 _TEXT_LABEL = f"(?i)(?:{TEXT_FIELD}|note|comment|summary|description|title|error)"
 _IS_TEXT = f"regexp_full_match(label.key, '{_TEXT_LABEL}') or regexp_matches(label.value, '(\\S+\\s+){{3}}\\S')"
+_IS_JUDGED = "list_contains($judged::varchar[], lower(label.key))"
 _SHORTEST_ID = 8  # a shorter id may be another's word, unless it stands under its own key
+
+
+def _labels_where(condition: str) -> str:
+    return f"map_from_entries(list_filter(map_entries(labels), lambda label: {condition}))"
+
+
+def new_name(salt: str, name: str) -> str:
+    """As `Subject.rename` works it out in SQL."""
+    return "erased-" + md5((salt + name).encode(), usedforsecurity=False).hexdigest()[:12]
 
 
 class Subject:
@@ -34,11 +46,12 @@ class Subject:
 
     def __init__(self, db: Database, kind: Kind, name: str) -> None:
         self._db, self.kind, self.name = db, kind, name
-        sql = f"select run_id, session_id, ticket_id, scope from run_rows where {_COLUMNS[kind]} = $name"
+        sql = f"select run_id, session_id, ticket_id, scope, claim_id from run_rows where {_COLUMNS[kind]} = $name"
         rows = db.rows(sql, {"name": name})
         self.runs: list[str] = [row[0] for row in rows]
         self.sessions: set[str] = {row[1] for row in rows if row[1]} | ({name} if kind == "session" else set())
         self.homes: set[int] = {row[3] for row in rows}
+        self.claims: set[str] = {row[4] for row in rows if row[4]}
         self._params: dict[str, object] = {"name": name, "runs": self.runs, "written": as_json(name)}
         self._params |= {"sessions": list(self.sessions), "scopes": list(self.homes)}
         # Those that no other run works on, whose outcomes and changes go too.
@@ -53,8 +66,11 @@ class Subject:
     @property
     def _labelled(self) -> str:
         own, given = ("$.session",) * 2 if self.kind == "session" else (f"$.labels.{self.kind}", f"$.given.{self.kind}")
+        # Where a tenant's token sent this id and another owner has it, it is not the one that is meant.
+        others = f"select tenant from run_rows where sent_{_COLUMNS[self.kind]} = $name"
+        meant = "" if self.kind == "tenant" else f"and coalesce(context->>'$.bound_tenant', '') not in ({others})"
         return f"""case when contains(reading, $written) or contains(context, $written)
-            then coalesce(reading->>'{own}', context->>'{given}') = $name end"""
+            then coalesce(reading->>'{own}', context->>'{given}') = $name {meant} end"""
 
     def scopes(self) -> set[int]:
         """With those that no run took in, those of its outcomes, and its files' lines that name no session."""
@@ -83,42 +99,65 @@ class Subject:
         ids = {*self.runs, *self.sessions, *filter(None, self._db.column(traces, params))}
         keyed = {self.kind: [self.name], "run": self.runs, "session|conversation": list(self.sessions)}
         keyed["ticket"] = self.tickets
+        among = "coalesce({0}.own or {1}.own, false) and coalesce({0}.own and {1}.own, true)".format
+        # Neighbours of the same batch come first, since different files may be loaded under one name.
         sql = f"""with files as (select source from events where scope in {_SCOPES} and source not in {RECEIVED}),
             lines as (select source, batch, position, scope in {_SCOPES} as own from events
                 where scope <> 0 and source in (from files))
             select e.event_id::varchar, e.body, e.batch, coalesce({self._labelled}, false),
-                coalesce(above.own or below.own, false) and coalesce(above.own and below.own, true)
+                case when prior.own is null and later.own is null then {among("above", "below")}
+                    else {among("prior", "later")} end
             from (from events where scope = 0) e
+            asof left join lines prior on e.source = prior.source and e.batch = prior.batch
+                and e.position >= prior.position
+            asof left join lines later on e.source = later.source and e.batch = later.batch
+                and e.position <= later.position
             asof left join lines above on e.source = above.source and e.position >= above.position
             asof left join lines below on e.source = below.source and e.position <= below.position"""
         named = re.compile(r"(session|conversation|ticket|tenant|run)(?:[._]?id)?\\?\"\s*:\s*\\?\"([^\"\\]*)", re.I)
         wanted = {(word, name) for words, names in keyed.items() for word in words.split("|") for name in names}
         long_ids = {name for name in ids if len(name) >= _SHORTEST_ID}
         found = []
-        for event_id, body, batch, labelled, among in self._db.rows(sql, params):
+        for event_id, body, batch, labelled, is_among in self._db.rows(sql, params):
             says = {(word.lower(), name) for word, name in named.findall(body)}
             is_anothers = any(word == self.kind for word, _ in says)
             mentions = says & wanted or not long_ids.isdisjoint(re.findall(r"[\w.:-]+", body))
-            if mentions or ((labelled or among) and not is_anothers):
+            if mentions or ((labelled or is_among) and not is_anothers):
                 found.append((event_id, body, batch))
         return found
 
-    def quotes(self) -> list[str]:
+    def repositories(self) -> list[tuple[str, str, str]]:
+        """The ticket, key and value of each label that says which repository a run's ticket is in."""
+        sql = f"""select distinct ticket_id, label, word from (
+                select ticket_id, unnest(map_keys(labels)) as label, unnest(map_values(labels)) as word
+                from run_rows where run_id in {_RUNS} and ticket_id is not null
+            ) where label in ('repo', 'repository')"""
+        return self._db.rows(sql, self._params)
+
+    def names_of_others(self, kind: Kind, names: Collection[str]) -> set[str]:
+        """The tickets or tenants of other runs that equal one of these in any letter case."""
+        sql = f"""select distinct {_COLUMNS[kind]} from run_rows where run_id not in {_RUNS}
+            and lower({_COLUMNS[kind]}) in (select lower(unnest($names::varchar[])))"""
+        return set(self._db.column(sql, self._params | {"names": list(names)})) if names else set()
+
+    def quotes(self) -> set[str]:
         """The words of its runs that an alert or a message may have taken, less those that other runs have too."""
         words = """select unnest([stop_detail, error_fingerprint]) from run_rows where run_id {0} in {1}
             union select tell from finding_rows where run_id {0} in {1}""".format
-        return self._db.column(f"({words('', _RUNS)}) except ({words('not', _RUNS)})", self._params)
+        return set(filter(None, self._db.column(f"({words('', _RUNS)}) except ({words('not', _RUNS)})", self._params)))
 
     def drop_steps(self, scopes: Collection[int], own_scope: int | None) -> None:
         """Before sealing, so that only the records of other runs' steps are kept."""
-        params = self._params | {"scopes": list(scopes), "own": own_scope}
+        bound = [scope for scope in self.homes if scope >= BOUND]  # a token files a session under a scope of its own
+        params = self._params | {"scopes": list(scopes), "own": [own_scope, *bound] if own_scope else []}
         cited = f"select unnest(event_ids) from step_rows where run_id in {_RUNS}"
         near = f"""select unnest(event_ids) from step_rows where run_id in (select run_id from run_rows
             where session_id in (select unnest($sessions::varchar[]))
                 or scope in (select scope from run_rows where run_id in {_RUNS}))"""
         self._db.execute(
             f"""update events set body = '', expired = true, source = '{ERASED}', context = '{{}}'
-            where scope in {_SCOPES} and (reading is not null or scope < 0) and (scope = $own::bigint
+            where scope in {_SCOPES} and (reading is not null or scope < 0)
+                and (scope in (select unnest($own::bigint[]))
                 or event_id in ({cited}) or format not in {_ONE_MESSAGE_EACH} and event_id in ({near}))""",
             params,
         )
@@ -129,15 +168,18 @@ class Subject:
         sql = f"select alias, min(run_id) from run_aliases where run_id in {_RUNS} group by alias"
         return {run: run for run in self.runs} | dict(self._db.rows(sql, self._params))
 
-    def strip(self, urls: Sequence[str]) -> None:
-        """After sealing. `urls` are those of the changes that were erased, whose outcomes stay as they stand."""
-        params = self._params | {"urls": urls, "known_as": list(self._present_ids())}
+    def strip(self, urls: Sequence[str], judged: Sequence[str]) -> None:
+        """After sealing. `urls` are those of the changes that were erased, whose outcomes stay as they stand.
+
+        Labels with the keys in `judged` are left, since a rule would count the runs in another group without them.
+        """
+        params = self._params | {"urls": urls, "known_as": list(self._present_ids()), "judged": judged}
         several = "select ticket_id from outcome_rows group by 1 having count(distinct url) > 1"
         theirs = f"(ticket_id in {_TICKETS} or url in (select unnest($urls::varchar[])))"
         stripped = f"scope < 0 and ({theirs} or run_id in {_RUNS} and $name in {_TICKETS})"
         for sql in (
-            f"""update run_rows set stop_detail = null, error_fingerprint = null,
-                labels = map_from_entries(list_filter(map_entries(labels), lambda label: not ({_IS_TEXT}))),
+            f"""update run_rows set erased = true, stop_detail = null, error_fingerprint = null,
+                labels = {_labels_where(f"{_IS_JUDGED} or not ({_IS_TEXT})")},
                 files_changed = list_transform(files_changed, lambda path: '{ERASED}'),
                 files_outside_scope = list_transform(files_outside_scope, lambda path: '{ERASED}')
                 where run_id in {_RUNS}""",
@@ -156,9 +198,9 @@ class Subject:
         ):
             self._db.execute(sql, params)
 
-    def rename(self, salt: str) -> None:
-        """Gives its runs, sessions, tickets and tenant names that mean nothing, and drops its labels."""
-        params = self._params | {"salt": salt}
+    def rename(self, salt: str, renamed: Callable[[str, str], str], judged: Sequence[str]) -> None:
+        """Gives its runs, sessions, tickets and tenant names that mean nothing, and drops the labels not `judged`."""
+        params = self._params | {"salt": salt, "judged": judged, "new": renamed(self.kind, self.name)}
         new = "'erased-' || md5($salt || {})[:12]".format
         ids = self._present_ids()
         with self._db.staged("ids", {"alias": list(ids), "run_id": list(ids.values())}, like="run_aliases"):
@@ -166,11 +208,21 @@ class Subject:
                 sql = f"update {table} t set run_id = {new('ids.run_id')} from ids where t.run_id = ids.alias"
                 self._db.execute(sql, params)
         self._db.execute(f"delete from run_aliases where run_id in {_RUNS}", params)
-        tenant = f", tenant = {new('tenant')}" if self.kind == "tenant" else ""
+        tenant = ", tenant = $new" if self.kind == "tenant" else ""
         self._db.execute(
             f"""update run_rows set run_id = {new("run_id")}, session_id = {new("session_id")}, worker = null,
-                labels = map {{}}{tenant} where run_id in {_RUNS}""",
+                sent_run_id = null, sent_session_id = null,
+                labels = {_labels_where(_IS_JUDGED)}{tenant} where run_id in {_RUNS}""",
             params,
         )
-        for table in ("run_rows", "outcome_rows"):
-            self._db.execute(f"update {table} set ticket_id = {new('ticket_id')} where ticket_id in {_TICKETS}", params)
+        tickets = {"old_id": self.tickets, "new_id": [renamed("ticket", ticket) for ticket in self.tickets]}
+        for table in ("run_rows", "outcome_rows") if self.tickets else ():
+            with self._db.staged("renamed", tickets):
+                self._db.execute(f"""update {table} t set ticket_id = r.new_id, sent_ticket_id = null
+                    from renamed r where t.ticket_id = r.old_id""")
+        theirs = "tenant = $name" if self.kind == "tenant" else f"run_id in (select {new('id')} from {_RUNS} t(id))"
+        self._db.execute(f"update outcome_rows set sent_run_id = null, tenant = null where {theirs}", params)
+        if self.kind != "session":  # a record of no run, such as a deploy's, may have been loaded under the name
+            old, given = (f'{self.kind}":{as_json(name)}' for name in (self.name, params["new"]))
+            sql = "update events set context = replace(context, $old, $given) where contains(context, $old)"
+            self._db.execute(sql, {"old": old, "given": given})

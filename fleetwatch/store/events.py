@@ -180,14 +180,17 @@ class EventLog:
         with self.appending, self._db.transaction():
             with self._db.staged("files", {"source": list(files)}):
                 earlier = self._db.rows(
-                    """select event_id::varchar, batch, source, position, event_id in (from mended) from events
+                    """select event_id::varchar, batch, source, position, context, event_id in (from mended) from events
                     where error is not null
                         and (source in (from files) or event_id in (select unnest($bad::uuid[])))""",
                     {"bad": bad},
                 )
             present = {row.event_id: row for row in reversed(offered)} if earlier else {}
             fixed, back, moved = [], [], []
-            for event_id, batch, source, position, was_fixed in earlier:
+            tenant = _context(offered[0].context).bound_tenant if offered else None
+            for event_id, batch, source, position, context, was_fixed in earlier:
+                if _context(context).bound_tenant != tenant:  # another sender's file of the same name
+                    continue
                 if (row := present.get(event_id.replace("-", ""))) is None:
                     fixed += [event_id] if source in begun and source in files and not was_fixed else []
                     continue
@@ -224,6 +227,13 @@ class EventLog:
         """The settings' limits, each with the first batch that arrived under them."""
         rows = self._db.rows("select first_batch, limits from limit_history order by first_batch")
         return [(batch, msgspec.json.decode(limits, type=dict[str, Limits])) for batch, limits in rows]
+
+    def restore_backlog(self, after: int, since: datetime) -> None:
+        """Takes up the live batches that the last server stored and did not fold."""
+        sql = """select batch, min(received_at) from events
+            where batch > $after and received_at > $since and route <> 'bulk' group by 1 order by 1"""
+        for batch, at in self._db.rows(sql, {"after": after, "since": since}) if after < self.last_batch else ():
+            self._backlog.add(batch, at)
 
     def batch_sizes(self, after: int, through: int) -> list[tuple[int, int]]:
         sql = "select batch, count(*) from events where batch > $after and batch <= $through group by 1 order by 1"

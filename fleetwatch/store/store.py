@@ -12,6 +12,7 @@ from fleetwatch.store.claims import ClaimTable
 from fleetwatch.store.control import Control
 from fleetwatch.store.database import Database
 from fleetwatch.store.derived import Derived
+from fleetwatch.store.erasure_intents import Intents
 from fleetwatch.store.events import EventLog
 from fleetwatch.store.links import Links
 from fleetwatch.store.outbox import Outbox
@@ -21,6 +22,7 @@ from fleetwatch.store.seals import Seals
 from fleetwatch.store.spool import Spool
 from fleetwatch.store.statements import Statements
 from fleetwatch.store.tallies import Tallies
+from fleetwatch.store.tenant_ids import TenantIds
 from fleetwatch.store.tokens import Tokens
 
 
@@ -38,10 +40,12 @@ class Store:
     def _join_parts(self) -> None:
         self.backups = self.db.backups
         self.links = Links(self.db)
+        self.tenant_ids = TenantIds(self.db)
         self.tallies = Tallies(self.db)
         self.backlog = Backlog()
         self.events = EventLog(self.db, self.links, self.tallies, self.backlog)
         self.seals = Seals(self.db)
+        self.erasures = Intents(self.db)
         self.derived = Derived(self.db, self.seals)
         self.changes = Changes(self.db)
         self.control = Control(self.db)

@@ -1,6 +1,7 @@
 """Files as people save, compress and fix them."""
 
 import gzip
+import io
 import json
 import os
 from datetime import UTC, datetime
@@ -11,9 +12,11 @@ import pytest
 
 from fleetwatch.config import load_settings
 from fleetwatch.ingest.compression import zstd
+from fleetwatch.ingest.loader import Source
 from fleetwatch.ingest.readers import values
+from fleetwatch.model.access import Caller
 from fleetwatch.model.errors import UsageError
-from fleetwatch.operations import doctor
+from fleetwatch.operations import doctor, uploading
 from fleetwatch.operations.loading import IngestRequest
 from fleetwatch.operations.watching import Watcher
 from harness import eventually, jsonl, serving
@@ -241,6 +244,16 @@ def test_the_rejected_lines_are_those_that_the_file_has_now(fleet, tmp_path, mon
     assert saved(run("x", turns=2), one) == []
     fleet.rebuild()
     assert rejected(fleet) == [("b", 1)]
+
+
+def test_a_tenant_s_file_fixes_no_line_of_another_s(fleet):
+    def upload(tenant, record):
+        file = Source("runs.jsonl", lambda: io.BytesIO(jsonl([record])))
+        uploading.upload(fleet.service, Caller("ingest", tenant, tenant), IngestRequest(), [file])
+        return rejected(fleet)
+
+    assert upload("acme", run("a", turns="many")) == upload("beta", run("b")) == [("runs.jsonl", 1)]
+    assert upload("acme", run("a")) == []
 
 
 def test_a_settings_file_that_is_made_after_the_server_started(tmp_path):
