@@ -128,6 +128,8 @@ def links_of(scope: int, event: Event) -> list[Link]:
 def _all_links(scope: int, reading: Reading, context: Context, format: str) -> list[Link]:
     is_log = format in LOG_FORMATS
     links = list(_log_links(scope, reading, context, format) if is_log else _links(scope, reading, context))
+    if context.trial and not reading.origin and reading.product:  # negated, since the folder may be no trial's
+        links.append((scope, -key("trial", context.trial)))
     if claim := context.bound_claim or reading.labels.claim or context.given.claim:
         links.append((scope, key("claim", claim)))
     if context.from_agent or context.bound_claim:
@@ -200,6 +202,8 @@ def _links(scope: int, reading: Reading, context: Context) -> Iterator[Link]:
     if reading.exported and (home := reading.exported.get("scope")):  # where its source is, if it is stored here
         yield scope, home
         yield home, home
+    if reading.copied_from:  # that session's log events have no response id to link by
+        yield from _session_links(scope, replace(reading, session=reading.copied_from))
     if reading.product is None:  # step ids in our own records are local to their run
         return
     for fact in reading.facts:

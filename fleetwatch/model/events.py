@@ -12,7 +12,7 @@ from msgspec.structs import force_setattr
 
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
-from fleetwatch.model.facts import Fact, Stored
+from fleetwatch.model.facts import Fact, Stored, Terms
 from fleetwatch.model.names import plain
 from fleetwatch.model.runs import (
     Breach,
@@ -62,6 +62,12 @@ class Usage(Stored, frozen=True, kw_only=True):
     cache_write: int | None = None
     output: int | None = None
     cache_write_1h: int = 0
+    web_searches: int = 0  # run by the provider, which charges for each
+
+    def __repr__(self) -> str:
+        """The ids of Codex's calls are drawn from this text, so a field that is added later stays out when unset."""
+        shown = [name for name in self.__struct_fields__ if name != "web_searches" or self.web_searches]
+        return f"Usage({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
 
     @property
     def cached(self) -> int:
@@ -89,6 +95,7 @@ class Prompt(Fact, frozen=True, kw_only=True):
     """The start of a run. A `command` starts one only if the model answers it."""
 
     command: bool = False
+    implied: bool = False  # no record shows it: it stands before the first call that one does
     cwd: str | None = None
     model: str | None = None
     tools: list[str] | None = None  # those that the agent was given
@@ -98,6 +105,8 @@ class Prompt(Fact, frozen=True, kw_only=True):
 class ModelCall(Fact, frozen=True, kw_only=True):
     request_id: str | None = None
     within: str | None = None  # the id of a call that may only repeat this one and its siblings
+    part_of: str | None = None  # the id of the call in which it was made, whose cost covers it and whose counts do not
+    relayed: bool = False  # a subagent's call in its parent's log, which leaves out the subagent's last
     model: str | None = None
     usage: Usage | None = None
     partial: bool = False  # the output count is a placeholder from the start of the response
@@ -107,6 +116,24 @@ class ModelCall(Fact, frozen=True, kw_only=True):
     cost_usd: float | None = None
     duration_s: float | None = None
     admits: bool | None = None  # its words own up to a failure
+    # The fields of `Terms`. They lie flat so that each view of a call can fill the gaps of another.
+    provider: str | None = None
+    host: str | None = None
+    route: str | None = None
+    service_tier: str | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(
+            provider=self.provider,
+            host=self.host,
+            route=self.route,
+            service_tier=self.service_tier,
+            speed=self.speed,
+            inference_geo=self.inference_geo,
+        )
 
 
 class ToolCall(Fact, frozen=True, kw_only=True):
@@ -118,10 +145,12 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     edits: str | None = None  # the file that it changes
     also_edits: list[str] = []  # the other files of a patch
     delegates: bool = False  # it starts a subagent
+    paid_search: bool = False  # the provider ran it, and charges for it with the response
     unlisted_tokens: int = 0  # of model calls inside it that this view does not list
     duration_s: float | None = None
     asked: Asked | None = None
     answered: Answered | None = None
+    ends_turn: bool | None = None  # the run gives its answer through it
     cut_short: CutShort | None = None  # by an interrupt
 
 
@@ -153,12 +182,16 @@ class Result(Fact, frozen=True, kw_only=True):
     reason: StopReason
     detail: str | None = None
     duration_s: float | None = None
+    finish: str | None = None  # of its last response
+    structured: bool = False  # it has an answer that was given through a tool
     wake: bool | None = None  # it ends a wake-up, not a prompt; None where the version does not say
     idle: bool = False  # no model answered: /compact, /clear
     usage: Usage | None = None  # the main loop of this prompt alone
+    terms: Terms | None = None  # of that usage
     own: Totals | None = None  # since the result before
     running: Totals | None = None  # since some earlier time
     carries: bool = False  # the running totals may include earlier processes
+    goes_on: bool = False  # its counts show that its session had begun before it
     denied: list[str] | None = None
     subagents: int | None = None
     limits: Limits | None = None
@@ -181,6 +214,7 @@ class Span(Fact, frozen=True, kw_only=True):
     trace: str
     parent: str | None = None
     entry: bool = False  # its parent is in another process, and may never come
+    in_graph: bool = False  # its parent is a graph's span, which is sent when the whole run ends
     duration_s: float = 0
     library: str = ""
     role: Literal["agent", "member", "step", "model", "tool"] | None = None
@@ -211,11 +245,13 @@ class Log(Fact, frozen=True, kw_only=True):
 
     stop: StopReason | None = None
     detail: str | None = None
+    inferred: bool = False  # it does not name that stop
     ends: bool = False  # its format has an end record, so silence means that the run is lost
     drawn: bool = False  # its origin is drawn from words alone, which another run may share
     lists_steps: bool = True
     shows_denials: bool = False
     model: str | None = None
+    terms: Terms | None = None  # for calls that state none of their own
     cwd: str | None = None
     turns: int | None = None
     usage: Usage | None = None
@@ -224,7 +260,7 @@ class Log(Fact, frozen=True, kw_only=True):
     parent: str | None = None  # the log whose subagent it is
     children: list[str] = []  # the logs of its subagents
     continues: str | None = None  # the log that it was forked from, or goes on from
-    trials: list[str] = []  # keys that it shares with a harness's result
+    trials: list[str] = []  # keys that it shares with a harness's result, or with a copy that has no steps
 
 
 class Words(Fact, frozen=True, kw_only=True):
