@@ -74,6 +74,10 @@ def days_to_fire(rng: Random, daily: int, rule: str) -> float:
     return next(later, inf)
 
 
+def _shown(days: float) -> str:
+    return f"not within {DAYS - CHANGE_DAY}" if days == inf else f"{days:.1f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", type=int, default=12, help=f"healthy ones of each size, for {DAYS} days each")
@@ -88,7 +92,7 @@ def main() -> None:
             [days_to_fire(Random(f"{args.seed} {rule} {n}"), daily, rule) for n in range(args.trials)]
             for rule in (COST, FEED)
         )
-        rows.append([str(daily), *false, *(f"{median_high(days):.1f}" for days in trials)])
+        rows.append([str(daily), *false, *(_shown(median_high(days)) for days in trials)])
     print(f"False alerts in 30 days (95% upper bound), over {months:.0f} months; then the median days to a true one\n")
     print_table(["Tickets a day", COST, FEED, "Costs double", "The feed stops"], rows)
 
