@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -11,6 +12,7 @@ import msgspec
 from fleetwatch.config.rules import Rule
 from fleetwatch.config.section import Section, expanded, suggestion
 from fleetwatch.config.settings import AgentLimits, Price, Settings
+from fleetwatch.model.encodings import text_of, unicode_form
 from fleetwatch.model.errors import UsageError
 
 DEFAULT_FILE = Path("fleetwatch.toml")
@@ -50,8 +52,7 @@ def load_settings(path: Path | None) -> Settings:
         return Settings()
     try:
         content = path.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        written = _toml(content.decode(encoding))
+        written = _toml(text_of(content, unicode_form(content)))
         # A notifier's secret is not needed, and often not set, in the shell that asks the gate.
         filled = {
             key: value if key in _SECRET_KEYS else expanded(value, _variable, key) for key, value in written.items()
@@ -77,6 +78,8 @@ def _toml(text: str) -> dict[str, Any]:
         key = re.match(r"\s*([\w.-]+)\s*[=:]", line)
         if re.search("overwrite|twice", str(error)):
             fix = "it is given twice; keep one"
+        elif odd := re.search("[\xa0\u2007\u202f\u200b\u3000\u2018\u2019\u201c\u201d]", line):
+            fix = f"the line has a {unicodedata.name(odd[0]).lower()}; type a plain space or quote in its place"
         elif "\\" in line:
             fix = "put a text that has a backslash in 'single quotes'"
         else:

@@ -16,7 +16,7 @@ _ROWS = 50
 _MEANINGS = {
     "Runs": "All stored runs, running ones too.",
     "Newest data": "The newest time in any run's records. Times in the future are ignored. "
-    "A file's time counts only for an agent with no dated run.",
+    "A file's time counts only for a live agent with no dated run.",
     "Last outcome": "When a ticket was last said to be shipped, rejected, reverted or open.",
     "Figures and rules": "Whether every stored record has been counted, and live data is being judged.",
     "Rules last evaluated": "The server's last pass over the rules, which needs no open page.",
@@ -65,7 +65,9 @@ def _tiles(found: Diagnosis, *, is_judged: bool) -> Html:
         _tile(
             "Newest data",
             _age(found.last_event_at, found),
-            display.time(found.last_event_at) if found.last_event_at else None,
+            display.time(found.last_event_at) + display.BY_A_FILE * found.last_event_guessed
+            if found.last_event_at
+            else None,
         ),
         _tile(
             "Last outcome",
@@ -160,7 +162,7 @@ def _agents(found: Diagnosis) -> Html | None:
             joined(
                 tag("b.warn", "quiet") if agent.quiet else None,
                 tag("b.warn", "clock skew") if agent.agent in skewed else None,
-                _age(agent.last_event_at, found),
+                (_age(agent.last_event_at, found), display.BY_A_FILE if agent.last_event_guessed else None),
                 between=" · ",
             ),
             display.span(agent.longest_pause_s),

@@ -12,6 +12,7 @@ from fleetwatch.model.control import Resume, Scope, folded, scope_key
 from fleetwatch.model.errors import UsageError
 from fleetwatch.model.filters import Filters
 from fleetwatch.model.hashed_names import hashed_in_sql, is_hashed
+from fleetwatch.model.names import plain
 from fleetwatch.model.runs import STOP_REASONS
 from fleetwatch.model.times import MOST_AHEAD, duration, moment
 from fleetwatch.store.store import Store
@@ -103,7 +104,7 @@ class Selection:
     def matching(self, scope: Scope) -> str:
         tests = [
             self._hashed_as(self.column(key), value)
-            or f"{self.column(key)} is not distinct from {self.bind(value or None)}::varchar"
+            or f"{self.column(key)} is not distinct from {self.bind(_as_stored(key, value))}::varchar"
             for key, value in scope.items()
         ]
         if scope.get("tenant") and (ticket := scope.get("ticket")):
@@ -128,7 +129,7 @@ class Selection:
         """As `matching`, but in any letter case, as a hold matches."""
         tests = [
             self._hashed_as(self.in_any_case(key), value)
-            or f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(value or None)}::varchar)"
+            or f"lower({self.in_any_case(key)}) is not distinct from lower({self.bind(plain(value) or None)}::varchar)"
             for key, value in scope.items()
         ]
         return " and ".join(tests) or "true"
@@ -146,7 +147,11 @@ class Selection:
 
 
 def label_name(key: str) -> str:
-    return key.removeprefix("label.").removeprefix("labels.")
+    return plain(key).removeprefix("label.").removeprefix("labels.")
+
+
+def _as_stored(key: str, value: str | None) -> str | None:
+    return (value if key == "fingerprint" else plain(value)) or None
 
 
 def _check_class(store: Store, name: str) -> None:
@@ -172,9 +177,13 @@ def select(store: Store, settings: Settings, now: datetime, filters: Filters) ->
         raise UsageError(
             f"unknown stop reason `{filters.stop_reason}`{suggestion(filters.stop_reason, [*STOP_REASONS])}"
         )
-    keys = ("agent", "deploy", "tenant", "model", "ticket", "stop_reason", "fingerprint")
-    scope: Scope = {key: value for key in keys if (value := getattr(filters, key)) is not None}
-    selection.where(selection.matching(scope | {f"label.{key}": value for key, value in filters.labels.items()}))
+    scope: Scope = filters.names | {f"label.{key}": value for key, value in filters.labels.items()}
+    if scope:
+        from fleetwatch.ingest.masking_text import masked_scope  # its patterns take time to compile
+
+        scope = masked_scope(scope, settings)
+    scope |= {key: value for key in ("stop_reason", "fingerprint") if (value := getattr(filters, key)) is not None}
+    selection.where(selection.matching(scope))
     if filters.finding:
         _check_class(store, filters.finding)
         selection.where(f"list_contains(findings, {selection.bind(filters.finding)})")

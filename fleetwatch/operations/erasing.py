@@ -15,6 +15,7 @@ from fleetwatch.alerts.rules import active_rules, group_keys
 from fleetwatch.ingest import sealing
 from fleetwatch.ingest.changes import matching, references
 from fleetwatch.ingest.filing import DEPLOYS_SCOPE, INVOICES_SCOPE, key
+from fleetwatch.ingest.masking_text import masked_id
 from fleetwatch.model.claims import Claim
 from fleetwatch.model.control import SCOPE_KEYS, AuditEntry, folded
 from fleetwatch.model.errors import Failure, NotFound, UsageError
@@ -76,7 +77,7 @@ class _Plan(NamedTuple):
 def erase(service: Service, request: EraseRequest) -> Erased:
     if not request.id.strip():
         raise UsageError(f"the {request.kind} to erase is empty")
-    store, salt = service.store, secrets.token_hex(16)
+    store, salt, request = service.store, secrets.token_hex(16), replace(request, id=masked_id(request.id))
     intent = Intent(kind=request.kind, id=request.id, names=request.names, by=request.by, at=service.clock(), salt=salt)
     if request.dry_run:
         _empty_spool(service)
