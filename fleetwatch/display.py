@@ -104,6 +104,16 @@ def scope(keys: Mapping[str, str | None]) -> str:
     return ", ".join(f"{key}={value or '(none)'}" for key, value in keys.items()) or "the whole fleet"
 
 
+def scope_flags(keys: Mapping[str, str | None]) -> list[str]:
+    """As a command takes a scope. No flag can say that a key has no value, so such a key is left out."""
+    words = []
+    for key, value in keys.items():
+        if value:
+            flag, text = (f"--{key}", value) if key in ("agent", "deploy", "tenant") else ("--label", f"{key}={value}")
+            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    return words
+
+
 def printable(text: str) -> str:
     """Text from a trace with nothing left in it that a terminal would obey."""
     return _CONTROL.sub("\ufffd", text)

@@ -1,5 +1,6 @@
 """What the rules on spend have to say beyond their verdicts: caps that a resume cannot lift, and stand-in prices."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
@@ -27,10 +28,11 @@ def exceeded(store: Store, settings: Settings, now: datetime, holds: Sequence[Ho
         breaches = _breaches(store, settings, now, rule) if own else []
         for hold in own:
             if message := next((message for group, message in breaches if group == hold.scope), None):
+                snooze = shlex.join(["fleetwatch", "snooze", rule.name, *display.scope_flags(hold.scope)])
                 found[hold.id] = (
                     f"The cap {rule.name} is still exceeded for {display.scope(hold.scope)}, so its hold stays. "
                     f"{message}. Raise its `above` in the settings, or snooze it: "
-                    f"`fleetwatch snooze {rule.name} --for 1h --reason WHY`. "
+                    f"`{snooze} --for 1h --reason WHY`. "
                     "This resume takes effect then, or when spend falls under the cap."
                 )
     return found

@@ -52,7 +52,7 @@ class Sequential(Track):
         self.metric, self.ceiling = metric, metric not in NO_CEILING
         self.learned = self.learned_bad = 0.0
         self.learned_repeats = 0.0  # failures right after a failure
-        self.after_failure = False
+        self.row = self.longest_row = self.learned_row = 0  # failures in a row: now, in the stretch, and when healthy
         self.level = 0.0
         self.doubt = 0.0  # after a breach: the evidence of health that is still wanted
         self.stepped_at = 0
@@ -154,8 +154,9 @@ class Sequential(Track):
         if at - self.stepped_at > _LONGEST_REST or (self.proved_at is not None and at - self.proved_at > FRESH):
             self._end_stretch()  # history must not lend its weight to a new failure
         self.stepped_at = at
-        is_after = self.after_failure
-        step = self.down_after + value * self.span_after if is_after else self.down + value * self.span
+        is_after = self.row > 0
+        is_burst = 0 < self.row < 2 * self.learned_row  # a far longer row than any before is no burst
+        step = self.down_after + value * self.span_after if is_burst else self.down + value * self.span
         if step > 0 and ticket is not None:
             if ticket in self.tickets:
                 return None
@@ -165,7 +166,8 @@ class Sequential(Track):
             self.since, self.start = at - 1, self.before
         self.counted += 1
         self.counted_bad += value
-        self.after_failure = value == 1
+        self.row = self.row + 1 if value == 1 else 0
+        self.longest_row = max(self.longest_row, self.row)
         self.counted_repeats += is_after and value == 1
         self.level += step
         if self.level >= self.limit:
@@ -180,13 +182,14 @@ class Sequential(Track):
                 self.learned += self.counted
                 self.learned_bad += self.counted_bad
                 self.learned_repeats += self.counted_repeats
+                self.learned_row = max(self.learned_row, self.longest_row)
                 self.calm += self.counted
             self._end_stretch()
         return doubted and not self.doubt
 
     def _end_stretch(self) -> None:
         self.level = self.counted_bad = 0.0
-        self.counted, self.counted_repeats, self.after_failure, self.proved_at = 0, 0, False, None
+        self.counted, self.counted_repeats, self.row, self.longest_row, self.proved_at = 0, 0, 0, 0, None
         self.tickets.clear()
 
     def forgive(self, at: int, *, by_person: bool) -> None:
@@ -198,7 +201,7 @@ class Sequential(Track):
                 if self.learned >= _LEAST_RUNS:
                     self.former = self.former or (self.learned, self.learned_bad)
                 self.learned, self.learned_bad = self.counted, self.counted_bad
-                self.learned_repeats = self.counted_repeats
+                self.learned_repeats, self.learned_row = self.counted_repeats, self.longest_row
                 self.accepted_at = at
                 self._weigh()
             self.resumed, self.calm = True, 0

@@ -93,9 +93,10 @@ def quarantine(*, json: Json = False, csv: Csv = False, which: Which = EVERYTHIN
     if not found:
         return note("No ticket is in quarantine.")
     rows = (
-        (t.ticket_id, t.agent or "", display.time(t.since), f"{t.failed_runs:,}", Dollars(t.cost_usd)) for t in found
+        (t.ticket_id, t.agent or "", t.tenant or "", display.time(t.since), f"{t.failed_runs:,}", Dollars(t.cost_usd))
+        for t in found
     )
-    return print_table(("Ticket", "Agent", "Since", "Failed runs", "Cost"), rows, numbers_from=3)
+    return print_table(("Ticket", "Agent", "Tenant", "Since", "Failed runs", "Cost"), rows, numbers_from=4)
 
 
 def audit(

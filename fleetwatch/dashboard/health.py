@@ -171,11 +171,7 @@ def _unjudged(hold: Hold) -> Html:
 
 def resume_command(hold: Hold, url: str) -> tuple[str, bool]:
     """The command, and whether it must name a wider scope than the hold's: no flag can say "has no value"."""
-    words = ["fleetwatch", "resume"]
-    for key, value in hold.scope.items():
-        if value:
-            flag, text = (f"--{key}", value) if key in ("agent", "deploy", "tenant") else ("--label", f"{key}={value}")
-            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    words = ["fleetwatch", "resume", *display.scope_flags(hold.scope)]
     command = shlex.join([*words, "--url", url, "--reason", "why it is safe to go on"])
     return command, not (hold.scope and all(hold.scope.values()))
 

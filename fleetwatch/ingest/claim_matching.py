@@ -46,16 +46,19 @@ def _without_archives(
     runs: Sequence[RunRow], arrivals: Mapping[str, Arrival], matches: Mapping[str, Claim]
 ) -> dict[str, Claim]:
     """Many old or undated runs in a load are a worker's own only if most of them are on claimed tickets."""
-    loaded = [run for run in runs if arrivals[run.run_id].route != "otlp"]
-    sizes = Counter(arrivals[run.run_id].batch for run in loaded)
-    ticketed = Counter(arrivals[run_id].batch for run_id, claim in matches.items() if claim.ticket)
+    loaded = [(run, arrivals[run.run_id]) for run in runs if arrivals[run.run_id].route != "otlp"]
+    together = Counter((run.scope, arrival.batch) for run, arrival in loaded)
+    loads = defaultdict(list)
+    for run, arrival in loaded:
+        if arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS:
+            loads[arrival.batch, run.agent].append(run)
     found = dict(matches)
-    for run in loaded:
-        arrival, claim = arrivals[run.run_id], matches.get(run.run_id)
-        is_bulk = arrival.route == "bulk" or sizes[arrival.batch] > FEW_RUNS
-        is_guess = claim and (is_undated(run) or not _is_after(run, claim))
-        if claim and is_bulk and is_guess and not (claim.ticket and 2 * ticketed[arrival.batch] > sizes[arrival.batch]):
-            del found[run.run_id]
+    for load in loads.values():
+        claimed = [(run, matches[run.run_id]) for run in load if run.run_id in matches]
+        is_a_workers = 2 * sum(bool(claim.ticket) for _, claim in claimed) > len(load)
+        for run, claim in claimed:
+            if (is_undated(run) or not _is_after(run, claim)) and not (claim.ticket and is_a_workers):
+                del found[run.run_id]
     return found
 
 

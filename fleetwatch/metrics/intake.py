@@ -76,6 +76,12 @@ def values(db: Database, key: str, wanted: str | None) -> set[str]:
     return set(db.column(sql, selection.params))
 
 
+def as_sent(db: Database, ticket: str) -> Scope:
+    """The names by which a worker claims a ticket that is shown as TENANT/ID. Empty for any other."""
+    sql = "select tenant, sent_ticket_id from run_rows where ticket_id = $shown and sent_ticket_id is not null limit 1"
+    return next(({"tenant": tenant, "ticket": sent} for tenant, sent in db.rows(sql, {"shown": ticket})), {})
+
+
 def errors_behind(db: Database, selection: Selection, alert: Alert, counted: str) -> dict[str | None, int]:
     """The runs that made an alert fire, counted by fingerprint. A stop that is no error has none."""
     selection.where(selection.matching(alert.group)).where(counted)

@@ -170,7 +170,7 @@ def has_settled(db: Database, runs: Watched, after: int) -> bool:
 def stand_ins(db: Database, runs: Watched, after: int, most: int) -> list[Row]:
     """Rows of (model with no price, runs, their stand-in cost, the first's end, the last's), the costliest first."""
     runs.near(after, micros(runs.now)).where("stand_in_cost_usd > 0 and not undated_history")
-    sql = f"""select unpriced_models[1] as unpriced, count(*), sum(stand_in_cost_usd) as usd,
+    sql = f"""select coalesce(unpriced_models[1], model) as unpriced, count(*), sum(stand_in_cost_usd) as usd,
             epoch_us(min(last_event_at)), epoch_us(max(last_event_at))
         from {runs.sql} where epoch_us(last_event_at) > {after} group by unpriced order by usd desc limit {most}"""
     return db.rows(sql, runs.params)

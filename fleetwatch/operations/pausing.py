@@ -1,5 +1,6 @@
 """Placing a hold by hand, and saying what it covers."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from fleetwatch import display
@@ -9,7 +10,7 @@ from fleetwatch.metrics import intake, listings
 from fleetwatch.metrics.selection import COLUMNS
 from fleetwatch.model.control import SCOPE_KEYS, GateAnswer, Hold, Scope, folded, ticket_of
 from fleetwatch.model.errors import Failure, UsageError
-from fleetwatch.operations.gating import Noted
+from fleetwatch.operations.gating import Noted, Scoped
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 
@@ -32,7 +33,7 @@ class _Known(NamedTuple):
 
 @operation
 def pause(service: Service, request: PauseRequest) -> Paused:
-    scope = masked_scope(request.scope, service.settings)
+    scope = hold_scope(service, request)
     # Looking the names up may be slow, so only an abort waits for it.
     known = _looked_up(service, scope) if request.abort else None
     if request.abort:
@@ -43,6 +44,15 @@ def pause(service: Service, request: PauseRequest) -> Paused:
     notes = [_coverage(scope), *(note for key, found in (known or {}).items() if (note := _doubt(scope, key, found)))]
     now = service.gate.ask({})
     return Paused(now.open, now.reasons, now.holds, now.probes, notes=notes, placed=hold)
+
+
+def hold_scope(service: Service, request: Scoped) -> Scope:
+    """As claims name it."""
+    scope = masked_scope(request.scope, service.settings)
+    if "/" in (ticket := scope.get("ticket") or ""):
+        with suppress(Failure):  # a store that is down must not keep on-call from pausing
+            return scope | intake.as_sent(service.store.db, ticket)
+    return scope
 
 
 def _coverage(scope: Scope) -> str:
@@ -94,7 +104,9 @@ def _looked_up(service: Service, scope: Scope) -> dict[str, _Known] | None:
             values = claimed.get(key, set()).union(*(intake.values(db, name, value) for name in spelled))
             # A run's model, say, is worked out here, and its worker does not name it.
             derived = intake.values(db, key, value) if key in COLUMNS and not spelled else set()
-            hint = suggestion(value or "", sorted(values)) if values else suggestion(key, [*SCOPE_KEYS, *labels])
+            other_keys = [name for name in (*SCOPE_KEYS, *labels) if key not in SCOPE_KEYS]
+            hint = suggestion(value or "", sorted(values)) if values else suggestion(key, other_keys)
+            hint = ". No worker names it to the gate." if derived and not values else hint
             found[key] = _Known(bool(values), value in values | derived, hint)
     except Failure:
         return None

@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from fleetwatch import display
 from fleetwatch.gate import probes
-from fleetwatch.ingest.masking_text import masked_scope, masked_text
+from fleetwatch.ingest.masking_text import masked_text
 from fleetwatch.model.control import GateAnswer, Hold, Resume, Scope, inside, ticket_of
 from fleetwatch.model.errors import Failure, NotFound, UsageError
 from fleetwatch.operations.gating import Noted
+from fleetwatch.operations.pausing import hold_scope
 from fleetwatch.operations.registry import operation
 from fleetwatch.operations.service import Service
 
@@ -36,7 +37,7 @@ class Resumed(GateAnswer, kw_only=True):
 def resume(service: Service, request: ResumeRequest) -> Resumed:
     """Lifts the holds inside the scope, and ends their alerts and probes."""
     gate, settings = service.gate, service.settings
-    scope = masked_scope(request.scope, settings)
+    scope = hold_scope(service, request)
     reason, by = (masked_text(text, settings) for text in (request.reason, request.by))
     asked = Resume(scope=scope, reason=reason, by=by, at=service.clock())
     chosen = _chosen(gate.state.holds, scope, request)

@@ -92,8 +92,9 @@ class ClaimTable:
         """For each agent: its claims that expired since one last had a run, the first one's time, and the last end."""
         sql = """select agent, count_if(is_later), min("at") filter (is_later), max(ended_at) from (
                 select agent, "at", ended_at,
-                    "at" > coalesce(max("at") filter (state <> 'expired') over (partition by agent), $after) as is_later
-                from claims where "at" > $after and ended_at <= $until and state <> 'replaced'
+                    "at" > coalesce(max("at") filter (had_run) over (partition by agent), $after) as is_later
+                from (select *, state not in ('expired', 'replaced') as had_run from claims)
+                where "at" > $after and ended_at <= $until
             ) group by agent order by agent"""
         return self._db.rows(sql, {"after": after, "until": until})
 

@@ -5,7 +5,9 @@ from datetime import timedelta
 from itertools import count
 
 import pytest
+from senders import ACME, GLOBEX, WORKER, send
 
+import spans
 from fleetwatch.config import Settings
 from fleetwatch.model.errors import Failure
 from fleetwatch.operations import gating, judging, pausing, recovering
@@ -128,3 +130,82 @@ def test_a_failed_assertion_about_a_500_is_the_tickets_own_failure(fleet):
     fleet.load([run(fleet, "error", ticket_id="B", stop_detail=detail) for _ in range(5)])
     judge(fleet)
     assert gating.claim(fleet.service, gating.ClaimRequest(agent="coder", ticket="B")).skip_ticket
+
+
+def claim(fleet, ticket, **names):
+    return gating.claim(fleet.service, gating.ClaimRequest(agent="coder", ticket=ticket, **names))
+
+
+@pytest.mark.parametrize("claim_in", ["start", "end"])
+def test_retries_that_reuse_a_run_id_under_new_claims_are_runs_of_their_own(fleet, claim_in):
+    fleet.configure(rules=[CAP])
+    for attempt in range(3):
+        claimed = {"claim_id": claim(fleet, "T").claim_id}
+        start, end = (run(fleet, stop, run_id="job-7", ticket_id="T") for stop in ("running", "error"))
+        del start["ended_at"]
+        call = {"type": "model_call", "run_id": "job-7", "id": "1", "cost_usd": 40 + attempt, "at": end["ended_at"]}
+        fleet.load([start | claimed, call, end] if claim_in == "start" else [start, call, end | claimed])
+        holds = judge(fleet)
+    before = fleet.runs()
+    assert ([(r.stop_reason, r.cost_usd) for r in before], holds) == ([("error", 40 + n) for n in range(3)], ["daily"])
+    assert before[0].run_id == "job-7"
+    fleet.rebuild()
+    assert fleet.runs() == before
+
+
+def test_a_slow_workers_log_takes_its_claim_beside_other_logs(fleet):
+    grant = claim(fleet, "T")
+    fleet.load([run(fleet, ago=61, ticket_id="T")], *([run(fleet, agent="other")] for _ in range(6)))
+    assert fleet.runs(agent="coder")[0].claim_id == grant.claim_id
+
+
+@pytest.mark.parametrize(("model", "holds"), [("acme-huge", ["daily"]), ("claude-sonnet-4-5", [])])
+def test_a_cost_of_zero_for_a_model_with_no_price_does_not_disarm_a_cap(fleet, model, holds):
+    fleet.configure(rules=[CAP])
+    fleet.load([run(fleet, model=model, input_tokens=10**7, output_tokens=1, cost_usd=0)])
+    assert (judge(fleet), fleet.run().cost_usd) == (holds, 0)
+    assert any(model in alert.message for alert in fleet.service.store.alerts.firing()) == bool(holds)
+
+
+def test_a_spans_cost_of_zero_is_no_report(fleet):
+    def cost(**more):
+        with closing(Fleet()) as own:
+            send(own, WORKER, spans.request(spans.chat("call", "", 1, more)))
+            return own.run().cost_usd
+
+    assert cost(**{"gen_ai.usage.cost": 0.0}) == cost() > 0
+
+
+def test_the_snooze_that_a_cap_suggests_is_for_its_own_group(fleet):
+    fleet.configure(rules=[CAP])
+    fleet.load([run(fleet, agent="the coder", cost_usd=150)])
+    judge(fleet)
+    assert "`fleetwatch snooze daily --agent 'the coder' --for 1h" in fleet.resume().notes[0]
+
+
+def test_a_tenants_ticket_is_held_and_released_by_the_name_that_is_shown(fleet):
+    def skipped():
+        return [claim(fleet, "X", tenant=tenant).skip_ticket for tenant in ("acme", "globex")]
+
+    for sender in (ACME, GLOBEX):
+        send(fleet, sender, [run(fleet, ticket_id="X")])
+    shown = fleet.runs(tenant="globex")[0].ticket_id
+    pausing.pause(fleet.service, pausing.PauseRequest(ticket=shown, reason="it loops"))
+    assert (shown, skipped()) == ("globex/X", [False, True])
+    fleet.resume(ticket=shown)
+    assert skipped() == [False, False]
+
+
+def test_a_worker_that_claims_one_ticket_again_and_again_and_never_reports_is_noticed(fleet):
+    for _ in range(25):
+        fleet.now += timedelta(seconds=5)
+        claim(fleet, "T")
+    for _ in range(2):
+        judge(fleet, 1900)
+    assert [alert.rule for alert in fleet.service.store.alerts.firing()] == ["expired-claims"]
+
+
+def test_a_hint_never_repeats_the_key_that_was_given(fleet):
+    fleet.load([run(fleet)])
+    notes = pausing.pause(fleet.service, pausing.PauseRequest(tenant="acme", reason="a drill")).notes
+    assert "did you mean" not in " ".join(notes)

@@ -214,3 +214,7 @@ def test_an_agent_whose_failures_come_in_bursts_is_not_paused_for_them_and_is_fo
     fleet = rate()
     assert fleet.show([int(run[-1]) for run in islice(bursts(Random(2), 0.05), 3000)]) is None
     assert fleet.show([1] * 40) > 10
+
+
+def test_one_old_burst_hardly_slows_the_pause_for_an_outage():
+    assert rate([0] * 500 + [1] * 4 + [0] * 500).show([1] * 40) <= 14

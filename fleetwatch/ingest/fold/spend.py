@@ -74,7 +74,9 @@ class Bill:
 
     @property
     def stand_in_cost(self) -> float | None:
-        return sum(charge.quote.stand_in for charge in self.unpriced) or None
+        """Some libraries report a cost of 0 for a model that they have no price for."""
+        charges = [charge for charge in self.charges if charge.quote.usd is None] if self.cost == 0 else self.unpriced
+        return sum(charge.quote.stand_in for charge in charges) or None
 
     @property
     def unpriced_models(self) -> list[str]:

@@ -10,6 +10,7 @@ import msgspec
 from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.fold.agent_reports import with_reports
 from fleetwatch.ingest.fold.arrival import Arrival, arrival
+from fleetwatch.ingest.fold.attempts import with_attempts_apart
 from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.fold.declared import Draft, drafts
 from fleetwatch.ingest.fold.episode import Episode
@@ -54,7 +55,7 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     """`unit` holds the events of each scope."""
     scope_of = {event.id: scope for scope, events in unit.items() for event in events}
     folded = Folded.empty()
-    events = [event for events in unit.values() for event in events]
+    events = with_attempts_apart([event for events in unit.values() for event in events])
     folded.members.update(graphs.members(events))
     events = graphs.with_members_marked(events, basis.members)
     by_agents = [event for event in events if event.context.by_agent]

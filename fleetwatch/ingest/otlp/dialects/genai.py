@@ -92,7 +92,7 @@ def _model(item: Item, *, side: bool) -> Json:
         model=model,
         usage=usage(item),
         finish=finish(attributes),
-        cost_usd=number(attributes, "gen_ai.usage.cost", "operation.cost"),
+        cost_usd=number(attributes, "gen_ai.usage.cost", "operation.cost") or None,  # 0 stands for no price
         side=side,
         route=terms.route(text(attributes, "gen_ai.request.model"), model),
         **terms.of_span(attributes),

@@ -96,7 +96,7 @@ def _model(item: Item, *, side: bool) -> Json:
         model=text(attributes, "llm.model_name", "embedding.model_name"),
         usage=_usage(item, for_an_hour, terms.searches(counts, reply.get("output"))),
         finish="tool_calls" if asks and finish in (None, "stop") else finish,
-        cost_usd=number(attributes, "llm.cost.total"),
+        cost_usd=number(attributes, "llm.cost.total") or None,
         side=side,
         **_terms(attributes, reply),
     )
