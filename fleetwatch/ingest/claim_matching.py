@@ -114,7 +114,8 @@ def _fits(run: RunRow, arrival: Arrival, claim: Claim, silence: timedelta) -> bo
     wait = _LATE_REPORT if claim.state == "expired" else silence
     if arrival.first_at < claim.at or (claim.ended_at and arrival.first_at > claim.ended_at + wait):
         return False
-    agent = run.agent if arrival.names_agent or not claim.ticket else None
+    is_after_its_run = claim.state == "released" and claim.ended_at and arrival.first_at > claim.ended_at
+    agent = run.agent if arrival.names_agent or not claim.ticket or (is_after_its_run and arrival.is_traced) else None
     names = {**run.labels, "agent": agent, "tenant": run.tenant}
     return _may_use(run, claim) and overlap(claim.scope, {key: value for key, value in names.items() if value})
 

@@ -6,12 +6,12 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from senders import WORKER, claim, forwarded, send
 
 from agents import routes
 from agents.recording import FIXTURES
 from agents.scenarios import SCENARIOS
 from harness import ROOT, Fleet
+from senders import WORKER, claim, forwarded, send
 
 
 @pytest.fixture

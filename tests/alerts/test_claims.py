@@ -6,8 +6,10 @@ from itertools import count
 
 import pytest
 
+import spans
 from fleetwatch.model.access import hashed
 from fleetwatch.operations import gating, judging, pausing
+from senders import WORKER, send
 
 ids = count()
 
@@ -137,3 +139,19 @@ def test_claims_at_once_are_all_stored(fleet):
         grants = list(pool.map(lambda number: claim(fleet, f"T{number}").claim_id, range(200)))
     assert sorted(fleet.service.store.db.column("select id from claims")) == sorted(set(grants))
     assert len(set(grants)) == 200
+
+
+def test_another_agents_trace_on_a_ticket_whose_claim_is_over_keeps_its_name(fleet):
+    def trace(name):
+        end = (fleet.now - spans.START).total_seconds()
+        root = spans.span(
+            name, "", end, end, {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}, trace=name
+        )
+        send(fleet, WORKER, spans.request(root, spans.chat("call", name, end, trace=name), resource={"ticket.id": "T"}))
+        wait(fleet, minutes=1)
+        fleet.now += timedelta(seconds=1)
+
+    claim(fleet, "T")
+    trace("main_agent")
+    trace("triager")
+    assert [run.agent for run in fleet.runs()] == ["coder", "triager"]

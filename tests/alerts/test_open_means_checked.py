@@ -5,7 +5,6 @@ from datetime import timedelta
 from itertools import count
 
 import pytest
-from senders import ACME, GLOBEX, WORKER, send
 
 import spans
 from fleetwatch.config import Settings
@@ -14,6 +13,7 @@ from fleetwatch.operations import gating, judging, pausing, recovering
 from fleetwatch.operations.access import Local
 from fleetwatch.store.place import Place
 from harness import Fleet
+from senders import ACME, GLOBEX, WORKER, send
 
 CAP = {"name": "daily", "metric": "cost_usd", "above": 100, "window": "1d", "action": "pause"}
 ids = count()

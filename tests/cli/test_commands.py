@@ -168,7 +168,9 @@ def test_pause_gate_and_resume_with_no_server(fw):
     assert fw("pause", "--agent", "coder", "--label", "team=web", "--reason", "bad deploy", "--by", "ops").status == 0
     shut = fw("gate", "--json")
     assert (shut.status, shut.json["open"]) == (75, False)
-    assert re.fullmatch(r".*agent=coder.*: bad deploy \(by ops, .* UTC\)", shut.json["reasons"][0])
+    assert re.fullmatch(
+        r".*agent=coder.*: bad deploy \(by local user \S+, for ops \(unverified\), .* UTC\)", shut.json["reasons"][0]
+    )
     assert datetime.fromisoformat(shut.json["holds"][0]["at"]) <= datetime.now(UTC)
     asked = ("--agent coder", "--claim T-1", "--agent fixer", "--label team=infra")
     assert [fw("gate", *flags.split()).status for flags in asked] == [75, 75, 0, 0]

@@ -22,5 +22,5 @@ def test_the_commands_list_mark_and_stay_inert(fw, load):
 
     assert fw("review", "r2", "--mark", "problem", "--note", "cap too low", "--by", "ops").status == 0
     [read] = fw("review", "--state", "read", "--json").json
-    assert (read["run_id"], read["mark"], read["remarks"][0]["by"]) == ("r2", "problem", "ops")
+    assert (read["run_id"], read["mark"], read["remarks"][0]["by"].split()[-2]) == ("r2", "problem", "ops")
     assert fw("review", "--mark", "fine").status == 2

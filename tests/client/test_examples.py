@@ -48,7 +48,7 @@ def test_the_claude_agent_sdk_worker(own_server, tmp_path):
 def test_the_framework_with_plain_otlp(server):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": server.url, "OTEL_RESOURCE_ATTRIBUTES": "fleetwatch.deploy=v42,ticket.id=T-7"}
     done = finished(sys.executable, EXAMPLES / "plain_otlp_agent.py", url=server.url, **env)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, "export" in done.stderr) == (0, False), done.stderr
     figures = {"stop_reason": "completed", "turns": 2, "tool_calls": 1}
     server.expect("triager", {"ticket_id": "T-7", "deploy": "v42", **figures})
 

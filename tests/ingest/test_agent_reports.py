@@ -5,11 +5,11 @@ from datetime import timedelta
 from itertools import permutations
 
 import pytest
-from senders import ACME, GLOBEX, OPERATOR, WORKER, claim, forwarded, send
 
 import claude_lines as lines
 from captures import FIXTURES, expected, streams, telemetry, to_four_decimals, totals, transcripts
 from harness import NOW, Fleet
+from senders import ACME, GLOBEX, OPERATOR, WORKER, claim, forwarded, send
 from spans import agent, chat, request
 
 TIMES = {"started_at": (NOW + timedelta(seconds=1)).isoformat(), "ended_at": (NOW + timedelta(seconds=2)).isoformat()}

@@ -2,6 +2,7 @@
 
 import pytest
 from ingest.agent_logs import GEMINI_HEADER, Rollout, at, codex_exec, document, gemini_messages
+
 from senders import WORKER, forwarded, send
 
 

@@ -6,7 +6,6 @@ from random import Random
 
 import msgspec
 import pytest
-from senders import WORKER, claim, forwarded, send
 
 from captures import FIXTURES, scenarios, streams, telemetry, transcripts
 from claude_lines import MODEL, result, spent, usage
@@ -16,6 +15,7 @@ from fleetwatch.ingest.fold.basis import Basis
 from fleetwatch.ingest.folding import fold_unit
 from fleetwatch.model.events import Context, Event, Labels, Reading
 from harness import NOW, SHARED, needs_shared
+from senders import WORKER, claim, forwarded, send
 
 CLAUDE = SHARED / "captures/claude"
 ORDERS = 6

@@ -5,12 +5,12 @@ from datetime import timedelta
 from itertools import permutations
 
 import pytest
-from senders import ACME, GLOBEX, OPERATOR, WORKER, send
 
 import claude_lines as lines
 from captures import FIXTURES, streams, telemetry, transcripts
 from fleetwatch.operations import erasing, retaining, reviewing
 from harness import SAMPLES, Fleet
+from senders import ACME, GLOBEX, OPERATOR, WORKER, send
 from spans import agent, chat, request
 
 TIMES = {"started_at": "2026-12-30T09:00:00Z", "ended_at": "2026-12-30T09:05:00Z"}

@@ -175,6 +175,6 @@ def test_the_command_with_and_without_a_server_and_across_restarts(tmp_path, pub
 
 def test_a_child_that_folds_is_given_the_download(fleet, publisher):
     update(fleet, publisher)
-    basis = Basis(fleet.service.settings, [], [], fleet.service.store.price_downloads.latest)
+    basis = Basis(fleet.service.settings, [], [], fleet.service.store.price_downloads.latest, set())
     cost = pickle.loads(pickle.dumps(basis)).prices.cost("acme-9", Usage(input=10**6), fleet.now)
     assert cost == 2

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import zlib
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import grpc
@@ -193,8 +194,13 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):
 def test_overload_asks_for_a_retry_and_passes(server):
     body = one_run("retried", span("large", "", 0, 1, {"text": "x" * 17 * 2**20}))
     export = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
-    with announce(server.url, LIMIT), grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
-        reply = eventually(lambda: (reply := server.post(body)).status_code == 503 and reply)
+
+    def refusal():
+        held.enter_context(announce(server.url, LIMIT))  # each time, since the post may overtake it
+        return (reply := server.post(body)).status_code == 503 and reply
+
+    with ExitStack() as held, grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = eventually(refusal)
         assert reply.headers["retry-after"] == "1"
         with pytest.raises(grpc.RpcError) as refused:
             channel.unary_unary(export)(body)

@@ -98,11 +98,12 @@ def test_stop_the_bleeding(fw, browse):
         fw.start()
     held = fw(*asking, "repo=payments")
     assert (held.status, fw(*asking, "repo=search").status) == (75, 0)
-    assert "edits the wrong files (by ana" in " ".join(held.out.split())
+    assert "edits the wrong files (by token local, for ana" in " ".join(held.out.split())
     with urllib.request.urlopen(f"{fw.url}/api/v1/gate?agent=upgrader&label=repo=payments", timeout=60) as reply:
         answer = json.load(reply)
     [hold] = answer["holds"]
-    assert (answer["open"], hold["reason"], hold["by"], hold["abort"]) == (False, "edits the wrong files", "ana", False)
+    assert (answer["open"], hold["reason"], hold["abort"]) == (False, "edits the wrong files", False)
+    assert hold["by"] == "token local, for ana (unverified)"
     assert at_work["started_at"][:19] < hold["at"][:19] <= ago(seconds=0)[:19]
     assert re.search(r"A harness last asked the gate (just now|[\d.]+ s ago)", fw.says("status"))
 
@@ -114,6 +115,7 @@ def test_stop_the_bleeding(fw, browse):
     expect(tab.locator(".audit")).to_contain_text("edits the wrong files")
     tab.get_by_label("Agent", exact=True).fill("by-button")
     tab.get_by_label("Why pause").fill("a freeze")
+    tab.get_by_label("Your name").fill("ana")
     tab.get_by_role("button", name="Pause", exact=True).click()
     eventually(lambda: "a freeze" in fw.says("gate", "--agent", "by-button"))
 

@@ -34,7 +34,7 @@ def test_rebuild_the_timeline(fw):
         "First bad run started: porter-100": first_bad["started_at"],
         "Alert error-rate fired": alert["fired_at"],
         "Intake paused for agent=porter": paused["at"],
-        "Intake resumed for agent=porter by ana": resumed["at"],
+        "Intake resumed for agent=porter by token local, for ana": resumed["at"],
     }
     found = [(start, at) for at, what in timeline for start in expected if what.startswith(start)]
     assert found == [(start, at[:19].replace("T", " ")) for start, at in expected.items()], plain

@@ -18,6 +18,7 @@ class Arrival(Struct, frozen=True, gc=False):
     route: Route  # of that record
     batch: int
     names_agent: bool  # else its agent is only the name of its product
+    is_traced: bool  # that name is then from its spans
 
 
 def _received(event: Event) -> datetime:
@@ -43,7 +44,8 @@ def arrival(draft: Draft, events: list[Event], run: RunRow) -> Arrival | None:
         return None
     first_at = min(event.received_at for event in events if event.received_at)
     names_agent = run.agent not in (None, *(episode.product for episode in draft.episodes))
-    return Arrival(first_at, last.received_at, last.route, last.batch, names_agent)
+    is_traced = any(episode.views == {"otlp"} for episode in draft.episodes)
+    return Arrival(first_at, last.received_at, last.route, last.batch, names_agent, is_traced)
 
 
 def _is_remark(event: Event, run: RunRow) -> bool:
