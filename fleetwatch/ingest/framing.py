@@ -12,10 +12,9 @@ from fleetwatch.ingest.json_text import LENIENT, encodable, parse_json, shallow
 from fleetwatch.ingest.otlp.items import BODY_LIMIT, Undecodable
 from fleetwatch.ingest.readers.record_fields import KNOWN_FIELDS
 from fleetwatch.ingest.record import LINE_LIMIT, TOO_DEEP, Record
-from fleetwatch.model.encodings import ESCAPED, decoded, unicode_form
+from fleetwatch.model.encodings import OR_WINDOWS_1252, unicode_form
 
 _CHUNK = 2**20
-_ROWS_AT_ONCE = 4000
 _PARQUET = b"PAR1"
 _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
@@ -57,31 +56,15 @@ def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
     if re.match(rb"\n[\x80-\xff]{0,4}.[\n\x12]", start, re.DOTALL) and b"\x12" in buffered.peek()[:_CHUNK]:
         yield from _protobuf(buffered.read(BODY_LIMIT + 1))
         return
-    text = io.TextIOWrapper(buffered, unicode_form(start), ESCAPED)
+    text = io.TextIOWrapper(buffered, unicode_form(start), OR_WINDOWS_1252)
     head = _head(text)
     first = "".join(head)[:4096].lstrip()
     if re.match(r"\[\s*([{\]]|$)|\{[ \t]*\n", first) or _is_spread_out(head):
-        yield from _documents("".join(decoded(head)), text)
-    elif not first.startswith("{") and (header := tables.csv_header(decoded(head), columns)):
-        yield from tables.csv_rows(_decoded_together(chain(head, _lines(text))), *header, columns)
+        yield from _documents("".join(head), text)
+    elif not first.startswith("{") and (header := tables.csv_header(head, columns)):
+        yield from tables.csv_rows(chain(head, _lines(text)), *header, columns)
     else:
         yield from _json_lines(chain(head, _lines(text)))
-
-
-def _decoded_together(lines: Iterator[str]) -> Iterator[str]:
-    """One short row says little of its code page."""
-    held: list[str] = []
-    size = 0
-    try:
-        for line in lines:
-            held.append(line)
-            if (size := size + len(line)) > _CHUNK or len(held) == _ROWS_AT_ONCE:
-                yield from decoded(held)
-                held, size = [], 0
-    except Exception:
-        yield from decoded(held)  # the rows before a cut or a fault are good
-        raise
-    yield from decoded(held)
 
 
 def _head(text: IO[str]) -> list[str]:
@@ -119,7 +102,7 @@ def _whole_line(start: str, text: IO[str]) -> str:
 
 def json_lines(stream: IO[bytes], after_line: int) -> Iterator[Record]:
     """For a part from the middle of a file that is known to be JSON Lines."""
-    return _json_lines(_lines(io.TextIOWrapper(stream, "utf-8-sig", ESCAPED)), after_line + 1)
+    return _json_lines(_lines(io.TextIOWrapper(stream, "utf-8-sig", OR_WINDOWS_1252)), after_line + 1)
 
 
 def _json_lines(lines: Iterator[str], first: int = 1) -> Iterator[Record]:
@@ -127,11 +110,11 @@ def _json_lines(lines: Iterator[str], first: int = 1) -> Iterator[Record]:
     for line in lines:
         number = next(numbers)  # `enumerate` would keep the line
         if len(line) > LINE_LIMIT:
-            yield Record(number, decoded([line[:1000]])[0], error=_TOO_LONG)
+            yield Record(number, line[:1000], error=_TOO_LONG)
         elif body := line.strip("\ufeff\x00 \t\n"):
             may_be_cut = line[-1] != "\n" and body[0] == "{"
             line = ""  # it may be huge
-            record, body = json_record(number, body if body.isascii() else decoded([body])[0]), ""
+            record, body = json_record(number, body), ""
             yield Record(number, record.body, unfinished=True) if record.error and may_be_cut else record
 
 
@@ -164,7 +147,7 @@ def _documents(buffer: str, text: IO[str]) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             end = _next_item(buffer, start, gap[0], getattr(error, "pos", start))
             if end == len(buffer) and more and len(buffer) - start <= LINE_LIMIT:
-                [chunk] = decoded([text.read(max(_CHUNK, len(buffer) - start)) + text.readline(_CHUNK)])
+                chunk = text.read(max(_CHUNK, len(buffer) - start)) + text.readline(_CHUNK)
                 line -= gap[0].count("\n")
                 buffer, start, more = buffer[gap.start() :] + chunk, 0, bool(chunk)
                 continue
