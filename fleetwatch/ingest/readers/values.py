@@ -28,6 +28,8 @@ _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # from the full-w
 _AN_ISO_TIME = "an ISO 8601 time such as 2026-12-01T09:00:00Z"
 _LONGEST_TIME = 100  # characters
 _DEFAULTS = datetime.fromisoformat("0001-01-01"), datetime.fromisoformat("0002-03-02")  # for the parts left out
+# YYYYMMDD[hhmm[ss[fff]]]. As counts since 1970, these would lie in 1976 or after 2500.
+_COMPACT = re.compile(r"((?:19[7-9]|20\d)\d{5})(?:(\d{4})(?:(\d\d)(\d{3}|\d{6}|\.\d+)?)?(Z|[-+][\d:]{2,5})?)?")
 _YEAR_FIRST = re.compile(r"\D*\d{4}")
 _DOTTED = re.compile(r"\d\.\d\d?\.\d")  # where dates have dots, the day comes first
 _SHORT_YEAR = re.compile(r"(?<!\d)\d\d?[-/ ]\d\d?[-/ ]\d\d(?![\d:])")
@@ -139,23 +141,30 @@ def names(value: object) -> list[str]:
 
 def time(value: object, zone: tzinfo = UTC) -> datetime:
     """Seconds (or ms, µs, ns) since 1970, or a written time. One that names no zone is in `zone`."""
+    if isinstance(value, int | float | str) and (compact := _COMPACT.fullmatch(str(value).strip().removesuffix(".0"))):
+        day, minute, second, fraction, offset = compact.groups("")
+        return _in_utc(f"{day}T{minute or '0000'}{second or '00'}.{fraction.lstrip('.') or 0}{offset}", zone)
     if isinstance(value, str):
         cell = value.strip()
         if cell[4:5] == "-" and zone is UTC:
             with suppress(ValueError):
                 return times.iso_time(cell)
         if not re.fullmatch(r"\d{9,}(\.\d+)?", cell):
-            at = _written_time(plain(cell))
-            try:
-                return times.iso_time((at if at.tzinfo else at.replace(tzinfo=zone)).isoformat())
-            except ValueError:
-                raise ValueError(_AN_ISO_TIME) from None
+            return _in_utc(_written_time(plain(cell)), zone)
         value = float(cell)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1e8 <= value < 1e20:
         raise ValueError("an ISO 8601 time, or seconds since 1970")
     while value >= 1e11:
         value /= 1000
     return times.EARLIEST + timedelta(seconds=value)
+
+
+def _in_utc(written: str | datetime, zone: tzinfo) -> datetime:
+    try:
+        at = datetime.fromisoformat(written) if isinstance(written, str) else written
+        return times.iso_time((at if at.tzinfo else at.replace(tzinfo=zone)).isoformat())
+    except ValueError:
+        raise ValueError(_AN_ISO_TIME) from None
 
 
 def _written_time(cell: str) -> datetime:
