@@ -111,6 +111,7 @@ def note_left_out(report: LoadReport, csv_hint: str = "") -> None:
         for file in report.skipped
     ]
     waiting = [f"{file}: its last record is not complete; load the file again once it is" for file in report.unfinished]
+    skipped += [f"{sheet}: sheet skipped, since it is a summary or holds no records" for sheet in report.skipped_sheets]
     for lines, count in ((errors, report.rejected), (skipped, len(skipped)), (waiting, len(waiting))):
         for line in lines[:_NAMED]:
             note(one_line(line))

@@ -20,11 +20,13 @@ _TOO_LONG = f"the record is longer than the limit of {LINE_LIMIT // 2**20} MB"
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
 
 
-def records(stream: IO[bytes], columns: Set[str] = KNOWN_FIELDS) -> Iterator[Record]:
+def records(
+    stream: IO[bytes], columns: Set[str] = KNOWN_FIELDS, holds: tables.HoldsRecords | None = None
+) -> Iterator[Record]:
     """A table's header is the line with the most of `columns`, spelled as `field_name` gives them."""
     line = 0
     try:
-        for record in _records(stream, columns):
+        for record in _records(stream, columns, holds):
             line = record.line
             yield record
     except EOFError:
@@ -42,7 +44,7 @@ def is_packed(start: bytes) -> bool:
     return compression.is_compressed(start) or start.startswith((_PARQUET, workbooks.MAGIC))
 
 
-def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
+def _records(stream: IO[bytes], columns: Set[str], holds: tables.HoldsRecords | None) -> Iterator[Record]:
     buffered: io.BufferedReader[Any] = io.BufferedReader(stream, _CHUNK)
     if compression.is_compressed(start := buffered.peek(4)[:4]):
         buffered = io.BufferedReader(compression.Decompressed(buffered, start), _CHUNK)
@@ -51,7 +53,7 @@ def _records(stream: IO[bytes], columns: Set[str]) -> Iterator[Record]:
         yield from tables.parquet_rows(buffered)
         return
     if start.startswith(workbooks.MAGIC):
-        yield from tables.workbook_rows(buffered.read(workbooks.FILE_LIMIT + 1), columns)
+        yield from tables.workbook_rows(buffered.read(workbooks.FILE_LIMIT + 1), columns, holds)
         return
     if re.match(rb"\n[\x80-\xff]{0,4}.[\n\x12]", start, re.DOTALL) and b"\x12" in buffered.peek()[:_CHUNK]:
         yield from _protobuf(buffered.read(BODY_LIMIT + 1))

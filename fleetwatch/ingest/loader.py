@@ -58,6 +58,7 @@ class LoadReport(Struct):
     errors: list[Rejection] = []  # the first of those rejected
     skipped: list[str] = []  # files of no known format
     unfinished: list[str] = []  # files whose last record is still being written
+    skipped_sheets: list[str] = []  # with data but no records, each as "file: sheet"
 
     def reject(self, file: str, line: int | None, cause: str) -> None:
         self.rejected += 1
@@ -78,6 +79,7 @@ class LoadReport(Struct):
         self.errors += receipt.errors[: ERRORS_LISTED - len(self.errors)]
         self.skipped += [file] * (receipt.outcome == "unknown")
         self.unfinished += [file] * receipt.unfinished
+        self.skipped_sheets += [f"{file}: {sheet}" for sheet in receipt.skipped_sheets]
 
 
 def sources(paths: Iterable[str]) -> list[Source]:

@@ -98,7 +98,7 @@ def _rows(job: Job, terms: Terms, receipt: Receipt, batch: Batch) -> Iterator[Ev
                 unread |= {format: unread.get(format, 0) + count for format, count in earlier.good.items()}
             mark = lines.mark if lines else file.mark or Bookmark()
             is_from_start = not mark.format
-            records = settled(_records(file, stream, lines), terms.spelling, mark)
+            records = settled(_read_sheets(_records(file, stream, lines), receipt, terms), terms.spelling, mark)
             read = parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark)
             rows = filter(None, map(partial(_finished_row, receipt), read))
             first = list(islice(rows, 1))
@@ -120,6 +120,14 @@ def _finished_row(receipt: Receipt, row: EventRow | Record) -> EventRow | None:
         return row
     receipt.unfinished += 1
     return None
+
+
+def _read_sheets(records: Iterator[Record], receipt: Receipt, terms: Terms) -> Iterator[Record]:
+    for record in records:
+        if record.skipped:
+            receipt.skipped_sheets.append(masked_file_name(record.sheet or "", terms.settings))
+        else:
+            yield record
 
 
 def _records(file: Source, stream: IO[bytes], lines: Counted | None) -> Iterator[Record]:

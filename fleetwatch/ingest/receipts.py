@@ -45,6 +45,7 @@ class Receipt(Struct, omit_defaults=True, gc=False):
     rejected: int = 0
     errors: list[Rejection] = []
     unfinished: int = 0
+    skipped_sheets: list[str] = []
     tail: Tail | None = None
 
     def holds_for(self, stamp: str | None) -> bool:
@@ -61,7 +62,7 @@ class Receipt(Struct, omit_defaults=True, gc=False):
     @property
     def quotes(self) -> bool:
         """Whether it holds a name or a word of the file's."""
-        return bool(self.errors or self.tail)
+        return bool(self.errors or self.skipped_sheets or self.tail)
 
 
 _encode, _decode = msgspec.json.Encoder(order="sorted").encode, msgspec.json.Decoder(Receipt).decode

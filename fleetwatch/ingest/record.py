@@ -20,6 +20,8 @@ class Record(Struct, gc=False):
     data: object = None
     error: str | None = None
     unfinished: bool = False  # the file ends inside it, so its writer may not be done
+    sheet: str | None = None  # of a workbook
+    skipped: bool = False  # it stands for a whole sheet that holds no records
 
 
 class Bookmark(Struct):

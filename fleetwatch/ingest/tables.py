@@ -5,25 +5,24 @@ import io
 import json
 import re
 import shutil
-from collections.abc import Iterator, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Set
 from datetime import date, timedelta
 from decimal import Decimal
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from fleetwatch.ingest import workbooks
+from fleetwatch.ingest import totals, workbooks
 from fleetwatch.ingest.masking_rules import MASK, strength
-from fleetwatch.ingest.readers import values
-from fleetwatch.ingest.readers.record_fields import NUMBER_FIELDS, field_name
+from fleetwatch.ingest.readers.record_fields import ID_FIELDS, NUMBER_FIELDS, TIME_FIELDS, field_name
 from fleetwatch.ingest.record import LINE_LIMIT, Record
 from fleetwatch.model.encodings import text_of
 from fleetwatch.store.scratch import scratch_file
+
+HoldsRecords = Callable[[Set[str], Set[str]], bool]  # given the known columns of a sheet, and those of all
 
 HEAD_LINES = 50  # the header is among these
 
 _TYPED = re.compile(r"\d+\.\d*[1-9]")  # a cell that ends in a zero, as 12.000 does, is text
 _IN_MEMORY = 64 * 2**20
-_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 
 
 def csv_header(head: list[str], columns: Set[str]) -> tuple[int, str] | None:
@@ -40,6 +39,17 @@ def csv_header(head: list[str], columns: Set[str]) -> tuple[int, str] | None:
 
 def csv_rows(lines: Iterator[str], header_line: int, separator: str, columns: Set[str]) -> Iterator[Record]:
     csv.field_size_limit(LINE_LIMIT)
+    for _ in range(header_line):
+        next(lines)
+    header = [cell.strip() for cell in next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))]
+    names = [field_name(cell) for cell in header if cell]
+    if doubled := next((name for name in names if name in columns and names.count(name) > 1), None):
+        yield Record(header_line + 1, separator.join(header), error=f"two columns are named `{doubled}`")
+        return
+    yield from totals.without_totals(_rows_under(header, lines, header_line + 2, separator), header)
+
+
+def _rows_under(header: list[str], lines: Iterator[str], line: int, separator: str) -> Iterator[Record]:
     taken: list[str] = []  # the lines of the row in hand
     again: list[str] = []  # lines that a stray quote swallowed, last first
 
@@ -48,16 +58,8 @@ def csv_rows(lines: Iterator[str], header_line: int, separator: str, columns: Se
             taken.append(line)
             yield line
 
-    for _ in range(header_line):
-        next(lines)
-    header = [cell.strip() for cell in next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))]
-    names = [field_name(cell) for cell in header if cell]
-    if doubled := next((name for name in names if name in columns and names.count(name) > 1), None):
-        yield Record(header_line + 1, separator.join(header), error=f"two columns are named `{doubled}`")
-        return
     width = max(i for i, cell in enumerate(header) if cell) + 1
-    line, sums = header_line + 2, _Sums(header)
-    has_secrets = any(strength(name) for name in names)
+    has_secrets = any(strength(field_name(cell)) for cell in header if cell)
 
     def unread() -> str:
         """In a row that cannot be cut into cells, nothing tells which is the secret."""
@@ -77,66 +79,88 @@ def csv_rows(lines: Iterator[str], header_line: int, separator: str, columns: Se
         else:
             if len(cells) < width and not taken[-1].endswith("\n"):
                 yield Record(line, "".join(taken), unfinished=True)
-            elif _is_not_data([cell.strip() for cell in cells], header) or sums.are(cells):
+            elif not any(stripped := [cell.strip() for cell in cells]) or stripped == header:
                 pass
             elif len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-                yield Record(line, unread(), error=f"the row has {len(cells)} cells and the header {width}")
+                if not totals.is_called_a_total(cells):
+                    yield Record(line, unread(), error=f"the row has {len(cells)} cells and the header {width}")
             else:
                 yield _row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
         line += len(taken)
 
 
-class _Sums:
-    """Tells a row of totals that has no label: its first cell is empty, and its figures are the sums so far."""
-
-    def __init__(self, header: list[str]) -> None:
-        self._sums = {place: 0.0 for place, cell in enumerate(header) if field_name(cell) in ("cost_usd", "turns")}
-        self._rows = 0
-
-    def are(self, cells: list[str]) -> bool:
-        figures = {}
-        for place in self._sums:
-            with suppress(ValueError, IndexError):
-                figures[place] = values.amount(cells[place])
-        adds_up = all(abs(figure - self._sums[place]) < 0.011 for place, figure in figures.items())
-        if self._rows > 1 and any(figures.values()) and adds_up and not re.search("[A-Za-z]", "".join(cells)):
-            return not cells[0].strip()
-        self._rows += 1
-        for place, figure in figures.items():
-            self._sums[place] += figure
-        return False
-
-
-def _is_not_data(cells: list[str], header: list[str]) -> bool:
-    """An empty row, the header again, or a spreadsheet's row of totals."""
-    first, *rest = [cell for cell in cells if cell] or [""]
-    sums = _TOTAL.fullmatch(first) and not any(re.search(r"[A-Za-z]", cell) for cell in rest)
-    return not first or cells == header or bool(sums)
-
-
-def workbook_rows(content: bytes, columns: Set[str]) -> Iterator[Record]:
-    """Of the sheets with the most of `columns`, and of any other that names runs or outcomes. A summary does not."""
+def workbook_rows(content: bytes, columns: Set[str], holds: HoldsRecords | None = None) -> Iterator[Record]:
+    """Of every sheet that holds records. Any other with data gives one record that says it is skipped."""
     try:
-        sheets = workbooks.sheets(content) if workbooks.is_workbook(content) else []
+        sheets = workbooks.sheets(content) if workbooks.is_workbook(content) else {}
     except ValueError as cause:
         yield Record(1, "", error=f"the workbook cannot be read: {cause}; save the sheet as CSV")
         return
-    found = [(sheet, *_sheet_header(sheet, columns)) for sheet in sheets if sheet]
-    most = max((len(names & columns) for _, _, names in found), default=0)
-    if not most:
-        first_row = next((row for sheet in sheets for row in sheet if any(row)), [])
+    tables = [_table(name, rows, columns) for name, rows in sheets.items() if any(map(any, rows))]
+    if not (every := {name for table in tables for name in table.names}):
+        first_row = next((row for table in tables for row in table.rows if any(row)), [])
         yield Record(1, _csv_line(first_row), error="not JSON: no row has a column that is known")
         return
-    has_runs = any("run_id" in names for _, _, names in found)
-    for sheet, header_line, names in found:
-        is_fullest = len(names & columns) == most and not has_runs
-        if is_fullest or "run_id" in names or {"ticket_id", "status"} <= names or {"type", "deploy"} <= names:
-            yield from map(_with_numbers, csv_rows(map(_csv_line, sheet), header_line, ",", columns))
+    fullest = max(tables, key=lambda table: len(table.names))
+    read = [table for table in tables if holds(table.names, every)] if holds else _with_records(tables, columns)
+    names = {table.name for table in read or [fullest]}
+    for table in tables:
+        if table.name not in names:
+            yield Record(1, "", sheet=table.name, skipped=True)
+            continue
+        for record in map(_with_numbers, table.records(columns)):
+            record.sheet = table.name
+            yield record
 
 
-def _sheet_header(sheet: workbooks.Sheet, columns: Set[str]) -> tuple[int, set[str]]:
-    rows = ({field_name(cell) for cell in row} for row in sheet[:HEAD_LINES])
-    return max(enumerate(rows), key=lambda row: len(row[1] & columns))
+class _Table(NamedTuple):
+    name: str
+    rows: workbooks.Sheet
+    header_line: int
+    names: set[str]  # of its known columns
+
+    def records(self, columns: Set[str]) -> Iterator[Record]:
+        return csv_rows(map(_csv_line, self.rows), self.header_line, ",", columns)
+
+    @property
+    def signs(self) -> list[bool]:
+        """What tells one run from another, and a summary mostly lacks."""
+        return [not self.names.isdisjoint(kind) for kind in (ID_FIELDS, TIME_FIELDS, {"stop_reason"})]
+
+    @property
+    def says_what_it_holds(self) -> bool:
+        """As a sheet of outcomes, deploys or bills does."""
+        header = set(map(field_name, self.rows[self.header_line]))
+        return any(pair <= header for pair in ({"ticket_id", "status"}, {"type", "deploy"}, {"type", "month"}))
+
+    @property
+    def summed_column(self) -> str:
+        return totals.summed_column([cell.strip() for cell in self.rows[self.header_line]])
+
+    def total(self, columns: Set[str]) -> float:
+        column = self.summed_column
+        return sum(totals.number_in(r.data, column) for r in self.records(columns) if isinstance(r.data, dict))
+
+
+def _table(name: str, rows: workbooks.Sheet, columns: Set[str]) -> _Table:
+    known = ({field_name(cell) for cell in row if field_name(cell) in columns} for row in rows[:HEAD_LINES])
+    return _Table(name, rows, *max(enumerate(known), key=lambda row: len(row[1])))
+
+
+def _with_records(tables: list[_Table], columns: Set[str]) -> list[_Table]:
+    """A summary would count the runs twice. It lacks what tells them apart, or it adds up to the sheets of runs."""
+    ranked = [table for table in tables if table.names]
+    ranked.sort(key=lambda table: ("run_id" in table.names, sum(table.signs), len(table.names)), reverse=True)
+    main = next((table for table in ranked if table.summed_column or not table.says_what_it_holds), ranked[0])
+    read: list[_Table] = []
+    for table in ranked:
+        if "run_id" in table.names or table.names == main.names or table.says_what_it_holds:
+            read.append(table)
+        elif sum(table.signs) > 1 or (table.signs == main.signs and len(table.names) > 1):
+            sums, total = [other.total(columns) for other in read], table.total(columns)
+            if not any(totals.adds_up(total, summed, len(table.rows)) for summed in (sum(sums), *sums)):
+                read.append(table)
+    return read
 
 
 def _csv_line(cells: list[str]) -> str:

@@ -5,10 +5,12 @@ whichever process reads it.
 """
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
 from contextlib import suppress
+from datetime import date
 from io import BytesIO
 
 import msgspec
@@ -20,6 +22,7 @@ Sheet = list[list[str]]
 
 _MEMORY_LIMIT = 2 * 2**30
 _TIMEOUT_S = 300
+_NEAR_DAY_0 = re.compile(r"(1899-12-31|190[04]-\d\d-\d\d)(?: (\d\d)(:\d\d:[\d.]+))?")
 _MIDNIGHT = r"^(\d{4}-\d\d-\d\d) 00:00:00$"
 
 
@@ -31,8 +34,8 @@ def is_workbook(content: bytes) -> bool:
         return b"xl/work" in content
 
 
-def sheets(content: bytes) -> list[Sheet]:
-    """Every row from each sheet's first, with its cells as text. Raises ValueError with the cause."""
+def sheets(content: bytes) -> dict[str, Sheet]:
+    """By name: every row from each sheet's first, with its cells as text. Raises ValueError with the cause."""
     if len(content) > FILE_LIMIT:
         raise ValueError(f"it is larger than the limit of {FILE_LIMIT // 2**20} MB")
     command = [sys.executable, "-P", __file__]
@@ -43,13 +46,13 @@ def sheets(content: bytes) -> list[Sheet]:
         raise ValueError(f"it takes over {_TIMEOUT_S} seconds") from None
     if done.returncode:
         raise ValueError("it needs too much memory, as a stray cell far from the table does")
-    found: list[Sheet] | str = msgspec.json.decode(done.stdout)
+    found: dict[str, Sheet] | str = msgspec.json.decode(done.stdout)
     if isinstance(found, str):
         raise ValueError(f"it is damaged ({found})")
     return found
 
 
-def _read(content: bytes) -> list[Sheet]:
+def _read(content: bytes) -> dict[str, Sheet]:
     import polars as pl
 
     frames = pl.read_excel(
@@ -62,7 +65,23 @@ def _read(content: bytes) -> list[Sheet]:
         raise_if_empty=False,
     )
     as_typed = pl.all().cast(pl.String).fill_null("").str.replace(_MIDNIGHT, "$1")
-    return [[list(row) for row in frame.select(as_typed).iter_rows()] for frame in frames.values()]
+    return {
+        name: [list(map(_unless_duration, row)) for row in frame.select(as_typed).iter_rows()]
+        for name, frame in frames.items()
+    }
+
+
+def _unless_duration(cell: str) -> str:
+    """The reader gives a duration as a time just after the workbook's day 0, of which there are two kinds."""
+    if not (cell.startswith(("1899", "190")) and (found := _NEAR_DAY_0.fullmatch(cell))):
+        return cell
+    try:
+        day = date.fromisoformat(found[1])
+    except ValueError:
+        return cell
+    days = (day - (date(1904, 1, 1) if day.year == 1904 else date(1899, 12, 31))).days
+    days += date(1900, 3, 1) <= day < date(1904, 1, 1)  # Excel counts a 29 February 1900
+    return f"{days * 24 + int(found[2] or 0)}{found[3] or ':00:00'}"
 
 
 def _main() -> None:
@@ -71,7 +90,7 @@ def _main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the cells unmasked
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    found: list[Sheet] | str
+    found: dict[str, Sheet] | str
     try:
         found = _read(sys.stdin.buffer.read())
     except MemoryError:

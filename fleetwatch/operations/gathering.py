@@ -12,7 +12,7 @@ import msgspec
 from fleetwatch.ingest import framing
 from fleetwatch.ingest.changes import gathered, pulls
 from fleetwatch.ingest.changes.github import GitHub
-from fleetwatch.ingest.changes.tracker import Fault, Tracker
+from fleetwatch.ingest.changes.tracker import Fault, SkippedSheet, Tracker
 from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.readers.record_fields import field_name
@@ -64,6 +64,8 @@ def prepared(
     for found in tracker.changes(io.BytesIO(content), file.name, min(file.written_at or times.now(), times.now())):
         if isinstance(found, Fault):
             report.reject(file.name, found.line, masked(found.cause))
+        elif isinstance(found, SkippedSheet):
+            report.skipped_sheets.append(f"{file.name}: {masked(found.name)}")
         else:
             changes.append(found)
     return as_source(file.name, changes)

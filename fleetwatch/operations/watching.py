@@ -115,6 +115,8 @@ class Watcher:
         )
         for error in report.errors[:_ERRORS_LOGGED]:
             log.warning(display.printable(f"{error.file}:{error.line or ''}: {error.cause}"))
+        for sheet in report.skipped_sheets[:_ERRORS_LOGGED]:
+            log.warning(display.printable(f"{sheet}: sheet skipped, since it is a summary or holds no records"))
         for name in report.skipped:
             places[name] = msgspec.structs.replace(places[name], mark=None)
         for error in report.errors:

@@ -44,6 +44,15 @@ def test_a_workbook(load):
     assert load.status == 0
 
 
+def test_every_sheet_of_tickets_is_read_and_the_others_are_named(load):
+    first = [["Issue key", "Status", "Resolved"], ["T-1", "Done", date(2099, 1, 2)]]
+    others = [["Issue key", "Status"], ["T-2", "Done"]], [["Key", "State"], ["T-3", "Canceled"]]
+    found = load(workbook([["Status", "Number"], ["Done", 6]], first, *others))
+    assert found == {"T-1": "shipped", "T-2": "shipped", "T-3": "rejected"}
+    assert (load.status, load.report["skipped_sheets"]) == (0, ["export: Sheet1"])
+    assert "export: Sheet1" in load.stderr
+
+
 def test_columns_and_statuses_in_windows_1252(load):
     table = "Schlüssel;Status\r\nT-1;Gelöst\r\n"
     assert load(table, "--column", "ticket=Schlüssel", "--status", "Gelöst=shipped", encoding="cp1252") == {

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import IO, NamedTuple
 from zoneinfo import ZoneInfo
@@ -49,6 +49,10 @@ class Fault(NamedTuple):
     cause: str
 
 
+class SkippedSheet(NamedTuple):
+    name: str
+
+
 def _word(text: str) -> str:
     """Boards decorate a status with a symbol, and spreadsheets curl its apostrophe."""
     return re.sub(r"[\W_]+", "", text.casefold()) or text.strip()
@@ -73,16 +77,22 @@ class Tracker:
         except (KeyError, ValueError, OSError):
             raise UsageError(f"{settings.timezone!r} is not a time zone such as Europe/Berlin") from None
 
-    def changes(self, stream: IO[bytes], file: str, exported_at: datetime) -> Iterator[Change | Fault]:
+    def changes(self, stream: IO[bytes], file: str, exported_at: datetime) -> Iterator[Change | Fault | SkippedSheet]:
         """Yields nothing unless the columns and every status are understood."""
         rows: list[tuple[int, dict[str, str]]] = []
         header: dict[str, str] = {}
-        faults = []
-        for record in framing.records(stream, self.known_columns):
-            if isinstance(record.data, dict):
+        faults: list[Fault | SkippedSheet] = []
+        sheets: list[str | None] = []  # of each row
+        filled: dict[str | None, set[str]] = {}  # the columns of each sheet
+        for record in framing.records(stream, self.known_columns, self._holds_tickets):
+            if record.skipped:
+                faults.append(SkippedSheet(record.sheet or ""))
+            elif isinstance(record.data, dict):
                 header |= {field_name(key): key for key in record.data}
                 cells = {field_name(k): plain(values.text(v)) for k, v in record.data.items() if v is not None}
                 rows.append((record.line, cells))
+                sheets.append(record.sheet)
+                filled.setdefault(record.sheet, set()).update(map(field_name, record.data))
             elif not rows and (record.error or "").startswith("not JSON"):  # no line had a column that is known
                 begins = masked(record.body[:5000])[:500]
                 if not begins.strip() or not "".join(begins.split()).isprintable():
@@ -93,17 +103,25 @@ class Tracker:
         if rows:
             self._check(file, header, rows)
         yield from faults
-        key = next((name for name in (*self._columns["ticket"], *self._columns["url"]) if name in header), "")
-        status = next((name for name in self._columns["status"] if name in header), "")
-        for line, cells in rows:
+        for (line, cells), sheet in zip(rows, sheets, strict=True):
+            key = next(
+                (name for name in (*self._columns["ticket"], *self._columns["url"]) if name in filled[sheet]), ""
+            )
+            status = next((name for name in self._columns["status"] if name in filled[sheet]), "")
             try:
                 # A board's draft has no issue, and its untriaged card no status.
                 if (ticket := cells.get(key)) and cells.get(status):
                     yield self._change(ticket, cells, exported_at)
                 elif cells.get(status) and key not in self._columns["url"]:
-                    yield Fault(line, f"the row has no `{header[key]}`")
+                    yield Fault(line, f"the row has no `{header.get(key, 'ticket')}`")
             except ValueError as error:
                 yield Fault(line, str(error))
+
+    def _holds_tickets(self, names: Set[str], of_all_sheets: Set[str]) -> bool:
+        """In a summary, "Number" is a count."""
+        keys = names & {*self._columns["ticket"], *self._columns["url"]}
+        is_a_count = keys == {"number"} and len(names) == 2 and len(of_all_sheets & {*self._columns["ticket"]}) > 1
+        return bool(keys) and not is_a_count and not names.isdisjoint(self._columns["status"])
 
     def _check(self, file: str, header: dict[str, str], rows: list[tuple[int, dict[str, str]]]) -> None:
         for role in ("ticket", "status"):

@@ -24,6 +24,7 @@ _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "nat", "<na>"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_BY_POINT = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_CLOCK = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # from the full-width forms of East Asian keyboards
 _AN_ISO_TIME = "an ISO 8601 time such as 2026-12-01T09:00:00Z"
 _LONGEST_TIME = 100  # characters
@@ -90,11 +91,13 @@ def _number(cell: str, whole: bool) -> float | None:
 
 
 def seconds(value: object) -> float:
+    if isinstance(value, str) and (clock := _CLOCK.fullmatch(value.strip())):
+        value = int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
     if isinstance(value, str) and value.strip()[-1:].isalpha():
         try:
             return times.duration(value).total_seconds()
         except ValueError:
-            raise ValueError("seconds, or a duration such as 15m") from None
+            raise ValueError("seconds, or a duration such as 15m or 0:15:00") from None
     number = amount(value)
     if number > 1e9:
         raise ValueError("at most 1,000,000,000 seconds")
