@@ -5,6 +5,10 @@ import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
+_SPACES = re.compile(r"[ \t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]+")
+_HYPHENS = re.compile(r"[\u2010\u2011]")
+_INVISIBLE = re.compile(r"[\xad\u061c\u180e\u200b\u200e\u200f\u202a-\u202c\u2060\u2066-\u2069\ufeff]")
+
 
 def name(value: object) -> str | None:
     """An empty name is no name: the gate refuses one, and leaving it out only makes more holds apply."""
@@ -55,8 +59,8 @@ class Scope(NamedTuple):
 
 def _folded(name: str) -> str:
     """As the gate compares names, however a space, a hyphen or an accent is written."""
-    visible = "".join(char for char in name if unicodedata.category(char) != "Cf")
-    return unicodedata.normalize("NFC", re.sub("[\u2010\u2011]", "-", re.sub(r"\s", " ", visible))).strip().casefold()
+    visible = _HYPHENS.sub("-", _INVISIBLE.sub("", name))
+    return unicodedata.normalize("NFC", _SPACES.sub(" ", visible)).strip().casefold()
 
 
 def _stated(**values: str | None) -> dict[str, str]:

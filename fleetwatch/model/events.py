@@ -13,7 +13,7 @@ from msgspec.structs import force_setattr
 from fleetwatch.model.changes import Change
 from fleetwatch.model.declarations import Declared, Deploy, Invoice, Outcome
 from fleetwatch.model.facts import Fact, Stored, Terms
-from fleetwatch.model.names import plain
+from fleetwatch.model.names import may_change, plain
 from fleetwatch.model.runs import (
     Breach,
     Limits,
@@ -30,7 +30,7 @@ FEW_RUNS = 5  # more in one file are a load of history
 
 def _make_plain(struct: Struct, *fields: str) -> None:
     for field in fields:
-        if (name := getattr(struct, field)) and not name.isascii():
+        if (name := getattr(struct, field)) and may_change(name):
             force_setattr(struct, field, plain(name) or None)
 
 
@@ -302,7 +302,7 @@ class Reading(Stored, frozen=True, kw_only=True):
     exported: dict[str, Any] | None = None  # the fields of the row that `export` wrote this record from
 
     def __post_init__(self) -> None:
-        if not ((self.run or "").isascii() and (self.session or "").isascii()):
+        if may_change(self.run or "") or may_change(self.session or ""):
             _make_plain(self, "run", "session")
 
 
@@ -333,6 +333,7 @@ class Context(Stored, frozen=True, kw_only=True):
     trail: Trail | None = None
     name: str | None = None  # the task that its file or folder is named after
     path: str | None = None  # a hash of its file's path, by which a file that is written again is known
+    rejected_in: str | None = None  # a hash of the real path of the file in which it was rejected
     trial: str | None = None  # the folder that it shares with a harness's result
     otlp_sender: str | None = None  # the service that sent an OTLP item, with its version
     bound_tenant: str | None = None  # the tenant that its sender's token is bound to

@@ -1,5 +1,6 @@
 """One spelling for names that look the same."""
 
+import re
 import unicodedata
 from typing import TypeVar
 
@@ -9,11 +10,19 @@ _SPACES = "\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u200
 _HYPHENS = "\u2010\u2011"
 # The joiners and the overrides of direction stay, since they change how a text looks.
 _INVISIBLE = "\xad\u061c\u180e\u200b\u200e\u200f\u202a\u202b\u202c\u2060\u2066\u2067\u2068\u2069\ufeff"
+_GAP = re.compile("[ \t]+")
 _PLAIN = str.maketrans(_SPACES + _HYPHENS, " " * len(_SPACES) + "-" * len(_HYPHENS), _INVISIBLE)
 
 
 def plain(name: Name) -> Name:
-    """With ordinary spaces and hyphens, composed accents, and nothing that is invisible."""
+    """With single, ordinary spaces and hyphens, composed accents, and nothing that is invisible."""
     if name is None:
         return name
-    return (name if name.isascii() else unicodedata.normalize("NFC", name.translate(_PLAIN))).strip()
+    if not may_change(name):
+        return name.strip()
+    return _GAP.sub(" ", unicodedata.normalize("NFC", name.translate(_PLAIN))).strip()
+
+
+def may_change(name: str) -> bool:
+    """Whether `plain` may do more than strip it."""
+    return not name.isascii() or "  " in name or "\t" in name

@@ -3,18 +3,22 @@
 import json
 import random
 import string
+import unicodedata
 import uuid
 from contextlib import closing
+from itertools import product
 
 import pytest
 
 from fleetwatch.ingest.masking_rules import MASK, masked, masked_field
+from fleetwatch.model.control import overlap
 from fleetwatch.operations import erasing, gating, pausing
 from fleetwatch_client._scope import Scope
 from harness import Fleet
 from tests import spans
 
 SPELLINGS = ["café bot-1", "café\xa0bot-1", "\ufeffcafe\u0301\u202fbot\u20111\u200b", "café\u3000bot-1\xa0"]
+SPACED = ["code bot", "code \xa0bot", "code  bot", "code\tbot", "code \u200b bot"]
 _random = random.Random(1)
 IDS = [f"sk-{uuid.UUID(int=_random.getrandbits(128))}" for _ in range(2)]
 
@@ -49,6 +53,22 @@ def test_a_hold_covers_every_spelling(fleet, held, asking):
     assert not is_granted(fleet, agent=asking, labels={asking: asking})
     assert is_granted(fleet, agent="cafe bot-1")
     assert Scope(agent=asking).is_covered_by({"agent": held})
+
+
+def test_spaces_in_a_row_are_one(fleet):
+    for n, name in enumerate(SPACED):
+        fleet.load([run(f"own{n}", agent=name)], [run(f"given{n}")], agent=name)
+        fleet.load(spans.request(spans.agent(name, "", n, n + 1, trace=name)))
+    assert [found.agent for found in fleet.runs()] == ["code bot"] * 15
+    pause(fleet, agent=SPACED[1])
+    assert not any(is_granted(fleet, agent=name) for name in SPACED)
+
+
+def test_the_client_and_the_gate_take_the_same_names_for_one():
+    odd = [char for char in map(chr, range(0x10000)) if unicodedata.category(char) in ("Zs", "Zl", "Cf", "Cc", "Pd")]
+    for char, form, held in product(odd, ["a{}b", "a {}b", "{}ab"], ["a b", "ab", "a-b"]):
+        asking = form.format(char)
+        assert Scope(agent=asking).is_covered_by({"agent": held}) == overlap({"agent": asking}, {"agent": held}), asking
 
 
 def test_rebuild_joins_the_spellings_that_were_stored_without_text():
