@@ -46,6 +46,14 @@ class Source(NamedTuple):
     records: Callable[[IO[bytes]], Iterator[Record]] | None = None  # where its content is not to tell its layout
     mark: Bookmark | None = None  # where a part of a file goes on from
     stamp: str | None = None  # of a file on a disk: it changes when the file does, and is empty where it might not
+    is_local: bool = False  # its name is a path on this machine
+
+    @property
+    def real_path(self) -> str | None:
+        """The same however its name is spelled. A client sends its files under their absolute paths."""
+        if self.is_local:
+            return os.path.realpath(self.name)
+        return self.name if os.path.isabs(self.name) else None
 
 
 class LoadReport(Struct):
@@ -125,7 +133,8 @@ def name_of(path: Path | str) -> str:
 
 def file_source(path: Path | str, status: os.stat_result) -> Source:
     name, written_at = name_of(path), datetime.fromtimestamp(status.st_mtime, UTC)
-    return Source(name, partial(_opened, path), status.st_size, written_at, stamp=_stamp(name, status))
+    stamp = _stamp(name, status)
+    return Source(name, partial(_opened, path), status.st_size, written_at, stamp=stamp, is_local=stamp is not None)
 
 
 def _opened(path: Path | str) -> IO[bytes]:
@@ -173,7 +182,7 @@ def load(
         with few_collections(), store.db.in_bulk() if workers else nullcontext(lambda rows: None) as committed:
             for batch in read_spread(jobs, terms, workers()) if workers and not bind else read(jobs, terms, bind):
                 report.events += (new := store.events.append(batch.rows, settings.caps, bulk=bulk))
-                store.events.update_rejected(batch.rows, batch.begun if batch.rows or not bind else ())
+                store.events.update_rejected(batch.rows, batch.begun if batch.rows or not bind else {})
                 carried = _count_kept_out(store, batch, carried)
                 for name, receipt in batch.receipts:
                     report.count(name, receipt)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from fleetwatch.config import Settings
 from fleetwatch.ingest import framing
+from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.following import Counted, counted
 from fleetwatch.ingest.loader import Bind, Source
 from fleetwatch.ingest.masking_rows import private
@@ -20,7 +21,7 @@ from fleetwatch.ingest.record import Bookmark, Record
 from fleetwatch.ingest.settling import settled
 from fleetwatch.ingest.spelling import Spelling
 from fleetwatch.model.events import Labels
-from fleetwatch.store.events import EventRow
+from fleetwatch.store.events import EventRow, rejected_in
 
 _BATCH_CHARS = 16 * 2**20
 _BATCH_EVENTS = 20_000
@@ -46,7 +47,7 @@ class Batch(Struct):
     ends: list[int] = []  # where each of those files' rows end
     unread: dict[str, int] = {}  # events that were loaded before, by their format
     size: int = 0  # bytes of the files
-    begun: set[str] = set()  # the files, as their rows name them, that are read from their start in it
+    begun: dict[str, str | None] = {}  # files read from their start in it: their rows' `source` and `rejected_in`
 
 
 def read(jobs: Iterable[Job], terms: Terms, bind: Bind | None = None) -> Iterator[Batch]:
@@ -100,10 +101,11 @@ def _rows(job: Job, terms: Terms, receipt: Receipt, batch: Batch) -> Iterator[Ev
             is_from_start = not mark.format
             records = settled(_read_sheets(_records(file, stream, lines), receipt, terms), terms.spelling, mark)
             read = parse(records, file.name, min(file.written_at or terms.now, terms.now), labels, mark)
-            rows = filter(None, map(partial(_finished_row, receipt), read))
+            place = digest(path)[:16] if (path := file.real_path) else None
+            rows = filter(None, map(partial(_finished_row, receipt, place), read))
             first = list(islice(rows, 1))
             if is_from_start and (first or file.size):  # an empty file may be about to be written again
-                batch.begun.add(masked_file_name(file.name, terms.settings))
+                batch.begun[masked_file_name(file.name, terms.settings)] = place
             while first:
                 yield first.pop()  # it may be huge
             yield from rows
@@ -115,9 +117,9 @@ def _rows(job: Job, terms: Terms, receipt: Receipt, batch: Batch) -> Iterator[Ev
         _reject(receipt, file.name, None, error.strerror or str(error))
 
 
-def _finished_row(receipt: Receipt, row: EventRow | Record) -> EventRow | None:
+def _finished_row(receipt: Receipt, place: str | None, row: EventRow | Record) -> EventRow | None:
     if isinstance(row, EventRow):
-        return row
+        return rejected_in(row, place) if row.error and place else row
     receipt.unfinished += 1
     return None
 

@@ -21,7 +21,8 @@ _CHARS_UNDER_A_TOTAL = 8 * 2**20  # held in memory, if the first row may be thei
 _PLAIN_WORD = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 # These settle what a table with few columns leaves open.
 _WORD = re.compile(
-    r"((grand |sub-?)?total[se]?|sum|(gesamt|zwischen)?summe|gesamt|somme|suma|totaal|итого|всего|[合总總小][計计]|합계)"
+    r"((grand |sub-?)?total[se]?|sum|(gesamt|zwischen)?summe|gesamt|somme|suma|totaal"
+    r"|итого|всего|[合总總小][計计]|합계)"
     r"[\W\d]*",
     re.IGNORECASE,
 )

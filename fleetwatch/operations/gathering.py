@@ -52,7 +52,7 @@ def prepared(
     records = framing.records(io.BytesIO(content), tracker.known_columns)
     head = list(islice(records, 20))
     rows = [record.data for record in head if isinstance(record.data, dict)]
-    as_it_is = _held(file.name, content)._replace(written_at=file.written_at)
+    as_it_is = _held(file.name, content)._replace(written_at=file.written_at, is_local=file.is_local)
     is_json = content.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[") and not rows
     if any(map(pulls.FORMAT.matches, rows)):
         if (count := sum(1 for _ in chain(head, records))) in _GH_LIMITS:

@@ -67,6 +67,10 @@ def as_json(value: object) -> str:
     return _encode(value).decode()
 
 
+def rejected_in(row: EventRow, place: str) -> EventRow:
+    return row._replace(context=as_json(msgspec.structs.replace(_context(row.context), rejected_in=place)))
+
+
 def decoded(stored: Sequence[StoredEvent]) -> list[Event]:
     contexts = {text: _context(text) for text in {e.context for e in stored}}
     return [
@@ -167,22 +171,25 @@ class EventLog:
         new = [row for row in kept if unstored.pop(row.event_id, None)]
         return new, unstored.keys()
 
-    def update_rejected(self, offered: Sequence[EventRow], begun: Collection[str]) -> None:
+    def update_rejected(self, offered: Sequence[EventRow], begun: Mapping[str, str | None]) -> None:
         """Keeps the list of rejected lines true to their files. Call it with rows that were just appended.
 
         The files in `begun` are being read from their start, so their rejected lines are fixed until they come again.
+        A file is known by its `rejected_in`, which `begun` gives for each name, and where it has none by its name.
         """
         # Standard input and nameless uploads are no one file.
         files = {*begun, *(row.source for row in offered)}.difference(_NAMELESS)
         if not files:
             return
         bad = [row.event_id for row in offered if row.error]
+        places = set(filter(None, begun.values()))
         with self.appending, self._db.transaction():
-            with self._db.staged("files", {"source": list(files)}):
+            with self._db.staged("files", {"source": [*files, *places]}):
                 earlier = self._db.rows(
                     """select event_id::varchar, batch, source, position, context, event_id in (from mended) from events
                     where error is not null
-                        and (source in (from files) or event_id in (select unnest($bad::uuid[])))""",
+                        and (source in (from files) or event_id in (select unnest($bad::uuid[]))
+                            or regexp_extract(context, '"rejected_in":"(\\w+)"', 1) in (from files))""",
                     {"bad": bad},
                 )
             present = {row.event_id: row for row in reversed(offered)} if earlier else {}
@@ -191,11 +198,15 @@ class EventLog:
             for event_id, batch, source, position, context, was_fixed in earlier:
                 if _context(context).bound_tenant != tenant:  # another sender's file of the same name
                     continue
+                place = _context(context).rejected_in
                 if (row := present.get(event_id.replace("-", ""))) is None:
-                    fixed += [event_id] if source in begun and source in files and not was_fixed else []
+                    by_name = source in begun and source in files and not (place and begun[source])
+                    fixed += [event_id] if (by_name or place in places) and not was_fixed else []
                     continue
                 back += [event_id] if was_fixed else []
-                if (row.source, row.position) != (source, position) and (was_fixed or row.source == source):
+                now_in = _context(row.context).rejected_in
+                is_same_file = place == now_in if place and now_in else row.source == source
+                if (row.source, row.position, now_in) != (source, position, place) and (was_fixed or is_same_file):
                     moved.append((batch, row))
             self._db.insert("mended", {"event_id": fixed})
             if back:
@@ -205,10 +216,12 @@ class EventLog:
 
     def _move(self, rows: Sequence[tuple[int, EventRow]]) -> None:
         """Each comes with its batch."""
-        columns = {name: [getattr(row, name) for _, row in rows] for name in ("event_id", "source", "position")}
+        columns = {
+            name: [getattr(row, name) for _, row in rows] for name in ("event_id", "source", "position", "context")
+        }
         with self._db.staged("moved", columns, like="events"):
             self._db.execute(
-                """update events set source = moved.source, position = moved.position
+                """update events set source = moved.source, position = moved.position, context = moved.context
                 from moved where batch between $first and $last and events.event_id = moved.event_id::uuid""",
                 {"first": min(batch for batch, _ in rows), "last": max(batch for batch, _ in rows)},
             )

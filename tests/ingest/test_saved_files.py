@@ -78,7 +78,19 @@ def with_costs(tenants):
 
 @pytest.mark.parametrize("write", [table, with_costs, lines])
 def test_a_western_name_is_the_same_however_short_its_file(write):
-    names = ["Ünal", "L\u2019Oréal", "Macy\u2019s", "Žižek", "Ångström", "Øl", "Þór", "Größe", "ACME®", "José\u2019s", "é"]
+    names = [
+        "Ünal",
+        "L\u2019Oréal",
+        "Macy\u2019s",
+        "Žižek",
+        "Ångström",
+        "Øl",
+        "Þór",
+        "Größe",
+        "ACME®",
+        "José\u2019s",
+        "é",
+    ]
     for tenants in (*([name] for name in names), *([name, "Acme"] * 20 for name in names), names):
         found = framing.records(io.BytesIO(write(tenants).encode("cp1252")))
         assert [record.data["tenant"] for record in found] == tenants
@@ -279,6 +291,23 @@ def test_the_rejected_lines_are_those_that_the_file_has_now(fleet, tmp_path, mon
     assert saved(run("x", turns=2), one) == []
     fleet.rebuild()
     assert rejected(fleet) == [("b", 1)]
+
+
+@pytest.mark.parametrize("spelled", ["{}/a/r.csv", "../a/r.csv", "../link/r.csv", "."])
+def test_a_file_is_fixed_however_its_path_is_spelled(fleet, tmp_path, monkeypatch, spelled):
+    def saved(folder, rows, path="r.csv"):
+        monkeypatch.chdir(tmp_path / folder)
+        Path("r.csv").write_text(f"run_id,cost_usd\n{rows}")
+        fleet.load(Path(path.format(tmp_path)))
+        return [line for _, line in rejected(fleet)]
+
+    (tmp_path / "a").mkdir()
+    (tmp_path / "b").mkdir()
+    (tmp_path / "link").symlink_to("a")
+    assert saved("a", "a,1\nb,oops\nc,bad\n") == [3, 4]
+    assert saved("b", "z,1\n") == [3, 4]
+    assert saved("a", "c,bad\nb,2\n", spelled) == [2]
+    assert saved("a", "c,3\n") == []
 
 
 def test_a_tenant_s_file_fixes_no_line_of_another_s(fleet):
