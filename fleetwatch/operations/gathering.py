@@ -12,7 +12,7 @@ import msgspec
 from fleetwatch.ingest import framing
 from fleetwatch.ingest.changes import gathered, pulls
 from fleetwatch.ingest.changes.github import GitHub
-from fleetwatch.ingest.changes.tracker import Fault, Tracker
+from fleetwatch.ingest.changes.tracker import Fault, SkippedSheet, Tracker
 from fleetwatch.ingest.loader import LoadReport, Source
 from fleetwatch.ingest.masking_rules import masked
 from fleetwatch.ingest.readers.record_fields import field_name
@@ -52,7 +52,7 @@ def prepared(
     records = framing.records(io.BytesIO(content), tracker.known_columns)
     head = list(islice(records, 20))
     rows = [record.data for record in head if isinstance(record.data, dict)]
-    as_it_is = _held(file.name, content)._replace(written_at=file.written_at)
+    as_it_is = _held(file.name, content)._replace(written_at=file.written_at, is_local=file.is_local)
     is_json = content.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[") and not rows
     if any(map(pulls.FORMAT.matches, rows)):
         if (count := sum(1 for _ in chain(head, records))) in _GH_LIMITS:
@@ -64,6 +64,8 @@ def prepared(
     for found in tracker.changes(io.BytesIO(content), file.name, min(file.written_at or times.now(), times.now())):
         if isinstance(found, Fault):
             report.reject(file.name, found.line, masked(found.cause))
+        elif isinstance(found, SkippedSheet):
+            report.skipped_sheets.append(f"{file.name}: {masked(found.name)}")
         else:
             changes.append(found)
     return as_source(file.name, changes)

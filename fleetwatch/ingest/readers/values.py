@@ -24,10 +24,13 @@ _MISSING = {"", "null", "none", "nan", "n/a", "na", "#n/a", "-", "nat", "<na>"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_BY_POINT = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_CLOCK = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # from the full-width forms of East Asian keyboards
 _AN_ISO_TIME = "an ISO 8601 time such as 2026-12-01T09:00:00Z"
 _LONGEST_TIME = 100  # characters
 _DEFAULTS = datetime.fromisoformat("0001-01-01"), datetime.fromisoformat("0002-03-02")  # for the parts left out
+# YYYYMMDD[hhmm[ss[fff]]]. As counts since 1970, these would lie in 1976 or after 2500.
+_COMPACT = re.compile(r"((?:19[7-9]|20\d)\d{5})(?:(\d{4})(?:(\d\d)(\d{3}|\d{6}|\.\d+)?)?(Z|[-+][\d:]{2,5})?)?")
 _YEAR_FIRST = re.compile(r"\D*\d{4}")
 _DOTTED = re.compile(r"\d\.\d\d?\.\d")  # where dates have dots, the day comes first
 _SHORT_YEAR = re.compile(r"(?<!\d)\d\d?[-/ ]\d\d?[-/ ]\d\d(?![\d:])")
@@ -88,11 +91,13 @@ def _number(cell: str, whole: bool) -> float | None:
 
 
 def seconds(value: object) -> float:
+    if isinstance(value, str) and (clock := _CLOCK.fullmatch(value.strip())):
+        value = int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
     if isinstance(value, str) and value.strip()[-1:].isalpha():
         try:
             return times.duration(value).total_seconds()
         except ValueError:
-            raise ValueError("seconds, or a duration such as 15m") from None
+            raise ValueError("seconds, or a duration such as 15m or 0:15:00") from None
     number = amount(value)
     if number > 1e9:
         raise ValueError("at most 1,000,000,000 seconds")
@@ -139,23 +144,30 @@ def names(value: object) -> list[str]:
 
 def time(value: object, zone: tzinfo = UTC) -> datetime:
     """Seconds (or ms, µs, ns) since 1970, or a written time. One that names no zone is in `zone`."""
+    if isinstance(value, int | float | str) and (compact := _COMPACT.fullmatch(str(value).strip().removesuffix(".0"))):
+        day, minute, second, fraction, offset = compact.groups("")
+        return _in_utc(f"{day}T{minute or '0000'}{second or '00'}.{fraction.lstrip('.') or 0}{offset}", zone)
     if isinstance(value, str):
         cell = value.strip()
         if cell[4:5] == "-" and zone is UTC:
             with suppress(ValueError):
                 return times.iso_time(cell)
         if not re.fullmatch(r"\d{9,}(\.\d+)?", cell):
-            at = _written_time(plain(cell))
-            try:
-                return times.iso_time((at if at.tzinfo else at.replace(tzinfo=zone)).isoformat())
-            except ValueError:
-                raise ValueError(_AN_ISO_TIME) from None
+            return _in_utc(_written_time(plain(cell)), zone)
         value = float(cell)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1e8 <= value < 1e20:
         raise ValueError("an ISO 8601 time, or seconds since 1970")
     while value >= 1e11:
         value /= 1000
     return times.EARLIEST + timedelta(seconds=value)
+
+
+def _in_utc(written: str | datetime, zone: tzinfo) -> datetime:
+    try:
+        at = datetime.fromisoformat(written) if isinstance(written, str) else written
+        return times.iso_time((at if at.tzinfo else at.replace(tzinfo=zone)).isoformat())
+    except ValueError:
+        raise ValueError(_AN_ISO_TIME) from None
 
 
 def _written_time(cell: str) -> datetime:
