@@ -57,7 +57,7 @@ class Quote(NamedTuple):
     usd: float | None
     whole: bool = True  # False for a lower bound
     lacks: str | None = None  # the name under which the settings could give the price that is missing
-    stand_in: float = 0  # what the rules on spend count where `usd` is None
+    stand_in: float = 0  # what the rules on spend count beyond `usd`
 
 
 class _Card(NamedTuple):
@@ -79,6 +79,13 @@ class Prices:
     def cost(self, model: str | None, usage: Usage, at: datetime, *, one_call: bool = True) -> float | None:
         """At the model's standard rates. None for a model with no price."""
         return self.quote(model, usage, at, one_call=one_call).usd
+
+    def as_any_claude(self, usage: Usage, at: datetime, terms: Terms = NO_TERMS) -> list[float]:
+        """What tokens of no named model cost as each of Anthropic's."""
+        models = (
+            model.id for provider in self.table.providers if provider.id == "anthropic" for model in provider.models
+        )
+        return [usd for model in models if (usd := self.quote(model, usage, at, terms, one_call=False).usd)]
 
     def quote(
         self, model: str | None, usage: Usage, at: datetime, terms: Terms = NO_TERMS, *, one_call: bool = True

@@ -137,3 +137,39 @@ def test_a_bare_result_with_hidden_calls_has_its_total_only_with_no_sign_of_an_e
 def test_a_bare_result_after_a_resume_through_a_gateway_that_caches_nothing(fleet):
     fleet.load([result(usage=usage(input=10_000), terminal_reason="completed", **spent(0.5, input=90_000))])
     assert (fleet.run().input_tokens, fleet.run().cost_source) == (10_000, "partial")
+
+
+def without_models(name, index, without=("terminal_reason", "uuid")):
+    (message,) = as_sdk_result(streams(FIXTURES / "claude" / name)[index], without)
+    return {key: message[key] for key in message.keys() - {"model_usage"}}
+
+
+@pytest.mark.parametrize("without", [(), ("terminal_reason", "uuid")])
+@pytest.mark.parametrize(("name", "index", "cost"), [("resume", 1, 0.016), ("resume", 2, 0.018), ("fork", 1, 0.016)])
+def test_a_bare_result_with_no_model_usage_after_a_resume_or_fork(fleet, name, index, cost, without):
+    fleet.load([without_models(name, index, without)])
+    assert fleet.run().cost_source == "partial"
+    assert 0 < fleet.run().cost_usd <= cost
+    assert fleet.service.store.db.value("select cost_usd + stand_in_cost_usd from run_rows") >= cost
+
+
+@pytest.mark.parametrize("one_file", [True, False])
+@pytest.mark.parametrize(("name", "first"), [("resume", 0.0743), ("old_resume", 0.054)])
+def test_a_whole_session_of_results_with_no_model_usage(fleet, name, first, one_file):
+    messages = [without_models(name, index) for index in range(3)]
+    fleet.load(*([messages] if one_file else [[message] for message in messages]))
+    assert sorted(round(run.cost_usd, 4) for run in fleet.runs()) == [0.016, 0.018, first]
+    assert {run.cost_source for run in fleet.runs()} == {"reported"}
+
+
+def test_a_resumed_stream_whose_result_has_no_model_usage(fleet):
+    *lines, _ = streams(FIXTURES / "claude/resume")[1].read_text().splitlines()
+    fleet.load([*map(json.loads, lines), without_models("resume", 1)])
+    assert (round(fleet.run().cost_usd, 4), fleet.run().cost_source) == (0.016, "priced")
+
+
+def test_a_bare_sdk_result_that_has_no_sign_of_its_version(fleet):
+    (message,) = as_sdk_result(streams(FIXTURES / "claude/resume")[1], ("terminal_reason",))
+    del message["model_usage"][MODEL]["costBasis"]
+    fleet.load([message])
+    assert (round(fleet.run().cost_usd, 4), fleet.run().cost_source) == (0.016, "partial")

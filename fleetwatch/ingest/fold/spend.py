@@ -76,7 +76,7 @@ class Bill:
     def stand_in_cost(self) -> float | None:
         """Some libraries report a cost of 0 for a model that they have no price for."""
         charges = [charge for charge in self.charges if charge.quote.usd is None] if self.cost == 0 else self.unpriced
-        return sum(charge.quote.stand_in for charge in charges) or None
+        return sum(c.quote.stand_in for c in (*charges, *(c for c in self.charges if c.is_short))) or None
 
     @property
     def unpriced_models(self) -> list[str]:
@@ -128,6 +128,8 @@ def bill(
         if rest.context or rest.output or rest.web_searches:
             own = [charge for charge in charges if charge.call and not (charge.subagent or charge.call.fact.side)]
             charges.append(unlisted(episode.model, rest, at, _terms(own, episode), prices))
+            if not (totals or episode.model):
+                charges[-1] = _as_cheapest_claude(charges[-1], episode, prices, at)
         found.usage = total(charge.usage for charge in charges if charge.usage)
         found.reported_cost = whole_sum(c.call.fact.cost_usd for c in charges if c.call)
         counted = main_loop.context >= total(turns).context > 0
@@ -149,6 +151,16 @@ def bill(
         if any(charge.call and charge.call.fact.partial for charge in late):
             found.usage, found.complete = replace(found.usage, output=None), False
     return found
+
+
+def _as_cheapest_claude(charge: Charge, episode: Episode, prices: Prices, at: datetime) -> Charge:
+    """A lower bound, for a result that names no model and whose total may hold earlier runs."""
+    ceiling = max((result.running.cost_usd or 0 for result, _ in episode.results if result.running), default=0)
+    least = min(prices.as_any_claude(charge.usage or Usage(), at, charge.terms), default=None)
+    if least is None or least > ceiling:
+        return charge
+    quote = Quote(least, whole=False, stand_in=max(min(charge.quote.stand_in, ceiling) - least, 0))
+    return Charge.quoted(None, charge.usage, quote, charge.terms)
 
 
 def charge_for(

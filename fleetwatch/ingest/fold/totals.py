@@ -15,13 +15,15 @@ from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.merging import Merged
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.ingest.fold.usage import minus, total
-from fleetwatch.ingest.prices import base_name
+from fleetwatch.ingest.prices import Prices, base_name
 from fleetwatch.model.events import Exit, Result, Spend, Totals, Usage
+from fleetwatch.model.facts import NO_TERMS
 from fleetwatch.model.times import EARLIEST
 
 _NOTHING = Totals(cost_usd=0)
 _BASES_TRIED = 20
 _LARGEST_TITLE = 500  # input tokens of the call that names a session
+_TITLE_USD = 0.001
 _SMALLEST_COMPACTED = 100_000  # tokens that a run must have read to fill its context
 
 
@@ -30,7 +32,7 @@ class Accounts(NamedTuple):
     exited: set[Episode]  # the process that ran it left an exit marker
 
 
-def accounts(episodes: list[Episode], exits: list[Seen]) -> Accounts:
+def accounts(episodes: list[Episode], exits: list[Seen], prices: Prices) -> Accounts:
     found = Accounts({}, set())
     earlier: list[Merged[Result]] = []
     # A result with no time may belong before any other.
@@ -38,7 +40,7 @@ def accounts(episodes: list[Episode], exits: list[Seen]) -> Accounts:
     for episode in episodes:
         spent = max((_cost(result) for result in episode.results), default=0)
         smaller = sorted((result for result in unplaced if _cost(result) < spent), key=_cost)
-        if (totals := _from_results(episode, earlier[-_BASES_TRIED:], smaller[-_BASES_TRIED:])) is not None:
+        if (totals := _from_results(episode, earlier[-_BASES_TRIED:], smaller[-_BASES_TRIED:], prices)) is not None:
             found.own[episode] = totals
         earlier += [result for result in episode.results if result.fact.running]
 
@@ -112,7 +114,9 @@ def _added(parts: Iterable[Totals]) -> Totals:
     return Totals(models=models, cost_usd=cost)
 
 
-def _from_results(episode: Episode, earlier: list[Merged[Result]], unplaced: list[Merged[Result]]) -> Totals | None:
+def _from_results(
+    episode: Episode, earlier: list[Merged[Result]], unplaced: list[Merged[Result]], prices: Prices
+) -> Totals | None:
     reporting = [result for result in episode.results if result.fact.running]
     if not reporting:
         return None
@@ -126,6 +130,9 @@ def _from_results(episode: Episode, earlier: list[Merged[Result]], unplaced: lis
 
     threads = {item.event.context.thread for item in last.seen}
     same_file = [result for result in earlier if any(i.event.context.thread in threads for i in result.seen)]
+    if not running.models and _least(episode).context:
+        bases = [*earlier, *unplaced]
+        return _from_costs(episode, last, bases, same_file[-1] if same_file else None, prices)
     candidates = []
     for base in [*earlier, *unplaced, None]:
         own = _difference(running, (base and base.fact.running) or _NOTHING)
@@ -139,6 +146,27 @@ def _from_results(episode: Episode, earlier: list[Merged[Result]], unplaced: lis
         if trusted:
             candidates.append(own)
     return min(candidates, key=lambda own: own.cost_usd or 0, default=None)
+
+
+def _from_costs(
+    episode: Episode, last: Merged[Result], bases: list[Merged[Result]], before: Merged[Result] | None, prices: Prices
+) -> Totals | None:
+    """For a total with no tokens, as in an SDK message with no `model_usage`. `before` precedes it in its file."""
+    whole, usage = _cost(last), total(result.usage for result, _ in episode.results if result.usage)
+    at, terms = last.seen[0].at or last.seen[0].event.seen_at, last.fact.terms or NO_TERMS
+    # 2.1.81 prices one-hour writes as five-minute ones.
+    usages = {usage, replace(usage, cache_write_1h=0)}
+    if episode.model:
+        possible = [usd for u in usages if (usd := prices.quote(episode.model, u, at, terms, one_call=False).usd)]
+    else:
+        possible = [usd for u in usages for usd in prices.as_any_claude(u, at, terms)]
+    amounts = [whole, *(whole - _cost(base) for base in bases)]
+    gap, own = min(((abs(own - usd), own) for own in amounts for usd in possible if own > 0), default=(None, None))
+    if gap is not None and own is not None and gap <= min(_TITLE_USD, own / 20):
+        return Totals(cost_usd=own)
+    if before and _cost(before) <= whole:
+        return Totals(cost_usd=whole - _cost(before))
+    return None if last.fact.goes_on else Totals(cost_usd=whole)
 
 
 def _least(episode: Episode) -> Usage:

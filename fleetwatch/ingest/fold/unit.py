@@ -65,12 +65,12 @@ def fold(unit: Mapping[int, list[Event]], basis: Basis) -> Folded:
     if logs := known.logs:
         found = grading.with_table_rows(grading.with_trials(found, logs), logs)
         folded.outcomes.extend(grading.reported(logs, scope_of))
-    own, exited = accounts(known.claude, known.exits)
+    own, exited = accounts(known.claude, known.exits, basis.prices)
     last = set({episode.session: episode for episode in known.episodes}.values())
     reported: list[Draft] = []
     if by_agents:
         found, reported, sources = with_reports(found, by_agents)
-        _account_for(sources, known, found, own, exited, last)
+        _account_for(sources, known, found, own, exited, last, basis)
     take_own_parts(episode for draft in found + reported for episode in draft.episodes)
     judged, sessions_vouched = [], []
     bills = {e: _bill(e, own.get(e), basis, last=e in last) for draft in found + reported for e in draft.episodes}
@@ -109,11 +109,13 @@ def _account_for(
     own: dict[Episode, Totals],
     exited: set[Episode],
     last: set[Episode],
+    basis: Basis,
 ) -> None:
     """What an agent reports may go on from any run's running totals, but changes no other run's share of them."""
     theirs, kept = {e for report in reports for e in report.episodes}, {e for draft in others for e in draft.episodes}
     claude = [*(e for report in reports for e in report.claude), *(e for e in known.claude if e in kept)]
-    found = accounts(sorted(claude, key=by_order), [item for source in (known, *reports) for item in source.exits])
+    exits = [item for source in (known, *reports) for item in source.exits]
+    found = accounts(sorted(claude, key=by_order), exits, basis.prices)
     own.update((episode, totals) for episode, totals in found.own.items() if episode in theirs)
     exited |= found.exited & theirs
     last |= theirs & set({episode.session: episode for episode in sorted(theirs | kept, key=by_order)}.values())

@@ -152,7 +152,8 @@ def read(record: Json) -> Reading:
     line = msgspec.convert(printed, Line)
     at = claude.time_of(line.timestamp or line.written_at)
     if line.type == "result":
-        facts: list[AnyFact] = [_result(msgspec.convert(printed, ResultLine), line.uuid, at)]
+        is_copy = "modelUsage" not in record
+        facts: list[AnyFact] = [_result(msgspec.convert(printed, ResultLine), line.uuid, at, is_copy=is_copy)]
     else:
         facts = list(_facts(line, at))
     return Reading(facts=facts, session=line.session_id or None, product=claude.PRODUCT)
@@ -190,7 +191,8 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
             yield from claude.inner_calls(usage, line.api_message_id, None, None, subagent)
 
 
-def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Result:
+def _result(line: ResultLine, line_id: str | None, at: datetime | None, *, is_copy: bool) -> Result:
+    """`is_copy`: it is not the line as printed, and may have lost the fields that tell its version."""
     errors = "; ".join(map(str, line.errors or ()))
     words = errors or (str(line.result or "") if line.is_error else "")
     reason = _reason(line, words)
@@ -220,7 +222,7 @@ def _result(line: ResultLine, line_id: str | None, at: datetime | None) -> Resul
         terms=Terms(**line.usage.terms()) if line.usage else None,
         own=own,
         running=running,
-        carries=is_recent,
+        carries=is_recent or (is_copy and _goes_on(line)),
         goes_on=not wakes and _goes_on(line),
         denied=None if denials is None else [d.tool_use_id or f"denial-{n}" for n, d in enumerate(denials)],
         subagents=line.subagent_stats.spawned if line.subagent_stats else None,
