@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from captures import FIXTURES, expected, streams, to_four_decimals, totals, transcripts
-from claude_lines import at, init, prompt, result, said, spent, streamed
+from captures import FIXTURES, expected, streams, telemetry, to_four_decimals, totals, transcripts
+from claude_lines import at, init, prompt, result, said, spent, streamed, usage
 from harness import NOW, SHARED, needs_shared
 
 CLAUDE = FIXTURES / "claude"
@@ -89,3 +89,38 @@ def test_an_array_on_one_line_keeps_its_order(fleet, name):
         )
     truth = {key: expected(CLAUDE / name)["totals"][key] for key in ("stop_reasons", "turns", "cost_usd")}
     assert totals(fleet.runs(), truth) == to_four_decimals(truth)
+
+
+def up_to_first_tool_result(folder):
+    main = lines(next(folder.glob("projects/*/*.jsonl")))
+    return main[: next(n for n, line in enumerate(main) if "toolUseResult" in line) + 1]
+
+
+@needs_shared
+@pytest.mark.parametrize("view", ["logs", "transcript"])
+@pytest.mark.parametrize(
+    "name", ["old_max_turns", "old_denials", "old_max_budget", "old_subagent", "old_resume", "subagent_background"]
+)
+def test_a_bare_result_beside_the_start_of_another_view_is_one_run(fleet, name, view):
+    folder = SHARED / "captures/claude" / name
+    results = [[line for line in lines(file) if line["type"] == "result"] for file in streams(folder)]
+    for line in (line for file in results for line in file):
+        line.pop("written_at", None)
+    fleet.load(*results[::-1], telemetry(folder, "logs")[0] if view == "logs" else up_to_first_tool_result(folder))
+    truth = {key: expected(folder)["totals"][key] for key in ("stop_reasons", "cost_usd")}
+    assert totals(fleet.runs(), truth) == to_four_decimals(truth)
+    assert {(run.turns, run.tool_calls) for run in fleet.runs()} == {(None, None)}
+
+
+@pytest.mark.parametrize(("seconds", "runs"), [(5, 2), (120, 1)])
+def test_a_bare_result_is_not_that_of_a_part_which_took_longer(fleet, seconds, runs):
+    end = result(usage=usage(input=90, output=900), duration_ms=seconds * 1000, **spent(0.1, input=90, output=900))
+    fleet.load([prompt(0), said(1, "m1", tool="t1"), said(60, "m2", tool="t2")], [end])
+    assert len(fleet.runs()) == runs
+
+
+def test_a_part_goes_to_the_result_that_has_exactly_its_tokens(fleet):
+    later = result("r2", usage=usage(input=90, output=900), **spent(0.1, input=90, output=900))
+    capped = result("r1", subtype="error_max_turns", usage=usage(), **spent(0.01))
+    fleet.load([later, capped], [prompt(0), said(1, "m1", tool="t1")])
+    assert {run.stop_reason: run.turns for run in fleet.runs()} == {"max_turns": 1, "completed": None}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fleetwatch.ingest.fold.episode import TELEMETRY, Episode
+from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Episode
 from fleetwatch.ingest.fold.identity import episodes
 from fleetwatch.ingest.fold.meters import with_meters
 from fleetwatch.ingest.fold.replays import without_replays
@@ -33,6 +33,8 @@ def claude_episodes(seen: list[Seen]) -> list[Episode]:
     for episode in filter(_lacks_calls, found):
         episode.hide_counts()
         episode.complete = False
+    for episode in filter(_stops_before_its_result, found):
+        episode.hide_counts()
     for episode in filter(_omits_last_call, found):
         episode.complete = False
     return found
@@ -44,6 +46,15 @@ def _lacks_calls(episode: Episode) -> bool:
         return False
     last = episode.turns[-1].at
     return any(not (tool.call_id or tool.subagent) and tool.at and last and tool.at < last for tool, _ in episode.tools)
+
+
+def _stops_before_its_result(episode: Episode) -> bool:
+    """Whether a bare result counts turns that the telemetry or the transcript beside it lacks."""
+    if not (episode.turns and episode.result and episode.result.usage):
+        return False
+    if any(item.event.format == STREAM for call in episode.calls for item in call.seen):
+        return False
+    return 0 < sum(call.usage.context for call in episode.turns if call.usage) < episode.result.usage.context
 
 
 def _omits_last_call(episode: Episode) -> bool:

@@ -8,12 +8,14 @@ from fleetwatch.ingest.fold.episode import STREAM, TELEMETRY, Ending, Episode
 from fleetwatch.ingest.fold.merging import distinct_calls
 from fleetwatch.ingest.fold.segments import segments
 from fleetwatch.ingest.fold.timeline import Seen, by_order
+from fleetwatch.ingest.fold.usage import holds, total
 from fleetwatch.model.events import ModelCall, Prompt, Result, Stop
 from fleetwatch.model.facts import Fact
 
 # How far apart two views may put the same moment.
 _SLACK = timedelta(seconds=2)
 _LONGEST_GAP = timedelta(minutes=10)  # between two parts of one run, where the records between are missing
+_SAME_TOKENS = 2  # the best fit
 
 
 def episodes(seen: list[Seen]) -> list[Episode]:
@@ -115,12 +117,14 @@ def _has_answered(episode: Episode) -> bool:
 def _attach_loose(found: list[Episode]) -> list[Episode]:
     """A segment with no start, or with no call to match on, finds its episode by session, tokens and time."""
     loose = [e for e in found if not (e.prompts and e.turns) and not _is_aside(e)]
-    for episode in sorted(loose, key=lambda e: e.result is None):
+    loose.sort(key=lambda e: e.result is None)
+    # A result that has the very tokens of a piece comes before one that only has room for them.
+    for least, episode in [*((_SAME_TOKENS, e) for e in loose if e.result), *((0, e) for e in loose)]:
         if episode not in found:
             continue
         hosts = [host for host in found if host is not episode and host.sessions & episode.sessions]
         fit, host = max(((_fit(episode, host), host) for host in hosts), key=lambda pair: pair[0], default=((), None))
-        if fit and host:
+        if fit and fit[0] >= least and host:
             found = [e for e in found if e not in (episode, host)]
             found.append(Episode.joined([host, episode]))
     return sorted(found, key=by_order)
@@ -148,16 +152,35 @@ def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
         # The call that broke a budget, or was interrupted, is not in a result's usage.
         counted = {sum(sizes), sum(sizes if result.reason == "completed" else sizes[:-1])}
         if result.usage.context in counted:
-            return (2, -(gap or 0))
+            return (_SAME_TOKENS, -(gap or 0))
         # Else some of its calls would have to be missing, which only overlapping times can show.
         # With no times, the end of a run that was not killed does.
         is_end = any(_has_answered(part) and not part.shows_start for part in (loose, host))
+        part = host if loose.result else loose
+        if gap is None and not is_end and _is_cut_short_of(result, part):
+            return (0.5, not result.goes_on, part.order[0].timestamp())
         if min(counted) > result.usage.context or (not is_end if gap is None else gap > 0):
             return ()
     if gap is not None:
         apart = loose.turns and host.turns and gap > 0
         return () if apart or gap > _SLACK.total_seconds() else (1, -gap)
     return (0, host.order < loose.order, host.order[0].timestamp())
+
+
+def _is_cut_short_of(result: Result, part: Episode) -> bool:
+    """Whether a piece that breaks off may be the start of the run that a result with no time ends.
+
+    A stream that breaks off was killed, or it would have the result. Telemetry and transcripts may just lag.
+    """
+    if STREAM in part.views or not (result.usage and part.turns) or _has_answered(part):
+        return False
+    if any(not stop.subagent for stop, _ in part.stops):
+        return False
+    times = [call.at for call in part.turns if call.at]
+    if times and result.duration_s and (max(times) - min(times) - _SLACK).total_seconds() > result.duration_s:
+        return False
+    listed = total(call.usage for call in part.turns if call.usage)
+    return holds(result.usage, listed) and (result.usage.cache_write or 0) >= (listed.cache_write or 0)
 
 
 def _is_aside(episode: Episode) -> bool:
