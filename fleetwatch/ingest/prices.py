@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # The providers' words for a call on no special terms.
 _STANDARD = {"", "standard", "standard_only", "default", "auto", "normal", "on_demand", "unspecified", "none", "null"}
 _ANYWHERE = {*_STANDARD, "global", "not_available"}
+_LONG_RESPONSE = 1000  # output tokens; an agent's mean response is shorter
 _US_ONLY = 1.1  # Anthropic's premium on every token with `inference_geo: us`, which the table does not list
 
 
@@ -78,19 +79,19 @@ class Prices:
 
     def cost(self, model: str | None, usage: Usage, at: datetime, *, one_call: bool = True) -> float | None:
         """At the model's standard rates. None for a model with no price."""
-        return self.quote(model, usage, at, one_call=one_call).usd
+        return self.quote(model, usage, at, calls=1 if one_call else None).usd
 
     def as_any_claude(self, usage: Usage, at: datetime, terms: Terms = NO_TERMS) -> list[float]:
         """What tokens of no named model cost as each of Anthropic's."""
         models = (
             model.id for provider in self.table.providers if provider.id == "anthropic" for model in provider.models
         )
-        return [usd for model in models if (usd := self.quote(model, usage, at, terms, one_call=False).usd)]
+        return [usd for model in models if (usd := self.quote(model, usage, at, terms, calls=None).usd)]
 
     def quote(
-        self, model: str | None, usage: Usage, at: datetime, terms: Terms = NO_TERMS, *, one_call: bool = True
+        self, model: str | None, usage: Usage, at: datetime, terms: Terms = NO_TERMS, *, calls: int | None = 1
     ) -> Quote:
-        """Long-context rates and fees for a request apply only where `usage` is of one call."""
+        """`usage` is the sum of that many calls, and the mean call sets the rate. None if their number is unknown."""
         context, searches = usage.context, usage.web_searches
         if not (context or usage.output or searches):
             return Quote(0.0)
@@ -100,18 +101,30 @@ class Prices:
             card = next((self._overrides[key] for key in tariff.keys if key in self._overrides), listed)
         if card is None:
             # A tier with no price costs no less for that, and some models cost more than the stand-in.
-            standard = self.cost(model, usage, at, one_call=one_call) if terms != NO_TERMS else None
+            standard = self.quote(model, usage, at, calls=calls).usd if terms != NO_TERMS else None
             return Quote(None, False, tariff.name or None, max(cost_at(STAND_IN, usage), standard or 0))
-        size = context if one_call else 0
+        size = context / calls if calls else 0
         for start, rates in card.tiers:  # noqa: B007
             if size > start:
                 break
-        usd = cost_at(rates, usage) + card.request
+        usd = cost_at(rates, usage) + card.request * (calls or 1)
         if searches:
             if (fee := tariff.search_fee(at) if card.search is None else card.search) is None:
                 return Quote(usd, False, tariff.name)
             usd += searches * fee
-        return Quote(usd, one_call or not card.request)
+        if calls != 1 and any(size <= start < _largest_call(model or "", usage, calls) for start, _ in card.tiers):
+            return Quote(usd, whole=False)
+        return Quote(usd, bool(calls) or not card.request)
+
+
+def _largest_call(model: str, usage: Usage, calls: int | None) -> float:
+    """An estimate. An agent's context grows steadily to twice its mean, and only by tokens that no cache had."""
+    if "claude" in model.lower() and "[1m]" not in model.lower():
+        return 0  # its usual window ends where the long-context rate begins
+    if not (calls or usage.output):
+        return 0
+    mean = usage.context / (calls or max((usage.output or 0) / _LONG_RESPONSE, 1))
+    return min(usage.context, 2 * mean, mean + usage.context - (usage.cache_read or 0))
 
 
 def _own_card(price: Price) -> _Card:

@@ -217,6 +217,7 @@ class Span(Fact, frozen=True, kw_only=True):
     trace: str
     parent: str | None = None
     entry: bool = False  # its parent is in another process, and may never come
+    is_graph: bool = False  # it runs agents, and is not one itself
     in_graph: bool = False  # its parent is a graph's span, which is sent when the whole run ends
     duration_s: float = 0
     library: str = ""
@@ -259,6 +260,8 @@ class Log(Fact, frozen=True, kw_only=True):
     turns: int | None = None
     usage: Usage | None = None
     models: dict[str, Usage] = {}  # the same, by model
+    requests: dict[str, int] = {}  # how many calls each of those totals sums
+    zoneless: bool = False  # its times name no zone, and may be local
     runs_on: bool = False  # `usage` is surely a running total over the thread's prompts
     inherits: bool = False  # that total did not begin at zero
     turn: str | None = None  # the source's id of the prompt in hand

@@ -227,7 +227,9 @@ def _bill(stated: Declared, bill: Bill, model: str | None, at: datetime, basis: 
     terms = [charge.terms for charge in bill.charges if charge.call] or [stated.terms or NO_TERMS]
     sizes = (usage.context, usage.output or 0)
     if own != Usage() and sizes != (bill.usage.context, bill.usage.output or 0) and bill.source != "reported":
-        whole = unlisted(model, usage, at, terms, basis.prices)
+        listed = sum(bool(charge.call) for charge in bill.charges)
+        calls = max(stated.turns + (stated.subagent_turns or 0), listed) if stated.turns else None
+        whole = unlisted(model, usage, at, terms, basis.prices, calls)
         if whole.cost is not None or bill.cost is None:
             bill = Bill([whole], complete=None not in (usage.input, usage.output))
     elif (searches := usage.web_searches - bill.usage.web_searches) and bill.source != "reported":

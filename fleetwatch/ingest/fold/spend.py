@@ -32,6 +32,7 @@ class Charge:
     subagent: bool = False
     terms: Terms = NO_TERMS
     quote: Quote = Quote(None)  # noqa: RUF009
+    calls: int | None = None  # how many it stands for, if it has no `call` and the source says
 
     @classmethod
     def quoted(cls, model: str | None, usage: Usage | None, quote: Quote, terms: Terms) -> "Charge":
@@ -184,12 +185,18 @@ def charge_for(
     return Charge(model, call.usage, priced, cost, merged, reported, bool(call.subagent), terms, quote)
 
 
-def unlisted(model: str | None, usage: Usage, at: datetime, terms: Iterable[Terms], prices: Prices) -> Charge:
+def unlisted(
+    model: str | None, usage: Usage, at: datetime, terms: Iterable[Terms], prices: Prices, calls: int | None = None
+) -> Charge:
     """Tokens that no call lists, on the terms of those that are. If these differ, the cheapest is a lower bound."""
-    quotes = {each: prices.quote(model, usage, at, each, one_call=False) for each in dict.fromkeys(terms) or [NO_TERMS]}
+    quotes = {
+        each: prices.quote(model, usage, at, each, calls=calls or None) for each in dict.fromkeys(terms) or [NO_TERMS]
+    }
     lowest, quote = min(quotes.items(), key=lambda pair: (pair[1].usd is not None, pair[1].usd or 0))
     differ = any(other.usd != quote.usd for other in quotes.values())
-    return Charge.quoted(model, usage, quote._replace(whole=False) if differ else quote, lowest)
+    charge = Charge.quoted(model, usage, quote._replace(whole=False) if differ else quote, lowest)
+    charge.calls = calls
+    return charge
 
 
 def _terms(charges: list[Charge], episode: Episode) -> list[Terms]:
@@ -208,7 +215,9 @@ def on_terms(bill: Bill, terms: Terms, prices: Prices, prefer_priced: bool, at: 
         if charge.call:
             found.append(charge_for(charge.call, charge.model, prices, prefer_priced, at, own))
         else:
-            found.append(unlisted(charge.model, charge.usage, at, [own], prices) if charge.usage else charge)
+            found.append(
+                unlisted(charge.model, charge.usage, at, [own], prices, charge.calls) if charge.usage else charge
+            )
             found[-1].subagent = charge.subagent
     return found
 

@@ -157,7 +157,7 @@ def _from_costs(
     # 2.1.81 prices one-hour writes as five-minute ones.
     usages = {usage, replace(usage, cache_write_1h=0)}
     if episode.model:
-        possible = [usd for u in usages if (usd := prices.quote(episode.model, u, at, terms, one_call=False).usd)]
+        possible = [usd for u in usages if (usd := prices.quote(episode.model, u, at, terms, calls=None).usd)]
     else:
         possible = [usd for u in usages for usd in prices.as_any_claude(u, at, terms)]
     amounts = [whole, *(whole - _cost(base) for base in bases)]

@@ -98,7 +98,10 @@ def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datet
     if log.usage:
         charges = [charge for charge in charges if charge.usage or charge.cost is not None]
         terms = [charge.terms for charge in charges] or list(filter(None, [log.terms]))
-        charges += [unlisted(model, rest, at, terms, prices) for model, rest in _rests(episode, log.usage, charges)]
+        charges += [
+            unlisted(model, rest, at, terms, prices, _unlisted_calls(episode, model, charges))
+            for model, rest in _rests(episode, log.usage, charges)
+        ]
     elif not (charges or episode.tools or reported) and episode.turn_count == 0:
         charges = [Charge(None, NO_TOKENS, 0.0, 0.0)]  # it ended before any model answered
     usage = filled([total(charge.usage for charge in charges if charge.usage), log.usage or Usage()])
@@ -122,6 +125,16 @@ def _rests(episode: LogEpisode, totals: Usage, charges: list[Charge]) -> list[tu
         return [(model, rest) for model, rest in rests if rest.context or rest.output]
     rest = _unlisted(totals, total(charge.usage for charge in listed if charge.usage))
     return [(episode.model, rest)] if rest.context or rest.output else []
+
+
+def _unlisted_calls(episode: LogEpisode, model: str | None, charges: list[Charge]) -> int | None:
+    """How many of a model's calls have their tokens only in the totals. Turns leave out those of subagents."""
+    made = episode.log.requests.get(model or "")
+    delegates = episode.log.children or any(tool.delegates for tool, _ in episode.tools)
+    if not made and model == episode.model and not delegates:
+        made = episode.turn_count
+    listed = [charge for charge in charges if charge.usage and (charge.model == model or not episode.log.models)]
+    return made - len(listed) if made and made > len(listed) else None
 
 
 def _unlisted(whole: Usage, listed: Usage) -> Usage:

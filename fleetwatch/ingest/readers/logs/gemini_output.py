@@ -91,6 +91,7 @@ def walk_document(record: Json, script: Script) -> None:
     stats = [(model, part(record, "stats", "models", model)) for model in part(record, "stats", "models")]
     models = {model: usage for model, own in stats if (usage := _by_kind(part(own, "tokens")))}
     turns = {model: _answered(part(own, "roles", "main")) for model, own in stats}
+    requests = {model: _answered(part(own, "api")) for model, own in stats}
     end = _end(part(record, "error"), failed=False)
     warnings = record.get("warnings")
     for said in map(words, warnings if isinstance(warnings, list) and end.stop == "completed" else ()):
@@ -99,7 +100,7 @@ def walk_document(record: Json, script: Script) -> None:
     main = max(models, key=lambda model: (turns[model], models[model].context), default=None)
     counted = sum(turns.values()) if any("roles" in own for _, own in stats) else None
     script.add(Prompt(id=script.origin))
-    script.add(replace(end, lists_steps=False, model=main, turns=counted, models=models))
+    script.add(replace(end, lists_steps=False, model=main, turns=counted, models=models, requests=requests))
 
 
 def _by_kind(tokens: Json) -> Usage | None:
