@@ -87,7 +87,19 @@ def test_an_agent_is_known_to_be_in_a_graph_from_the_graph_s_other_runs(tmp_path
 
 
 def test_a_graph_says_nothing_of_another_service_s_agent_of_that_name(fleet):
-    fleet.load(request(agent("team", "", 0, 5), agent("planner", "team", 1, 3), chat("c", "planner", 1)))
+    team = agent("team", "", 0, 5, {"gen_ai.operation.name": "invoke_graph"})
+    fleet.load(request(team, agent("planner", "team", 1, 3), chat("c", "planner", 1)))
     solo = agent("planner", "unsent", 10, 13, trace="t2"), chat("c", "planner", 11, trace="t2")
     fleet.load(request(*solo, resource={"service.name": "other"}))
     assert brief(fleet) == [("completed", 1)] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("boss_calls", [True, False])
+def test_an_agent_that_was_once_a_subagent_completes_under_a_parent_that_is_never_sent(fleet, order, boss_calls):
+    own = [chat("c1", "boss", 0), chat("c3", "boss", 7)] if boss_calls else []
+    nested = request(agent("boss", "", 0, 9), agent("helper", "boss", 2, 5), chat("c2", "helper", 3), *own)
+    alone = request(agent("helper", "http", 20, 25, trace="t2"), chat("c4", "helper", 21, trace="t2"))
+    for file in [nested, alone][::order]:
+        fleet.load(file)
+    assert [run.stop_reason for run in fleet.runs()] == ["completed"] * 2

@@ -25,9 +25,9 @@ def _key(event: Event, span: Span) -> int:
 
 
 def members(events: Iterable[Event]) -> dict[int, str]:
-    """The keys and names of the agents whose parent is an agent's span. A run token has no say in other runs."""
+    """The keys and names of the agents whose parent is a graph's span. A run token has no say in other runs."""
     agents = [(event, span) for event, span in _agents(events) if not event.context.by_agent]
-    ids = {(span.trace, span.id) for _, span in agents}
+    ids = {(span.trace, span.id) for _, span in agents if span.is_graph}
     return {_key(event, span): span.name for event, span in agents if span.name and (span.trace, span.parent) in ids}
 
 

@@ -8,7 +8,8 @@ from fleetwatch.ingest.readers.stop_words import TOKEN_BUDGET_WORDS, stop_reason
 from fleetwatch.model.events import ModelCall, Usage
 
 _MODEL_OPERATIONS = {"chat", "generate_content", "text_completion", "completion", "responses", "call_llm"}
-_AGENT_OPERATIONS = {"invoke_agent", "invoke_workflow", "invoke_swarm", "invoke_graph", "agent", "workflow"}
+_GRAPH_OPERATIONS = {"invoke_workflow", "invoke_swarm", "invoke_graph", "workflow"}
+_AGENT_OPERATIONS = {"invoke_agent", "agent", *_GRAPH_OPERATIONS}
 # These leave out a cache count of zero. From any other library, a missing count is unknown.
 _OMIT_ZEROS = ("pydantic-ai", "strands.", "opentelemetry.instrumentation.genai.", "opentelemetry.util.genai")
 _NAMES = (
@@ -114,6 +115,7 @@ def _agent(item: Item) -> Json:
     attributes = item.attributes
     name = text(attributes, "gen_ai.agent.name", "agent_name", "gen_ai.workflow.name", "traceloop.entity.name")
     fields: Json = {"role": "agent", "name": name, "in_graph": _is_in_graph(item)}
+    fields["is_graph"] = text(attributes, "gen_ai.operation.name") in _GRAPH_OPERATIONS
     if item.scope == "pydantic-ai":
         # It raises at every limit, and a structured answer is a last call that asks for a tool.
         fields["stop"] = "completed"
