@@ -118,3 +118,24 @@ def test_an_openhands_line_and_its_copy_with_no_history(fleet, history, cost, or
 def test_an_openhands_line_with_no_history_may_be_another_attempt(fleet):
     fleet.load([openhands()], [openhands(history=None, metrics={"accumulated_cost": 0.7})])
     assert sorted(run.cost_usd for run in fleet.runs()) == [0.5, 0.7]
+
+
+def trial_folder(tmp_path, began, ended, **counts):
+    (log := tmp_path / "first/agent/sessions/s1.jsonl").parent.mkdir(parents=True)
+    log.write_bytes(jsonl([prompt(10), said(20, "m1", **counts)]))
+    save(tmp_path / "first/result.json", harbor() | {"started_at": began, "finished_at": ended})
+    return tmp_path / "first"
+
+
+@pytest.mark.parametrize("counts", [{}, {"input": 1200, "read": 800}])
+@pytest.mark.parametrize("local", ["01:00", "10:00", "14:30"])
+def test_a_harbor_result_whose_times_are_local_and_have_no_zone(fleet, tmp_path, local, counts):
+    fleet.load(trial_folder(tmp_path, f"2026-12-01T{local}:00", f"2026-12-01T{local}:50", **counts))
+    run = fleet.run()
+    assert (run.ticket_id, f"{run.started_at:%H:%M:%S}", run.duration_s) == ("hello", "09:00:00", 50)
+
+
+@pytest.mark.parametrize(("counts", "runs"), [({}, 2), ({"input": 1200, "read": 800}, 1)])
+def test_a_later_log_in_a_trial_s_folder_is_its_own_only_with_its_tokens(fleet, tmp_path, counts, runs):
+    fleet.load(trial_folder(tmp_path, "2026-12-01T01:07:00", "2026-12-01T01:07:50", **counts))
+    assert len(fleet.runs()) == runs

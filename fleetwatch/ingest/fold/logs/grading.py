@@ -1,18 +1,23 @@
 """What evaluations add: outcomes from reports, a run for each row of a results table, and Harbor's trials."""
 
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 
 from msgspec.structs import replace
 
 from fleetwatch.ingest.filing import digest
 from fleetwatch.ingest.fold.declared import Draft, compatible
 from fleetwatch.ingest.fold.episode import Episode
-from fleetwatch.ingest.fold.logs.episode import first_loaded, log_of, seen
+from fleetwatch.ingest.fold.logs.episode import LogEpisode, first_loaded, log_of, seen
+from fleetwatch.ingest.fold.usage import total
 from fleetwatch.ingest.readers.logs.links import task_and_cost
 from fleetwatch.model.declarations import Declared
 from fleetwatch.model.events import Event, Grade, Labels
 from fleetwatch.model.runs import TOKEN_FIELDS, RunRow
 from fleetwatch.store.derived import OutcomeRow
+
+_ZONES = [timedelta(minutes=minutes) for minutes in range(-12 * 60, 14 * 60 + 1, 15)]
+_CLOCKS_DIFFER = timedelta(minutes=1)
 
 
 def _grades(event: Event) -> list[Grade]:
@@ -135,16 +140,43 @@ def _in_trial(draft: Draft, result: Event, *, by_folder: bool) -> bool:
     for episode in draft.episodes:
         if by_folder and folder and any(event.context.trial == folder for event in episode.own_events):
             # A folder with no random part in its name may hold another trial later.
-            return "__" in folder or not (episode.span and stated.ended_at and episode.span[0] > stated.ended_at)
+            is_later = episode.span and stated.ended_at and episode.span[0] > stated.ended_at
+            return "__" in folder or not is_later or _has_its_tokens(episode, stated) or bool(_zone(result, [episode]))
         keys = {key for event in episode.own_events if event.format == "atif" for key in log_of(event).trials}
         if not by_folder and keys.intersection(log_of(result).trials) - {folder}:
             return True
     return False
 
 
+def _has_its_tokens(episode: Episode, stated: Declared) -> bool:
+    size = (stated.input_tokens or 0) + (stated.cache_read_tokens or 0) + (stated.cache_write_tokens or 0)
+    counts = [[call.usage for call, _ in episode.calls], [result.usage for result, _ in episode.results]]
+    counts += [[spend.usage for spend in r.running.models.values()] for r, _ in episode.results if r.running]
+    counts += [[episode.log.usage]] if isinstance(episode, LogEpisode) else []
+    return size > 0 and any(total(filter(None, usages)).context == size for usages in counts)
+
+
+def _zone(result: Event, episodes: list[Episode]) -> timedelta | None:
+    """For times with no zone: the offset from UTC at which they take in those of the logs."""
+    stated, spans = _declared(result), [episode.span for episode in episodes if episode.span]
+    if not (log_of(result).zoneless and spans and stated.started_at and stated.ended_at):
+        return None
+    least, most = stated.started_at - min(spans)[0], stated.ended_at - max(end for _, end in spans)
+    fitting = [zone for zone in _ZONES if least - _CLOCKS_DIFFER <= zone <= most + _CLOCKS_DIFFER]
+    # Most zones are whole hours from UTC.
+    return min(fitting, key=lambda z: (bool(z), bool(z.seconds % 3600), abs(z - (least + most) / 2)), default=None)
+
+
+def _declared(result: Event) -> Declared:
+    return next(fact for fact in result.reading.facts if isinstance(fact, Declared))
+
+
 def _stated(result: Event, episodes: list[Episode]) -> Declared:
     """The logs split the tokens more finely, and may know of a limit that Harbor saw as a clean exit."""
-    stated = next(fact for fact in result.reading.facts if isinstance(fact, Declared))
+    stated = _declared(result)
+    if zone := _zone(result, episodes):
+        started, ended = (at and at - zone for at in (stated.started_at, stated.ended_at))
+        stated = replace(stated, started_at=started, ended_at=ended)
     if any(call.usage for episode in episodes for call, _ in episode.calls):
         stated = replace(stated, **dict.fromkeys(TOKEN_FIELDS))
     if any(episode.model for episode in episodes):

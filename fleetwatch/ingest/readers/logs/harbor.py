@@ -1,5 +1,7 @@
 """Harbor's `result.json`: the task, the end and the reward of one trial."""
 
+import re
+
 from fleetwatch.ingest.readers.format import DETAIL_CHARS, Json
 from fleetwatch.ingest.readers.logs import fields
 from fleetwatch.ingest.readers.logs.fields import amount, content_id, count, name, part
@@ -18,6 +20,7 @@ _EXCEPTIONS: dict[str, StopReason] = {
 }
 # These come after the agent's work, and say nothing against it.
 _OF_THE_VERIFIER = ("Verifier", "Reward", "AddTestsDir", "DownloadVerifierDir")
+_ZONELESS = re.compile(r"[\d-]+[T ][\d:.]+")
 
 
 def matches(record: Json) -> bool:
@@ -46,6 +49,7 @@ def walk(record: Json, script: Script) -> None:
     started, ended = fields.time(clock, "started_at"), fields.time(clock, "finished_at")
     if started and ended and ended < started:
         raise ValueError("`finished_at` is before `started_at`")
+    zoneless = bool(_ZONELESS.fullmatch(str(clock.get("started_at") or clock.get("finished_at"))))
     raised = name(failure, "exception_type") or ("error" if failure else None)
     failed = raised and not raised.startswith(_OF_THE_VERIFIER)
     script.add(
@@ -69,7 +73,7 @@ def walk(record: Json, script: Script) -> None:
     if reward is not None and not isinstance(reward, int | float):
         raise ValueError("`reward` is not a number")
     script.add(Grade(id=task, resolved=None if reward is None else reward >= 1))
-    script.add(Log(stop="unknown", trials=trial_keys(script.context, usage)))
+    script.add(Log(stop="unknown", trials=trial_keys(script.context, usage), zoneless=zoneless))
     script.origin = content_id("harbor", task, name(record, "id", "trial_name") or started or record)
     script.ticket, script.product = task, name(agent, "name")
 
