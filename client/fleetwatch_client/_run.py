@@ -89,6 +89,11 @@ class Run:
         id: str | None = None,
         subagent: str | None = None,
         side_call: bool | None = None,
+        provider: str | None = None,
+        service_tier: str | None = None,
+        speed: str | None = None,
+        inference_geo: str | None = None,
+        web_searches: int | None = None,
     ) -> None:
         """A response that has just come. `input_tokens` is the uncached part: the four kinds do not overlap."""
         tokens = stated(
@@ -99,7 +104,14 @@ class Run:
             cache_write_1h_tokens=cache_write_1h_tokens,
         )
         rest = stated(cost_usd=cost_usd, input=input, output=output, id=id, subagent=subagent, side_call=side_call)
-        self._step("model_call", {"model": model, **tokens, **rest}, duration_s)
+        terms = stated(
+            provider=provider,
+            service_tier=service_tier,
+            speed=speed,
+            inference_geo=inference_geo,
+            web_searches=web_searches,
+        )
+        self._step("model_call", {"model": model, **tokens, **terms, **rest}, duration_s)
 
     def tool_call(
         self,

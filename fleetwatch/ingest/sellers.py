@@ -26,7 +26,7 @@ _GO_BETWEENS = re.compile(
 # Many providers are called through these two's SDKs, whose instrumentation then names the SDK.
 _PROTOCOLS = ("openai", "anthropic")
 # Only their makers serve these, so a gateway passes the list price on. Open weights cost what each host asks.
-_CLOSED = re.compile(r"claude|gemini|grok|^(chat)?gpt-(?!oss)|^o\d|^codex|^text-embedding|^deepseek-(chat|reasoner)$")
+_CLOSED = re.compile(r"claude|gemini|grok|^(chat)?gpt-(?!oss)|^o\d|^codex|^text-embedding")
 _BEDROCK = re.compile(r"(^|\.)(anthropic|amazon|meta|mistral)\.")
 _CLOUDS = {"azure|^azai|foundry": "azure", "^gcp|vertex": "google", "^aws|bedrock": "aws"}
 

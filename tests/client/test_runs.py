@@ -48,6 +48,15 @@ def test_a_hand_written_loop(server, agent, client):
     server.expect(agent, {**figures, "tests": "passed", "review": "approved", "succeeded": True})
 
 
+def test_a_call_states_what_sets_its_price(server, agent, client):
+    counts = {"input_tokens": 100_000, "output_tokens": 10_000}
+    with client.run() as run:
+        run.model_call("openai/gpt-oss-120b", **counts, provider="ollama")
+        run.model_call("gpt-5", **counts, service_tier="priority")
+        run.model_call("claude-opus-4-8", **counts, speed="fast", inference_geo="us", web_searches=3)
+    server.expect(agent, {"cost_usd": round(0.45 + 1.65 + 0.03, 4), "cost_source": "priced"})
+
+
 def test_messages_in_any_form_and_a_trace_that_explains_the_exception(server, agent, client):
     def work():
         with client.run(ticket="T-1") as run:

@@ -347,3 +347,19 @@ def test_one_of_two_spans_of_a_call_is_enough_to_show_its_thinking_and_tier(flee
 def test_a_codex_call_keeps_the_id_that_the_release_gave_it(fleet):
     fleet.load(rollout(settings(service_tier="priority"), search("search"), counted()))
     assert fleet.run().run_id == "run-b433985f26def90b"
+
+
+@pytest.mark.parametrize(("own", "factor"), [({}, 1.1), ({"inference_geo": "global"}, 1)])
+def test_an_advisor_runs_in_the_region_of_its_response(fleet, own, factor):
+    advisor = {"type": "advisor_message", "model": "claude-opus-4-7", **COUNTS, **own}
+    answer = claude.said(1, "m1", input=2000, output=400, inference_geo="us", iterations=[advisor])
+    assert cost(fleet, [claude.prompt(0), answer]) == (0.012 * 1.1 + OPUS * factor, "priced")
+
+
+@pytest.mark.parametrize("model", ["deepseek-chat", "deepseek-reasoner"])
+def test_deepseek_s_rates_hold_only_at_deepseek(fleet, model):
+    hosts = {"api.deepinfra.com": "unknown", "api.deepseek.com": "priced"}
+    for host in hosts:
+        own = {"server.address": host, "gen_ai.request.model": model}
+        fleet.load(request(agent("a", "", 0, 3, {"ticket.id": host}, trace=host), chat("c", "a", 1, own, trace=host)))
+    assert {run.ticket_id: run.cost_source for run in fleet.runs()} == hosts

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -40,9 +41,11 @@ def with_distinct_ids(seen: list[Seen]) -> list[Seen]:
         files[item.event.context.thread, item.event.format, item.session].append(item)
     for items in files.values():
         items.sort(key=_place_in_file)
-    if not (repeated := _repeated_ids([_responses(items, set()) for items in files.values()])):
+    found = [_responses(items, set(), set()) for items in files.values()]
+    if not (repeated := _repeated_ids(found)):
         return seen
-    found = [_responses(items, repeated) for items in files.values()]
+    uncounted = _ids_with_equal_counts(found)
+    found = [_responses(items, repeated, uncounted) for items in files.values()]
     names = _names([[response for response in file if response.call.id in repeated] for file in found])
     return [item._replace(fact=_renamed(item.fact, n)) if (n := names.get(item.event.id)) else item for item in seen]
 
@@ -55,14 +58,16 @@ def _context(call: ModelCall) -> int:
     return call.usage.context if call.usage else 0
 
 
-def _responses(file: list[Seen], repeated: set[str | None]) -> list[_Response]:
+def _responses(file: list[Seen], repeated: set[str | None], uncounted: set[str | None]) -> list[_Response]:
     found: list[_Response] = []
     by_id: dict[Hashable, _Response] = {}
     latest: dict[str | None, _Response] = {}
     for fact, event, session, *_ in file:
         if isinstance(fact, ModelCall) and fact.id and not fact.side:
             response = by_id.get((fact.subagent, fact.id))
-            if response is None or _is_another(response, fact, repeats=fact.id in repeated):
+            if response is None or _is_another(
+                response, fact, repeats=fact.id in repeated, counts=fact.id not in uncounted
+            ):
                 found.append(response := _Response(fact, session, fact.at))
             response.events.append(event.id)
             response.call = fact if fact.model else response.call
@@ -76,8 +81,11 @@ def _responses(file: list[Seen], repeated: set[str | None]) -> list[_Response]:
     return found
 
 
-def _is_another(response: _Response, call: ModelCall, *, repeats: bool) -> bool:
-    """A tool's result may fall between the lines of one response, so that alone does not tell."""
+def _is_another(response: _Response, call: ModelCall, *, repeats: bool, counts: bool) -> bool:
+    """A tool's result may fall between the lines of one response, so that alone does not tell.
+
+    `counts`: its gateway's token counts differ from one response to the next.
+    """
     before = response.call
     if call.request_id and before.request_id and call.request_id != before.request_id:
         return True
@@ -89,7 +97,16 @@ def _is_another(response: _Response, call: ModelCall, *, repeats: bool) -> bool:
     if _context(before) != _context(call):
         # The tools that run on the server add to a response's input as it goes on.
         return finished or (response.followed and not (call.request_id and call.finish and not before.finish))
+    is_later = bool(before.at and call.at and call.at > before.at and not (call.request_id or is_issued(call.id)))
+    if is_later and (before.finish == "end_turn" or not counts):
+        return response.followed
     return response.followed and finished and before.finish != call.finish
+
+
+def _ids_with_equal_counts(files: list[list[_Response]]) -> set[str | None]:
+    """A context only grows, so a gateway that gives two responses in a row one size makes its counts up."""
+    pairs = ((one.call, other.call) for file in files for one, other in pairwise(file))
+    return {a.id for a, b in pairs if (a.id, a.subagent, _context(a)) == (b.id, b.subagent, _context(b))}
 
 
 def _repeated_ids(files: list[list[_Response]]) -> set[str | None]:

@@ -19,6 +19,7 @@ from fleetwatch.model.times import iso_time
 
 PRODUCT = "claude-code"
 ANSWER_TOOL = "StructuredOutput"
+NO_ID = "response"  # for a response that a gateway gave no id; the fold treats it as any id that repeats
 SUBAGENT_TOOLS = {"Agent", "Task"}
 
 Tokens = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
@@ -156,6 +157,7 @@ def inner_calls(
     usage: ApiUsage | None, call_id: str | None, model: str | None, at: datetime | None, subagent: str | None
 ) -> Iterator[ModelCall]:
     """The calls that the server made within a response, such as an advisor's."""
+    region = word(usage.inference_geo) if usage else None
     for number, part in enumerate((usage and usage.iterations) or ()):
         if part.type in _BILLED_APART:
             yield ModelCall(
@@ -165,7 +167,7 @@ def inner_calls(
                 subagent=subagent,
                 model=part.model or model,
                 usage=part.usage(),
-                **part.terms(),
+                **part.terms() | {"inference_geo": word(part.inference_geo) or region},
                 side=True,
             )
 
@@ -225,7 +227,8 @@ def assistant_facts(
             reason = error_reason(message.text, message.stop_reason)
             yield Stop(id=message.id, at=at, subagent=subagent, reason=reason, detail=message.text[:DETAIL_CHARS])
         return
-    call_id, text = message.id or request_id, message.text
+    # The Python SDK's older messages have neither an id nor counts, and nothing can tell them apart.
+    call_id, text = message.id or request_id or (NO_ID if message.usage else None), message.text
     yield ModelCall(
         id=call_id,
         at=at,
@@ -284,7 +287,7 @@ def user_facts(
 
 def message_texts(message: Message, line: str | None, from_model: bool) -> Iterator[Text]:
     if message.text:
-        yield Text(message.id, output=message.text) if from_model else Text(line, input=message.text)
+        yield Text(message.id or None, output=message.text) if from_model else Text(line, input=message.text)
     for block in message.blocks:
         if block.is_request:
             yield Text(block.id, input=msgspec.json.encode(block.input).decode())

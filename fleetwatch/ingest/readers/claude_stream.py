@@ -184,11 +184,10 @@ def _facts(line: Line, at: datetime | None) -> Iterator[AnyFact]:
         case Line(subtype="api_retry"):
             yield claude.marker("retry", line.uuid, at, subagent, status=line.error_status and str(line.error_status))
         case Line(event=StreamEvent(type="message_delta", usage=ApiUsage() as usage) as event, api_message_id=str()):
+            call_id = line.api_message_id or claude.NO_ID
             finish = event.delta.stop_reason if event.delta else None
-            yield ModelCall(
-                id=line.api_message_id, subagent=subagent, usage=usage.usage(), finish=finish, **usage.terms()
-            )
-            yield from claude.inner_calls(usage, line.api_message_id, None, None, subagent)
+            yield ModelCall(id=call_id, subagent=subagent, usage=usage.usage(), finish=finish, **usage.terms())
+            yield from claude.inner_calls(usage, call_id, None, None, subagent)
 
 
 def _result(line: ResultLine, line_id: str | None, at: datetime | None, *, is_copy: bool) -> Result:
