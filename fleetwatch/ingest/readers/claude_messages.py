@@ -160,6 +160,8 @@ def inner_calls(
     region = word(usage.inference_geo) if usage else None
     for number, part in enumerate((usage and usage.iterations) or ()):
         if part.type in _BILLED_APART:
+            terms = part.terms()
+            terms["inference_geo"] = terms["inference_geo"] or region
             yield ModelCall(
                 id=call_id and f"{call_id}/{number}",
                 part_of=call_id,
@@ -167,7 +169,7 @@ def inner_calls(
                 subagent=subagent,
                 model=part.model or model,
                 usage=part.usage(),
-                **part.terms() | {"inference_geo": word(part.inference_geo) or region},
+                **terms,
                 side=True,
             )
 
