@@ -124,3 +124,11 @@ def test_a_part_goes_to_the_result_that_has_exactly_its_tokens(fleet):
     capped = result("r1", subtype="error_max_turns", usage=usage(), **spent(0.01))
     fleet.load([later, capped], [prompt(0), said(1, "m1", tool="t1")])
     assert {run.stop_reason: run.turns for run in fleet.runs()} == {"max_turns": 1, "completed": None}
+
+
+@needs_shared
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_result_that_waited_for_a_background_subagent_joins_the_start_of_its_run(fleet, count):
+    folder = SHARED / "captures/claude/subagent_background"
+    fleet.load(lines(folder / "stream.jsonl")[-2:][:count], telemetry(folder, "logs")[0])
+    assert (fleet.run().stop_reason, costs(fleet)) == ("completed", [0.0859])

@@ -156,8 +156,8 @@ def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
         # Else some of its calls would have to be missing, which only overlapping times can show.
         # With no times, the end of a run that was not killed does.
         is_end = any(_has_answered(part) and not part.shows_start for part in (loose, host))
-        part = host if loose.result else loose
-        if gap is None and not is_end and _is_cut_short_of(result, part):
+        part, end = (host, loose) if loose.result else (loose, host)
+        if (gap is None or (gap > 0 and _may_have_waited(end, part))) and _is_cut_short_of(result, part):
             return (0.5, not result.goes_on, part.order[0].timestamp())
         if min(counted) > result.usage.context or (not is_end if gap is None else gap > 0):
             return ()
@@ -167,8 +167,15 @@ def _fit(loose: Episode, host: Episode) -> tuple[float, ...]:
     return (0, host.order < loose.order, host.order[0].timestamp())
 
 
+def _may_have_waited(end: Episode, part: Episode) -> bool:
+    """A result is held back until the background tasks end, so its run may have begun before its duration says."""
+    woke = any(result.wake for result, _ in end.results)
+    delegated = end.result and end.result.subagents and any(tool.delegates for tool, _ in part.tools)
+    return bool(woke or delegated) and not end.turns and part.order < end.order
+
+
 def _is_cut_short_of(result: Result, part: Episode) -> bool:
-    """Whether a piece that breaks off may be the start of the run that a result with no time ends.
+    """Whether a piece that breaks off may be the start of the run that a bare result ends.
 
     A stream that breaks off was killed, or it would have the result. Telemetry and transcripts may just lag.
     """
