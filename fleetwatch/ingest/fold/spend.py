@@ -32,6 +32,7 @@ class Charge:
     subagent: bool = False
     terms: Terms = NO_TERMS
     quote: Quote = Quote(None)  # noqa: RUF009
+    calls: int | None = None  # how many it stands for, if it has no `call` and the source says
 
     @classmethod
     def quoted(cls, model: str | None, usage: Usage | None, quote: Quote, terms: Terms) -> "Charge":
@@ -76,7 +77,7 @@ class Bill:
     def stand_in_cost(self) -> float | None:
         """Some libraries report a cost of 0 for a model that they have no price for."""
         charges = [charge for charge in self.charges if charge.quote.usd is None] if self.cost == 0 else self.unpriced
-        return sum(charge.quote.stand_in for charge in charges) or None
+        return sum(c.quote.stand_in for c in (*charges, *(c for c in self.charges if c.is_short))) or None
 
     @property
     def unpriced_models(self) -> list[str]:
@@ -128,6 +129,8 @@ def bill(
         if rest.context or rest.output or rest.web_searches:
             own = [charge for charge in charges if charge.call and not (charge.subagent or charge.call.fact.side)]
             charges.append(unlisted(episode.model, rest, at, _terms(own, episode), prices))
+            if not (totals or episode.model):
+                charges[-1] = _as_cheapest_claude(charges[-1], episode, prices, at)
         found.usage = total(charge.usage for charge in charges if charge.usage)
         found.reported_cost = whole_sum(c.call.fact.cost_usd for c in charges if c.call)
         counted = main_loop.context >= total(turns).context > 0
@@ -151,6 +154,16 @@ def bill(
     return found
 
 
+def _as_cheapest_claude(charge: Charge, episode: Episode, prices: Prices, at: datetime) -> Charge:
+    """A lower bound, for a result that names no model and whose total may hold earlier runs."""
+    ceiling = max((result.running.cost_usd or 0 for result, _ in episode.results if result.running), default=0)
+    least = min(prices.as_any_claude(charge.usage or Usage(), at, charge.terms), default=None)
+    if least is None or least > ceiling:
+        return charge
+    quote = Quote(least, whole=False, stand_in=max(min(charge.quote.stand_in, ceiling) - least, 0))
+    return Charge.quoted(None, charge.usage, quote, charge.terms)
+
+
 def charge_for(
     merged: Merged[ModelCall],
     usual: str | None,
@@ -172,12 +185,18 @@ def charge_for(
     return Charge(model, call.usage, priced, cost, merged, reported, bool(call.subagent), terms, quote)
 
 
-def unlisted(model: str | None, usage: Usage, at: datetime, terms: Iterable[Terms], prices: Prices) -> Charge:
+def unlisted(
+    model: str | None, usage: Usage, at: datetime, terms: Iterable[Terms], prices: Prices, calls: int | None = None
+) -> Charge:
     """Tokens that no call lists, on the terms of those that are. If these differ, the cheapest is a lower bound."""
-    quotes = {each: prices.quote(model, usage, at, each, one_call=False) for each in dict.fromkeys(terms) or [NO_TERMS]}
+    quotes = {
+        each: prices.quote(model, usage, at, each, calls=calls or None) for each in dict.fromkeys(terms) or [NO_TERMS]
+    }
     lowest, quote = min(quotes.items(), key=lambda pair: (pair[1].usd is not None, pair[1].usd or 0))
     differ = any(other.usd != quote.usd for other in quotes.values())
-    return Charge.quoted(model, usage, quote._replace(whole=False) if differ else quote, lowest)
+    charge = Charge.quoted(model, usage, quote._replace(whole=False) if differ else quote, lowest)
+    charge.calls = calls
+    return charge
 
 
 def _terms(charges: list[Charge], episode: Episode) -> list[Terms]:
@@ -196,7 +215,9 @@ def on_terms(bill: Bill, terms: Terms, prices: Prices, prefer_priced: bool, at: 
         if charge.call:
             found.append(charge_for(charge.call, charge.model, prices, prefer_priced, at, own))
         else:
-            found.append(unlisted(charge.model, charge.usage, at, [own], prices) if charge.usage else charge)
+            found.append(
+                unlisted(charge.model, charge.usage, at, [own], prices, charge.calls) if charge.usage else charge
+            )
             found[-1].subagent = charge.subagent
     return found
 
