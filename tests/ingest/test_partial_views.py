@@ -132,3 +132,10 @@ def test_a_result_that_waited_for_a_background_subagent_joins_the_start_of_its_r
     folder = SHARED / "captures/claude/subagent_background"
     fleet.load(lines(folder / "stream.jsonl")[-2:][:count], telemetry(folder, "logs")[0])
     assert (fleet.run().stop_reason, costs(fleet)) == ("completed", [0.0859])
+
+
+def test_an_old_versions_printed_result_with_no_models_keeps_its_cost(fleet):
+    counts = {"input_tokens": 9, "cache_read_input_tokens": 50_000, "output_tokens": 90}
+    line = {"type": "result", "subtype": "success", "session_id": "s", "num_turns": 3, "usage": counts}
+    fleet.load([line | {"total_cost_usd": 0.42}])
+    assert (fleet.run().cost_usd, fleet.run().cost_source) == (0.42, "reported")

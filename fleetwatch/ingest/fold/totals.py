@@ -130,7 +130,7 @@ def _from_results(
 
     threads = {item.event.context.thread for item in last.seen}
     same_file = [result for result in earlier if any(i.event.context.thread in threads for i in result.seen)]
-    if not running.models and _least(episode).context:
+    if last.fact.carries and not running.models and _least(episode).context:
         bases = [*earlier, *unplaced]
         return _from_costs(episode, last, bases, same_file[-1] if same_file else None, prices)
     candidates = []

@@ -152,7 +152,7 @@ def read(record: Json) -> Reading:
     line = msgspec.convert(printed, Line)
     at = claude.time_of(line.timestamp or line.written_at)
     if line.type == "result":
-        is_copy = "modelUsage" not in record
+        is_copy = "type" not in record or "model_usage" in record
         facts: list[AnyFact] = [_result(msgspec.convert(printed, ResultLine), line.uuid, at, is_copy=is_copy)]
     else:
         facts = list(_facts(line, at))
