@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
 _LOCAL = re.compile(
-    r"(ollama(chat)?|lmstudio|llamacpp|llamafile|(hosted)?vllm|sglang|mlx(lm)?|gpt4all|dockermodelrunner|local(ai)?|oss)"
+    r"ollama(chat)?|lmstudio|llamacpp|llamafile|(hosted)?vllm|sglang|mlx(lm)?|gpt4all|dockermodelrunner|local(ai)?"
+    r"|(gpt)?oss"  # the names that `codex --oss` gives its provider
 )
 _OLLAMA_PORT, _LM_STUDIO_PORT = 11434, 1234
 _OLLAMA_TAG = re.compile(r":(latest$|e?[\dx.]+[bm]\b)")  # as in qwen3:32b

@@ -148,6 +148,7 @@ class ToolCall(Fact, frozen=True, kw_only=True):
     also_edits: list[str] = []  # the other files of a patch
     delegates: bool = False  # it starts a subagent
     in_script: bool = False  # a script that the model wrote may have made it, and not the model itself
+    sequence: int | None = None  # its result's number among those of its process, from 1
     paid_search: bool = False  # the provider ran it, and charges for it with the response
     unlisted_tokens: int = 0  # of model calls inside it that this view does not list
     duration_s: float | None = None
@@ -259,6 +260,8 @@ class Log(Fact, frozen=True, kw_only=True):
     turns: int | None = None
     usage: Usage | None = None
     models: dict[str, Usage] = {}  # the same, by model
+    of_turns: Usage | None = None  # the part of `usage` that its turns used
+    requests: int = 0  # the change in the number of model requests that await a response
     runs_on: bool = False  # `usage` is surely a running total over the thread's prompts
     inherits: bool = False  # that total did not begin at zero
     turn: str | None = None  # the source's id of the prompt in hand

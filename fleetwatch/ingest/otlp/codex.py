@@ -71,7 +71,10 @@ def _event_facts(attributes: Attributes, at: datetime, own_id: str) -> Iterator[
             if status == "ok" and str(attributes.get("success")).lower() == "false":
                 status = "error"
             yield described(_request(attributes, at - timedelta(seconds=length)), given, None)
-            yield described(ToolCall(id=tool_id, at=at, status=status, duration_s=length), None, output)
+            # Other programs than `codex exec` may number the results of unrelated threads together.
+            sequence = count(attributes, "tool_result_seq") if attributes.get("originator") == "codex_exec" else None
+            result = ToolCall(id=tool_id, at=at, status=status, duration_s=length, sequence=sequence)
+            yield described(result, None, output)
             if attributes.get("tool_name") == "spawn_agent" and (child := text(json_object(output), "agent_id")):
                 yield Log(id=child, parent=text(attributes, "conversation.id"))
         case _ if kind in (*_REQUESTS, *_RESPONSES) and (error := _error(attributes)):

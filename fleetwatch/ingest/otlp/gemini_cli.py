@@ -51,12 +51,16 @@ def _log_facts(item: Item) -> Iterator[AnyFact]:
     match text(attributes, "event.name"):
         case "gemini_cli.user_prompt":
             yield described(Prompt(id=own_id, at=at), given, None)
+        case "gemini_cli.api_request":
+            yield Log(id=own_id, at=at, requests=1)
+        case "gemini_cli.api_error" if side or by:
+            yield Log(id=own_id, at=at, requests=-1)
         case "gemini_cli.api_response":
             usage = gemini.usage(*(count(attributes, key) for key in _COUNTS))
             finish = _finish(attributes.get("finish_reasons"), attributes.get("response_text"))
             call = ModelCall(id=own_id, at=began, duration_s=length, subagent=by, side=side, usage=usage, finish=finish)
             yield described(replace(call, model=text(attributes, "model")), None, result)
-        case "gemini_cli.api_error" if not (side or by):
+        case "gemini_cli.api_error":
             said = text(attributes, "error.message", "error") or "API error"
             yield Stop(id=own_id, at=at, reason=gemini.error_reason(said), detail=said[:DETAIL_CHARS])
         case "gemini_cli.tool_call":

@@ -1,5 +1,6 @@
 """An episode of another agent's log, whose steps keep the log's own order, and its bill."""
 
+import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -15,6 +16,8 @@ from fleetwatch.model.facts import Fact
 from fleetwatch.model.times import LATEST
 
 _ROUNDING = 1e-9
+_UUID_7 = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-7")  # it begins with its time in milliseconds
+_STARTUP_S = 30
 
 
 def seen(fact: Fact, event: Event) -> Seen:
@@ -42,7 +45,8 @@ class LogEpisode(Episode):
 
     in_given_order = True
     over = False
-    finished = False  # it lists every call, up to the prompt's end
+    finished = False  # it reaches the prompt's end, and no call is known to be missing
+    has_total = False  # the agent's own count for the whole prompt vouches for its tokens
     before: Usage | None = None  # its thread's running total at its start
     running: Usage | None = None  # the same at its end
     headers: Sequence[Event] = ()  # records of its threads as a whole, without which it cannot be folded again
@@ -88,6 +92,20 @@ class LogEpisode(Episode):
     def own_usage(self) -> Usage:
         return total(call.usage for call, _ in self.calls if call.usage and not call.subagent)
 
+    @cached_property
+    def is_resumed(self) -> bool:
+        """Whether it surely began after its thread did. Codex's thread ids hold their time."""
+        made = _UUID_7.match(self.session or "")
+        return bool(made and self.span and self.span[0].timestamp() - int(made[1] + made[2], 16) / 1000 > _STARTUP_S)
+
+    def exceeds_calls(self, usage: Usage | None) -> bool:
+        return usage is not None and usage.context > self.own_usage.context
+
+    def mark_gap(self) -> None:
+        """Some of its calls are missing, and their tools may be too."""
+        self.complete = self.finished = self.shows_turns = False
+        self.turn_count, self.omits_tools = self.log.turns, True
+
 
 def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datetime) -> Bill:
     """The log's totals stand where they exceed its calls, and the difference is spend that it does not list."""
@@ -107,9 +125,20 @@ def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datet
     found.complete = episode.shows_subagents or (log.usage is not None and bool(log.children or not log.lists_steps))
     # Gemini CLI's totals hold all that its process used.
     found.complete = bool(log.models) or (found.complete and (episode.complete or log.usage is not None))
+    found.complete = found.complete and not _lacks_terms(episode)
     if log.cost_usd and not (prefer_priced and found.priced_cost is not None):
         found.charges, found.complete = _summing_to(log.cost_usd, charges, itemised=itemised), True
     return found
+
+
+def _lacks_terms(episode: LogEpisode) -> bool:
+    """Only Codex's rollout and its logged responses have the service tier, and only the rollout has paid searches."""
+    if episode.product != "codex" or episode.views == {"codex-exec"}:
+        return False
+    if any(tool.name == "web_search" and seen[0].event.format == "codex-exec" for tool, seen in episode.tools):
+        return True
+    formats = {item.event.format for call in episode.calls if call.fact.usage for item in call.seen}
+    return formats <= {"codex-spans"} and bool(formats or episode.log.usage)
 
 
 def _rests(episode: LogEpisode, totals: Usage, charges: list[Charge]) -> list[tuple[str | None, Usage]]:

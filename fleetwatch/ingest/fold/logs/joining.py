@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.episode import Ending
 from fleetwatch.ingest.fold.logs.episode import LogEpisode
-from fleetwatch.ingest.fold.logs.pairing import Pair, is_part_of, pairs
+from fleetwatch.ingest.fold.logs.pairing import Pair, is_part_of, may_go_on, pairs
 from fleetwatch.ingest.fold.logs.threads import inert
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.model.events import Log, Marker, ModelCall, Prompt, ToolCall
+from fleetwatch.model.times import EARLIEST
 
 _OF_TOOLS = ("shows_tools", "omits_tools", "shows_tool_errors", "shows_denials", "shows_edits")
 
@@ -43,30 +44,45 @@ def joined(views: Iterable[Sequence[LogEpisode]]) -> list[LogEpisode]:
 def _merged(host: LogEpisode, view: LogEpisode, *, agrees: bool = False) -> LogEpisode:
     """The view adds what the host lacks. If it is of another session, it is a subagent's, and adds only calls."""
     is_same = view.session == host.session
-    tools = view if is_same and not host.finished and _tool_rank(view) > _tool_rank(host) else host
+    has_all_tools = host.finished and host.has_total and "codex-rollout" in host.views
+    tools = view if is_same and not has_all_tools and _tool_rank(view) > _tool_rank(host) else host
     calls = _missing_calls(host, view)
     has_all = is_same and view.finished
     # The output has ended, and the host stops short of that: Codex sends no more telemetry once a request has failed.
-    behind = bool(view.log.stop) and is_same and not (host.finished or agrees)
-    behind = behind and (view.product == "codex" or (view.turn_count or 0) > (host.turn_count or 0))
+    behind = bool(view.log.stop) and is_same and not agrees and _stops_short(host, view)
+    # The output of a resume or a fork that is loaded as a file does not say that its total began above zero.
+    inherited = bool(view.running) and not (behind or view.seen[0].event.context.live)
+    stands = not (view.running and (agrees or host.has_total or inherited))
     episode = LogEpisode(
         _items(host, view, calls, with_tools=tools is view),
-        _totals(host, view, agrees=agrees) if is_same else host.log,
+        _totals(host, view, takes_usage=stands) if is_same else host.log,
         host.name or "",
         [*host.own_events, *view.own_events],
-        counts_turns=(host.shows_turns or (view.shows_turns and bool(calls))) and not behind,
+        counts_turns=(host.shows_turns or (view.shows_turns and (has_all or bool(calls)))) and not behind,
         whole=host.shows_subagents or (view.shows_subagents and has_all),
     )
     for name in _OF_TOOLS:
         setattr(episode, name, getattr(tools, name))
     episode.complete = (host.complete or (view.complete and has_all)) and not behind
+    if inherited and not (agrees or host.has_total) and may_go_on(host, view):
+        episode.complete = False
+    episode.has_total = host.has_total or (is_same and view.has_total)
     episode.before, episode.headers = host.before, [*host.headers, *view.headers]
     episode.ending, episode.running = host.ending, host.running
     episode.over, episode.finished = host.over, host.finished
     if is_same:
         episode.ending, episode.running = _ending(host, view), view.running or host.running
         episode.over, episode.finished = host.over or view.over, host.finished or view.finished
+    if episode.has_total and episode.exceeds_calls(episode.log.usage):
+        episode.shows_turns, episode.turn_count = False, None
     return episode
+
+
+def _stops_short(host: LogEpisode, output: LogEpisode) -> bool:
+    """Telemetry that is cut after a response looks finished, so the output's tools or turns must bear that out."""
+    if output.product != "codex":
+        return (output.turn_count or 0) > (host.turn_count or 0)
+    return not host.finished or (not host.has_total and len(output.tools) > len(host.tools))
 
 
 def _items(host: LogEpisode, view: LogEpisode, calls: set[int], *, with_tools: bool) -> list[Seen]:
@@ -89,8 +105,19 @@ def _items(host: LogEpisode, view: LogEpisode, calls: set[int], *, with_tools: b
         return not (with_tools and isinstance(item.fact, ToolCall))
 
     taken = [i._replace(fact=replace(i.fact, subagent=i.fact.subagent or subagent)) for i in view.seen if is_taken(i)]
+    taken = [_with_nearest_terms(item, host) for item in taken]
     items = _interleaved([item if is_kept(item) else inert(item) for item in host.seen], taken)
     return items + [inert(item) for item in view.seen if not is_taken(item)]
+
+
+def _with_nearest_terms(item: Seen, host: LogEpisode) -> Seen:
+    """Codex's spans name no service tier."""
+    call, known = item.fact, [call for call, _ in host.calls if call.usage]
+    if not (isinstance(call, ModelCall) and item.event.format == "codex-spans" and known):
+        return item
+    at = call.at or EARLIEST
+    nearest = min(known, key=lambda other: (other.subagent != call.subagent, abs((other.at or EARLIEST) - at)))
+    return item._replace(fact=replace(call, provider=nearest.provider, service_tier=nearest.service_tier))
 
 
 def _tool_rank(episode: LogEpisode) -> tuple[int, bool, bool]:
@@ -118,8 +145,7 @@ def _interleaved(items: list[Seen], added: list[Seen]) -> list[Seen]:
     return found + waiting[::-1]
 
 
-def _totals(host: LogEpisode, view: LogEpisode, *, agrees: bool) -> Log:
-    """A running total may hold earlier prompts, so it stands only where no view has all the calls."""
+def _totals(host: LogEpisode, view: LogEpisode, *, takes_usage: bool) -> Log:
     own, other = host.log, view.log
     log = replace(own, model=own.model or other.model, terms=own.terms or other.terms)
     log = replace(log, stop=other.stop, detail=other.detail) if other.stop else log
@@ -128,7 +154,7 @@ def _totals(host: LogEpisode, view: LogEpisode, *, agrees: bool) -> Log:
     if other.runs_on or other.inherits:
         log = replace(log, runs_on=other.runs_on, inherits=own.inherits or other.inherits)
         log = replace(log, continues=own.continues or other.continues)
-    if not other.usage or (view.running and (host.finished or agrees)):
+    if not (other.usage and takes_usage):
         return log
     return replace(log, usage=other.usage, models=other.models)
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fleetwatch.ingest.fold.logs.episode import LogEpisode
-from fleetwatch.ingest.fold.usage import holds, total
-from fleetwatch.model.events import Usage
+from fleetwatch.ingest.fold.usage import holds, minus, total
+from fleetwatch.model.events import ModelCall, ToolCall, Usage
 
 _SLACK_S = 0.1  # every view has one machine's clock
 _EXIT_S = 60  # between a prompt's last step and the last thing that its process prints
+
+_COMMANDS = ("command_execution", "exec_command", "shell", "shell_command", "local_shell")
 
 _Sizes = set[tuple[int, int]]  # input and output tokens
 
@@ -32,11 +34,16 @@ def pairs(views: Sequence[LogEpisode], hosts: Sequence[LogEpisode]) -> Iterator[
             by_thread[thread].append((host, own, own | _sizes(host.running, so_far[host.session])))
     ranked = []
     places: dict[str | None, int] = defaultdict(int)
+    printed: dict[str | None, list[Usage]] = defaultdict(list)
     for view in views:
-        said = _sizes(view.log.usage or view.own_usage, *view.log.models.values())
+        printed[view.session] += [view.running] if view.running else []
+    for view in views:
+        said = _sizes(view.log.usage or view.own_usage, view.log.of_turns, *view.log.models.values())
+        grown = _sizes(_growth(view.running, printed[view.session]))
         for place, (host, own, or_running) in enumerate(by_thread.get(view.session or "", ())):
             overlap = _overlap(view, host)
             agrees = _fails_alike(view, host) or not said.isdisjoint(or_running if view.running else own)
+            agrees = agrees or not grown.isdisjoint(own)
             pair = Pair(view, host, overlap is not None and overlap > -_SLACK_S, agrees)
             if _may_be_one(pair, overlap):
                 alike = len(view.tools) == len(host.tools), -abs(place - places[view.session])
@@ -53,6 +60,18 @@ def is_part_of(subagent: LogEpisode, whole: LogEpisode) -> bool:
     if subagent.session == whole.session or subagent.session not in whole.threads:
         return False
     return (_overlap(subagent, whole) or 0) > -_SLACK_S
+
+
+def may_go_on(host: LogEpisode, view: LogEpisode) -> bool:
+    """Whether the view's total has room for a call after the host's last. A conversation's context only grows."""
+    last = next((call.usage for call in reversed(host.turns) if call.usage), Usage())
+    return minus(view.log.usage or Usage(), host.own_usage).context > last.context
+
+
+def _growth(running: Usage | None, printed: list[Usage]) -> Usage | None:
+    """What a running total has grown by since the one before."""
+    earlier = [other for other in printed if running and other != running and holds(running, other)]
+    return minus(running, max(earlier, key=lambda other: other.context)) if running and earlier else None
 
 
 def _overlap(one: LogEpisode, other: LogEpisode) -> float | None:
@@ -90,5 +109,37 @@ def _may_be_one(pair: Pair, overlap: float | None) -> bool:
     stop = host.ending and host.ending.reason
     if view.log.usage:
         is_known = host.running and stop  # so it would have agreed
-        return not is_known and holds(view.log.usage, host.own_usage)
+        is_other = _has_other_commands(view, host) if view.running else _has_other_turns(view, host)
+        return not (is_known or is_other) and holds(view.log.usage, host.own_usage)
     return not (view.log.stop and stop == "completed")
+
+
+def _has_other_commands(view: LogEpisode, host: LogEpisode) -> bool:
+    """For Codex's output with a higher total, which may be of a later prompt, or of this one in a resume or fork."""
+    if not may_go_on(host, view):
+        return False
+    printed, logged = (sum(t.name in _COMMANDS and not t.subagent for t, _ in e.tools) for e in (view, host))
+    if host.finished and not (view.tools or host.tools or host.is_resumed):  # then each has its one response
+        return True
+    return printed < logged or (printed > logged and host.finished and host.has_total)
+
+
+def _has_other_turns(view: LogEpisode, host: LogEpisode) -> bool:
+    """For Gemini CLI's `json` with other totals, which counts its requests."""
+    if view.log.turns is None or view.log.lists_steps:
+        return False
+    listed = [call.usage for call in host.turns if call.usage]
+    missing = view.log.turns - len(listed)
+    if missing < 0 or not (view.log.of_turns and listed):
+        return missing < 0
+    # Calls that are missing before the host's answer are no larger than that answer.
+    rest = minus(view.log.of_turns, total(listed)).context
+    return missing == 0 or (_has_answered(host) and rest > missing * max(usage.context for usage in listed))
+
+
+def _has_answered(host: LogEpisode) -> bool:
+    steps = [item.fact for item in host.seen if isinstance(item.fact, ModelCall | ToolCall) and not item.fact.subagent]
+    last = next((step for step in reversed(steps) if not getattr(step, "side", False)), None)
+    if "gemini-cli" in host.views:  # a message is written once before its tool calls are added
+        return isinstance(last, ModelCall) and last.has_text
+    return isinstance(last, ModelCall) and (last.finish == "stop" or host.over)

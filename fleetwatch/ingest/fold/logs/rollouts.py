@@ -91,6 +91,7 @@ def _episode(piece: Piece, thread: _Thread) -> LogEpisode:
         piece.items, log, first_id(piece), counts_turns=counted or silent, whole=piece.whole, edits=True
     )
     episode.finished = _has_ended(piece)
+    episode.has_total = episode.finished and counted
     if counts := [
         (f.running, f.usage) for f in facts if isinstance(f, ModelCall) and f.running and f.usage and not f.subagent
     ]:

@@ -7,34 +7,53 @@ from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.episode import Episode
 from fleetwatch.ingest.fold.logs.episode import LogEpisode
-from fleetwatch.ingest.fold.usage import holds, minus
+from fleetwatch.ingest.fold.usage import holds, minus, total
 from fleetwatch.model.events import Usage
 
 
 def take_own_parts(episodes: Iterable[Episode]) -> None:
     threads: dict[str | None, list[LogEpisode]] = defaultdict(list)
     for episode in episodes:
-        if isinstance(episode, LogEpisode) and episode.running:
+        if isinstance(episode, LogEpisode):
             threads[episode.session].append(episode)
+    for session, own in threads.items():
+        _add_up_calls(own)
+        threads[session] = [episode for episode in own if episode.running]
     for thread in threads.values():
         thread.sort(key=lambda episode: (episode.seen[-1].event.seen_at, _size(episode.running)))
         for place, episode in enumerate(thread):
             log = episode.log
-            if not (log.usage and log.usage == episode.running):  # another view has counted its calls
+            if not ("codex-exec" in episode.views and log.usage and log.usage == episode.running):  # another view has counted its calls
                 continue
             # Older versions may begin again from zero, so there only the run just before can be in the total.
             others = thread if log.runs_on else thread[max(place - 1, 0) : place]
             others = [*others, *threads.get(log.continues or "", ())]
+            others = [other for other in others if not _is_later(other, episode)]
             earlier = (other.running for other in others if _is_agents(episode) or not _is_agents(other))
-            held = [total for total in earlier if total and total != log.usage and holds(log.usage, total)]
+            held = [other for other in earlier if other and other != log.usage and holds(log.usage, other)]
             if before := episode.before or max(held, key=_size, default=None):
                 episode.log = replace(log, usage=minus(log.usage, before))
             elif log.inherits and log.runs_on:
                 episode.log = replace(log, usage=None)
+            if episode.exceeds_calls(episode.log.usage):
+                episode.shows_turns, episode.turn_count = False, None
 
 
-def _size(total: Usage | None) -> int:
-    return total.context if total else 0
+def _add_up_calls(thread: list[LogEpisode]) -> None:
+    """Telemetry has no running total, so there it is the sum of the thread's calls so far."""
+    so_far = None
+    for episode in sorted((e for e in thread if e.product == "codex" and e.calls), key=lambda episode: episode.order):
+        if not episode.running and (so_far or not episode.is_resumed):
+            episode.running = total([so_far or Usage(), episode.own_usage])
+        so_far = episode.running
+
+
+def _is_later(one: LogEpisode, other: LogEpisode) -> bool:
+    return bool(one.calls and one.span and other.span and one.span[0] > other.span[1])
+
+
+def _size(usage: Usage | None) -> int:
+    return usage.context if usage else 0
 
 
 def _is_agents(episode: Episode) -> bool:

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from fleetwatch.ingest.fold.episode import Ending
+from fleetwatch.ingest.fold.logs import gaps
 from fleetwatch.ingest.fold.logs.code_mode import without_scripts
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of
 from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id, inert
@@ -21,14 +22,21 @@ def codex_episodes(events: list[Event]) -> Iterator[LogEpisode]:
     threads = _threads(_with_sessions(_in_order(events)))
     cut = {session: [_of_codex(piece) for piece in _pieces(_paired(items))] for session, items in threads.items()}
     parents = _parents(threads)
+    cut_short = {session for session, pieces in cut.items() if pieces and not _has_answered(pieces[-1])}
     for session in reversed(threads):  # the youngest first, so that it goes up with its parent
         if session and parents.get(session, session) != session and (hosts := cut.get(parents[session])):
             adopt(hosts, session, cut.pop(session))
     headers = [item for items in threads.values() for item in items if isinstance(item.fact, Log) and item.fact.id]
     for session, pieces in cut.items():
-        terms = next((i.fact.terms for i in threads[session] if isinstance(i.fact, Log) and i.fact.terms), None)
+        terms = None
         for piece in pieces:
+            # A resumed thread may have another provider.
+            starts = [item.fact.terms for item in piece.items if isinstance(item.fact, Log) and item.fact.terms]
+            terms = starts[-1] if starts else terms
+            piece.has_gap |= bool(starts) and not parents.get(session) and gaps.codex_lacks_results(piece.items)
             episode = _episode(piece, Log(terms=terms), whole=piece.whole)
+            if episode.finished and (episode.threads - {session}) & cut_short:  # a subagent's events stop short
+                episode.complete = False
             if "codex-spans" in episode.views:  # these have no tool's input or output
                 episode.shows_edits = episode.shows_tool_errors = episode.shows_denials = False
             episode.headers = [item.event for item in headers if item.fact.id in episode.threads]
@@ -38,6 +46,7 @@ def codex_episodes(events: list[Event]) -> Iterator[LogEpisode]:
 def gemini_episodes(events: list[Event]) -> Iterator[LogEpisode]:
     for items in _threads(_in_order(events)).values():
         for piece in _pieces(items):
+            piece.has_gap = gaps.gemini_lacks_calls(piece.items)
             episode = _episode(piece, Log(), whole=True)
             if "gemini-spans" in episode.views:
                 episode.shows_denials = False
@@ -149,7 +158,12 @@ def _of_codex(piece: Piece) -> Piece:
             items[place] = item._replace(fact=replace(call, finish=finish, side=side))
         elif isinstance(call, ModelCall):
             items[place] = inert(item)
-    return Piece(items)
+    return Piece(items, has_gap=gaps.codex_lacks_calls(piece.items))
+
+
+def _has_answered(piece: Piece) -> bool:
+    last = next((item.fact for item in reversed(piece.items) if _is_main(item)), None)
+    return isinstance(last, Stop) or (isinstance(last, ModelCall) and last.finish == "stop")
 
 
 def _episode(piece: Piece, log: Log, *, whole: bool) -> LogEpisode:
@@ -159,10 +173,12 @@ def _episode(piece: Piece, log: Log, *, whole: bool) -> LogEpisode:
     model = next((fact.model for fact in facts if isinstance(fact, Prompt | Log) and fact.model), None)
     log = replace(log, model=model, usage=end and end.usage, shows_denials=True)
     started = any(map(_starts, piece.items)) or piece.items[0].event.format == "gemini-spans"
-    episode = LogEpisode(piece.items, log, first_id(piece), counts_turns=started, whole=whole, edits=True)
-    episode.complete, episode.omits_tools, episode.over = started, not started, end is not None
+    episode = LogEpisode(piece.items, log, first_id(piece), whole=whole, edits=True)
+    episode.over, episode.has_total = end is not None, log.usage is not None
     episode.ending = _ending(facts[last], is_sure=episode.product != "codex")
-    episode.finished = started and (episode.over or episode.ending.if_silent != "lost")
+    episode.finished = episode.over or episode.ending.if_silent != "lost"
+    if piece.has_gap or not started or episode.exceeds_calls(log.usage):
+        episode.mark_gap()
     return episode
 
 

@@ -19,6 +19,7 @@ class Piece:
 
     items: list[Seen] = field(default_factory=list)
     subagents: int = 0  # whose logs it has taken in
+    has_gap: bool = False  # some of its records, or of its subagents', are known to be missing
 
     @property
     def began(self) -> datetime:
@@ -60,6 +61,7 @@ def adopt(pieces: list[Piece], subagent: str, own: list[Piece]) -> None:
     for task in own:
         host = next((piece for piece in reversed(pieces) if piece.began <= task.began), pieces[0])
         host.subagents += task.subagents + (id(host) not in hosts)
+        host.has_gap = host.has_gap or task.has_gap
         hosts.add(id(host))
         added = [
             inert(item)

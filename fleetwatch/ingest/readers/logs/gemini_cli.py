@@ -42,7 +42,8 @@ def walk(record: Json, script: Script) -> None:
         if kind == "gemini":
             usage, model = _usage(part(message, "tokens")), name(message, "model")
             thoughts = [thought.get("description") for thought in parts(message, "thoughts")]
-            script.add(ModelCall(id=own, at=at, model=model, usage=usage), None, content or thoughts)
+            reply = ModelCall(id=own, at=at, model=model, usage=usage, has_text=bool(content))
+            script.add(reply, None, content or thoughts)
             for number, call in enumerate(parts(message, "toolCalls")):
                 _tool(call, f"{own}/{number}", script)
         elif kind == "user" and _is_prompt(content):

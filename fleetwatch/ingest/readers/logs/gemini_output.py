@@ -17,6 +17,7 @@ _LINES = {
     "error": "severity",
     "result": "status",
 }
+_KINDS = ("prompt", "cached", "candidates", "thoughts", "tool")
 
 
 def is_line(record: Json) -> bool:
@@ -98,12 +99,14 @@ def walk_document(record: Json, script: Script) -> None:
             end = Log(stop=reason, detail=said[:DETAIL_CHARS])
     main = max(models, key=lambda model: (turns[model], models[model].context), default=None)
     counted = sum(turns.values()) if any("roles" in own for _, own in stats) else None
+    of_turns = [part(own, "roles", "main", "tokens") for _, own in stats]
+    summed = {kind: sum(count(tokens, kind) or 0 for tokens in of_turns) for kind in _KINDS}
     script.add(Prompt(id=script.origin))
-    script.add(replace(end, lists_steps=False, model=main, turns=counted, models=models))
+    script.add(replace(end, lists_steps=False, model=main, turns=counted, models=models, of_turns=_by_kind(summed)))
 
 
 def _by_kind(tokens: Json) -> Usage | None:
-    return gemini.usage(*(count(tokens, kind) for kind in ("prompt", "cached", "candidates", "thoughts", "tool")))
+    return gemini.usage(*(count(tokens, kind) for kind in _KINDS))
 
 
 def _answered(requests: Json) -> int:
