@@ -17,6 +17,11 @@ from fleetwatch.model.errors import Failure
 from fleetwatch.store.database import Database
 from fleetwatch.store.store import Store
 
+_GIVE_A_PRICE = "Run `fleetwatch prices --update`, or give it one under [prices], then run `fleetwatch rebuild`"
+_GIVE_A_NAME = (
+    "Send the model's name with the run's tokens. `codex exec --json` does not print it: "
+    "load Codex's rollout too, or turn on its OTLP log events"
+)
 _MOST_MODELS = 5
 
 
@@ -54,6 +59,5 @@ def unpriced(db: Database, runs: Watched) -> Iterator[Verdict]:
             f"{model or 'A model with no name'} has no price. Caps and runaway-spend count its tokens at a stand-in "
             f"price of ${STAND_IN.input:g} a million in and ${STAND_IN.output:g} out, which makes "
             f"{display.money(usd)} for {display.counted(count, 'run')} in the last day. "
-            "Run `fleetwatch prices --update`, or give it one under [prices], then run `fleetwatch rebuild`"
-        )
+        ) + (_GIVE_A_PRICE if model else _GIVE_A_NAME)
         yield Verdict(UNPRICED, {}, Reading("breached", message, first - 1, last, usd, 0, count, subject=model or "?"))

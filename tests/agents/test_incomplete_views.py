@@ -6,7 +6,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from senders import WORKER, forwarded, send
+from senders import ACME, GLOBEX, OPERATOR, WORKER, forwarded, send
 
 from agents.scenarios import SCENARIOS
 from agents.test_recordings import files, log_events, requests
@@ -101,8 +101,8 @@ def test_telemetry_that_lacks_a_response_is_partial(name):
 def test_telemetry_that_lacks_a_batch_is_partial(name):
     events = log_events(name)
     responses = places(events, RESPONSE)
-    [run] = loaded(events[: responses[0] + 1] + events[responses[1] + 1 :])
-    assert (run.cost_source, run.turns) == ("partial", None)
+    runs = loaded(events[: responses[0] + 1] + events[responses[1] + 1 :])
+    assert {(run.cost_source, run.turns) for run in runs} == {("partial", None)}
 
 
 def test_calls_from_codex_s_spans_have_the_tier_of_the_others():
@@ -131,3 +131,34 @@ def test_a_search_that_only_codex_s_output_shows_makes_the_cost_partial():
     lines.insert(-1, json.dumps({"type": "item.completed", "item": {"id": "s", "type": "web_search", "query": "x"}}))
     [run] = loaded(lines, log_events("codex_direct_tools"))
     assert (run.tool_calls, run.cost_source) == (2, "partial")
+
+
+def test_a_gemini_cli_session_alone_is_partial_if_it_was_routed():
+    def sources(name, *views):
+        return [run.cost_source for run in loaded(*(file for view in views for file in files(name, view)))]
+
+    assert sources("gemini_stream_then_json", "log") == ["priced", "priced"]
+    assert sources("gemini_routed_subagent", "log") == ["partial"]
+    assert sources("gemini_routed_subagent", "log", "otlp") == ["priced"]
+    assert sources("gemini_routed_subagent", "log", "stream") == ["priced"]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("name", ["codex_subagent", "gemini_routed_subagent"])
+def test_a_log_with_no_tenant_joins_a_tenant_s_telemetry_in_either_order(name, step):
+    with new_fleet() as fleet:
+        for sender, view in [(OPERATOR, "log"), (ACME, "otlp")][::step]:
+            send(fleet, sender, *files(name, view))
+        before = fleet.run()
+        assert (before.tenant, before.input_tokens) == ("acme", SCENARIOS[name].prompts[0].figures["input_tokens"])
+        send(fleet, GLOBEX, *files(name, "stream"))
+        fleet.rebuild()
+        assert fleet.runs(tenant="acme") == [before]
+
+
+def test_a_token_does_not_join_the_earlier_log_of_another_tenant():
+    with new_fleet() as fleet:
+        send(fleet, OPERATOR, *files("codex_code_mode", "log"), tenant="globex")
+        before = fleet.run()
+        send(fleet, ACME, *files("codex_code_mode", "otlp"))
+        assert (fleet.runs(tenant="globex"), len(fleet.runs())) == ([before], 2)

@@ -198,3 +198,10 @@ def test_every_resume_notifies(live):
     live.resume(reason="rolled back")
     assert "rolled back" in eventually(lambda: live.messages("error-rate")[1:])[0]["data"]["lines"][0]
     assert len(live.messages("resume")) == 1
+
+
+def test_the_advice_for_a_model_with_no_name(live):
+    live.send(["completed"], model=None, input_tokens=1_000_000, output_tokens=1000)
+    [notice] = eventually(lambda: live.messages("unpriced-spend"))
+    said = notice["data"]["lines"][0]
+    assert ("rollout" in said, "prices --update" in said) == (True, False)

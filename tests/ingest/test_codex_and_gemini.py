@@ -133,3 +133,53 @@ def test_gemini_cli_s_answer_adds_the_calls_that_its_session_leaves_out(fleet):
 def test_gemini_cli_s_fatal_error_is_a_run_of_unknown_cost(fleet):
     fleet.load(document({"session_id": "gem", "error": {"type": "Error", "message": "No key", "code": 41}}))
     assert figures(fleet, "stop_reason", "stop_detail", "cost_source") == [("error", "No key", "unknown")]
+
+
+@pytest.mark.parametrize("start", [0, 86400])
+@pytest.mark.parametrize("tool", [None, "shell"])
+def test_unrelated_threads_with_equal_counts_stay_apart(fleet, start, tool):
+    one, other = (Rollout("a", at).prompt().call(tool).done().prompt().call().done() for at in (0, start))
+    other.lines[0]["payload"]["id"] = "b"  # a scripted model repeats the ids of its tool calls too
+    fleet.load(one.lines, other.prompt().call().done().lines)
+    assert sorted(figures(fleet, "session_id", "output_tokens")) == [("a", 50)] * 2 + [("b", 50)] * 3
+
+
+def test_threads_that_answer_at_once_are_told_apart_by_their_turn_ids(fleet):
+    def lines(thread):
+        rollout = Rollout(thread).line("event_msg", type="task_started", turn_id=thread).prompt().call().call().done()
+        return [line | {"timestamp": at(number / 100)} for number, line in enumerate(rollout.lines)]
+
+    fleet.load(lines("a"), lines("b"))
+    assert figures(fleet, "output_tokens") == [(100,), (100,)]
+
+
+def test_a_subagent_whose_first_call_equals_its_parent_s(fleet):
+    child = Rollout("child", 11, source={"subagent": {"thread_spawn": {"parent_thread_id": "parent"}}})
+    fleet.load(Rollout("parent").prompt().call("spawn_agent").call().done().lines, child.prompt().call().done().lines)
+    assert figures(fleet, "output_tokens", "subagent_turns") == [(150, 1)]
+
+
+def test_a_rollout_with_a_missing_middle_has_its_running_total(fleet):
+    rollout = Rollout("th").prompt().call("shell")
+    rollout.calls += 1
+    fleet.load(rollout.call().done().lines, Rollout("whole", 900).prompt().call("shell").call().call().done().lines)
+    assert figures(fleet, "output_tokens", "turns") == [(150, None), (150, 3)]
+    assert fleet.runs()[0].cost_usd == pytest.approx(fleet.runs()[1].cost_usd)
+
+
+def test_calls_that_are_missing_between_two_prompts_make_the_cost_partial(fleet):
+    rollout = Rollout("th").prompt().call().done().prompt("Again")
+    rollout.calls += 1
+    fleet.load(rollout.call().done().lines)
+    assert figures(fleet, "cost_source") == [("priced",), ("partial",)]
+
+
+@pytest.mark.parametrize("sign", ["two models", "a search"])
+def test_a_gemini_cli_session_with_signs_of_unlisted_calls_is_partial(fleet, sign):
+    messages = gemini_messages()
+    if sign == "two models":
+        messages[2]["model"] = "gemini-2.5-flash"
+    else:
+        messages[1]["toolCalls"][0]["name"] = "google_web_search"
+    fleet.load([GEMINI_HEADER, *messages])
+    assert figures(fleet, "cost_source", "turns") == [("partial", 2)]

@@ -12,6 +12,7 @@ from fleetwatch.model.events import Event
 from fleetwatch.store.links import BOUND, components
 
 Unit = dict[int, list[Event]]
+_LOG_FILES = ("codex-rollout", "gemini-cli")
 
 
 def parts(unit: Unit, displaced: Set[int]) -> dict[str | None, Unit]:
@@ -78,7 +79,7 @@ def _has_lost(names: Set[str | None], part: Unit, displaced: Set[int]) -> bool:
 
 def _only_adds(piece: Unit, part: Unit) -> bool:
     """Whether records of no tenant are a later verdict on a tenant's run, or another view of it, and not a run."""
-    if _first_batch(piece) < _first_batch(part):
+    if _first_batch(piece) < _first_batch(part) and not _is_own_log(piece, part):
         return False
     formats = {event.format for event in _events(part)}
     for event in _events(piece):
@@ -88,6 +89,16 @@ def _only_adds(piece: Unit, part: Unit) -> bool:
             if (fact.started_at or fact.stop_reason) if isinstance(fact, Declared) else event.format in formats:
                 return False
     return True
+
+
+def _is_own_log(piece: Unit, part: Unit) -> bool:
+    """Whether it is only the log files of a Codex or Gemini CLI session that the tenant reports too."""
+    events = list(_events(piece))
+    if any(event.format not in _LOG_FILES or event.context.live or event.reading.run for event in events):
+        return False
+    return not ({event.reading.session for event in events} - {None}).isdisjoint(
+        event.reading.session for event in _events(part)
+    )
 
 
 def _under_sent_names(part: Unit, prefix: str) -> Unit:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 
 from fleetwatch.ingest.fold.logs.episode import LogEpisode, facts_of, first_loaded
 from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id, latest
@@ -10,6 +11,8 @@ from fleetwatch.model.events import Event, Log, ModelCall, Prompt, ToolCall, Tra
 from fleetwatch.model.times import EARLIEST
 
 _LOG = Log(shows_denials=True)
+_CALLS_A_MODEL = ("google_web_search", "web_fetch")
+_NO_REQUEST = timedelta(milliseconds=75)  # too short for a model to answer
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
@@ -25,9 +28,21 @@ def episodes(events: list[Event]) -> Iterator[LogEpisode]:
         callers = (thread for thread, items in threads.items() if not thread[1] and _starts(items, session))
         if hosts := cut.get(next(callers, (session, None))):
             adopt(hosts, subagent or "subagent", cut.pop((session, subagent)))
-    for pieces in cut.values():
+    openings = [item for item in facts_of(events) if isinstance(item.fact, Log) and item.at]
+    for (session, subagent), pieces in cut.items():
+        opened = min((item.at for item in openings if item.session == session and item.at), default=None)
+        routed = _may_be_routed(threads[session, subagent], None if subagent else opened)
         for piece in pieces:
-            yield LogEpisode(piece.items, _LOG, first_id(piece), whole=piece.whole, edits=True)
+            episode = LogEpisode(piece.items, _LOG, first_id(piece), whole=piece.whole, edits=True)
+            episode.complete = not (routed or any(tool.name in _CALLS_A_MODEL for tool, _ in episode.tools))
+            yield episode
+
+
+def _may_be_routed(items: list[Seen], opened: datetime | None) -> bool:
+    """A session omits the calls that choose a model. A prompt is written only after such a call has ended."""
+    models = {item.fact.model for item in items if isinstance(item.fact, ModelCall)} - {None}
+    asked = min((item.at for item in items if isinstance(item.fact, Prompt) and item.at), default=None)
+    return len(models) > 1 or bool(opened and asked and asked - opened > _NO_REQUEST)
 
 
 def _starts(items: list[Seen], session: str | None) -> bool:

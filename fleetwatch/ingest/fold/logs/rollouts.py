@@ -16,7 +16,7 @@ from fleetwatch.ingest.fold.logs.threads import Piece, adopt, first_id, inert
 from fleetwatch.ingest.fold.timeline import Seen
 from fleetwatch.ingest.fold.usage import minus
 from fleetwatch.ingest.readers.logs.codex_rollout import TASK_STARTED, is_nameless
-from fleetwatch.model.events import Event, Log, Marker, ModelCall, Prompt, Stop, ToolCall, Words
+from fleetwatch.model.events import Event, Log, Marker, ModelCall, Prompt, Stop, ToolCall, Usage, Words
 from fleetwatch.model.times import EARLIEST
 
 # Older versions write a response's tool requests just after its count, and newer ones well before it.
@@ -36,6 +36,12 @@ class _Thread:
         metas = [item.fact for item in self.items if isinstance(item.fact, Log) and item.fact.id]
         self.meta = next((meta for meta in metas if meta.id == session), Log())
         self.named = {self.meta.parent, self.meta.continues, *(meta.id for meta in metas)} - {None, session}
+        self.turn_ids = {item.fact.turn for item in items if isinstance(item.fact, Log)} - {None}
+        self.copies_header = any(meta.id != session for meta in metas)
+        # A replay is written as the thread starts, or keeps its own earlier times.
+        reply = next((item for item in self.items if isinstance(item.fact, Words | ToolCall | ModelCall)), None)
+        self.starts_late = bool(reply and reply.at and self.meta.at and reply.at >= self.meta.at + REPLAY)
+        self.starts_anew = self.starts_late and reply is not None and not isinstance(reply.fact, ModelCall)
         self.age = self.meta.at or EARLIEST, len(self.items), session
 
     @cached_property
@@ -54,10 +60,20 @@ class _Thread:
         if other.session in self.named or self.session in other.named:
             return self.session not in other.named
         shared = len(self.calls & other.calls) if other.age < self.age else 0
+        if not self.turn_ids.isdisjoint(other.turn_ids):
+            return shared > 0
+        # A scripted model gives unrelated threads the same counts, and even the same ids of tool calls.
+        if self.starts_late or (self.turn_ids and other.turn_ids):
+            return False
         if not self.marks.isdisjoint(other.marks):
             return shared > 0
         # A replay keeps the ids of tool calls, so equal counts alone decide only where it copied none.
         return shared > 1 and not any(isinstance(item.fact, ToolCall) for item in other.items)
+
+    def may_repeat_calls(self, source: "_Thread") -> bool:
+        """A subagent's own first call may have the counts of its parent's first."""
+        shares_ids = not (self.turn_ids.isdisjoint(source.turn_ids) and self.marks.isdisjoint(source.marks))
+        return shares_ids or self.copies_header or not self.starts_anew
 
 
 def episodes(events: list[Event]) -> Iterator[LogEpisode]:
@@ -69,12 +85,27 @@ def episodes(events: list[Event]) -> Iterator[LogEpisode]:
             adopt(hosts, thread.session, cut.pop(thread.session))
     headers = {thread.session: thread.headers for thread in threads}
     for thread in threads:
+        reached = None
         for piece in cut.get(thread.session, ()):
             episode = _episode(piece, thread)
+            _check_running_total(episode, reached)
+            reached = episode.running or reached
             if episode.finished and (episode.threads - {thread.session}) & cut_short:  # a subagent's log stops short
                 episode.complete = False
             episode.headers = [event for session in episode.threads for event in headers.get(session, ())]
             yield episode
+
+
+def _check_running_total(episode: LogEpisode, reached: Usage | None) -> None:
+    """Finds calls whose lines are missing. `reached` is the total at the end of the prompt before."""
+    if not (episode.running and episode.before):
+        return
+    if episode.exceeds_calls(grown := minus(episode.running, episode.before)):
+        episode.mark_gap()
+        if not reached or episode.before.context == reached.context:
+            episode.log = replace(episode.log, usage=grown)
+    elif reached and episode.before.context > reached.context:  # they may be of either prompt, or of one between
+        episode.complete = False
 
 
 def _has_ended(piece: Piece) -> bool:
@@ -113,7 +144,7 @@ def _own_items(thread: _Thread, sources: list[_Thread]) -> tuple[list[Seen], boo
     if parent_loaded or any((item.at or burst) < burst for _, item in calls):
         # Two subagents given like tasks can go on to calls of the same size, and both were made.
         sources = [source for source in sources if source.session in thread.named]
-    known = {mark for source in sources for mark in (*source.calls, *source.marks)}
+    known = {mark for s in sources if thread.may_repeat_calls(s) for mark in (*s.calls, *s.marks)}
     replayed = list(takewhile(lambda call: call[1].fact.id in known or (call[1].at or burst) < burst, calls))
     own = items[replayed[-1][0] :] if replayed else items
     return [item for item in own if not (isinstance(item.fact, ToolCall) and item.fact.id in known)], bool(replayed)

@@ -23,7 +23,9 @@ def take_own_parts(episodes: Iterable[Episode]) -> None:
         thread.sort(key=lambda episode: (episode.seen[-1].event.seen_at, _size(episode.running)))
         for place, episode in enumerate(thread):
             log = episode.log
-            if not ("codex-exec" in episode.views and log.usage and log.usage == episode.running):  # another view has counted its calls
+            if not (
+                "codex-exec" in episode.views and log.usage and log.usage == episode.running
+            ):  # another view has counted its calls
                 continue
             # Older versions may begin again from zero, so there only the run just before can be in the total.
             others = thread if log.runs_on else thread[max(place - 1, 0) : place]

@@ -13,6 +13,7 @@ from fleetwatch.model.events import Log, ModelCall, Prompt, Stop, Trail, Usage
 from fleetwatch.model.runs import ToolStatus
 
 _MESSAGES = ("user", "gemini", "info", "error", "warning")
+_OPENING = "<session_context>"
 _FAILED_COMMAND = re.compile(r"\\nExit Code: [1-9]")
 
 
@@ -48,6 +49,8 @@ def walk(record: Json, script: Script) -> None:
                 _tool(call, f"{own}/{number}", script)
         elif kind == "user" and _is_prompt(content):
             script.add(Prompt(id=own, at=at, command=words(content).startswith("/")), content)
+        elif kind == "user" and words(content).startswith(_OPENING):
+            script.add(Log(id=own, at=at))
         elif kind == "error":
             said = words(content)[:DETAIL_CHARS]
             script.add(Stop(id=own, at=at, reason=gemini.error_reason(said), detail=said))
@@ -62,7 +65,7 @@ def _usage(tokens: Json) -> Usage | None:
 def _is_prompt(content: object) -> bool:
     """The CLI itself writes tool results, and the session's opening context, as the user."""
     answers = isinstance(content, list) and any("functionResponse" in json_object(block) for block in content)
-    return not (answers or words(content).startswith("<session_context>"))
+    return not (answers or words(content).startswith(_OPENING))
 
 
 def _tool(call: Json, step_id: str, script: Script) -> None:
