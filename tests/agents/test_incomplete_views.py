@@ -162,3 +162,25 @@ def test_a_token_does_not_join_the_earlier_log_of_another_tenant():
         before = fleet.run()
         send(fleet, ACME, *files("codex_code_mode", "otlp"))
         assert (fleet.runs(tenant="globex"), len(fleet.runs())) == ([before], 2)
+
+
+def test_a_search_in_codex_s_log_events_makes_the_cost_partial_until_the_rollout_comes():
+    events = log_events("codex_direct_tools")
+    place = places(events, "response.created")[-1]
+    search = json.loads(json.dumps(events[place]).replace("response.created", "response.web_search_call.completed"))
+    [run] = loaded([*events, search])
+    assert (run.stop_reason, run.turns, run.cost_source) == ("completed", 2, "partial")
+    assert loaded([*events, search], *files("codex_direct_tools", "log"))[0].cost_source == "priced"
+
+
+def test_a_resume_that_the_client_did_not_see_has_its_own_tokens():
+    name = "codex_resume_and_fork"
+    printed = files(name, "stream")[1].read_text()
+    thread = json.loads(printed.splitlines()[0])["thread_id"]
+    older = f"{int(thread[:8], 16) - 100:08x}{thread[8:]}"  # its id holds its time
+    events = json.dumps(processes(name, "codex.conversation_starts")[1])
+    at = datetime.fromtimestamp(int(re.findall(r'"observedTimeUnixNano": "(\d+)"', events)[-1]) / 1e9, UTC)
+    with new_fleet() as fleet:
+        send(fleet, WORKER, forwarded(printed.replace(thread, older).splitlines(), "r", at=at, from_agent=True))
+        fleet.load(json.loads(events.replace(thread, older)))
+        assert (fleet.run().input_tokens, fleet.run().turns) == (200, 1)

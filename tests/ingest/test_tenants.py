@@ -51,7 +51,7 @@ def everything():
         *streams(SUBAGENT),
         *transcripts(SUBAGENT),
         *telemetry(SUBAGENT),
-        *(file for file in sorted(SAMPLES.rglob("*")) if file.is_file() and "codex" in str(file)),
+        *(file for file in sorted(SAMPLES.rglob("*")) if file.is_file() and "codex" in str(file.relative_to(SAMPLES))),
     ]
 
 

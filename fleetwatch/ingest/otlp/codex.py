@@ -81,6 +81,8 @@ def _event_facts(attributes: Attributes, at: datetime, own_id: str) -> Iterator[
             yield Stop(id=own_id, at=at, reason=codex.error_reason(error), detail=error[:DETAIL_CHARS])
         case _ if kind in _REQUESTS:
             yield ModelCall(id=own_id, at=at - timedelta(seconds=length), model=model)
+        case _ if kind in _RESPONSES and attributes.get("event.kind") == "response.web_search_call.completed":
+            yield Marker(id=own_id, at=at, kind="web_search")  # it may only open a page, which is free
         case _ if kind in _RESPONSES:
             # A response with no output only warms a connection up.
             if (usage := fields.usage(*(count(attributes, key) for key in _LOGGED))) and usage.output:

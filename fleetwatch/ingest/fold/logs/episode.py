@@ -17,7 +17,7 @@ from fleetwatch.model.times import LATEST
 
 _ROUNDING = 1e-9
 _UUID_7 = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-7")  # it begins with its time in milliseconds
-_STARTUP_S = 30
+_STARTUP_S = 60
 
 
 def seen(fact: Fact, event: Event) -> Seen:
@@ -95,7 +95,7 @@ class LogEpisode(Episode):
     @cached_property
     def is_resumed(self) -> bool:
         """Whether it surely began after its thread did. Codex's thread ids hold their time."""
-        made = _UUID_7.match(self.session or "")
+        made = _UUID_7.match(self.session or "") if self.prompts else None
         return bool(made and self.span and self.span[0].timestamp() - int(made[1] + made[2], 16) / 1000 > _STARTUP_S)
 
     def exceeds_calls(self, usage: Usage | None) -> bool:
@@ -132,10 +132,12 @@ def log_bill(episode: LogEpisode, prices: Prices, prefer_priced: bool, at: datet
 
 
 def _lacks_terms(episode: LogEpisode) -> bool:
-    """Only Codex's rollout and its logged responses have the service tier, and only the rollout has paid searches."""
+    """Only Codex's rollout and its logged responses have the service tier, and only the rollout tells paid searches."""
     if episode.product != "codex" or episode.views == {"codex-exec"}:
         return False
     if any(tool.name == "web_search" and seen[0].event.format == "codex-exec" for tool, seen in episode.tools):
+        return True
+    if any(marker.kind == "web_search" for marker, _ in episode.markers):
         return True
     formats = {item.event.format for call in episode.calls if call.fact.usage for item in call.seen}
     return formats <= {"codex-spans"} and bool(formats or episode.log.usage)

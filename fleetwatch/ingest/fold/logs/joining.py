@@ -154,6 +154,8 @@ def _totals(host: LogEpisode, view: LogEpisode, *, takes_usage: bool) -> Log:
     if other.runs_on or other.inherits:
         log = replace(log, runs_on=other.runs_on, inherits=own.inherits or other.inherits)
         log = replace(log, continues=own.continues or other.continues)
+    if view.running and host.is_resumed:
+        log = replace(log, inherits=True)
     if not (other.usage and takes_usage):
         return log
     return replace(log, usage=other.usage, models=other.models)
