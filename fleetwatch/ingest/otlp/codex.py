@@ -71,13 +71,18 @@ def _event_facts(attributes: Attributes, at: datetime, own_id: str) -> Iterator[
             if status == "ok" and str(attributes.get("success")).lower() == "false":
                 status = "error"
             yield described(_request(attributes, at - timedelta(seconds=length)), given, None)
-            yield described(ToolCall(id=tool_id, at=at, status=status, duration_s=length), None, output)
+            # Other programs than `codex exec` may number the results of unrelated threads together.
+            sequence = count(attributes, "tool_result_seq") if attributes.get("originator") == "codex_exec" else None
+            result = ToolCall(id=tool_id, at=at, status=status, duration_s=length, sequence=sequence)
+            yield described(result, None, output)
             if attributes.get("tool_name") == "spawn_agent" and (child := text(json_object(output), "agent_id")):
                 yield Log(id=child, parent=text(attributes, "conversation.id"))
         case _ if kind in (*_REQUESTS, *_RESPONSES) and (error := _error(attributes)):
             yield Stop(id=own_id, at=at, reason=codex.error_reason(error), detail=error[:DETAIL_CHARS])
         case _ if kind in _REQUESTS:
             yield ModelCall(id=own_id, at=at - timedelta(seconds=length), model=model)
+        case _ if kind in _RESPONSES and attributes.get("event.kind") == "response.web_search_call.completed":
+            yield Marker(id=own_id, at=at, kind="web_search")  # it may only open a page, which is free
         case _ if kind in _RESPONSES:
             # A response with no output only warms a connection up.
             if (usage := fields.usage(*(count(attributes, key) for key in _LOGGED))) and usage.output:
