@@ -6,11 +6,11 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from senders import ACME, GLOBEX, OPERATOR, WORKER, forwarded, send
 
 from agents.scenarios import SCENARIOS
 from agents.test_recordings import files, log_events, requests
 from harness import Fleet
+from senders import ACME, GLOBEX, OPERATOR, WORKER, forwarded, send
 
 RESPONSE = "input_token_count"
 
