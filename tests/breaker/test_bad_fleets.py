@@ -11,6 +11,16 @@ HOUR = timedelta(hours=1)
 OVERLOADED = "API Error: 529 overloaded_error"
 
 
+def price_notice(live, model):
+    """The one about this model. Other tests on the same server have models with no price too."""
+
+    def lines():
+        return [message["data"]["lines"][0] for message in live.messages("unpriced-spend")]
+
+    [said] = eventually(lambda: [line for line in lines() if model in line])
+    return said
+
+
 def test_a_ticket_that_keeps_failing_is_quarantined_and_the_fleet_stays_open(live):
     ticket = f"{live.agent}-poison"
     live.send(["error"] * 9, ticket_id=ticket, stop_detail=OVERLOADED, cost_usd=1)
@@ -70,8 +80,7 @@ def test_runaway_spend_counts_a_model_with_no_price(live):
     [hold] = live.holds()
     assert (hold["by"], hold["reason"].endswith("counted at a stand-in price")) == ("rule runaway-spend", True)
     assert "acme-huge" in "".join(eventually(lambda: live.messages("runaway-spend"))[0]["data"]["lines"])
-    [notice] = eventually(lambda: live.messages("unpriced-spend"))
-    assert "stand-in price of $15 a million in and $75 out, which makes $22,500" in notice["data"]["lines"][0]
+    assert "stand-in price of $15 a million in and $75 out, which makes $22,500" in price_notice(live, "acme-huge")
     [figures] = live.http.get("/api/v1/metrics", params={"model": "acme-huge"}).json()
     assert (figures["cost_usd"], figures["unpriced_runs"]) == (None, 100)
 
@@ -202,6 +211,5 @@ def test_every_resume_notifies(live):
 
 def test_the_advice_for_a_model_with_no_name(live):
     live.send(["completed"], model=None, input_tokens=1_000_000, output_tokens=1000)
-    [notice] = eventually(lambda: live.messages("unpriced-spend"))
-    said = notice["data"]["lines"][0]
+    said = price_notice(live, "A model with no name")
     assert ("rollout" in said, "prices --update" in said) == (True, False)
