@@ -62,10 +62,8 @@ class Timeline:
                 if was_silent:
                     self.judge(rule, group, track, row[0])
             return
-        show = track.show
-        for row in rows:
-            if show((row,), column):
-                self.judge(rule, group, track, row[0])
+        for at in track.changes(rows, column):
+            self.judge(rule, group, track, at)
 
     def silence(self, rule: Rule, group: Scope, track: Track, until: int, running: Sequence[Row]) -> None:
         """What was said of a silence that lasted to this time. Real pauses excuse it."""

@@ -1,7 +1,8 @@
 """Keeps a hold as narrow as its evidence: a deploy or tenant that alone is failing gets a test of its own."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import comb, log
 from typing import NamedTuple
 
@@ -38,23 +39,23 @@ class Narrowing(Track):
         self.column = 0
         self.levels: dict[Part, tuple[float, int]] = {}  # against the ceiling, and since when
 
-    def show(self, rows: Sequence[Row], column: int) -> bool:
-        whole, levels, changed, self.column = self.whole, self.levels, False, column
+    def changes(self, rows: Sequence[Row], column: int) -> Iterator[int]:
+        whole, levels, self.column = self.whole, self.levels, column
         for row in rows:
             if (value := row[column]) is None:
                 continue
             if self.parts and (part := next((part for part in _parts(row) if part in self.parts), None)):
-                changed |= self._show_part(part, row, value)
+                if self._show_part(part, row, value):
+                    yield row[0]
                 continue
             self.recent.append(row)
             was_calm = not whole.doubt
             if whole.see(row[0], row[1], row[2], value):
-                changed = True
                 if was_calm and not self._set_apart(whole.since):
                     self.parts.clear()  # the fault is the whole group's
-            elif (value > 0 or levels) and was_calm and whole.ceiling and row[1] >= whole.forgiven:
-                changed |= self._hold_to_ceiling(row, value)
-        return changed
+                yield row[0]
+            elif (value > 0 or levels) and was_calm and self._hold_to_ceiling(row, value):
+                yield row[0]
 
     def _show_part(self, part: Part, row: Row, value: float) -> bool:
         track = self.parts[part]
@@ -70,7 +71,11 @@ class Narrowing(Track):
 
     def _hold_to_ceiling(self, row: Row, value: float) -> bool:
         """A small part can fail most of its runs and hardly move the whole."""
+        if not self.whole.ceiling or row[1] < self.whole.forgiven:
+            return False
         for part in _parts(row):
+            if value <= 0 and part not in self.levels:
+                continue
             level, since = self.levels.get(part, (0.0, row[0] - 1))
             if (level := level + (_STEP if value > 0 else -_STEP)) < _STEP / 2:
                 self.levels.pop(part, None)
@@ -127,7 +132,12 @@ class Narrowing(Track):
 
 
 def _parts(row: Row) -> list[Part]:
-    return [(key, value) for key, value in zip(PART_KEYS, row[3:5], strict=True) if value is not None]
+    return _named(row[3], row[4])
+
+
+@lru_cache(maxsize=1024)
+def _named(*values: str | None) -> list[Part]:
+    return [(key, value) for key, value in zip(PART_KEYS, values, strict=True) if value is not None]
 
 
 def _worst(runs: Sequence[_Run], since: int, place: int) -> list[list[Part]]:

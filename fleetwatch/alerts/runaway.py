@@ -1,7 +1,7 @@
 """Runaway spend: much money in runs that each cost far more than the agent's usual. More work at usual cost is none."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -48,14 +48,13 @@ class Runaway(Track):
         self.recent: deque[Row] = deque(maxlen=20 * _LEAST_OTHERS)
         self.forgiven_parts: dict[Part, int] = {}
 
-    def show(self, rows: Sequence[Row], column: int) -> bool:
-        see, changed = self.see, False
+    def changes(self, rows: Sequence[Row], column: int) -> Iterator[int]:
+        see = self.see
         for row in rows:
             if row[column] is not None:
                 self.recent.append(row)
                 if see(row[0], row[1], None, row[column], row[3:5]):
-                    changed = True
-        return changed
+                    yield row[0]
 
     def _is_forgiven(self, began: int, parts: Sequence[str | None]) -> bool:
         named = ((key, value.casefold()) for key, value in zip(PART_KEYS, parts, strict=True) if value)

@@ -1,6 +1,6 @@
 """What a test says of one group of runs, and how that becomes an alert."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -118,13 +118,16 @@ class Track:
         """True if the verdict may have changed."""
         raise NotImplementedError
 
-    def show(self, rows: Sequence[Row], column: int) -> bool:
-        """Rows of `watched.settled`, each with this test's value in `column`. True if the verdict may have changed."""
-        see, changed = self.see, False
+    def changes(self, rows: Sequence[Row], column: int) -> Iterator[int]:
+        """Sees rows of `watched.settled`, with this test's value in `column`. Yields when the verdict may change."""
+        see = self.see
         for row in rows:
             if see(row[0], row[1], row[2], row[column]):
-                changed = True
-        return changed
+                yield row[0]
+
+    def show(self, rows: Sequence[Row], column: int) -> bool:
+        """True if the verdict may have changed."""
+        return bool(list(self.changes(rows, column)))
 
     def judge(self, now: int, present: Present) -> list[Reading]:
         raise NotImplementedError
