@@ -79,6 +79,8 @@ class Simulation:
 
     def _disturb(self):
         if self.outage and self.now >= self.outage_ends_at:
+            if self.outage == "stalled rules":  # they pass again, even if the disk fills in the same step
+                self.unjudged_since = None
             self.outage = None
         kinds = ["full disk", "stalled rules", "restart", "drill", "resume", "probe", "history", None]
         [kind] = self.rng.choices(kinds, [2, 2, 2, 4, 4, 8, 3, 30])
