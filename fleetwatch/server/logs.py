@@ -52,6 +52,7 @@ def set_up() -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     log.setLevel(logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of each retry, and the job reports the outage
     threading.excepthook = _thread_failed
     # Streamlit 1.69 gives each logger a handler of its own, as it is made and whenever an option changes.
     streamlit.logger.setup_formatter = _through_root
@@ -65,7 +66,7 @@ def announce(text: str) -> None:
     if os.environ.get(_FORMAT) == "json":
         log.info(text.strip())
     else:
-        print(text.removesuffix("\n"), file=sys.stderr)
+        sys.stderr.write(text.removesuffix("\n") + "\n")  # in one write, so that no job's log line splits it
 
 
 def _through_root(logger: logging.Logger) -> None:
