@@ -1,14 +1,13 @@
 """Finds the claim that each run was admitted under: by its `claim_id`, else by its ticket and scope."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 
 from fleetwatch.ingest.fold.arrival import Arrival
-from fleetwatch.ingest.server_times import is_undated
+from fleetwatch.ingest.server_times import in_bulk, is_undated
 from fleetwatch.model.claims import Claim
 from fleetwatch.model.control import overlap
-from fleetwatch.model.events import FEW_RUNS
 from fleetwatch.model.runs import RunRow
 from fleetwatch.model.times import CLOCK_SKEW
 from fleetwatch.store.store import Store
@@ -46,12 +45,9 @@ def _without_archives(
     runs: Sequence[RunRow], arrivals: Mapping[str, Arrival], matches: Mapping[str, Claim]
 ) -> dict[str, Claim]:
     """Many old or undated runs in a load are a worker's own only if most of them are on claimed tickets."""
-    loaded = [(run, arrivals[run.run_id]) for run in runs if arrivals[run.run_id].route != "otlp"]
-    together = Counter((run.scope, arrival.batch) for run, arrival in loaded)
     loads = defaultdict(list)
-    for run, arrival in loaded:
-        if arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS:
-            loads[arrival.batch, run.agent].append(run)
+    for run in in_bulk(runs, arrivals):
+        loads[arrivals[run.run_id].batch, run.agent].append(run)
     found = dict(matches)
     for load in loads.values():
         claimed = [(run, matches[run.run_id]) for run in load if run.run_id in matches]

@@ -18,7 +18,7 @@ _LONG_AGO = timedelta(days=5)  # the rules learn from such a run, and it lends n
 def set_server_times(
     runs: Sequence[RunRow], arrivals: Mapping[str, Arrival], claims: Mapping[str, Claim], silence: timedelta
 ) -> None:
-    together = Counter((run.scope, arrivals[run.run_id].batch) for run in runs if run.run_id in arrivals)
+    bulk = {run.run_id for run in in_bulk(runs, arrivals)}
     for run in runs:
         arrival, claim = arrivals.get(run.run_id), claims.get(run.run_id)
         _shift(run, timedelta())
@@ -27,9 +27,16 @@ def set_server_times(
         lag = arrival.at - _last_work(run)
         if claim or arrival.route == "otlp" or -MOST_AHEAD <= lag < -_SOUND:  # history is never dated ahead
             _go_live(run, arrival, claim, lag, silence)
-        elif is_undated(run) and (arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS):
+        elif is_undated(run) and run.run_id in bulk:
             run.undated_history = True
             _shift(run, -_LONG_AGO)
+
+
+def in_bulk(runs: Sequence[RunRow], arrivals: Mapping[str, Arrival]) -> list[RunRow]:
+    """Those that were loaded from files, together with many other runs."""
+    came = [(run, arrival) for run in runs if (arrival := arrivals.get(run.run_id)) and arrival.route != "otlp"]
+    together = Counter((run.scope, arrival.batch) for run, arrival in came)
+    return [run for run, arrival in came if arrival.route == "bulk" or together[run.scope, arrival.batch] > FEW_RUNS]
 
 
 def _last_work(run: RunRow) -> datetime:
